@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.22)
+project(gatefuse VERSION 0.1.0 DESCRIPTION "Fused kernels for GGUF-quantized Mixture-of-Experts layers" LANGUAGES C CXX)
+
+option(GATEFUSE_CUDA "Build the CUDA back end" OFF)
+option(GATEFUSE_CLI "Build the gatefuse command" ${PROJECT_IS_TOP_LEVEL})
+option(GATEFUSE_TESTS "Build the tests" OFF)
+option(GATEFUSE_BENCH "Build the comparison with an installed ggml" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(cmake/parts.cmake)
+add_subdirectory(src)
+foreach(folder cli tests bench)
+  string(TOUPPER ${folder} switch)
+  if(GATEFUSE_${switch} AND EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()

@@ -1,0 +1,99 @@
+// What a back end implements. Its methods may be called from several threads at once.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ops/operation.h"
+
+namespace gatefuse {
+
+struct DeviceOptions {
+  int threads = 0;  // CPU only; 0 takes all that the process may use
+  // One of DeviceInfo::kernel_sets, to be used wherever it can serve. Empty leaves the choice to the device.
+  std::string kernel_set;
+};
+
+struct DeviceInfo {
+  std::string name;         // "cpu", "cuda:0" or "reference"
+  std::string description;  // the hardware
+  bool host_memory = true;  // whether operators take ordinary host pointers
+  int threads = 0;
+  size_t memory_bytes = 0;
+  size_t cache_bytes = 0;                // the last level
+  std::string kernel_set;                // the one in use
+  std::vector<std::string> kernel_sets;  // all that this hardware runs, the default first
+};
+
+struct Plan {
+  // Depends on shapes, types and options only, and also serves the same call with fewer tokens.
+  size_t workspace_bytes = 0;
+  const char* kernel = "none";
+};
+
+struct Execution {
+  void* stream = nullptr;     // the back end's own handle, such as a cudaStream_t; null is its default
+  void* workspace = nullptr;  // device memory, at any alignment and with any contents
+  size_t workspace_bytes = 0;
+};
+
+struct StageTime {
+  std::string name;
+  double seconds = 0;
+};
+
+struct Limits {
+  double read_bytes_per_second = 0;
+  double operations_per_second = 0;  // of the unit that fast matmuls use; a multiply-add counts as two
+};
+
+// Device memory or a stream, which is released with its handle. It must not outlive its device.
+using Handle = std::unique_ptr<void, std::function<void(void*)>>;
+// Queues recorded operations again, on the stream that they were recorded with.
+using Replay = std::function<void()>;
+
+class Device {
+ public:
+  Device() = default;
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+
+  // Both check the arguments first, and throw Status::unsupported with the reason if the device cannot
+  // serve them. Planning looks at no address. Running allocates nothing and does not wait for a GPU.
+  Plan plan(const Operation& operation) const;
+  void run(const Operation& operation, const Execution& execution);
+
+  // The defaults of these serve a device that works in host memory and finishes within run().
+  virtual Handle allocate(size_t bytes);
+  // Copies are ordered on the stream, and complete on return.
+  virtual void upload(void* device_memory, const void* host_memory, size_t bytes, void* stream);
+  virtual void download(void* host_memory, const void* device_memory, size_t bytes, void* stream);
+  virtual Handle create_stream();
+  virtual void synchronize(void* stream);
+  // Runs nothing. The execution's stream must come from create_stream().
+  virtual Replay record(std::span<const Operation> operations, const Execution& execution);
+
+  // Runs the operations, and gives each stage's time summed over them, in order of first appearance.
+  virtual std::vector<StageTime> profile(std::span<const Operation> operations, const Execution& execution);
+  virtual Limits measure_limits();
+
+ protected:
+  // These get checked arguments with at least one output value, and a workspace of the planned size.
+  virtual Plan plan_checked(const Operation& operation) const = 0;
+  virtual void run_checked(const Operation& operation, const Execution& execution) = 0;
+
+  // All of run()'s checks. False if there is nothing to do.
+  bool admit(const Operation& operation, const Execution& execution) const;
+};
+
+// Adds to the stage of that name, or appends it.
+void add_stage_time(std::vector<StageTime>& stages, const char* name, double seconds);
+
+}  // namespace gatefuse

@@ -1,0 +1,1 @@
+gatefuse_folder_part(backends/cpu)

@@ -1,0 +1,12 @@
+// Host memory straight from the system.
+#pragma once
+
+#include <cstddef>
+
+namespace gatefuse {
+
+// Page-aligned, and on huge pages where the system offers them. Null for 0 bytes.
+void* allocate_pages(size_t bytes);
+void free_pages(void* memory, size_t bytes);
+
+}  // namespace gatefuse

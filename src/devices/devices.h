@@ -1,0 +1,22 @@
+// Finds and opens devices by name, across the back ends of this build.
+#pragma once
+
+#include <string_view>
+
+#include "backend/backend.h"
+
+namespace gatefuse {
+
+struct BackendCensus {
+  std::string backend;
+  Census census;
+};
+
+// Every back end, best first, including those that have no device here or were not built.
+std::vector<BackendCensus> survey_backends();
+
+// `name` is a back end with an optional index: "cpu", "cuda", "cuda:1" or "reference".
+// "auto" or an empty name opens the best device present.
+std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options = {});
+
+}  // namespace gatefuse

@@ -1,0 +1,22 @@
+# Each name is a struct in gatefuse::formats and, in lower case, its header.
+set(GATEFUSE_FORMATS Q4_K Q5_K Q6_K Q5_0 Q8_0 MXFP4 F32 F16 BF16 CACHE INTERNAL "")
+
+foreach(format IN LISTS GATEFUSE_FORMATS)
+  string(TOLOWER ${format} header)
+  string(APPEND format_includes "#include \"formats/${header}.h\"\n")
+  string(APPEND format_applications "apply(${format}) ")
+endforeach()
+configure_file(list.h.in ${PROJECT_BINARY_DIR}/generated/formats/list.h @ONLY)
+
+# Makes one translation unit a format from a template, in which @FORMAT@ is the struct's name and
+# @FORMAT_HEADER@ its header, and appends their paths to the list `sources`.
+function(gatefuse_per_format sources template)
+  get_filename_component(name ${template} NAME_WLE)
+  foreach(FORMAT IN LISTS GATEFUSE_FORMATS)
+    string(TOLOWER ${FORMAT} lower)
+    set(FORMAT_HEADER formats/${lower}.h)
+    configure_file(${template} ${lower}_${name} @ONLY)
+    list(APPEND ${sources} ${CMAKE_CURRENT_BINARY_DIR}/${lower}_${name})
+  endforeach()
+  set(${sources} ${${sources}} PARENT_SCOPE)
+endfunction()

@@ -1,0 +1,30 @@
+// MXFP4: a power-of-two scale as a biased exponent, then 16 bytes of E2M1 floats, low nibbles first.
+#pragma once
+
+#include "formats/decoder.h"
+
+namespace gatefuse::formats {
+
+struct MXFP4 : Quantized {
+  static constexpr Type type = Type::mxfp4;
+  static constexpr int block_values = 32;
+  static constexpr int block_bytes = 17;
+  static constexpr int largest_code = 24;
+  static constexpr int zero = 12;
+  static constexpr bool wide_range = true;
+
+  // Doubled, E2M1's values are the integers ±{0, 1, 2, 3, 4, 6, 8, 12}; the table adds `zero`.
+  template <class Block>
+  GATEFUSE_INLINE static auto codes(const Block& block, int group) {
+    return block.bytes(1).field(group * 4, 4, 0).look_up({0x181412100F0E0D0CULL, 0x00040608090A0B0CULL});
+  }
+
+  // 2^(exponent - 128), which undoes the doubling. As in GGUF's own decoder, 255 is a number and not NaN.
+  template <class Block>
+  GATEFUSE_INLINE static Scales scales(const Block& block, int /*group*/) {
+    const uint32_t exponent = block.byte(0);
+    return {bit_cast<float>(exponent < 2 ? 0x00200000U << exponent : (exponent - 1) << 23)};
+  }
+};
+
+}  // namespace gatefuse::formats

@@ -1,0 +1,25 @@
+// The gated activations, of a gate g and an up value u, with s the logistic function.
+#pragma once
+
+#include "ops/checker.h"
+
+namespace gatefuse {
+
+enum class ActivationKind : int32_t {
+  swiglu = 0,          // g s(g) u
+  situ = 1,            // gate_cap tanh(g / gate_cap) s(g) up_cap tanh(u / up_cap)
+  swiglu_clamped = 2,  // g = min(g, limit), u = clamp(u, -limit, limit); g s(alpha g) (u + 1)
+  geglu = 3,           // gelu(g) u, in the tanh form
+};
+
+struct Activation {
+  ActivationKind kind = ActivationKind::swiglu;
+  float gate_cap = 4;
+  float up_cap = 25;
+  float limit = 7;
+  float alpha = 1.702F;
+
+  void check(const Checker& checker) const;
+};
+
+}  // namespace gatefuse

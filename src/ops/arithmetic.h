@@ -1,0 +1,23 @@
+// How a matmul may round and order its sums.
+#pragma once
+
+#include "ops/checker.h"
+
+namespace gatefuse {
+
+enum class Precision : int32_t {
+  fast = 0,   // activations may be rounded to 8 bits
+  exact = 1,  // activations keep at least 11 significant bits
+};
+
+struct Arithmetic {
+  Precision precision = Precision::fast;
+  bool batch_invariant = false;  // a token's bits do not depend on the rest of the batch
+
+  void check(const Checker& checker) const {
+    checker.require(precision == Precision::fast || precision == Precision::exact, "precision",
+                    "expected fast (0) or exact (1), got ", static_cast<int32_t>(precision));
+  }
+};
+
+}  // namespace gatefuse

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "ops/checker.h"
+
+namespace gatefuse {
+
+// out = the decoded values of weight.
+struct Dequantize {
+  static constexpr const char* name = "dequantize";
+  Tensor weight;  // packed [..., K]
+  Tensor out;     // floats of the same shape
+
+  void check(Checker& checker) const;
+};
+
+}  // namespace gatefuse

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "ops/arithmetic.h"
+#include "ops/experts.h"
+
+namespace gatefuse {
+
+// out[t, s] = weight[ids[t, s]] x + bias[ids[t, s]].
+struct ExpertMatmul {
+  static constexpr const char* name = "expert_matmul";
+  Tensor x;       // floats [T, K] or [T, k, K]
+  Tensor weight;  // packed [E, N, K]
+  Tensor ids;     // i32 or i64 [T, k]
+  Tensor bias;    // optional floats [E, N]
+  Tensor out;     // floats [T, k, N]
+  Arithmetic arithmetic;
+
+  void check(Checker& checker) const;
+};
+
+}  // namespace gatefuse

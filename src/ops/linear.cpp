@@ -1,0 +1,15 @@
+#include "ops/linear.h"
+
+namespace gatefuse {
+
+void Linear::check(Checker& checker) const {
+  checker.packed("weight", weight, {Checker::any, Checker::any});
+  checker.require(weight.columns() > 0, "weight", "expected rows of at least one value, got ", weight);
+  checker.floats("x", x, {Checker::any, weight.columns()});
+  checker.optional_floats("bias", bias, {weight.shape[0]});
+  checker.floats("out", out, {x.shape[0], weight.shape[0]});
+  checker.writes(out);
+  arithmetic.check(checker);
+}
+
+}  // namespace gatefuse

@@ -1,0 +1,42 @@
+#include "ops/moe_layer.h"
+
+namespace gatefuse {
+
+void MoeWeights::check(Checker& checker) const {
+  experts.check(checker);
+  const int64_t hidden = experts.hidden_size();
+  checker.packed("router", router, {Checker::any, hidden});
+  const int64_t routed = router.shape[0];
+  checker.require(experts.first_expert + experts.count() <= routed, "router", "expected a row for each of ",
+                  experts.first_expert + experts.count(), " experts, got ", router);
+  checker.optional_floats("router_bias", router_bias, {routed});
+  routing.check(checker, routed);
+  if (!shared.gate && !shared.up && !shared.down && !shared.router) return;
+  checker.packed("shared_gate", shared.gate, {Checker::any, hidden});
+  checker.require(shared.gate.shape[0] > 0, "shared_gate", "expected at least one row, got ", shared.gate);
+  checker.packed("shared_up", shared.up, {shared.gate.shape[0], hidden});
+  checker.packed("shared_down", shared.down, {hidden, shared.gate.shape[0]});
+  checker.optional_floats("shared_router", shared.router, {hidden});
+}
+
+void MoeLayer::check(Checker& checker) const {
+  weights.check(checker);
+  const int64_t hidden = weights.experts.hidden_size();
+  checker.floats("x", x, {Checker::any, hidden});
+  const int64_t tokens = x.shape[0];
+  const int64_t top_k = weights.routing.top_k;
+  check_slot_count(checker, "x", tokens, top_k);
+  checker.floats("out", out, {tokens, hidden});
+  checker.writes(out, &x);
+  arithmetic.check(checker);
+  checker.optional_floats("norm_weight", norm_weight, {hidden});
+  checker.finite("eps", eps);
+  checker.require(eps >= 0, "eps", "expected a number that is not negative, got ", eps);
+  checker.finite("residual_scale", residual_scale);
+  if (chosen_ids) checker.typed("chosen_ids", chosen_ids, Type::i32, {tokens, top_k});
+  if (chosen_weights) checker.typed("chosen_weights", chosen_weights, Type::f32, {tokens, top_k});
+  checker.writes(chosen_ids);
+  checker.writes(chosen_weights);
+}
+
+}  // namespace gatefuse

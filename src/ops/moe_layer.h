@@ -1,0 +1,46 @@
+#pragma once
+
+#include "ops/arithmetic.h"
+#include "ops/experts.h"
+#include "ops/route.h"
+
+namespace gatefuse {
+
+// A dense expert that every token takes, with the routed experts' activation.
+struct SharedExpert {
+  Tensor gate;    // packed [S, H]; left out, with the rest, if there is no shared expert
+  Tensor up;      // packed [S, H]
+  Tensor down;    // packed [H, S]
+  Tensor router;  // optional floats [H]: the expert's weight is logistic(router . x), and otherwise 1
+};
+
+struct MoeWeights {
+  Tensor router;       // packed [E, H]; its logits keep nearly f32's accuracy in either precision
+  Tensor router_bias;  // optional floats [E], added to the logits
+  Routing routing;
+  Experts experts;  // all E, or a range of them from first_expert on
+  SharedExpert shared;
+
+  void check(Checker& checker) const;
+};
+
+// The layer: out = moe(x). The block: out = x + residual_scale moe(rms(x) norm_weight).
+struct MoeLayer {
+  static constexpr const char* name = "moe_layer";
+  Tensor x;  // floats [T, H]
+  MoeWeights weights;
+  Tensor out;  // floats [T, H]; may be x itself
+  Arithmetic arithmetic;
+
+  Tensor norm_weight;  // floats [H]; giving it makes this a block
+  float eps = 1e-6F;
+  float residual_scale = 1;
+
+  Tensor chosen_ids;      // optional output, i32 [T, k]
+  Tensor chosen_weights;  // optional output, f32 [T, k]
+
+  bool is_block() const { return static_cast<bool>(norm_weight); }
+  void check(Checker& checker) const;
+};
+
+}  // namespace gatefuse

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "ops/checker.h"
+
+namespace gatefuse {
+
+inline constexpr int max_experts = 4096;
+inline constexpr int max_top_k = 64;
+
+enum class Score : int32_t { softmax = 0, sigmoid = 1 };
+
+// 1. A logit that is NaN or -inf counts as -65504, and +inf as 65504.
+// 2. The f32 scores are the softmax over all experts, or the logistic function of each logit.
+// 3. Experts are ranked by score + bias. With groups > 1, only the top_groups groups whose two best
+//    members sum highest take part. A tie goes to the lower id. The ids are always distinct and valid.
+// 4. The weights are the scores without the bias; if normalize, over max(their sum, 2^-14); times scale.
+struct Routing {
+  int top_k = 0;
+  bool normalize = true;
+  Score score = Score::softmax;
+  Tensor bias;  // optional floats [E]
+  int groups = 1;
+  int top_groups = 1;
+  float scale = 1;
+
+  void check(Checker& checker, int64_t experts) const;
+};
+
+struct Route {
+  static constexpr const char* name = "route";
+  Tensor logits;  // floats [T, E]
+  Routing routing;
+  Tensor ids;      // i32 [T, k], best first
+  Tensor weights;  // f32 [T, k]
+
+  void check(Checker& checker) const;
+};
+
+}  // namespace gatefuse
