@@ -1,0 +1,18 @@
+// Sets MoE layers up from a GGUF file's metadata.
+#pragma once
+
+#include "gguf/file.h"
+#include "model/moe_block.h"
+
+namespace gatefuse::model {
+
+// The layers of the model proper that have experts, in order: no leading dense layer, and none of the
+// trailing ones that predict further tokens. Empty for a dense model. It works for any architecture.
+std::vector<int> moe_layers(const gguf::File& file);
+
+// Checked host views into the file, of the first MoE layer if none is named. Throws, naming the key or the
+// tensor, Status::invalid_argument for a layer that has no experts, Status::unsupported for an architecture
+// or a type that this build lacks, and Status::bad_file for a file that contradicts itself.
+MoeBlock load_moe_block(const gguf::File& file, std::optional<int> layer = {});
+
+}  // namespace gatefuse::model
