@@ -10,6 +10,7 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 
+enable_testing()
 include(cmake/parts.cmake)
 add_subdirectory(src)
 foreach(folder cli tests bench)

@@ -15,3 +15,6 @@ endif()
 get_property(parts GLOBAL PROPERTY GATEFUSE_PARTS)
 add_library(gatefuse_internal STATIC)
 target_link_libraries(gatefuse_internal PUBLIC ${parts})
+
+add_subdirectory(synthetic)
+add_subdirectory(conformance)
