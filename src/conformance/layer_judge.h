@@ -1,8 +1,8 @@
 // Judges the output of a MoE layer or block against the reference.
 #pragma once
 
+#include "backends/reference/operators.h"
 #include "conformance/verdict.h"
-#include "ops/moe_layer.h"
 
 namespace gatefuse::conformance {
 
@@ -10,5 +10,19 @@ namespace gatefuse::conformance {
 // for the same tokens (any subset of the batch will do). `chosen_ids` and `chosen_weights` are judged if they
 // are given. Either expert is accepted at a near tie. A block's error is relative to its update, out - x.
 Verdict judge_layer(const MoeLayer& call);
+
+// The same in two steps, so that one run of the reference serves several results.
+class LayerJudge {
+ public:
+  // Reads the inputs. The weights must outlive the judge.
+  explicit LayerJudge(const MoeLayer& call);
+
+  Verdict judge(const Tensor& out, const Tensor& chosen_ids = {}, const Tensor& chosen_weights = {}) const;
+
+ private:
+  MoeLayer call_;
+  reference::RoutedTokens tokens_;
+  reference::Matrix expected_;
+};
 
 }  // namespace gatefuse::conformance

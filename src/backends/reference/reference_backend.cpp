@@ -1,9 +1,59 @@
+// The definitions as a device. Unlike the others, it takes its working memory from the heap.
 #include "backends/reference/reference_backend.h"
 
+#include "backends/reference/operators.h"
+
 namespace gatefuse::reference {
+namespace {
+
+template <class Call>
+void compute(const Call& call) {
+  store(evaluate(call), call.out);
+}
+
+void compute(const Route& call) {
+  const Choice choice = evaluate(call);
+  store(choice.ids, call.ids);
+  store(choice.weights, call.weights);
+}
+
+void compute(const MoeLayer& call) {
+  const RoutedTokens tokens = route_tokens(call);
+  store(evaluate(call, tokens), call.out);
+  store(tokens.choice.ids, call.chosen_ids);
+  store(tokens.choice.weights, call.chosen_weights);
+}
+
+class ReferenceDevice final : public Device {
+ public:
+  explicit ReferenceDevice(const DeviceOptions& options) { choose_kernel_set(info_, options); }
+
+  const DeviceInfo& info() const override { return info_; }
+
+ protected:
+  Plan plan_checked(const Operation& /*operation*/) const override { return {0, "float64"}; }
+
+  void run_checked(const Operation& operation, const Execution& /*execution*/) override {
+    std::visit([](const auto& call) { compute(call); }, operation);
+  }
+
+ private:
+  DeviceInfo info_{.name = "reference",
+                   .description = "plain float64 on one core, for checking",
+                   .threads = 1,
+                   .kernel_sets = {"float64"}};
+};
+
+}  // namespace
 
 Backend backend() {
-  return {"reference", [] { return Census{0, "this back end has no kernels yet"}; }, nullptr};
+  return {"reference",
+          [] {
+            return Census{1, ""};
+          },
+          [](int /*index*/, const DeviceOptions& options) -> std::unique_ptr<Device> {
+            return std::make_unique<ReferenceDevice>(options);
+          }};
 }
 
 }  // namespace gatefuse::reference

@@ -1,0 +1,45 @@
+// The definition of every operator, in float64. Arguments are checked views of host memory.
+#pragma once
+
+#include <cmath>
+
+#include "backends/reference/matrix.h"
+#include "ops/operation.h"
+
+namespace gatefuse::reference {
+
+struct Choice {
+  Matrix ids;      // [T, k]
+  Matrix weights;  // [T, k]
+};
+
+// Each gives what belongs in the operator's outputs, before rounding, and writes nothing.
+Matrix evaluate(const Dequantize& call);
+Matrix evaluate(const GatherRows& call);
+Matrix evaluate(const Linear& call);
+Choice evaluate(const Route& call);
+Matrix evaluate(const ExpertMatmul& call);
+Matrix evaluate(const ExpertGateUp& call);
+Matrix evaluate(const Combine& call);
+Matrix evaluate(const MoeExperts& call);
+
+// The layer in its steps, so that a judge can try another choice at a near tie.
+struct RoutedTokens {
+  Matrix x;
+  Matrix input;  // of the router and the experts: x, normalized in a block
+  Matrix logits;
+  Choice choice;
+};
+RoutedTokens route_tokens(const MoeLayer& call);
+Matrix evaluate(const MoeLayer& call, const RoutedTokens& tokens);
+
+// What the operators are made of.
+inline double logistic(double value) { return 1 / (1 + std::exp(-value)); }
+// sum += weight * term. Sizes add as independent errors do.
+void accumulate(std::span<Number> sum, double weight, std::span<const Number> term);
+Matrix project(const Matrix& x, const Tensor& weight, const Tensor& bias = {});
+Matrix activate(const Activation& activation, const Matrix& gate, const Matrix& up);
+Choice route(const Matrix& logits, const Routing& routing);
+Matrix mix_experts(const Matrix& x, const Experts& experts, const Choice& choice);
+
+}  // namespace gatefuse::reference
