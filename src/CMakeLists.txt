@@ -10,6 +10,8 @@ if(GATEFUSE_CUDA)
   add_subdirectory(backends/cuda)
   target_compile_definitions(gatefuse_devices PRIVATE GATEFUSE_WITH_CUDA)
 endif()
+gatefuse_folder_part(gguf)
+gatefuse_folder_part(model)
 
 # All parts with their C++ interfaces, for the command, the tests and the benchmarks.
 get_property(parts GLOBAL PROPERTY GATEFUSE_PARTS)

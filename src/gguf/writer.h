@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <type_traits>
 
 #include "gguf/header.h"
@@ -78,6 +79,7 @@ class Writer {
   uint64_t alignment_ = default_alignment;
   std::vector<std::pair<std::string, OwnedValue>> metadata_;
   std::vector<PendingTensor> tensors_;
+  std::set<std::string> names_;
 };
 
 }  // namespace gatefuse::gguf

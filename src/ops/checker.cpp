@@ -18,6 +18,8 @@ bool matches(const Tensor& tensor, Checker::Shape shape) {
                     fits);
 }
 
+}  // namespace
+
 std::string pattern_text(Checker::Shape shape) {
   std::string text = "[";
   for (const int64_t size : shape) {
@@ -25,8 +27,6 @@ std::string pattern_text(Checker::Shape shape) {
   }
   return text + "]";
 }
-
-}  // namespace
 
 void Checker::view(const char* name, const Tensor& tensor, Shape shape) {
   require(tensor.rank != 0, name, "expected a tensor, got nothing");

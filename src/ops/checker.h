@@ -58,4 +58,6 @@ class Checker {
   size_t count_ = 0;
 };
 
+std::string pattern_text(Checker::Shape shape);  // "[any, 3]"
+
 }  // namespace gatefuse

@@ -1,0 +1,104 @@
+#include "model/layer_reader.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/text.h"
+#include "formats/formats.h"
+
+namespace gatefuse::model {
+
+LayerReader::LayerReader(const gguf::File& file, std::string_view architecture, int layer)
+    : file_(file),
+      key_prefix_(join_text(architecture, ".")),
+      tensor_prefix_(join_text("blk.", layer, ".")),
+      layer_(layer) {}
+
+void LayerReader::refuse_key(const char* name, const std::string& reason) const {
+  fail(Status::bad_file, file_.label(), ": key ", in_quotes(key(name)), reason);
+}
+
+int LayerReader::integer(const char* name, int least, int most, std::optional<int> absent) const {
+  const gguf::Value* stored = file_.find_value(key(name));
+  if (stored == nullptr) {
+    if (!absent) refuse_key(name, " is missing");
+    return *absent;
+  }
+  const std::vector<gguf::Value> own = stored->elements(layer_, 1);
+  const gguf::Value& value = own.empty() ? *stored : own.front();
+  const auto number = value.integer();
+  if (!number || *number < least || *number > most) {
+    refuse_key(name, join_text(": expected an integer from ", least, " to ", most, ", got ", summary(value)));
+  }
+  return static_cast<int>(*number);
+}
+
+float LayerReader::number(const char* name, std::optional<float> absent) const {
+  const auto number = file_.number(key(name));
+  if (!number) {
+    if (!absent) refuse_key(name, " is missing");
+    return *absent;
+  }
+  if (!(*number >= 0 && *number <= std::numeric_limits<float>::max())) {
+    refuse_key(name, join_text(": expected a finite number that is not negative, got ", *number));
+  }
+  return static_cast<float>(*number);
+}
+
+bool LayerReader::boolean(const char* name, bool absent) const {
+  return file_.boolean(key(name)).value_or(absent);
+}
+
+bool LayerReader::has(std::string_view name) const {
+  return file_.find_tensor(join_text(tensor_prefix_, name)) != nullptr;
+}
+
+Tensor LayerReader::packed(std::string_view name, Checker::Shape shape, Need need) {
+  return read(name, shape, need, formats::decodable_types);
+}
+
+Tensor LayerReader::floats(std::string_view name, Checker::Shape shape, Need need) {
+  return read(name, shape, need, std::array{Type::f32, Type::f16, Type::bf16});
+}
+
+Tensor LayerReader::read(std::string_view name, Checker::Shape shape, Need need,
+                         std::span<const Type> types) {
+  const std::string whole_name = join_text(tensor_prefix_, name);
+  const std::string place = join_text(file_.label(), ": tensor ", in_quotes(whole_name));
+  const gguf::TensorInfo* info = file_.find_tensor(whole_name);
+  if (info == nullptr) {
+    if (need == Need::required) fail(Status::bad_file, place, " is missing");
+    return {};
+  }
+  read_.insert(info->name);
+  if (std::find(types.begin(), types.end(), info->type) == types.end()) {
+    std::string known;
+    for (const Type type : types) known += join_text(known.empty() ? "" : ", ", type);
+    fail(Status::unsupported, place, ": expected one of ", known, ", got ", info->type);
+  }
+  // Writers drop or keep leading axes of size 1 as they please.
+  Tensor tensor = file_.view(*info);
+  while (tensor.rank > std::ssize(shape) && tensor.shape[0] == 1) tensor = tensor.select(0, 0);
+  while (tensor.rank < std::ssize(shape)) tensor = tensor.repeat(0, 1);
+  const auto fits = [](int64_t wanted, int64_t size) {
+    return size > 0 && (wanted == Checker::any || wanted == size);
+  };
+  if (!std::equal(shape.begin(), shape.end(), tensor.shape.begin(), tensor.shape.begin() + tensor.rank,
+                  fits)) {
+    fail(Status::bad_file, place, ": expected shape ", pattern_text(shape), ", got ",
+         shape_text(info->shape()));
+  }
+  return Tensor::dense(tensor.data, tensor.type, std::span(tensor.shape).first(tensor.rank));
+}
+
+void LayerReader::refuse_unread(std::string_view prefix) const {
+  const std::string start = join_text(tensor_prefix_, prefix);
+  for (const gguf::TensorInfo& tensor : file_.tensors()) {
+    if (tensor.name.starts_with(start) && !read_.contains(tensor.name)) {
+      fail(Status::unsupported, file_.label(), ": tensor ", in_quotes(tensor.name),
+           " belongs to a variant of this MoE layer that is not supported");
+    }
+  }
+}
+
+}  // namespace gatefuse::model

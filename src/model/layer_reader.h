@@ -1,0 +1,42 @@
+// One layer's keys and tensors, with errors that name them.
+#pragma once
+
+#include <set>
+
+#include "gguf/file.h"
+#include "ops/checker.h"
+
+namespace gatefuse::model {
+
+enum class Need { optional, required };
+
+class LayerReader {
+ public:
+  LayerReader(const gguf::File& file, std::string_view architecture, int layer);
+
+  // Keys are named without the architecture's prefix. One without a value for `absent` is required.
+  // An array gives each layer its own integer.
+  int integer(const char* name, int least, int most, std::optional<int> absent = {}) const;
+  float number(const char* name, std::optional<float> absent = {}) const;  // finite and not negative
+  bool boolean(const char* name, bool absent) const;
+
+  // Tensors are named without "blk.N.". An optional one that is absent gives rank 0.
+  bool has(std::string_view name) const;
+  Tensor packed(std::string_view name, Checker::Shape shape, Need need = Need::required);
+  Tensor floats(std::string_view name, Checker::Shape shape, Need need);
+  // Refuses a tensor with this prefix that was not read, since the layer would be wrong without it.
+  void refuse_unread(std::string_view prefix) const;
+
+ private:
+  std::string key(const char* name) const { return key_prefix_ + name; }
+  Tensor read(std::string_view name, Checker::Shape shape, Need need, std::span<const Type> types);
+  [[noreturn]] void refuse_key(const char* name, const std::string& reason) const;
+
+  const gguf::File& file_;
+  std::string key_prefix_;
+  std::string tensor_prefix_;
+  int layer_;
+  std::set<std::string_view> read_;
+};
+
+}  // namespace gatefuse::model
