@@ -1,0 +1,49 @@
+// Activations in the forms that the matmuls read.
+#pragma once
+
+#include <array>
+
+#include "backends/cpu/schedule.h"
+#include "ops/arithmetic.h"
+
+namespace gatefuse::cpu {
+
+struct EncodedRows {
+  const Encoding* encoding = nullptr;
+  std::byte* data = nullptr;
+  int64_t stride = 0;
+  bool by_slot = false;  // a row for each position in the schedule, and not for each token
+};
+
+// One side of a matmul, with the other.
+struct Bank {
+  Tensor weight;  // [E, N, K]
+  Tensor bias;    // optional [E, N]
+  const Matmul* kernel = nullptr;
+  EncodedRows inputs;
+};
+
+// One array of activations, encoded once for each encoding that its readers need.
+class Inputs {
+ public:
+  enum class Rows { by_token, by_slot };
+
+  Inputs(int64_t rows, int64_t columns, Rows kind) : rows_(rows), columns_(columns), kind_(kind) {}
+
+  // Adds a reader. Weights [N, K] and a bias [N] make a bank of one expert.
+  Bank feed(Context& context, const Tensor& weight, const Tensor& bias, Precision precision);
+
+  void encode_piece(int64_t row, int64_t first, int count, const float* values) const;
+  void encode_row(const Context& context, int64_t row, const Tensor& x, const std::byte* source) const;
+  // All rows, from x [T, K] if they are by token and from x [T, k, K] if they are by slot.
+  void encode(const Context& context, const Tensor& x, const Schedule& schedule) const;
+
+ private:
+  int64_t rows_;
+  int64_t columns_;
+  Rows kind_;
+  std::array<EncodedRows, 6> forms_{};  // gate, up and router, of the routed and of the shared experts
+  size_t form_count_ = 0;
+};
+
+}  // namespace gatefuse::cpu

@@ -1,0 +1,66 @@
+// What the operators ask of an instruction set. Kernels have no state, threads or allocation.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/type.h"
+#include "ops/activation.h"
+
+namespace gatefuse::cpu {
+
+inline constexpr int most_panel_rows = 32;
+// Rows are converted in pieces of this many values, a multiple of every format's block.
+inline constexpr int piece_values = 256;
+inline constexpr int vector_alignment = 64;
+
+// The rows of weights that one kernel call multiplies.
+struct Panel {
+  const std::byte* data;
+  int64_t stride;
+  int rows;  // 1 to KernelSet::panel_rows
+  int64_t columns;
+  const std::byte* upcoming;  // the next call's data, which this one prefetches
+};
+
+// The form in which a kernel reads activations: a series of blocks.
+struct Encoding {
+  int block_values;
+  int block_bytes;
+  void (*encode)(const float* values, int count, std::byte* blocks);  // at most one piece
+};
+
+struct Matmul {
+  const char* name;
+  const Encoding* encoding;
+  // sums[token * panel_rows + row] = the row times inputs[token]. The sums are aligned for vectors, and
+  // those of missing rows are to be ignored. A sum's bits depend on its own row and input alone.
+  void (*multiply)(const Panel& panel, const std::byte* const* inputs, int tokens, float* sums);
+};
+
+struct FormatKernels {
+  void (*decode)(const std::byte* row, int64_t first, int64_t count, float* values);
+  Matmul fast;
+  Matmul exact;
+};
+
+struct KernelSet {
+  const char* name;
+  int panel_rows;
+  const FormatKernels* (*format)(Type type);  // null if there is no decoder
+
+  // Rounds values to a float type, into columns [first, first + count) of a row.
+  void (*store)(const float* values, int64_t count, Type type, std::byte* row, int64_t first);
+  // These work on sums as Matmul::multiply lays them out.
+  void (*add_bias)(const float* bias, int tokens, float* sums);
+  void (*activate)(const Activation& activation, const float* up, int tokens, float* gate);
+  // totals[targets[token]] += weights[token] * sums[token]
+  void (*accumulate)(const float* sums, const float* weights, const int32_t* targets, int tokens,
+                     float* totals);
+
+  // Loops that show the hardware's limits. They return a checksum and a count of operations.
+  uint32_t (*read_memory)(const std::byte* data, size_t bytes);
+  int64_t (*multiply_in_registers)(int rounds);
+};
+
+}  // namespace gatefuse::cpu

@@ -1,0 +1,43 @@
+// The main loop in f32, for exact precision and for float weights. Each group of 16 columns is summed by
+// itself, which keeps rounding errors small and chains of dependent instructions short.
+#pragma once
+
+#include "backends/cpu/kernels/tiles.h"
+
+namespace gatefuse::cpu::GATEFUSE_SET {
+
+// Plain floats, with zeros up to the end of a tile.
+extern const Encoding float_encoding;
+
+template <class AnyTile>
+struct FloatLoop {
+  using Tile = AnyTile;
+  static constexpr const char* name = "f32 panels";
+  static constexpr const Encoding* encoding = &float_encoding;
+
+  template <int tokens>
+  GATEFUSE_INLINE static void multiply(const Tile& tile, int64_t block, const std::byte* const* inputs,
+                                       HalfTile<Tile::row_bytes> upcoming, Floats* __restrict sums) {
+#pragma GCC unroll 1
+    for (int index = 0; index < Tile::groups; ++index) {
+      upcoming.template part<Tile::groups>(index).prefetch();
+      const int64_t first = block * Tile::values + index * int64_t{formats::group_values};
+      const typename Tile::Group groups[panel_vectors] = {tile.group(index, 0), tile.group(index, 1)};
+      Floats partial[tokens * panel_vectors] = {};
+#pragma GCC unroll 16
+      for (int column = 0; column < formats::group_values; ++column) {
+        const Floats weights[panel_vectors] = {groups[0](column), groups[1](column)};
+#pragma GCC unroll 16
+        for (int i = 0; i < tokens * panel_vectors; ++i) {
+          const float input = reinterpret_cast<const float*>(inputs[i / panel_vectors])[first + column];
+          partial[i] = multiply_add(weights[i % panel_vectors], broadcast(input), partial[i]);
+          pin(partial[i]);
+        }
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < tokens * panel_vectors; ++i) sums[i] += partial[i];
+    }
+  }
+};
+
+}  // namespace gatefuse::cpu::GATEFUSE_SET

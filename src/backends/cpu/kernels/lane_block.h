@@ -1,0 +1,71 @@
+// The decoder interface over `lanes` rows at once: a lane holds four neighbouring codes of its own row.
+#pragma once
+
+#include "backends/cpu/kernels/vectors.h"
+
+namespace gatefuse::cpu::GATEFUSE_SET {
+
+// A group of 16 codes from each row.
+struct LaneCodes {
+  Words words[4];
+
+  template <class Function>
+  GATEFUSE_INLINE LaneCodes map(Function function) const {
+    return {{function(words[0]), function(words[1]), function(words[2]), function(words[3])}};
+  }
+
+  GATEFUSE_INLINE LaneCodes field(int from, int width, int to = 0) const {
+    const uint32_t mask = (((1U << width) - 1) << to) * 0x01010101U;
+    return map([=](Words word) { return (from >= to ? word >> (from - to) : word << (to - from)) & mask; });
+  }
+
+  GATEFUSE_INLINE LaneCodes operator|(const LaneCodes& other) const {
+    return {{words[0] | other.words[0], words[1] | other.words[1], words[2] | other.words[2],
+             words[3] | other.words[3]}};
+  }
+
+  GATEFUSE_INLINE LaneCodes flip_sign() const {
+    return map([](Words word) { return word ^ 0x80808080U; });
+  }
+
+  GATEFUSE_INLINE LaneCodes look_up(formats::CodeTable table) const {
+    return map([=](Words word) { return look_up_bytes(word, table); });
+  }
+};
+
+// Offsets are constants once a decoder is inlined, so the compiler transposes each 16 bytes only once.
+template <class Format>
+struct LaneBlock {
+  static_assert(Format::block_bytes >= 16);
+
+  const uint8_t* const* rows;
+  int64_t start;  // of the block in each row
+
+  GATEFUSE_INLINE LaneCodes bytes(int offset) const {
+    LaneCodes codes;
+    load_transposed(rows, start + offset, codes.words);
+    return codes;
+  }
+
+  // The field at `offset` in the low bits, under whatever follows it. Reads nothing outside the block.
+  GATEFUSE_INLINE Words word(int offset) const {
+    const int window = lesser(offset / 16 * 16, Format::block_bytes - 16);
+    return bytes(window).words[(offset - window) / 4] >> ((offset - window) % 4 * 8);
+  }
+
+  GATEFUSE_INLINE LaneCodes bits(int offset, int to) const {
+    const Words all = word(offset);
+    return LaneCodes{{all, all >> 4, all >> 8, all >> 12}}.map(
+        [=](Words nibble) { return (((nibble & 15U) * 0x00204081U) & 0x01010101U) << to; });
+  }
+};
+
+// The scalar fields of one row's block.
+struct RowBlock {
+  const uint8_t* data;
+
+  GATEFUSE_INLINE uint32_t byte(int offset) const { return data[offset]; }
+  GATEFUSE_INLINE float half(int offset) const { return widen_half(load<uint16_t>(data + offset)); }
+};
+
+}  // namespace gatefuse::cpu::GATEFUSE_SET

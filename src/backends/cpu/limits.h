@@ -1,0 +1,12 @@
+#pragma once
+
+#include "backend/device.h"
+#include "backends/cpu/kernel_set.h"
+#include "base/thread_pool.h"
+
+namespace gatefuse::cpu {
+
+// The best of several tries, on all of the pool's threads.
+Limits measure_limits(Device& device, const KernelSet& kernels, ThreadPool& pool);
+
+}  // namespace gatefuse::cpu

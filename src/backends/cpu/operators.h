@@ -1,0 +1,29 @@
+// Each operator takes its workspace from the context, and then runs unless the context is planning.
+#pragma once
+
+#include <cmath>
+
+#include "backends/cpu/context.h"
+
+namespace gatefuse::cpu {
+
+// row_operators.cpp
+void execute(Context& context, const Dequantize& operation);
+void execute(Context& context, const GatherRows& operation);
+void execute(Context& context, const Combine& operation);
+
+// route.cpp
+void execute(Context& context, const Route& operation);
+
+// matmul_operators.cpp
+void execute(Context& context, const Linear& operation);
+void execute(Context& context, const ExpertMatmul& operation);
+void execute(Context& context, const ExpertGateUp& operation);
+
+// moe_operators.cpp
+void execute(Context& context, const MoeExperts& operation);
+void execute(Context& context, const MoeLayer& operation);
+
+inline double logistic(double x) { return 1 / (1 + std::exp(-x)); }
+
+}  // namespace gatefuse::cpu

@@ -1,0 +1,54 @@
+// The scheduler: which slots go with which expert's weights.
+#pragma once
+
+#include <span>
+
+#include "backends/cpu/context.h"
+
+namespace gatefuse::cpu {
+
+// Enough to make unpacking cheap, and few enough for their inputs to stay in the second-level cache.
+inline constexpr int most_batch_slots = 64;
+
+// Slots of one expert, at positions [first, first + count) of the schedule.
+struct Batch {
+  int32_t expert;
+  int32_t count;
+  int64_t first;
+};
+
+// Slot number token * top_k + choice, in order of expert and then of number.
+class Schedule {
+ public:
+  // Routed work, which sort() fills in.
+  Schedule(Context& context, int64_t tokens, int64_t top_k, int64_t experts);
+  // Dense work: each token has one slot, of expert 0.
+  Schedule(Context& context, int64_t tokens);
+
+  // Leaves out the slots whose id is outside [first_expert, first_expert + experts).
+  void sort(const Tensor& ids, int64_t first_expert);
+
+  std::span<const Batch> batches() const { return {batches_, batch_count_}; }
+  int64_t tokens() const { return tokens_; }
+  int64_t top_k() const { return top_k_; }
+  int64_t filled_slots() const { return filled_slots_; }
+  int64_t slot(int64_t position) const { return order_ != nullptr ? order_[position] : position; }
+  // Dense work may have more tokens than 32 bits hold, and routed work divides faster in them.
+  int64_t token(int64_t position) const {
+    return order_ != nullptr ? order_[position] / static_cast<int32_t>(top_k_) : position;
+  }
+
+ private:
+  void add_batches(int32_t expert, int64_t count);
+
+  int64_t tokens_;
+  int64_t top_k_ = 1;
+  int64_t experts_ = 1;
+  int64_t filled_slots_ = 0;
+  int32_t* order_ = nullptr;
+  int32_t* cursors_ = nullptr;
+  Batch* batches_;
+  size_t batch_count_ = 0;
+};
+
+}  // namespace gatefuse::cpu

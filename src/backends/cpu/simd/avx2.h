@@ -1,0 +1,97 @@
+// The vector operations of AVX2, FMA and F16C. simd/portable.h says what each one does.
+#pragma once
+
+#include <immintrin.h>
+
+#include "formats/decoder.h"
+
+namespace gatefuse::cpu::avx2 {
+
+inline constexpr const char* set_name = "avx2";
+inline constexpr int lanes = 8;
+
+using Floats = float __attribute__((vector_size(32)));
+using Integers = int32_t __attribute__((vector_size(32)));
+using Words = uint32_t __attribute__((vector_size(32)));
+
+GATEFUSE_INLINE __m256i native(Words words) { return reinterpret_cast<__m256i>(words); }
+GATEFUSE_INLINE Words as_words(__m256i value) { return reinterpret_cast<Words>(value); }
+
+template <class Vector>
+GATEFUSE_INLINE void pin(Vector& value) {
+  asm("" : "+x"(value));
+}
+
+GATEFUSE_INLINE void load_transposed(const uint8_t* const* rows, int64_t offset, Words* words) {
+  __m256i pairs[4];
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    pairs[i] = _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(rows[i + 4] + offset),
+                                   reinterpret_cast<const __m128i*>(rows[i] + offset));
+  }
+  const __m256i low_first = _mm256_unpacklo_epi32(pairs[0], pairs[1]);
+  const __m256i high_first = _mm256_unpackhi_epi32(pairs[0], pairs[1]);
+  const __m256i low_second = _mm256_unpacklo_epi32(pairs[2], pairs[3]);
+  const __m256i high_second = _mm256_unpackhi_epi32(pairs[2], pairs[3]);
+  words[0] = as_words(_mm256_unpacklo_epi64(low_first, low_second));
+  words[1] = as_words(_mm256_unpackhi_epi64(low_first, low_second));
+  words[2] = as_words(_mm256_unpacklo_epi64(high_first, high_second));
+  words[3] = as_words(_mm256_unpackhi_epi64(high_first, high_second));
+}
+
+GATEFUSE_INLINE Words look_up_bytes(Words codes, formats::CodeTable table) {
+  const auto low = static_cast<int64_t>(table.low);
+  const auto high = static_cast<int64_t>(table.high);
+  return as_words(_mm256_shuffle_epi8(_mm256_set_epi64x(high, low, high, low), native(codes)));
+}
+
+GATEFUSE_INLINE Words byte_of(Words words, int index) {
+  const Words selector = Words{0, 4, 8, 12, 0, 4, 8, 12} + (0x80808000U + static_cast<uint32_t>(index));
+  return as_words(_mm256_shuffle_epi8(native(words), native(selector)));
+}
+
+GATEFUSE_INLINE Words bytes_as_shorts(Words words, int low, int high) {
+  const Words selector = Words{0, 4, 8, 12, 0, 4, 8, 12} * 0x10001U + (0x80008000U + low + (high << 16));
+  return as_words(_mm256_shuffle_epi8(native(words), native(selector)));
+}
+
+GATEFUSE_INLINE Words multiply_bytes(Words codes, Words inputs) {
+  return as_words(_mm256_maddubs_epi16(native(codes), native(inputs)));
+}
+
+GATEFUSE_INLINE Words multiply_signed_bytes(Words codes, Words inputs) {
+  return as_words(
+      _mm256_maddubs_epi16(_mm256_abs_epi8(native(codes)), _mm256_sign_epi8(native(inputs), native(codes))));
+}
+
+GATEFUSE_INLINE Words multiply_shorts(Words first, Words second) {
+  return as_words(_mm256_madd_epi16(native(first), native(second)));
+}
+
+GATEFUSE_INLINE Floats multiply_add(Floats first, Floats second, Floats addend) {
+  return _mm256_fmadd_ps(first, second, addend);
+}
+
+GATEFUSE_INLINE void store_low_bytes(const Words* words, uint8_t* bytes) {
+  const __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(native(words[0]), native(words[1])),
+                                            _mm256_packs_epi32(native(words[2]), native(words[3])));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(bytes),
+                      _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
+GATEFUSE_INLINE float widen_half(uint16_t bits) { return _mm_cvtph_ps(_mm_cvtsi32_si128(bits))[0]; }
+
+GATEFUSE_INLINE Floats widen_low_halves(Words words) {
+  const __m256i low = native(words & 0xFFFFU);
+  return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+
+GATEFUSE_INLINE Floats load_halves(const uint16_t* halves) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(halves)));
+}
+
+GATEFUSE_INLINE void store_halves(Floats values, uint16_t* halves) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(halves), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+}  // namespace gatefuse::cpu::avx2

@@ -1,0 +1,108 @@
+// The vector operations that kernels need, in the compiler's vector extensions, for any little-endian CPU.
+// A lane has 32 bits, which also serve as two shorts or four bytes.
+#pragma once
+
+#include "formats/decoder.h"
+
+namespace gatefuse::cpu::portable {
+
+inline constexpr const char* set_name = "portable";
+inline constexpr int lanes = 4;
+
+using Floats = float __attribute__((vector_size(16)));
+using Integers = int32_t __attribute__((vector_size(16)));
+using Words = uint32_t __attribute__((vector_size(16)));
+using SignedShorts = int16_t __attribute__((vector_size(16)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(16)));
+
+// Keeps the compiler from regrouping a sum through this value, which would spill registers.
+template <class Vector>
+GATEFUSE_INLINE void pin([[maybe_unused]] Vector& value) {
+#if defined(__SSE2__)
+  asm("" : "+x"(value));
+#elif defined(__aarch64__)
+  asm("" : "+w"(value));
+#endif
+}
+
+// Reads 16 bytes of each of `lanes` rows: words[i][lane] is word i of rows[lane].
+GATEFUSE_INLINE void load_transposed(const uint8_t* const* rows, int64_t offset, Words* words) {
+  Words loaded[lanes];
+#pragma GCC unroll 4
+  for (int lane = 0; lane < lanes; ++lane) memcpy(&loaded[lane], rows[lane] + offset, sizeof(Words));
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) words[i] = Words{loaded[0][i], loaded[1][i], loaded[2][i], loaded[3][i]};
+}
+
+// Replaces each byte, which is below 16, by its entry.
+GATEFUSE_INLINE Words look_up_bytes(Words codes, formats::CodeTable table) {
+  using Octets = uint8_t __attribute__((vector_size(16)));
+  Octets result{};
+#pragma GCC unroll 16
+  for (uint8_t code = 0; code < 16; ++code) {
+    const auto entry = static_cast<uint8_t>((code < 8 ? table.low : table.high) >> (code % 8 * 8));
+    result |= reinterpret_cast<Octets>(reinterpret_cast<Octets>(codes) == code) & entry;
+  }
+  return reinterpret_cast<Words>(result);
+}
+
+GATEFUSE_INLINE Words byte_of(Words words, int index) { return (words >> (8 * index)) & 0xFFU; }
+
+// Two unsigned bytes of each lane, as its low and its high short.
+GATEFUSE_INLINE Words bytes_as_shorts(Words words, int low, int high) {
+  return byte_of(words, low) | (byte_of(words, high) << 16);
+}
+
+// Extended by their sign.
+GATEFUSE_INLINE UnsignedShorts odd_bytes(Words words) {
+  return reinterpret_cast<UnsignedShorts>(reinterpret_cast<SignedShorts>(words) >> 8);
+}
+GATEFUSE_INLINE UnsignedShorts even_bytes(Words words) { return odd_bytes(words << 8); }
+
+// Each short is the sum of the products of its two bytes. All are signed, and no input is -128.
+GATEFUSE_INLINE Words multiply_signed_bytes(Words codes, Words inputs) {
+  return reinterpret_cast<Words>(even_bytes(codes) * even_bytes(inputs) +
+                                 odd_bytes(codes) * odd_bytes(inputs));
+}
+
+// The same for codes from 0 to 127.
+GATEFUSE_INLINE Words multiply_bytes(Words codes, Words inputs) {
+  return multiply_signed_bytes(codes, inputs);
+}
+
+// Each lane is the sum of the products of its two signed shorts.
+GATEFUSE_INLINE Words multiply_shorts(Words first, Words second) {
+  const auto high = [](Words words) { return reinterpret_cast<Integers>(words) >> 16; };
+  return reinterpret_cast<Words>(high(first << 16) * high(second << 16) + high(first) * high(second));
+}
+
+// Fused or not, but always the same way.
+GATEFUSE_INLINE Floats multiply_add(Floats first, Floats second, Floats addend) {
+  return first * second + addend;
+}
+
+// Narrows four vectors of integers that fit a signed byte.
+GATEFUSE_INLINE void store_low_bytes(const Words* words, uint8_t* bytes) {
+  for (int i = 0; i < 4 * lanes; ++i) bytes[i] = static_cast<uint8_t>(words[i / lanes][i % lanes]);
+}
+
+GATEFUSE_INLINE float widen_half(uint16_t bits) { return half_to_float(bits); }
+
+// The f16 in the low short of each lane.
+GATEFUSE_INLINE Floats widen_low_halves(Words words) {
+  const auto magnitude = reinterpret_cast<Integers>(words & 0x7FFFU);
+  const Integers normal = (magnitude << 13) + (112 << 23) + ((magnitude >= 0x7C00) & (112 << 23));
+  const auto subnormal = reinterpret_cast<Integers>(__builtin_convertvector(magnitude, Floats) * 0x1p-24F);
+  const auto bits = reinterpret_cast<Words>(magnitude >= 0x0400 ? normal : subnormal);
+  return reinterpret_cast<Floats>(bits | ((words & 0x8000U) << 16));
+}
+
+GATEFUSE_INLINE Floats load_halves(const uint16_t* halves) {
+  return widen_low_halves(Words{halves[0], halves[1], halves[2], halves[3]});
+}
+
+GATEFUSE_INLINE void store_halves(Floats values, uint16_t* halves) {
+  for (int lane = 0; lane < lanes; ++lane) halves[lane] = float_to_half(values[lane]);
+}
+
+}  // namespace gatefuse::cpu::portable

@@ -1,0 +1,13 @@
+// Facts about the machine. Where the system does not tell, sizes are 0.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+namespace gatefuse {
+
+std::string host_processor_name();
+size_t host_memory_bytes();
+size_t host_cache_bytes();  // the last level, as one core sees it
+
+}  // namespace gatefuse

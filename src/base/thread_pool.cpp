@@ -1,0 +1,195 @@
+#include "base/thread_pool.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <cfenv>
+#include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include "base/error.h"
+
+namespace gatefuse {
+namespace {
+
+// Long enough to span the gaps between a model's operators.
+constexpr std::chrono::microseconds spin_time{200};
+
+uint32_t forks_so_far() {
+  static std::atomic<uint32_t> forks{0};
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks.load(std::memory_order_relaxed);
+}
+
+void relax() {
+#if defined(__x86_64__) || defined(__i386__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Where threads wait for a condition on sequentially consistent atomics.
+class WaitingRoom {
+ public:
+  template <class Condition>
+  void wait(const Condition& holds) {
+    const auto deadline = std::chrono::steady_clock::now() + spin_time;
+    do {
+      for (int spin = 0; spin < 256; ++spin) {
+        if (holds()) return;
+        relax();
+      }
+      // The thread that is awaited may need this very core.
+      std::this_thread::yield();
+    } while (std::chrono::steady_clock::now() < deadline);
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    changed_.wait(lock, holds);
+    --sleepers_;
+  }
+
+  // To be called after the condition has changed.
+  void wake() {
+    if (sleepers_ == 0) return;
+    const std::lock_guard lock(mutex_);
+    changed_.notify_all();
+  }
+
+ private:
+  std::atomic<int> sleepers_{0};
+  std::mutex mutex_;
+  std::condition_variable changed_;
+};
+
+}  // namespace
+
+// A loop ends when its items are done, not when every thread has seen it, so one that is asleep or was
+// descheduled delays nobody. Only a thread that holds a claim reads the loop, which is then still alive.
+class ThreadPool::Workers {
+ public:
+  explicit Workers(int threads) : shares_(int64_t{2} * threads) {
+    threads_.reserve(threads - 1);
+    try {
+      for (int i = 1; i < threads; ++i) threads_.emplace_back([this] { serve(); });
+    } catch (const std::system_error& error) {
+      stop();
+      fail(Status::out_of_memory, "cannot start ", threads, " threads: ", error.what());
+    }
+  }
+  Workers(const Workers&) = delete;
+  Workers& operator=(const Workers&) = delete;
+  ~Workers() { stop(); }
+
+  bool lost_in_fork() const { return forks_ != forks_so_far(); }
+
+  std::unique_lock<std::mutex> begin_region() {
+    std::unique_lock turn(turn_);
+    ++region_;
+    std::fegetenv(&environment_);
+    return turn;
+  }
+
+  void run(const Team::Loop& loop) {
+    loop_ = loop;
+    shortest_.store(loop.shortest, std::memory_order_relaxed);
+    longest_.store(loop.longest, std::memory_order_relaxed);
+    unfinished_.store(loop.count, std::memory_order_relaxed);
+    unclaimed_ = loop.count;
+    idle_.wake();
+    uint64_t region = region_;
+    work(region);
+    finished_.wait([this] { return unfinished_ == 0; });
+  }
+
+  static void run_range(const Team::Loop& loop, int64_t begin, int64_t end) {
+    for (; begin < end; begin += std::min(end - begin, loop.longest)) {
+      loop.call(loop.body, begin, begin + std::min(end - begin, loop.longest));
+    }
+  }
+
+ private:
+  void serve() {
+    uint64_t region = 0;
+    while (!stopping_) {
+      idle_.wait([this] { return unclaimed_ > 0 || stopping_; });
+      work(region);
+    }
+  }
+
+  // A late thread may size its claim by the previous loop's bounds. The claim is valid all the same.
+  void work(uint64_t& known_region) {
+    for (int64_t left = unclaimed_; left > 0; left = unclaimed_) {
+      const int64_t share = std::min(left / shares_, longest_.load(std::memory_order_relaxed));
+      const int64_t count = std::min(left, std::max(share, shortest_.load(std::memory_order_relaxed)));
+      if (!unclaimed_.compare_exchange_weak(left, left - count)) continue;
+      if (known_region != region_) {
+        known_region = region_;
+        std::fesetenv(&environment_);
+      }
+      run_range(loop_, loop_.count - left, loop_.count - left + count);
+      if (unfinished_.fetch_sub(count) == count) finished_.wake();
+    }
+  }
+
+  void stop() {
+    stopping_ = true;
+    idle_.wake();
+    for (std::thread& thread : threads_) thread.join();
+  }
+
+  alignas(64) std::atomic<int64_t> unclaimed_{0};
+  std::atomic<int64_t> shortest_{1};
+  std::atomic<int64_t> longest_{1};
+  Team::Loop loop_{};
+  alignas(64) std::atomic<int64_t> unfinished_{0};
+  uint64_t region_ = 0;
+  std::fenv_t environment_{};
+  alignas(64) std::atomic<bool> stopping_{false};
+  const uint32_t forks_ = forks_so_far();
+  const int64_t shares_;
+  std::vector<std::thread> threads_;
+  WaitingRoom idle_;
+  WaitingRoom finished_;
+  std::mutex turn_;
+};
+
+ThreadPool::ThreadPool(int threads) : threads_(threads), workers_(nullptr) {
+  if (threads < 1 || threads > most_threads) {
+    fail(Status::invalid_argument, "threads: expected 1 to ", most_threads, ", got ", threads);
+  }
+  if (threads > 1) workers_ = new Workers(threads);
+}
+
+// Workers lost in a fork are abandoned: their threads cannot be joined, and their locks may be held.
+ThreadPool::~ThreadPool() {
+  Workers* current = workers_;
+  if (current != nullptr && !current->lost_in_fork()) delete current;
+}
+
+ThreadPool::Workers& ThreadPool::workers() {
+  Workers* current = workers_;
+  if (!current->lost_in_fork()) return *current;
+  auto fresh = std::make_unique<Workers>(threads_);
+  return workers_.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
+}
+
+Team::Team(ThreadPool& pool) {
+  if (pool.threads() == 1) return;
+  workers_ = &pool.workers();
+  turn_ = workers_->begin_region();
+}
+
+void Team::run(const Loop& loop) {
+  if (workers_ == nullptr || loop.count <= loop.shortest) {
+    ThreadPool::Workers::run_range(loop, 0, loop.count);
+  } else {
+    workers_->run(loop);
+  }
+}
+
+}  // namespace gatefuse

@@ -1,0 +1,64 @@
+// Threads that share out loops. Idle ones spin briefly, and then sleep.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+
+namespace gatefuse {
+
+class ThreadPool {
+ public:
+  static constexpr int most_threads = 4096;
+
+  // The count includes the calling thread, which always takes part.
+  explicit ThreadPool(int threads);
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+  ~ThreadPool();
+
+  int threads() const { return threads_; }
+
+ private:
+  friend class Team;
+  class Workers;
+
+  // The child of a fork has lost the threads, and starts its own here.
+  Workers& workers();
+
+  int threads_;
+  std::atomic<Workers*> workers_;
+};
+
+// One parallel region: the use of a pool for a series of loops. Other callers wait for their turn, unless
+// the pool has one thread. Workers take on the caller's rounding and flush-to-zero modes.
+class Team {
+ public:
+  explicit Team(ThreadPool& pool);
+
+  // Calls body(begin, end), which must not throw, on ranges that cover [0, count) once, and returns when all
+  // are done. Ranges go to whichever thread is free. They have at most `longest` items, and shrink towards
+  // the end, but not below `shortest`; so a loop that short runs on the caller alone.
+  template <class Body>
+  void for_ranges(int64_t count, int64_t shortest, int64_t longest, const Body& body) {
+    run({count, shortest, longest, &body, [](const void* erased, int64_t begin, int64_t end) {
+           (*static_cast<const Body*>(erased))(begin, end);
+         }});
+  }
+
+  struct Loop {
+    int64_t count;
+    int64_t shortest;
+    int64_t longest;
+    const void* body;
+    void (*call)(const void* body, int64_t begin, int64_t end);
+  };
+
+ private:
+  void run(const Loop& loop);
+
+  ThreadPool::Workers* workers_ = nullptr;
+  std::unique_lock<std::mutex> turn_;
+};
+
+}  // namespace gatefuse
