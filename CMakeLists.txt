@@ -3,6 +3,7 @@ project(gatefuse VERSION 0.1.0 DESCRIPTION "Fused kernels for GGUF-quantized Mix
 
 option(GATEFUSE_CUDA "Build the CUDA back end" OFF)
 option(GATEFUSE_CLI "Build the gatefuse command" ${PROJECT_IS_TOP_LEVEL})
+option(GATEFUSE_INSTALL "Let cmake --install install the library" ${PROJECT_IS_TOP_LEVEL})
 option(GATEFUSE_TESTS "Build the tests" OFF)
 option(GATEFUSE_BENCH "Build the comparison with an installed ggml" OFF)
 
@@ -13,6 +14,10 @@ endif()
 enable_testing()
 include(cmake/parts.cmake)
 add_subdirectory(src)
+include(cmake/libraries.cmake)
+if(GATEFUSE_INSTALL)
+  include(cmake/install.cmake)
+endif()
 foreach(folder cli tests bench)
   string(TOUPPER ${folder} switch)
   if(GATEFUSE_${switch} AND EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)

@@ -12,6 +12,8 @@ if(GATEFUSE_CUDA)
 endif()
 gatefuse_folder_part(gguf)
 gatefuse_folder_part(model)
+gatefuse_folder_part(capi)
+target_compile_definitions(gatefuse_capi PRIVATE GATEFUSE_VERSION="${PROJECT_VERSION}")
 
 # All parts with their C++ interfaces, for the command, the tests and the benchmarks.
 get_property(parts GLOBAL PROPERTY GATEFUSE_PARTS)

@@ -1,0 +1,261 @@
+/* Tensors, and one struct of arguments for each operator. Include gatefuse.h, which runs them:
+ *
+ *   gf_linear call = GF_LINEAR_INIT;
+ *   call.x = ...;
+ *   gf_run(device, &call.op, &execution);
+ *
+ * Shapes are row-major: T tokens, E experts, k experts a token, H hidden size, N output rows, K row length.
+ * "floats" are F32, F16 or BF16, "packed" is any weight format, and "ids" are I32 or I64. A field is
+ * described where it first appears.
+ */
+#ifndef GATEFUSE_OPERATORS_H
+#define GATEFUSE_OPERATORS_H
+
+#include <stdint.h>
+
+/* GGUF's numbers. gf_query says which of them an operator takes. */
+typedef int32_t gf_type;
+enum {
+  GF_F32 = 0,
+  GF_F16 = 1,
+  GF_Q4_0 = 2,
+  GF_Q4_1 = 3,
+  GF_Q5_0 = 6,
+  GF_Q5_1 = 7,
+  GF_Q8_0 = 8,
+  GF_Q8_1 = 9,
+  GF_Q2_K = 10,
+  GF_Q3_K = 11,
+  GF_Q4_K = 12,
+  GF_Q5_K = 13,
+  GF_Q6_K = 14,
+  GF_Q8_K = 15,
+  GF_IQ2_XXS = 16,
+  GF_IQ2_XS = 17,
+  GF_IQ3_XXS = 18,
+  GF_IQ1_S = 19,
+  GF_IQ4_NL = 20,
+  GF_IQ3_S = 21,
+  GF_IQ2_S = 22,
+  GF_IQ4_XS = 23,
+  GF_I8 = 24,
+  GF_I16 = 25,
+  GF_I32 = 26,
+  GF_I64 = 27,
+  GF_F64 = 28,
+  GF_IQ1_M = 29,
+  GF_BF16 = 30,
+  GF_TQ1_0 = 34,
+  GF_TQ2_0 = 35,
+  GF_MXFP4 = 39,
+  GF_NVFP4 = 40,
+  GF_Q1_0 = 41,
+  GF_Q2_0 = 42,
+  GF_F8_E4M3 = 43
+};
+
+enum { GF_MAX_RANK = 4 };
+
+/* A view that owns nothing. Rank 0 leaves an optional argument out.
+ * Strides count bytes, with any sign; all zero means dense. The last axis is contiguous, so its stride is 0
+ * or the size of one element or block. To repeat a row of F32, give {0, 4}. */
+typedef struct gf_tensor {
+  void* data; /* an address on the device; only outputs are written */
+  gf_type type;
+  int32_t rank;
+  int64_t shape[GF_MAX_RANK]; /* in values, also for packed types */
+  int64_t strides[GF_MAX_RANK];
+} gf_tensor;
+
+typedef int32_t gf_precision;
+enum {
+  GF_PRECISION_FAST = 0, /* activations may be rounded to 8 bits */
+  GF_PRECISION_EXACT = 1 /* activations keep at least 11 significant bits */
+};
+
+typedef int32_t gf_score;
+enum { GF_SCORE_SOFTMAX = 0, GF_SCORE_SIGMOID = 1 };
+
+/* Of a gate g and an up value u, with s the logistic function. */
+typedef int32_t gf_activation;
+enum {
+  GF_ACTIVATION_SWIGLU = 0,         /* g s(g) u */
+  GF_ACTIVATION_SITU = 1,           /* gate_cap tanh(g / gate_cap) s(g) up_cap tanh(u / up_cap) */
+  GF_ACTIVATION_SWIGLU_CLAMPED = 2, /* g s(alpha g) (u + 1), with g <= limit and |u| <= limit */
+  GF_ACTIVATION_GEGLU = 3           /* gelu(g) u, in the tanh form */
+};
+
+enum {
+  GF_OP_DEQUANTIZE = 1,
+  GF_OP_GATHER_ROWS = 2,
+  GF_OP_LINEAR = 3,
+  GF_OP_ROUTE = 4,
+  GF_OP_EXPERT_MATMUL = 5,
+  GF_OP_EXPERT_GATE_UP = 6,
+  GF_OP_COMBINE = 7,
+  GF_OP_MOE_EXPERTS = 8,
+  GF_OP_MOE_LAYER = 9
+};
+
+/* The start of every operator's struct. */
+typedef struct gf_operator {
+  uint32_t size; /* of the whole struct */
+  int32_t kind;  /* GF_OP_* */
+} gf_operator;
+
+#ifdef __cplusplus
+#define GF_OPERATOR_INIT(type, kind) gf_operator_<type>(kind)
+extern "C++" template <class Call>
+constexpr Call gf_operator_(int32_t kind) {
+  Call call{};
+  call.op = {sizeof(Call), kind};
+  return call;
+}
+#else
+#define GF_OPERATOR_INIT(type, kind) \
+  {                                  \
+    .op = { sizeof(type), kind }     \
+  }
+#endif
+
+/* out = the decoded values of weight. */
+typedef struct gf_dequantize {
+  gf_operator op;
+  gf_tensor weight; /* packed [..., K] */
+  gf_tensor out;    /* floats of the same shape */
+} gf_dequantize;
+#define GF_DEQUANTIZE_INIT GF_OPERATOR_INIT(gf_dequantize, GF_OP_DEQUANTIZE)
+
+/* out[t] = the decoded row weight[ids[t]], or zeros for an id outside weight. */
+typedef struct gf_gather_rows {
+  gf_operator op;
+  gf_tensor weight; /* packed [N, K] */
+  gf_tensor ids;    /* ids [T] */
+  gf_tensor out;    /* floats [T, K] */
+} gf_gather_rows;
+#define GF_GATHER_ROWS_INIT GF_OPERATOR_INIT(gf_gather_rows, GF_OP_GATHER_ROWS)
+
+/* out[t] = weight x[t] + bias. */
+typedef struct gf_linear {
+  gf_operator op;
+  gf_tensor x;      /* floats [T, K] */
+  gf_tensor weight; /* packed [N, K] */
+  gf_tensor out;    /* floats [T, N] */
+  gf_precision precision;
+  int32_t batch_invariant; /* if not 0, a token's bits do not depend on the rest of the batch */
+  gf_tensor bias;          /* optional floats [N] */
+} gf_linear;
+#define GF_LINEAR_INIT GF_OPERATOR_INIT(gf_linear, GF_OP_LINEAR)
+
+/* Chooses each token's experts, best first, and weighs them by their scores. */
+typedef struct gf_route {
+  gf_operator op;
+  gf_tensor logits;  /* floats [T, E] */
+  gf_tensor ids;     /* output, I32 [T, k] */
+  gf_tensor weights; /* output, F32 [T, k] */
+  int32_t top_k;     /* k */
+  gf_score score;
+  int32_t unnormalized;     /* if not 0, a token's weights are not divided by their sum */
+  float scale;              /* multiplies the weights; 0 means 1 */
+  int32_t groups;           /* of experts; 0 means 1 */
+  int32_t top_groups;       /* how many of them take part; 0 means 1 */
+  gf_tensor selection_bias; /* optional floats [E], added to the scores for the ranking only */
+} gf_route;
+#define GF_ROUTE_INIT GF_OPERATOR_INIT(gf_route, GF_OP_ROUTE)
+
+/* out[t, s] = weight[ids[t, s]] x + bias[ids[t, s]], or zeros for an id outside the bank. */
+typedef struct gf_expert_matmul {
+  gf_operator op;
+  gf_tensor x;      /* floats [T, K] or [T, k, K] */
+  gf_tensor weight; /* packed [E, N, K] */
+  gf_tensor ids;    /* ids [T, k] */
+  gf_tensor out;    /* floats [T, k, N] */
+  gf_precision precision;
+  int32_t batch_invariant;
+  gf_tensor bias; /* optional floats [E, N] */
+} gf_expert_matmul;
+#define GF_EXPERT_MATMUL_INIT GF_OPERATOR_INIT(gf_expert_matmul, GF_OP_EXPERT_MATMUL)
+
+/* out[t, s] = activation(gate[id] x + gate_bias[id], up[id] x + up_bias[id]), with id = ids[t, s]. */
+typedef struct gf_expert_gate_up {
+  gf_operator op;
+  gf_tensor x;        /* floats [T, K] or [T, k, K] */
+  gf_tensor gate, up; /* packed [E, N, K]; they may be views into one merged bank */
+  gf_tensor ids;      /* ids [T, k] */
+  gf_tensor out;      /* floats [T, k, N] */
+  gf_precision precision;
+  int32_t batch_invariant;
+  gf_tensor gate_bias, up_bias; /* optional floats [E, N] */
+  gf_activation activation;
+  float gate_cap, up_cap, limit, alpha; /* 0 means 4, 25, 7 and 1.702 */
+  int32_t reserved;                     /* must be 0 */
+} gf_expert_gate_up;
+#define GF_EXPERT_GATE_UP_INIT GF_OPERATOR_INIT(gf_expert_gate_up, GF_OP_EXPERT_GATE_UP)
+
+/* out[t] = the sum over s of weights[t, s] slots[t, s], plus logistic(shared_gate[t]) shared[t]. */
+typedef struct gf_combine {
+  gf_operator op;
+  gf_tensor slots;       /* floats [T, k, H] */
+  gf_tensor weights;     /* floats [T, k] */
+  gf_tensor out;         /* floats [T, H] */
+  gf_tensor shared;      /* optional floats [T, H] */
+  gf_tensor shared_gate; /* optional floats [T]; without it, shared has weight 1 */
+} gf_combine;
+#define GF_COMBINE_INIT GF_OPERATOR_INIT(gf_combine, GF_OP_COMBINE)
+
+/* Gate/up, down and combine in one call, for an engine that does its own routing. */
+typedef struct gf_moe_experts {
+  gf_operator op;
+  gf_tensor x;        /* floats [T, H] */
+  gf_tensor gate, up; /* packed [E, ffn, H] */
+  gf_tensor down;     /* packed [E, H, ffn] */
+  gf_tensor ids;      /* ids [T, k] */
+  gf_tensor weights;  /* floats [T, k] */
+  gf_tensor out;      /* floats [T, H]; may be x itself */
+  gf_precision precision;
+  int32_t batch_invariant;
+  gf_tensor gate_bias, up_bias;
+  gf_tensor down_bias; /* optional floats [E, H], added before the weighting */
+  gf_activation activation;
+  float gate_cap, up_cap, limit, alpha;
+  int32_t first_expert; /* the id of the banks' first expert, if they hold only a range */
+} gf_moe_experts;
+#define GF_MOE_EXPERTS_INIT GF_OPERATOR_INIT(gf_moe_experts, GF_OP_MOE_EXPERTS)
+
+/* The layer: out = moe(x), which is the router, gf_route, gf_moe_experts and the shared expert.
+ * With norm_weight, the block: out = x + residual_scale moe(rms(x) norm_weight). */
+typedef struct gf_moe_layer {
+  gf_operator op;
+  gf_tensor x, out; /* floats [T, H]; they may be the same view */
+  gf_tensor router; /* packed [E, H] */
+  gf_tensor gate, up, down;
+  gf_precision precision;
+  int32_t batch_invariant;
+
+  int32_t top_k;
+  gf_score score;
+  int32_t unnormalized;
+  float scale;
+  int32_t groups, top_groups;
+  gf_tensor selection_bias;
+  gf_tensor router_bias; /* optional floats [E], added to the logits */
+
+  gf_activation activation;
+  float gate_cap, up_cap, limit, alpha;
+  int32_t first_expert;
+  gf_tensor gate_bias, up_bias, down_bias;
+
+  gf_tensor shared_gate, shared_up; /* optional packed [S, H]: a dense expert that every token takes */
+  gf_tensor shared_down;            /* packed [H, S], with those two */
+  gf_tensor shared_router;          /* optional floats [H]: its weight is logistic(shared_router . x) */
+
+  gf_tensor norm_weight; /* optional floats [H] */
+  float eps;             /* 0 means 1e-6 */
+  float residual_scale;  /* 0 means 1 */
+
+  gf_tensor chosen_ids;     /* optional output, I32 [T, k] */
+  gf_tensor chosen_weights; /* optional output, F32 [T, k] */
+} gf_moe_layer;
+#define GF_MOE_LAYER_INIT GF_OPERATOR_INIT(gf_moe_layer, GF_OP_MOE_LAYER)
+
+#endif

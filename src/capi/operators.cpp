@@ -1,0 +1,236 @@
+// Pairs the fields of each C struct with those of its operator. The one list serves both directions.
+#include "capi/operators.h"
+
+#include <limits>
+
+#include "capi/boundary.h"
+#include "capi/device.h"
+#include "capi/tensor.h"
+
+namespace gatefuse::capi {
+namespace {
+
+// From C. A zero keeps the operator's own default.
+struct Import {
+  const char* operation;
+
+  void operator()(const gf_tensor& given, Tensor& own, const char* name) const {
+    own = from_c(given, operation, name);
+  }
+  template <class Given, class Own>
+  void operator()(const Given& given, Own& own, const char* /*name*/) const {
+    if (given != 0) own = static_cast<Own>(given);
+  }
+  static void negated(int32_t given, bool& own) { own = given == 0; }
+  void reserved(int32_t given) const {
+    if (given != 0) fail(Status::unsupported, operation, ": reserved: expected 0, got ", given);
+  }
+};
+
+// To C. A field that is added later must stay zero at its default, or older callers cannot load any layer.
+struct Export {
+  void operator()(gf_tensor& given, const Tensor& own, const char* /*name*/) const { given = to_c(own); }
+  // A true zero must not read as the default.
+  void operator()(float& given, float own, const char* /*name*/) const {
+    given = own != 0 ? own : std::numeric_limits<float>::min();
+  }
+  template <class Own>
+  void operator()(int32_t& given, const Own& own, const char* /*name*/) const {
+    given = static_cast<int32_t>(own);
+  }
+  static void negated(int32_t& given, bool own) { given = own ? 0 : 1; }
+};
+
+#define PAIR_WITH(field, own_field) copy(call.field, own_field, #field)
+#define PAIR(field) PAIR_WITH(field, own.field)
+
+void pair(auto& copy, auto& call, Arithmetic& own) {
+  PAIR(precision);
+  PAIR(batch_invariant);
+}
+
+void pair(auto& copy, auto& call, Routing& own) {
+  PAIR(top_k);
+  PAIR(score);
+  PAIR(scale);
+  PAIR(groups);
+  PAIR(top_groups);
+  PAIR_WITH(selection_bias, own.bias);
+  copy.negated(call.unnormalized, own.normalize);
+}
+
+void pair(auto& copy, auto& call, Activation& own) {
+  PAIR_WITH(activation, own.kind);
+  PAIR(gate_cap);
+  PAIR(up_cap);
+  PAIR(limit);
+  PAIR(alpha);
+}
+
+void pair(auto& copy, auto& call, GateUp& own) {
+  PAIR(gate);
+  PAIR(up);
+  PAIR(gate_bias);
+  PAIR(up_bias);
+  pair(copy, call, own.activation);
+}
+
+void pair(auto& copy, auto& call, Experts& own) {
+  PAIR(down);
+  PAIR(down_bias);
+  PAIR(first_expert);
+  pair(copy, call, own.gate_up);
+}
+
+void pair(auto& copy, auto& call, MoeWeights& own) {
+  PAIR(router);
+  PAIR(router_bias);
+  PAIR_WITH(shared_gate, own.shared.gate);
+  PAIR_WITH(shared_up, own.shared.up);
+  PAIR_WITH(shared_down, own.shared.down);
+  PAIR_WITH(shared_router, own.shared.router);
+  pair(copy, call, own.routing);
+  pair(copy, call, own.experts);
+}
+
+void pair(auto& copy, gf_dequantize& call, Dequantize& own) {
+  PAIR(weight);
+  PAIR(out);
+}
+
+void pair(auto& copy, gf_gather_rows& call, GatherRows& own) {
+  PAIR(weight);
+  PAIR(ids);
+  PAIR(out);
+}
+
+void pair(auto& copy, gf_linear& call, Linear& own) {
+  PAIR(x);
+  PAIR(weight);
+  PAIR(bias);
+  PAIR(out);
+  pair(copy, call, own.arithmetic);
+}
+
+void pair(auto& copy, gf_route& call, Route& own) {
+  PAIR(logits);
+  PAIR(ids);
+  PAIR(weights);
+  pair(copy, call, own.routing);
+}
+
+void pair(auto& copy, gf_expert_matmul& call, ExpertMatmul& own) {
+  PAIR(x);
+  PAIR(weight);
+  PAIR(ids);
+  PAIR(bias);
+  PAIR(out);
+  pair(copy, call, own.arithmetic);
+}
+
+void pair(auto& copy, gf_expert_gate_up& call, ExpertGateUp& own) {
+  PAIR(x);
+  PAIR(ids);
+  PAIR(out);
+  pair(copy, call, own.gate_up);
+  pair(copy, call, own.arithmetic);
+  copy.reserved(call.reserved);
+}
+
+void pair(auto& copy, gf_combine& call, Combine& own) {
+  PAIR(slots);
+  PAIR(weights);
+  PAIR(shared);
+  PAIR(shared_gate);
+  PAIR(out);
+}
+
+void pair(auto& copy, gf_moe_experts& call, MoeExperts& own) {
+  PAIR(x);
+  PAIR(ids);
+  PAIR(weights);
+  PAIR(out);
+  pair(copy, call, own.experts);
+  pair(copy, call, own.arithmetic);
+}
+
+void pair(auto& copy, gf_moe_layer& call, MoeLayer& own) {
+  PAIR(x);
+  PAIR(out);
+  PAIR(norm_weight);
+  PAIR(eps);
+  PAIR(residual_scale);
+  PAIR(chosen_ids);
+  PAIR(chosen_weights);
+  pair(copy, call, own.weights);
+  pair(copy, call, own.arithmetic);
+}
+
+template <class Call, class Own>
+Operation import_as(const gf_operator& given) {
+  auto call = read_sized<Call>(&given, given.size, Own::name);
+  const Import copy{Own::name};
+  Own own;
+  pair(copy, call, own);
+  return own;
+}
+
+Operation import_call(const gf_operator* call) {
+  const gf_operator& given = required(call, "call");
+  switch (given.kind) {
+    case GF_OP_DEQUANTIZE:
+      return import_as<gf_dequantize, Dequantize>(given);
+    case GF_OP_GATHER_ROWS:
+      return import_as<gf_gather_rows, GatherRows>(given);
+    case GF_OP_LINEAR:
+      return import_as<gf_linear, Linear>(given);
+    case GF_OP_ROUTE:
+      return import_as<gf_route, Route>(given);
+    case GF_OP_EXPERT_MATMUL:
+      return import_as<gf_expert_matmul, ExpertMatmul>(given);
+    case GF_OP_EXPERT_GATE_UP:
+      return import_as<gf_expert_gate_up, ExpertGateUp>(given);
+    case GF_OP_COMBINE:
+      return import_as<gf_combine, Combine>(given);
+    case GF_OP_MOE_EXPERTS:
+      return import_as<gf_moe_experts, MoeExperts>(given);
+    case GF_OP_MOE_LAYER:
+      return import_as<gf_moe_layer, MoeLayer>(given);
+    default:
+      if (given.kind > 0)
+        fail(Status::unsupported, "call: gatefuse ", gf_version(), " has no operator of kind ", given.kind);
+      fail(Status::invalid_argument, "call: expected a kind, as the initializer macro sets it, got ",
+           given.kind);
+  }
+}
+
+}  // namespace
+
+gf_moe_layer to_c(const MoeLayer& layer) {
+  gf_moe_layer call = GF_MOE_LAYER_INIT;
+  MoeLayer own = layer;
+  const Export copy;
+  pair(copy, call, own);
+  return call;
+}
+
+}  // namespace gatefuse::capi
+
+using namespace gatefuse;
+using namespace gatefuse::capi;
+
+gf_status gf_query(const gf_device* device, const gf_operator* call, gf_plan* plan) {
+  return guard([&] {
+    const Plan own = required(device, "device").device->plan(import_call(call));
+    if (plan != nullptr) write_sized(plan, {plan->size, own.workspace_bytes, own.kernel}, plan->size, "plan");
+  });
+}
+
+gf_status gf_run(gf_device* device, const gf_operator* call, const gf_execution* execution) {
+  return guard([&] {
+    const auto given =
+        read_options(execution, offsetof(gf_execution, workspace_bytes) + sizeof(size_t), "execution");
+    required(device, "device")
+        .device->run(import_call(call), {given.stream, given.workspace, given.workspace_bytes});
+  });
+}
