@@ -13,6 +13,8 @@ using reference::Choice;
 
 // How far a logit of nearly f32's accuracy may be off, as a fraction of its size.
 constexpr double logit_slack = 1e-4;
+// Logits nearer than this can have the same f32 score.
+constexpr double score_slack = 1e-6;
 
 std::vector<double> values_of(std::span<const Number> numbers) {
   std::vector<double> values;
@@ -34,7 +36,8 @@ std::vector<Choice> near_choices(const Matrix& logits, const Routing& routing,
       });
       const double lead = static_cast<double>(favoured.end() - place) / routing.top_k;
       const double shift = move == 0 ? 2 * lead - 1 : static_cast<double>(2 * random.below(2) - 1);
-      moved[move][expert].value = logits[0][expert].value + shift * logit_slack * logits[0][expert].size;
+      moved[move][expert].value =
+          logits[0][expert].value + shift * (logit_slack * logits[0][expert].size + score_slack);
     }
   }
   const Choice all = reference::route(moved, routing);
