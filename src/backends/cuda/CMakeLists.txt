@@ -1,0 +1,6 @@
+gatefuse_per_format(sources matmul/matmul.cu.in)
+file(GLOB_RECURSE files CONFIGURE_DEPENDS *.cpp *.cu)
+gatefuse_part(cuda ${files} ${sources})
+set_target_properties(gatefuse_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON CUDA_VISIBILITY_PRESET hidden)
+target_compile_options(gatefuse_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xfatbin=-compress-all>)
+target_link_libraries(gatefuse_cuda PUBLIC CUDA::cudart_static)

@@ -1,0 +1,189 @@
+#include "backends/cuda/cuda_backend.h"
+
+#include <algorithm>
+
+#include "backends/cuda/matmul/layout.h"
+#include "backends/cuda/operators.h"
+#include "backends/cuda/probes.h"
+
+namespace gatefuse::cuda {
+
+namespace {
+
+// What consumer GPUs from sm_86 on give a block.
+constexpr size_t general_shared_bytes = size_t{99} * 1024;
+
+// The sets: "hopper" uses all that an sm_90 GPU has; "general" keeps to what every GPU from sm_80 on has,
+// apart from dependent launch on those after Hopper; "token" is the default with the token kernel wherever it
+// can serve.
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(int index, const DeviceOptions& options) : index_(index) {
+    const CurrentGpu current(index);
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, index), "query the device");
+    const LoadedCode code = loaded_code();
+    info_.name = join_text("cuda:", index);
+    info_.description = join_text(properties.name, ", sm_", properties.major, properties.minor, ", ",
+                                  properties.multiProcessorCount, " multiprocessors");
+    info_.host_memory = false;
+    info_.memory_bytes = properties.totalGlobalMem;
+    info_.cache_bytes = properties.l2CacheSize;
+    info_.kernel_sets = {"general", "token"};
+    if (code.warpgroups) info_.kernel_sets.insert(info_.kernel_sets.begin(), "hopper");
+    choose_kernel_set(info_, options);
+
+    const bool is_general = info_.kernel_set == "general";
+    gpu_.multiprocessors = properties.multiProcessorCount;
+    gpu_.warpgroups = code.warpgroups && !is_general;
+    gpu_.dependent_launch = code.dependent_launch && (gpu_.warpgroups || !code.warpgroups) && tune("PDL", 1);
+    gpu_.shared_bytes = gpu_.warpgroups ? properties.sharedMemPerBlockOptin : general_shared_bytes;
+    gpu_.prefers_token_kernel = info_.kernel_set == "token";
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+
+  Handle allocate(size_t bytes) override {
+    const CurrentGpu current(index_);
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, bytes), join_text("allocate ", bytes, " bytes").c_str());
+    return {memory, [](void* pointer) { cudaFree(pointer); }};
+  }
+
+  void upload(void* device_memory, const void* host_memory, size_t bytes, void* stream) override {
+    copy(device_memory, host_memory, bytes, cudaMemcpyHostToDevice, stream);
+  }
+
+  void download(void* host_memory, const void* device_memory, size_t bytes, void* stream) override {
+    copy(host_memory, device_memory, bytes, cudaMemcpyDeviceToHost, stream);
+  }
+
+  Handle create_stream() override {
+    const CurrentGpu current(index_);
+    cudaStream_t stream = nullptr;
+    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+    return {stream, [](void* handle) { cudaStreamDestroy(static_cast<cudaStream_t>(handle)); }};
+  }
+
+  void synchronize(void* stream) override {
+    const CurrentGpu current(index_);
+    check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "finish the queued work");
+  }
+
+  Replay record(std::span<const Operation> operations, const Execution& execution) override {
+    return capture(operations, execution, nullptr);
+  }
+
+  // The kernels note the times themselves, since events between them would keep them from overlapping.
+  std::vector<StageTime> profile(std::span<const Operation> operations, const Execution& execution) override {
+    Timeline timeline;
+    Launcher counter(gpu_, &timeline);
+    for (const Operation& operation : operations) {
+      if (admit(operation, execution)) queue_any(counter, operation);
+    }
+    std::vector<uint64_t> clocks(timeline.stages.size() + 1);
+    const Handle memory = allocate(clocks.size() * sizeof(uint64_t));
+    timeline = {static_cast<uint64_t*>(memory.get()), {}};
+    const Handle stream = create_stream();
+    synchronize(execution.stream);
+    const Replay replay =
+        capture(operations, {stream.get(), execution.workspace, execution.workspace_bytes}, &timeline);
+    replay();
+    download(clocks.data(), memory.get(), clocks.size() * sizeof(uint64_t), stream.get());
+    std::vector<StageTime> stages;
+    for (size_t i = 0; i + 1 < clocks.size(); ++i) {
+      add_stage_time(stages, timeline.stages[i], static_cast<double>(clocks[i + 1] - clocks[i]) * 1e-9);
+    }
+    return stages;
+  }
+
+  Limits measure_limits() override {
+    const CurrentGpu current(index_);
+    return measure_gpu_limits(*this, gpu_);
+  }
+
+ protected:
+  Plan plan_checked(const Operation& operation) const override {
+    Launcher planner(gpu_);
+    const char* kernel = queue_any(planner, operation);
+    return {planner.arena().bytes(), kernel};
+  }
+
+  void run_checked(const Operation& operation, const Execution& execution) override {
+    const CurrentGpu current(index_);
+    Launcher launcher(gpu_, execution, nullptr);
+    queue_any(launcher, operation);
+  }
+
+ private:
+  static const char* queue_any(Launcher& launcher, const Operation& operation) {
+    launcher.begin_stage(operation_name(operation));
+    return std::visit([&](const auto& arguments) { return queue(launcher, arguments); }, operation);
+  }
+
+  void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, void* stream) {
+    const CurrentGpu current(index_);
+    check(cudaMemcpyAsync(to, from, bytes, kind, static_cast<cudaStream_t>(stream)), "copy");
+    synchronize(stream);
+  }
+
+  Replay capture(std::span<const Operation> operations, const Execution& execution, Timeline* timeline) {
+    const CurrentGpu current(index_);
+    auto* stream = static_cast<cudaStream_t>(execution.stream);
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "start recording");
+    cudaGraph_t graph = nullptr;
+    try {
+      for (const Operation& operation : operations) {
+        Launcher launcher(gpu_, execution, timeline);
+        if (admit(operation, execution)) queue_any(launcher, operation);
+      }
+      Launcher last(gpu_, execution, timeline);
+      if (timeline != nullptr) launch_end_mark(last);
+    } catch (...) {
+      if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+      throw;
+    }
+    check(cudaStreamEndCapture(stream, &graph), "finish recording");
+    cudaGraphExec_t executable = nullptr;
+    const cudaError_t error = cudaGraphInstantiateWithFlags(&executable, graph, 0);
+    cudaGraphDestroy(graph);
+    check(error, "instantiate a graph");
+    const std::shared_ptr<CUgraphExec_st> owner(executable, cudaGraphExecDestroy);
+    check(cudaGraphUpload(executable, stream), "upload a graph");
+    return [owner, stream, index = index_] {
+      const CurrentGpu replaying(index);
+      check(cudaGraphLaunch(owner.get(), stream), "replay a graph");
+    };
+  }
+
+  int index_;
+  DeviceInfo info_;
+  Gpu gpu_;
+};
+
+Census census() {
+  int devices = 0;
+  const cudaError_t error = cudaGetDeviceCount(&devices);
+  if (error != cudaSuccess) {
+    cudaGetLastError();
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    return {0, driver == 0 ? "no NVIDIA driver is installed" : cudaGetErrorString(error)};
+  }
+  for (int index = 0; index < devices; ++index) {
+    int major = 0;
+    if (cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index) == cudaSuccess && major >= 8)
+      return {devices, ""};
+  }
+  return {0, "no GPU has compute capability 8.0 or newer"};
+}
+
+}  // namespace
+
+Backend backend() {
+  return {"cuda", census, [](int index, const DeviceOptions& options) -> std::unique_ptr<Device> {
+            return std::make_unique<CudaDevice>(index, options);
+          }};
+}
+
+}  // namespace gatefuse::cuda

@@ -1,0 +1,74 @@
+// Queues kernels on a stream. Without a stream it only plans: it counts the workspace and launches nothing.
+#pragma once
+
+#include <vector>
+
+#include "backend/arena.h"
+#include "backend/device.h"
+#include "backends/cuda/runtime.h"
+
+namespace gatefuse::cuda {
+
+// What the kernel set in use may assume of the GPU.
+struct Gpu {
+  int multiprocessors = 0;
+  size_t shared_bytes = 0;  // the most for one block
+  bool dependent_launch = false;
+  bool warpgroups = false;  // Hopper's wgmma
+  bool prefers_token_kernel = false;
+};
+
+// Where the kernels of a timed run note their start.
+struct Timeline {
+  uint64_t* clocks = nullptr;  // on the device, one for each launch; null while the launches are only counted
+  std::vector<const char*> stages;
+};
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  size_t shared_bytes = 0;
+};
+
+inline dim3 blocks_of(int64_t x, int64_t y = 1) {
+  if (x > INT32_MAX || y > UINT16_MAX)
+    fail(Status::unsupported, "cuda: the tensors are too large for one call");
+  return {static_cast<unsigned>(x), static_cast<unsigned>(y), 1};
+}
+
+class Launcher {
+ public:
+  explicit Launcher(const Gpu& gpu, Timeline* timeline = nullptr) : gpu_(gpu), timeline_(timeline) {}
+  Launcher(const Gpu& gpu, const Execution& execution, Timeline* timeline)
+      : gpu_(gpu),
+        arena_(execution.workspace),
+        stream_(static_cast<cudaStream_t>(execution.stream)),
+        launches_(true),
+        timeline_(timeline) {}
+
+  const Gpu& gpu() const { return gpu_; }
+  Arena& arena() { return arena_; }
+
+  // Names the launches that follow, for timing.
+  void begin_stage(const char* name) { stage_ = name; }
+
+  // A kernel takes its arguments and a clock, which it passes to await_previous_kernel.
+  template <class Arguments>
+  void launch(void (*kernel)(Arguments, uint64_t*), const Grid& grid, const Arguments& arguments) {
+    launch_untyped(reinterpret_cast<const void*>(kernel), grid, &arguments);
+  }
+
+ private:
+  void launch_untyped(const void* kernel, const Grid& grid, const void* arguments);
+
+  const Gpu& gpu_;
+  Arena arena_;
+  cudaStream_t stream_ = nullptr;
+  bool launches_ = false;
+  Timeline* timeline_;
+  const char* stage_ = "";
+};
+
+int tune(const char* name, int fallback);
+
+}  // namespace gatefuse::cuda

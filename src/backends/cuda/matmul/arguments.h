@@ -1,0 +1,81 @@
+// What the matmul kernels take, and the kernels of one format.
+#pragma once
+
+#include "backends/cuda/matmul/layout.h"
+#include "backends/cuda/moe/arguments.h"
+#include "ops/activation.h"
+
+namespace gatefuse::cuda {
+
+// The first or the second rows of all pairs.
+struct Side {
+  const char* data;
+  int64_t expert_stride;
+  int64_t pair_stride;
+  int rows;
+};
+
+struct Weights {
+  Side sides[2];
+  int64_t row_bytes;
+  int spans;
+  // Whether every aligned 16 bytes that touch a row lie within the view, so that they may be copied whole.
+  bool whole_pieces;
+};
+
+struct Epilogue {
+  bool gated;
+  Activation activation;
+  View biases[2];  // optional [E, N], one for each side
+  View out;        // [T, k, N]
+};
+
+// f16 rows in the order of layout.h, padded with zeros to whole spans, each with the factor that restores it.
+struct Activations {
+  uint16_t* values = nullptr;
+  float* scales = nullptr;
+  int row_values = 0;
+  bool per_slot = false;  // else a token's slots share a row
+  Order order = Order::interleaved;
+};
+
+struct TokenArguments {
+  Weights weights;
+  Epilogue epilogue;
+  View x;  // [T, k, K]
+  Slots slots;
+  RoutingArguments routing;  // if it has logits, it takes the place of slots.ids and combination.weights
+  bool combines;             // out is [T, N], by the combination
+  Combination combination;
+  int depth;   // of each warp's ring
+  bool early;  // the weights and the routing do not come from the kernel just before
+};
+
+struct TileArguments {
+  Weights weights;
+  Epilogue epilogue;
+  Activations x;
+  SortedSlots sorted;
+  int tokens;
+  int top_k;
+  int dense_tile_tokens;
+  int row_blocks;
+  int stages;  // of activations
+  int depth;   // of each warp's ring
+  bool early;  // the weights and the tiles do not come from the kernel just before
+};
+
+struct MatmulKernels {
+  void (*token)(TokenArguments, uint64_t*);
+  void (*general_tile)(TileArguments, uint64_t*);
+  void (*hopper_tile)(TileArguments, uint64_t*);
+  Order order;
+  int stage_bytes;
+  int chunks_per_span;
+  bool aligned;
+};
+
+template <class Format>
+MatmulKernels matmul_kernels();
+
+}  // namespace gatefuse::cuda

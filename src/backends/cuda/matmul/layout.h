@@ -1,0 +1,69 @@
+// How the matmul kernels cut up their operands.
+//
+// A warp multiplies 8 pairs of weight rows: a gate row and its up row, or else two neighbours. Lane
+// (g, j) = (lane / 4, lane % 4) decodes pair g. The inner dimension goes in spans of 256 values, a span in
+// four quarters, and in each quarter a lane decodes one group of 16 values, for four products of depth 16.
+// Which group that is suits the format, and the activations are put in the same order.
+#pragma once
+
+#include "base/portable.h"
+#include "formats/decoder.h"
+
+namespace gatefuse::cuda {
+
+inline constexpr int warp_pairs = 8;
+inline constexpr int span_values = 256;
+inline constexpr int quarter_bytes = 128;  // of one token's activations
+inline constexpr int deepest_ring = 4;
+
+enum class Order {
+  // A lane's four groups are those that share their bytes in the K formats.
+  interleaved,
+  // A quarter is 64 neighbours, so that a float format can be staged a quarter at a time.
+  sequential,
+};
+
+GATEFUSE_INLINE constexpr int group_of(Order order, int quarter, int j) {
+  return order == Order::interleaved ? (j & 2) << 2 | quarter << 1 | (j & 1) : quarter << 2 | j;
+}
+
+// What is staged of one row at a time, in pieces of 16 bytes.
+template <class Format>
+struct Chunk {
+  static constexpr Order order = Format::quantized ? Order::interleaved : Order::sequential;
+  static constexpr int quarters = Format::quantized ? 4 : 1;
+  static constexpr int per_span = 4 / quarters;
+  static constexpr int bytes = quarters * 64 / Format::block_values * Format::block_bytes;
+  // If not, a chunk keeps in shared memory the offset from a multiple of 16 that it has in the bank.
+  static constexpr bool aligned = !Format::quantized || Format::block_bytes % 16 == 0;
+  static constexpr int largest_shift = aligned ? 0 : 14 + Format::block_bytes % 2;
+  static constexpr int pieces = divide_up(bytes + largest_shift, 16);
+
+  // The padding and the two arrangements spread a warp's reads over the banks.
+  static constexpr int pitch = (Format::quantized ? pieces : pieces + 1) * 16;
+  static constexpr bool pairs_are_adjacent = Format::quantized && aligned;
+  static constexpr int pair_stride = pairs_are_adjacent ? 2 * pitch : pitch;
+  static constexpr int side_stride = pairs_are_adjacent ? pitch : warp_pairs * pitch;
+  static constexpr int stage_bytes = 2 * warp_pairs * pitch;
+};
+
+#ifndef TUNE_TOKENS
+#define TUNE_TOKENS 96
+#endif
+// The two builds of the tile kernel.
+struct GeneralTile {
+  static constexpr bool warpgroups = false;
+  static constexpr int most_tokens = 64;
+  static constexpr int most_warps = 8;
+};
+struct HopperTile {
+  static constexpr bool warpgroups = true;
+  static constexpr int most_tokens = TUNE_TOKENS;
+  static constexpr int most_warps = 16;
+};
+inline constexpr int producer_threads = 128;
+inline constexpr int most_activation_stages = 8;
+inline constexpr int most_token_warps = 16;
+inline constexpr int most_token_kernel_tokens = 16;
+
+}  // namespace gatefuse::cuda

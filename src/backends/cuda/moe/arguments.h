@@ -1,0 +1,63 @@
+// Kernel arguments that describe routing and combining.
+#pragma once
+
+#include "backends/cuda/view.h"
+#include "ops/route.h"
+
+namespace gatefuse::cuda {
+
+// Which expert each slot takes. Without ids, a token has one slot, on expert 0.
+struct Slots {
+  View ids;
+  int tokens = 0;
+  int top_k = 1;
+  int first_expert = 0;
+  int experts = 1;  // in the bank
+};
+
+// A logit is the sum of its `parts`, which lie along the second axis.
+struct RoutingArguments {
+  View logits;  // [T, parts, E]
+  int parts = 1;
+  View logit_bias;
+  View selection_bias;
+  int top_k = 0;
+  bool normalize = false;
+  Score score = Score::softmax;
+  int groups = 1;
+  int top_groups = 1;
+  float scale = 1;
+  View ids;      // optional output
+  View weights;  // optional output
+
+  size_t scratch_bytes() const { return (2 * static_cast<size_t>(logits.columns) + groups) * sizeof(float); }
+};
+
+// out = residual + scale (sum of weights times slots + logistic(shared_gate) shared)
+struct Combination {
+  View weights;
+  View shared;       // optional
+  View shared_gate;  // optional, [T, 1]
+  View residual;     // optional
+  float scale = 1;
+};
+
+// Slots of one expert that are multiplied together: entries [first, first + count) of the sorted slots.
+struct alignas(8) Tile {
+  int first;
+  uint16_t expert;
+  uint16_t count;
+};
+
+struct alignas(8) Slot {
+  int token;
+  int choice;
+};
+
+struct SortedSlots {
+  Slot* slots = nullptr;  // null for a dense matmul
+  Tile* tiles = nullptr;  // largest first
+  int* tile_count = nullptr;
+};
+
+}  // namespace gatefuse::cuda

@@ -1,0 +1,230 @@
+// The matmul and MoE operators as sequences of kernels.
+
+#include "backends/cuda/operators.h"
+
+#include "backends/cuda/moe/routed_matmul.h"
+
+namespace gatefuse::cuda {
+
+namespace {
+
+// The token kernel decodes an expert once for each of its slots, and the tile kernel once for all. So the
+// former wins, by its shorter chain of launches, only while few slots share an expert.
+bool uses_tiles(const Gpu& gpu, const Arithmetic& arithmetic, int64_t tokens, int64_t top_k,
+                int64_t experts) {
+  if (arithmetic.batch_invariant || tokens > most_token_kernel_tokens || experts == 0) return true;
+  if (gpu.prefers_token_kernel || tokens == 1) return false;
+  return tokens > tune("TOKEN_LIMIT", 4) || (tokens > 2 && tokens * top_k > experts);
+}
+
+const char* kernel_name(const Gpu& gpu, bool tiles) {
+  if (!tiles) return "token";
+  return gpu.warpgroups ? "tile (wgmma)" : "tile (mma)";
+}
+
+// Of values between two kernels. Both have f32's range.
+Type intermediate_type(const Arithmetic& arithmetic, bool tiles) {
+  return tiles && arithmetic.precision == Precision::fast ? Type::bf16 : Type::f32;
+}
+
+Slots slots_of(const Tensor& ids, int64_t experts, int64_t first_expert = 0) {
+  return {view_of(ids), static_cast<int>(ids.shape[0]), static_cast<int>(ids.shape[1]),
+          static_cast<int>(first_expert), static_cast<int>(experts)};
+}
+
+Slots dense_slots(const Tensor& x) { return {{}, static_cast<int>(x.shape[0])}; }
+
+Banks banks_of(const GateUp& gate_up) {
+  return {gate_up.gate, gate_up.gate_bias, gate_up.up, gate_up.up_bias, gate_up.activation};
+}
+
+// A vector [T] as [T, 1].
+View column_of(const Tensor& vector) {
+  View view = view_of(vector);
+  view.strides[0] = vector ? row_bytes(vector.type, 1) : 0;
+  return view;
+}
+
+RoutingArguments routing_of(const Routing& routing, const Tensor& logits, const Tensor& ids,
+                            const Tensor& weights) {
+  return {view_of(logits),
+          logits.rank == 3 ? static_cast<int>(logits.shape[1]) : 1,
+          {},
+          view_of(routing.bias),
+          routing.top_k,
+          routing.normalize,
+          routing.score,
+          routing.groups,
+          routing.top_groups,
+          routing.scale,
+          view_of(ids),
+          view_of(weights)};
+}
+
+const char* queue_routed(Launcher& launcher, const Arithmetic& arithmetic, const Tensor& x,
+                         const Banks& banks, const Tensor& ids, const Tensor& out) {
+  const int64_t experts = banks.first.shape[0];
+  const bool tiles = uses_tiles(launcher.gpu(), arithmetic, ids.shape[0], ids.shape[1], experts);
+  MatmulInput input = input_of(x);
+  RoutedMatmul(launcher, tiles, slots_of(ids, experts), true).multiply(input, banks, out, true);
+  return kernel_name(launcher.gpu(), tiles);
+}
+
+MatmulInput queue_gate_up(Launcher& launcher, RoutedMatmul& matmul, MatmulInput& input,
+                          const Experts& experts, Type type) {
+  launcher.begin_stage("sort");
+  matmul.sort();
+  launcher.begin_stage("gate/up");
+  const Tensor hidden = matmul.take_slots(type, experts.ffn_size());
+  matmul.multiply(input, banks_of(experts.gate_up), hidden, false);
+  return input_of(hidden);
+}
+
+void queue_down(Launcher& launcher, RoutedMatmul& matmul, MatmulInput& hidden, const Experts& experts,
+                const Combination& combination, Type type, const Tensor& out) {
+  launcher.begin_stage("down");
+  matmul.multiply_and_combine(hidden, {experts.down, experts.down_bias}, combination, type, out);
+}
+
+Tensor queue_shared_expert(Launcher& launcher, const MoeLayer& layer, bool tiles, MatmulInput& input) {
+  const SharedExpert& shared = layer.weights.shared;
+  launcher.begin_stage("shared expert");
+  RoutedMatmul matmul(launcher, tiles, dense_slots(layer.x), false);
+  matmul.allow_early_start();
+  const Type type = intermediate_type(layer.arithmetic, tiles);
+  const Tensor hidden = matmul.take_slots(type, shared.down.columns());
+  // f32 on either kernel, so that a workspace for many tokens also serves a few.
+  const Tensor out = matmul.take_slots(Type::f32, layer.x.columns());
+  matmul.multiply(input, {shared.gate, {}, shared.up, {}, layer.weights.experts.gate_up.activation}, hidden,
+                  false);
+  MatmulInput hidden_input = input_of(hidden);
+  matmul.multiply(hidden_input, {shared.down}, out, false);
+  return out;
+}
+
+// The router kernels read floats.
+Tensor float_router(Launcher& launcher, const Tensor& router) {
+  if (is_float(router.type)) return router;
+  const Tensor decoded = launcher.arena().take(Type::f32, {router.shape[0], router.shape[1]});
+  queue(launcher, Dequantize{router, decoded});
+  return decoded;
+}
+
+// Routes the tokens, or leaves that to the token kernel, and returns the experts' input.
+MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, bool tiles, RoutedMatmul& matmul,
+                          const Tensor& ids, const Tensor& weights, const Tensor& shared_logit) {
+  const MoeWeights& layer_weights = layer.weights;
+  const auto tokens = static_cast<int>(layer.x.shape[0]);
+  const int64_t experts = layer_weights.router.shape[0];
+  const int64_t hidden = layer.x.columns();
+  launcher.begin_stage("norm + router");
+  const View router = view_of(float_router(launcher, layer_weights.router));
+  const View shared_router = view_of(layer_weights.shared.router);
+  MatmulInput input{{view_of(layer.x), view_of(layer.norm_weight), layer.eps}};
+  const Tensor logits =
+      launcher.arena().take(Type::f32, {tokens, tiles ? divide_up(hidden, router_part_values) : 1, experts});
+  RoutingArguments routing = routing_of(layer_weights.routing, logits, ids, weights);
+  routing.logit_bias = view_of(layer_weights.router_bias);
+
+  if (tiles) {
+    launch_tile_router(launcher, {input.source, router, view_of(logits), tokens});
+    launcher.begin_stage("top-k");
+    PrepareArguments preparation = matmul.plan_preparation(input, layer_weights.experts.gate_up.gate.type);
+    preparation.routing = routing;
+    preparation.shared_router = shared_router;
+    preparation.shared_logit = column_of(shared_logit);
+    launch_prepare(launcher, preparation, tokens);
+    return input;
+  }
+  const Tensor normed = layer.is_block() ? launcher.arena().take(Type::f32, {tokens, hidden}) : Tensor{};
+  launch_token_router(
+      launcher,
+      {input.source, router, shared_router, view_of(logits), column_of(shared_logit), view_of(normed)},
+      tokens);
+  if (tokens <= tune("INLINE_LIMIT", 1)) {
+    matmul.route_within(routing);
+  } else {
+    launcher.begin_stage("top-k");
+    launch_route(launcher, routing, tokens);
+  }
+  return input_of(normed ? normed : layer.x);
+}
+
+}  // namespace
+
+const char* queue(Launcher& launcher, const Linear& operation) {
+  const bool tiles = uses_tiles(launcher.gpu(), operation.arithmetic, operation.x.shape[0], 1, 1);
+  MatmulInput input = input_of(operation.x);
+  RoutedMatmul(launcher, tiles, dense_slots(operation.x), false)
+      .multiply(input, {operation.weight, operation.bias}, operation.out, false);
+  return kernel_name(launcher.gpu(), tiles);
+}
+
+const char* queue(Launcher& launcher, const Route& operation) {
+  launch_route(launcher, routing_of(operation.routing, operation.logits, operation.ids, operation.weights),
+               static_cast<int>(operation.logits.shape[0]));
+  return "route";
+}
+
+const char* queue(Launcher& launcher, const ExpertMatmul& operation) {
+  return queue_routed(launcher, operation.arithmetic, operation.x, {operation.weight, operation.bias},
+                      operation.ids, operation.out);
+}
+
+const char* queue(Launcher& launcher, const ExpertGateUp& operation) {
+  return queue_routed(launcher, operation.arithmetic, operation.x, banks_of(operation.gate_up), operation.ids,
+                      operation.out);
+}
+
+const char* queue(Launcher& launcher, const Combine& operation) {
+  const Slots slots{
+      {}, static_cast<int>(operation.slots.shape[0]), static_cast<int>(operation.slots.shape[1])};
+  const Combination combination{view_of(operation.weights), view_of(operation.shared),
+                                column_of(operation.shared_gate)};
+  launch_combine(launcher, {view_of(operation.slots), slots, combination, view_of(operation.out)});
+  return "combine";
+}
+
+const char* queue(Launcher& launcher, const MoeExperts& operation) {
+  const Experts& experts = operation.experts;
+  const Slots slots = slots_of(operation.ids, experts.count(), experts.first_expert);
+  const bool tiles =
+      uses_tiles(launcher.gpu(), operation.arithmetic, slots.tokens, slots.top_k, slots.experts);
+  const Type type = intermediate_type(operation.arithmetic, tiles);
+  RoutedMatmul matmul(launcher, tiles, slots, true);
+  MatmulInput input = input_of(operation.x);
+  MatmulInput hidden = queue_gate_up(launcher, matmul, input, experts, type);
+  queue_down(launcher, matmul, hidden, experts, {view_of(operation.weights)}, type, operation.out);
+  return kernel_name(launcher.gpu(), tiles);
+}
+
+const char* queue(Launcher& launcher, const MoeLayer& operation) {
+  const Experts& experts = operation.weights.experts;
+  const SharedExpert& shared = operation.weights.shared;
+  const int64_t tokens = operation.x.shape[0];
+  const int top_k = operation.weights.routing.top_k;
+  const bool tiles = uses_tiles(launcher.gpu(), operation.arithmetic, tokens, top_k, experts.count());
+  const Type type = intermediate_type(operation.arithmetic, tiles);
+  Arena& arena = launcher.arena();
+  const Tensor ids = operation.chosen_ids ? operation.chosen_ids : arena.take(Type::i32, {tokens, top_k});
+  const Tensor weights =
+      operation.chosen_weights ? operation.chosen_weights : arena.take(Type::f32, {tokens, top_k});
+  const Tensor shared_logit = shared.router ? arena.take(Type::f32, {tokens}) : Tensor{};
+
+  RoutedMatmul matmul(launcher, tiles, slots_of(ids, experts.count(), experts.first_expert), true);
+  MatmulInput input = queue_routing(launcher, operation, tiles, matmul, ids, weights, shared_logit);
+  MatmulInput hidden = queue_gate_up(launcher, matmul, input, experts, type);
+  Combination combination{view_of(weights)};
+  if (shared.gate) {
+    combination.shared = view_of(queue_shared_expert(launcher, operation, tiles, input));
+    combination.shared_gate = column_of(shared_logit);
+  }
+  if (operation.is_block()) {
+    combination.residual = view_of(operation.x);
+    combination.scale = operation.residual_scale;
+  }
+  queue_down(launcher, matmul, hidden, experts, combination, type, operation.out);
+  return kernel_name(launcher.gpu(), tiles);
+}
+
+}  // namespace gatefuse::cuda

@@ -1,0 +1,157 @@
+// The router's logits, to nearly f32's accuracy.
+
+#include "backends/cuda/block_sum.cuh"
+#include "backends/cuda/moe/normed_input.cuh"
+#include "backends/cuda/ptx/mma.cuh"
+
+namespace gatefuse::cuda {
+
+namespace {
+
+constexpr int token_router_threads = 256;
+
+// A block computes one logit, and the norm along with it.
+__global__ __launch_bounds__(token_router_threads) void token_router_kernel(
+    const __grid_constant__ TokenRouterArguments arguments, uint64_t* clock) {
+  const NormedInput& input = arguments.input;
+  const int token = blockIdx.y;
+  const bool is_shared = blockIdx.x == arguments.logits.columns;
+  const View& router = is_shared ? arguments.shared_router : arguments.router;
+  const char* router_row = router.row(is_shared ? 0 : blockIdx.x);
+  prefetch_row(router, router_row, 0, INT_MAX, threadIdx.x, token_router_threads);
+  if (blockIdx.x == 0)
+    prefetch_row(input.norm_weight, input.norm_weight.data, 0, INT_MAX, threadIdx.x, token_router_threads);
+  await_previous_kernel(clock);
+
+  constexpr int step = 4 * token_router_threads;
+  float3 sums{};
+  float4 values[2];
+  for (int first = 4 * threadIdx.x; first < input.x.columns; first += 2 * step) {
+    float4 weights[2];
+    load_fours(router, weights, [&](int i) { return Place{router_row, first + i * step}; });
+    load_weighted(input, input.x.row(token), values, sums.y, [&](int i) { return first + i * step; });
+    sums.x = add_dot(add_dot(sums.x, values[0], weights[0]), values[1], weights[1]);
+  }
+  sums = block_sums_and_peak(sums);
+  const float factor = norm_factor(input, sums.y);
+  if (threadIdx.x == 0) {
+    reinterpret_cast<float*>(
+        (is_shared ? arguments.shared_logit : arguments.logits).row(token))[is_shared ? 0 : blockIdx.x] =
+        sums.x * factor;
+  }
+  if (arguments.normed.data == nullptr) return;
+  // The first blocks share the writing.
+  for (int first = 4 * threadIdx.x + blockIdx.x * step; first < input.x.columns; first += gridDim.x * step) {
+    float4 weighted[1];
+    load_weighted(input, input.x.row(token), weighted, sums.y, [&](int) { return first; });
+    store_four(arguments.normed, arguments.normed.row(token), first, weighted[0] * factor);
+  }
+}
+
+// What tf32 drops of a float.
+__device__ __forceinline__ float low_part(float value) {
+  return value - __uint_as_float(__float_as_uint(value) & 0xFFFFE000U);
+}
+
+// A warp computes one part of the logits of 16 * high experts for 8 * wide tokens, as three tf32 products:
+// low by high, high by low, and high by high. The order of each sum is the same at every size.
+template <int high, int wide, int batch>
+__global__ __launch_bounds__(128) void tile_router_kernel(
+    const __grid_constant__ TileRouterArguments arguments, uint64_t* clock) {
+  const NormedInput& input = arguments.input;
+  const int experts = arguments.parts.columns;
+  const int g = threadIdx.x % 32 / 4;
+  const int j = threadIdx.x % 4;
+  const int expert_blocks = divide_up(experts, 16 * high * blockDim.x / 32);
+  const int first_expert = (blockIdx.x % expert_blocks * (blockDim.x / 32) + threadIdx.x / 32) * 16 * high;
+  const int first_token = blockIdx.x / expert_blocks * 8 * wide;
+  const int start = blockIdx.y * router_part_values;
+  const auto router_row = [&](int octet) {
+    return arguments.router.row(min(first_expert + 8 * octet + g, experts - 1));
+  };
+  const auto token_row = [&](int octet) {
+    return input.x.row(min(first_token + 8 * octet + g, arguments.tokens - 1));
+  };
+  if (first_token == 0) {
+#pragma unroll
+    for (int octet = 0; octet < 2 * high; ++octet)
+      prefetch_row(arguments.router, router_row(octet), start, start + router_part_values, j, 4);
+    prefetch_row(input.norm_weight, input.norm_weight.data, start, start + router_part_values, threadIdx.x,
+                 blockDim.x);
+  }
+  await_previous_kernel(clock);
+  if (first_expert >= experts) return;
+
+  float sums[high][wide][4] = {};
+#pragma unroll 1
+  for (int offset = 0; offset < router_part_values; offset += 16 * batch) {
+    const int first = start + offset + 4 * j;
+    float4 rows[2 * high * batch];
+    float4 tokens[wide * batch];
+    float4 norm[batch];
+    load_fours(arguments.router, rows, [&](int i) {
+      return Place{router_row(i / batch), first + i % batch * 16};
+    });
+    load_fours(input.x, tokens, [&](int i) { return Place{token_row(i / batch), first + i % batch * 16}; });
+    if (input.norm_weight.data != nullptr) {
+      load_fours(input.norm_weight, norm, [&](int i) {
+        return Place{input.norm_weight.data, first + i * 16};
+      });
+#pragma unroll
+      for (int i = 0; i < wide * batch; ++i) tokens[i] = tokens[i] * norm[i % batch];
+    }
+#pragma unroll
+    for (int step = 0; step < 2 * batch; ++step) {
+      const auto two_of = [&](const float4* values, int octet) {
+        const float4 four = values[octet * batch + step / 2];
+        return step % 2 == 0 ? float2{four.x, four.y} : float2{four.z, four.w};
+      };
+#pragma unroll
+      for (int i = 0; i < high * wide; ++i) {
+        const float2 upper = two_of(rows, i / wide * 2);
+        const float2 lower = two_of(rows, i / wide * 2 + 1);
+        const float4 left{upper.x, lower.x, upper.y, lower.y};
+        const float2 right = two_of(tokens, i % wide);
+        float* sum = sums[i / wide][i % wide];
+        multiply_tf32(sum, {low_part(left.x), low_part(left.y), low_part(left.z), low_part(left.w)}, right);
+        multiply_tf32(sum, left, {low_part(right.x), low_part(right.y)});
+        multiply_tf32(sum, left, right);
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < high * wide * 4; ++i) {
+    const int expert = first_expert + i / 4 / wide * 16 + i % 4 / 2 * 8 + g;
+    const int token = first_token + i / 4 % wide * 8 + 2 * j + i % 2;
+    if (expert < experts && token < arguments.tokens) {
+      reinterpret_cast<float*>(arguments.parts.row(token, blockIdx.y))[expert] =
+          sums[i / 4 / wide][i / 4 % wide][i % 4];
+    }
+  }
+}
+
+template <int high, int wide, int batch>
+void launch_tiles(Launcher& launcher, const TileRouterArguments& arguments, int warps) {
+  const int64_t blocks =
+      int64_t{divide_up(arguments.parts.columns, 16 * high * warps)} * divide_up(arguments.tokens, 8 * wide);
+  launcher.launch(tile_router_kernel<high, wide, batch>,
+                  {blocks_of(blocks, divide_up(arguments.router.columns, router_part_values)), 32 * warps},
+                  arguments);
+}
+
+}  // namespace
+
+void launch_token_router(Launcher& launcher, const TokenRouterArguments& arguments, int tokens) {
+  const int rows = arguments.logits.columns + (arguments.shared_router.columns != 0 ? 1 : 0);
+  launcher.launch(token_router_kernel, {blocks_of(rows, tokens), token_router_threads}, arguments);
+}
+
+void launch_tile_router(Launcher& launcher, const TileRouterArguments& arguments) {
+  if (arguments.tokens <= tune("ROUTER_SMALL", 128)) {
+    launch_tiles<1, 1, 8>(launcher, arguments, 1);
+  } else {
+    launch_tiles<2, 4, 2>(launcher, arguments, 4);
+  }
+}
+
+}  // namespace gatefuse::cuda

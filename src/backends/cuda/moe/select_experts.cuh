@@ -1,0 +1,165 @@
+// One warp routes one token, by the rule in ops/route.h. Lane l owns experts l, l + 32 and so on.
+#pragma once
+
+#include "backends/cuda/access.cuh"
+#include "backends/cuda/arithmetic.cuh"
+#include "backends/cuda/moe/arguments.h"
+
+namespace gatefuse::cuda {
+
+struct Choices {
+  int ids[max_top_k];
+  float weights[max_top_k];
+};
+
+// Integers in the order of the floats. All are above 0, which marks an entry that is out of the running.
+__device__ __forceinline__ uint32_t rank_key(float value) {
+  const uint32_t bits = __float_as_uint(fmaxf(value, -INFINITY) + 0.0F);
+  return bits ^ (static_cast<int>(bits) >> 31 | 0x80000000U);
+}
+
+__device__ __forceinline__ float from_rank_key(uint32_t key) {
+  return __uint_as_float(key ^ (static_cast<int>(~key) >> 31 | 0x80000000U));
+}
+
+// Calls take(rank, index) in all lanes for the `wanted` largest keys, and sets those to 0.
+template <class Take>
+__device__ __forceinline__ void take_largest(uint32_t* keys, int count, int wanted, Take take) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll 1
+  for (int rank = 0; rank < wanted; ++rank) {
+    uint32_t best = 0;
+    int best_index = 0;
+#pragma unroll 1
+    for (int first = lane; first < count; first += 128) {
+      uint32_t four[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) four[i] = first + 32 * i < count ? keys[first + 32 * i] : 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        best_index = four[i] > best ? first + 32 * i : best_index;
+        best = max(best, four[i]);
+      }
+    }
+    const bool is_best = best == __reduce_max_sync(all_lanes, best);
+    const int winner = __reduce_min_sync(all_lanes, is_best ? best_index : INT_MAX);
+    if (winner % 32 == lane) keys[winner] = 0;
+    take(rank, winner);
+  }
+  __syncwarp();
+}
+
+// Zeroes the keys of all experts outside the best groups.
+__device__ __forceinline__ void keep_best_groups(const RoutingArguments& routing, uint32_t* keys,
+                                                 uint32_t* group_keys) {
+  const int lane = threadIdx.x % 32;
+  const int experts = routing.logits.columns;
+  const int members = experts / routing.groups;
+  __syncwarp();
+  for (int group = lane; group < routing.groups; group += 32) {
+    uint32_t best = 0;
+    uint32_t second = 0;
+    // Each lane starts at another member, and so in another bank.
+    for (int i = 0, member = lane % members; i < members;
+         ++i, member = member + 1 == members ? 0 : member + 1) {
+      const uint32_t key = keys[group * members + member];
+      second = max(second, min(best, key));
+      best = max(best, key);
+    }
+    group_keys[group] = rank_key(from_rank_key(best) + (members > 1 ? from_rank_key(second) : 0.0F));
+  }
+  take_largest(group_keys, routing.groups, routing.top_groups, [](int, int) {});
+  for (int expert = lane; expert < experts; expert += 32) {
+    if (group_keys[expert / members] != 0) keys[expert] = 0;
+  }
+}
+
+// Loads past L1, so that it may come before await_previous_kernel.
+__device__ __forceinline__ float load_logit(const RoutingArguments& routing, int token, int expert) {
+  const View& logits = routing.logits;
+  if (logits.type != Type::f32) return load(logits.row(token), logits.type, expert);
+  const auto part = [&](int index) {
+    return __ldcg(reinterpret_cast<const float*>(logits.row(token, index)) + expert);
+  };
+  float sum = part(0);
+#pragma unroll 1
+  for (int first = 1; first < routing.parts; first += 8) {
+    float parts[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) parts[i] = first + i < routing.parts ? part(first + i) : 0.0F;
+#pragma unroll
+    for (const float value : parts) sum += value;
+  }
+  return sum;
+}
+
+// All threads of the block bring a token's logits into the scratch memory. A barrier must follow.
+__device__ __forceinline__ void stage_logits(const RoutingArguments& routing, int token, float* scratch) {
+  for (int expert = threadIdx.x; expert < routing.logits.columns; expert += blockDim.x) {
+    scratch[expert] = load_logit(routing, token, expert);
+  }
+}
+
+// The staged logits are multiplied by `logit_scale` before their bias is added.
+__device__ __forceinline__ void select_experts(const RoutingArguments& routing, float logit_scale,
+                                               float* scratch, Choices& choices) {
+  const int lane = threadIdx.x % 32;
+  const int experts = routing.logits.columns;
+  float* scores = scratch;
+  auto* keys = reinterpret_cast<uint32_t*>(scratch + experts);
+  const bool is_softmax = routing.score == Score::softmax;
+
+  float largest = -INFINITY;
+#pragma unroll 4
+  for (int expert = lane; expert < experts; expert += 32) {
+    float logit = scores[expert] * logit_scale;
+    if (routing.logit_bias.data != nullptr)
+      logit += load(routing.logit_bias.data, routing.logit_bias.type, expert);
+    if (!isfinite(logit)) logit = logit > 0 ? half_max : -half_max;
+    scores[expert] = logit;
+    largest = fmaxf(largest, logit);
+  }
+  float inverse_total = 1;
+  if (is_softmax) {
+    largest = from_rank_key(__reduce_max_sync(all_lanes, rank_key(largest)));
+    float total = 0;
+#pragma unroll 4
+    for (int expert = lane; expert < experts; expert += 32)
+      total += scores[expert] = expf(scores[expert] - largest);
+    inverse_total = __frcp_rn(warp_sum(total));
+  }
+#pragma unroll 4
+  for (int expert = lane; expert < experts; expert += 32) {
+    const float score =
+        is_softmax ? __fmul_rn(scores[expert], inverse_total) : 1 / (1 + expf(-scores[expert]));
+    const View& bias = routing.selection_bias;
+    scores[expert] = score;
+    keys[expert] = rank_key(bias.data != nullptr ? score + load(bias.data, bias.type, expert) : score);
+  }
+  if (routing.groups > 1) keep_best_groups(routing, keys, keys + experts);
+  take_largest(keys, experts, routing.top_k, [&](int rank, int expert) {
+    if (lane == 0) choices.ids[rank] = expert;
+  });
+
+  float chosen[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    chosen[i] = lane + 32 * i < routing.top_k ? scores[choices.ids[lane + 32 * i]] : 0.0F;
+  const float factor = routing.normalize
+                           ? routing.scale * __frcp_rn(fmaxf(warp_sum(chosen[0] + chosen[1]), 0x1p-14F))
+                           : routing.scale;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) choices.weights[lane + 32 * i] = chosen[i] * factor;
+  __syncwarp();
+}
+
+// By one warp.
+__device__ __forceinline__ void write_choices(const View& ids, const View& weights, int token,
+                                              const Choices& choices) {
+  for (int i = threadIdx.x % 32; i < max_top_k; i += 32) {
+    if (i < ids.columns) reinterpret_cast<int*>(ids.row(token))[i] = choices.ids[i];
+    if (i < weights.columns) reinterpret_cast<float*>(weights.row(token))[i] = choices.weights[i];
+  }
+}
+
+}  // namespace gatefuse::cuda

@@ -1,0 +1,133 @@
+// A counting sort of the slots by expert. Every block counts all slots and places its own share, so blocks
+// need not talk. The order within an expert varies from run to run, which no result depends on.
+
+#include "backends/cuda/moe/slots.cuh"
+#include "backends/cuda/moe/stages.h"
+#include "backends/cuda/ptx/dependency.cuh"
+
+namespace gatefuse::cuda {
+
+namespace {
+
+struct SortArguments {
+  Slots slots;
+  SortedSlots out;
+  int tile_tokens;
+  int block_slots;
+};
+
+constexpr int size_classes = 32;  // by octets of tokens
+
+// Calls visit(index, slot, expert) for the filled slots of a range, with several loads in flight.
+template <class Visit>
+__device__ __forceinline__ void for_each_slot(const Slots& slots, int begin, int end, Visit visit) {
+  constexpr int batch = 4;
+  for (int first = begin + threadIdx.x; first < end; first += batch * blockDim.x) {
+    Slot found[batch];
+    int64_t ids[batch];
+#pragma unroll
+    for (int i = 0; i < batch; ++i) {
+      const uint32_t index = first + i * blockDim.x;
+      found[i] = {static_cast<int>(index / slots.top_k), static_cast<int>(index % slots.top_k)};
+      ids[i] = index < end ? load_id(slots.ids.row(found[i].token), slots.ids.type, found[i].choice) : -1;
+    }
+#pragma unroll
+    for (int i = 0; i < batch; ++i) {
+      const int expert = expert_in_bank(slots, ids[i]);
+      if (expert >= 0) visit(first + i * blockDim.x, found[i], expert);
+    }
+  }
+}
+
+__device__ __forceinline__ int sum_through_lane(int value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int below = __shfl_up_sync(all_lanes, value, distance);
+    if (threadIdx.x % 32 >= distance) value += below;
+  }
+  return value;
+}
+
+// Tiles of about equal size cost less than full ones and a rest.
+__device__ __forceinline__ int even_tile_size(int count, int most) {
+  return round_up(count <= most ? count : divide_up(count, divide_up(count, most)), 8);
+}
+
+__global__ __launch_bounds__(1024) void sort_kernel(const __grid_constant__ SortArguments arguments,
+                                                    uint64_t* clock) {
+  extern __shared__ int counters[];
+  __shared__ int warp_totals[32];
+  __shared__ int class_tiles[size_classes];
+  __shared__ int class_placed[size_classes];
+  const Slots& slots = arguments.slots;
+  int* counts = counters;
+  int* cursors = counters + slots.experts;  // at first, each expert's slots before this block's share
+  const int lane = threadIdx.x % 32;
+  for (int i = threadIdx.x; i < 2 * slots.experts; i += blockDim.x) counters[i] = 0;
+  if (threadIdx.x < size_classes) class_tiles[lane] = class_placed[lane] = 0;
+  __syncthreads();
+  await_previous_kernel(clock);
+
+  const int all = slots.tokens * slots.top_k;
+  const int begin = blockIdx.x * arguments.block_slots;
+  for_each_slot(slots, 0, all, [&](int index, Slot, int expert) {
+    atomicAdd((index < begin ? cursors : counts) + expert, 1);
+  });
+  __syncthreads();
+
+  const int share = divide_up(slots.experts, blockDim.x);
+  const int first_expert = threadIdx.x * share;
+  const int end_expert = min(first_expert + share, slots.experts);
+  int own = 0;
+  for (int expert = first_expert; expert < end_expert; ++expert) {
+    const int count = counts[expert] += cursors[expert];
+    own += count;
+    if (count == 0) continue;
+    const int size = even_tile_size(count, arguments.tile_tokens);
+    atomicAdd(class_tiles + size / 8, count <= size ? 1 : divide_up(count, size));
+  }
+  const int through = sum_through_lane(own);
+  if (lane == 31) warp_totals[threadIdx.x / 32] = through;
+  __syncthreads();
+
+  int offset = through - own + __reduce_add_sync(all_lanes, lane < threadIdx.x / 32 ? warp_totals[lane] : 0);
+  if (blockIdx.x == 0 && threadIdx.x < 32) {
+    const int tiles = __reduce_add_sync(all_lanes, class_tiles[lane]);
+    if (lane == 0) *arguments.out.tile_count = tiles;
+  }
+  for (int expert = first_expert; expert < end_expert; offset += counts[expert++]) {
+    cursors[expert] += offset;
+    const int count = counts[expert];
+    if (count == 0 || blockIdx.x != 0) continue;
+    // Large tiles go first, so that dealing them out in turn balances the blocks.
+    const int size = even_tile_size(count, arguments.tile_tokens);
+    int position = atomicAdd(class_placed + size / 8, count <= size ? 1 : divide_up(count, size));
+#pragma unroll
+    for (int larger = 2; larger <= HopperTile::most_tokens / 8; ++larger)
+      position += larger > size / 8 ? class_tiles[larger] : 0;
+    for (int first = 0; first < count; first += size) {
+      arguments.out.tiles[position++] = {offset + first, static_cast<uint16_t>(expert),
+                                         static_cast<uint16_t>(min(size, count - first))};
+    }
+  }
+  __syncthreads();
+  for_each_slot(slots, begin, min(begin + arguments.block_slots, all), [&](int, Slot slot, int expert) {
+    arguments.out.slots[atomicAdd(cursors + expert, 1)] = slot;
+  });
+}
+
+}  // namespace
+
+SortedSlots launch_sort(Launcher& launcher, const Slots& slots, int tile_tokens) {
+  const int all = slots.tokens * slots.top_k;
+  Arena& arena = launcher.arena();
+  const SortedSlots sorted{arena.take<Slot>(all),
+                           arena.take<Tile>(all / tile_tokens + std::min(all, slots.experts)),
+                           arena.take<int>(1)};
+  const int blocks = std::min(divide_up(all, 1024), 64);
+  const Grid grid{blocks_of(blocks), all <= 512 ? 256 : 1024, 2 * sizeof(int) * slots.experts};
+  launcher.launch(sort_kernel, grid, SortArguments{slots, sorted, tile_tokens, divide_up(all, blocks)});
+  return sorted;
+}
+
+}  // namespace gatefuse::cuda

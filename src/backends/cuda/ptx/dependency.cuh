@@ -1,0 +1,27 @@
+// Programmatic dependent launch: from sm_90 on, a kernel may start while the one before it still runs.
+#pragma once
+
+#include <cstdint>
+
+namespace gatefuse::cuda {
+
+// Every kernel calls this before it writes anything, or reads what the kernel before it wrote. It lets the
+// next kernel start only afterwards, so a kernel that has started knows that all but its direct predecessor
+// have finished. While stages are being timed, it notes in `clock` when the kernel before it ended.
+__device__ __forceinline__ void await_previous_kernel(uint64_t* clock) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+  if (clock != nullptr && (threadIdx.x | blockIdx.x | blockIdx.y) == 0) {
+    uint64_t nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    *clock = nanoseconds;
+  }
+}
+
+// Safe at any time, since L2 is coherent.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace gatefuse::cuda
