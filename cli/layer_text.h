@@ -1,0 +1,11 @@
+// Describes a MoE layer.
+#pragma once
+
+#include "ops/moe_layer.h"
+
+namespace gatefuse::cli {
+
+// Prints the sizes, the types and the routing. Several layers are taken to differ only in their types.
+void print_layers(std::span<const MoeWeights> layers);
+
+}  // namespace gatefuse::cli

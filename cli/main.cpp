@@ -1,0 +1,11 @@
+#include "subcommands.h"
+
+int main(int argument_count, char** arguments) {
+  using namespace gatefuse::cli;
+  const Command bench{.name = "bench", .summary = "Run a benchmark", .subcommands = {bench_moe_command()}};
+  const Command program{
+      .name = "gatefuse",
+      .summary = "Fused kernels for GGUF-quantized Mixture-of-Experts layers",
+      .subcommands = {moe_command(), bench, check_command(), inspect_command(), devices_command()}};
+  return run_program(program, argument_count, arguments);
+}

@@ -1,0 +1,14 @@
+// Each is defined in the file of its name, and listed in main.cpp.
+#pragma once
+
+#include "command.h"
+
+namespace gatefuse::cli {
+
+Command moe_command();
+Command bench_moe_command();
+Command check_command();
+Command inspect_command();
+Command devices_command();
+
+}  // namespace gatefuse::cli
