@@ -1,0 +1,229 @@
+// Every field of every C struct reaches its operator, and zero gives the documented default.
+#include <gtest/gtest.h>
+
+#include <deque>
+
+#include "capi/device.h"
+#include "gatefuse/gatefuse.hpp"
+
+namespace gatefuse {
+namespace {
+
+class Recorder : public Device {
+ public:
+  const DeviceInfo& info() const override { return info_; }
+
+  Operation operation;
+  Execution execution;
+
+ private:
+  Plan plan_checked(const Operation& /*operation*/) const override { return {}; }
+  void run_checked(const Operation& given, const Execution& given_execution) override {
+    operation = given;
+    execution = given_execution;
+  }
+
+  DeviceInfo info_;
+};
+
+constexpr int64_t tokens = 3, experts = 8, top_k = 2, hidden = 5, ffn = 7;
+
+class COperators : public testing::Test {
+ protected:
+  // Each has memory of its own, so an address tells which field it came from.
+  gf_tensor make(std::initializer_list<int64_t> shape, gf_type type = GF_F32) {
+    return gf::dense(memory_.emplace_back(1024).data(), type, shape);
+  }
+  template <class Own, class Call>
+  Own arrival(const Call& call) {
+    const gf_execution execution{sizeof(gf_execution), &device_, &memory_, 9};
+    gf::check(gf_run(&device_, &call.op, &execution));
+    EXPECT_EQ(recorder_->execution.stream, &device_);
+    EXPECT_EQ(recorder_->execution.workspace, &memory_);
+    EXPECT_EQ(recorder_->execution.workspace_bytes, 9);
+    return std::get<Own>(recorder_->operation);
+  }
+  static void expect_same(std::initializer_list<std::pair<gf_tensor, Tensor>> pairs) {
+    for (const auto& [given, own] : pairs) {
+      EXPECT_TRUE(same_view(
+          own, Tensor::dense(given.data, static_cast<Type>(given.type), std::span(given.shape, given.rank))))
+          << to_text(own);
+    }
+  }
+  static void expect_exact(const Arithmetic& arithmetic) {
+    EXPECT_EQ(arithmetic.precision, Precision::exact);
+    EXPECT_TRUE(arithmetic.batch_invariant);
+  }
+  void set_gate_up(auto& call) {
+    call.x = make({tokens, hidden});
+    call.gate = make({experts, ffn, hidden});
+    call.up = make({experts, ffn, hidden});
+    call.gate_bias = make({experts, ffn});
+    call.up_bias = make({experts, ffn});
+    call.precision = GF_PRECISION_EXACT;
+    call.batch_invariant = 2;
+  }
+
+ private:
+  std::deque<std::vector<float>> memory_;
+  std::shared_ptr<Recorder> recorder_ = std::make_shared<Recorder>();
+  gf_device device_{recorder_};
+};
+
+std::string text_of(const Activation& own) {
+  return join_text(static_cast<int>(own.kind), " ", own.gate_cap, " ", own.up_cap, " ", own.limit, " ",
+                   own.alpha);
+}
+
+std::string text_of(const Routing& own) {
+  return join_text(own.top_k, own.normalize ? " normalized " : " ", static_cast<int>(own.score), " ",
+                   own.top_groups, "/", own.groups, " x", own.scale);
+}
+
+TEST_F(COperators, Dense) {
+  gf_dequantize decode = GF_DEQUANTIZE_INIT;
+  decode.weight = make({ffn, 32}, GF_Q8_0);
+  decode.out = make({ffn, 32}, GF_BF16);
+  const auto decoded = arrival<Dequantize>(decode);
+  expect_same({{decode.weight, decoded.weight}, {decode.out, decoded.out}});
+
+  gf_gather_rows gather = GF_GATHER_ROWS_INIT;
+  gather.weight = decode.weight;
+  gather.ids = make({ffn}, GF_I64);
+  gather.out = decode.out;
+  const auto gathered = arrival<GatherRows>(gather);
+  expect_same({{gather.weight, gathered.weight}, {gather.ids, gathered.ids}, {gather.out, gathered.out}});
+
+  gf_linear linear = GF_LINEAR_INIT;
+  linear.x = make({tokens, 32});
+  linear.weight = decode.weight;
+  linear.out = make({tokens, ffn});
+  EXPECT_EQ(arrival<Linear>(linear).arithmetic.precision, Precision::fast);
+  EXPECT_FALSE(arrival<Linear>(linear).arithmetic.batch_invariant);
+  linear.precision = linear.batch_invariant = 1;
+  expect_exact(arrival<Linear>(linear).arithmetic);
+}
+
+TEST_F(COperators, Route) {
+  gf_route call = GF_ROUTE_INIT;
+  call.logits = make({tokens, experts});
+  call.ids = make({tokens, top_k}, GF_I32);
+  call.weights = make({tokens, top_k});
+  call.top_k = top_k;
+  EXPECT_EQ(text_of(arrival<Route>(call).routing), "2 normalized 0 1/1 x1");
+  call.score = GF_SCORE_SIGMOID;
+  call.unnormalized = 1;
+  call.scale = 2.5F;
+  call.groups = 4;
+  call.top_groups = 3;
+  call.selection_bias = make({experts});
+  const auto own = arrival<Route>(call);
+  EXPECT_EQ(text_of(own.routing), "2 1 3/4 x2.5");
+  expect_same({{call.logits, own.logits},
+               {call.ids, own.ids},
+               {call.weights, own.weights},
+               {call.selection_bias, own.routing.bias}});
+}
+
+TEST_F(COperators, ExpertGateUpAndMatmul) {
+  gf_expert_gate_up call = GF_EXPERT_GATE_UP_INIT;
+  set_gate_up(call);
+  call.ids = make({tokens, top_k}, GF_I32);
+  call.out = make({tokens, top_k, ffn});
+  EXPECT_EQ(text_of(arrival<ExpertGateUp>(call).gate_up.activation), "0 4 25 7 1.702");
+  call.activation = GF_ACTIVATION_GEGLU;
+  call.gate_cap = 1;
+  call.up_cap = 2;
+  call.limit = 5;
+  call.alpha = 6;
+  const auto own = arrival<ExpertGateUp>(call);
+  const GateUp& pair = own.gate_up;
+  EXPECT_EQ(text_of(pair.activation), "3 1 2 5 6");
+  expect_same({{call.x, own.x},
+               {call.gate, pair.gate},
+               {call.up, pair.up},
+               {call.gate_bias, pair.gate_bias},
+               {call.up_bias, pair.up_bias}});
+  expect_exact(own.arithmetic);
+  call.reserved = 1;
+  EXPECT_THROW(arrival<ExpertGateUp>(call), gf::Error);
+
+  const gf_expert_matmul single{
+      {sizeof(single), GF_OP_EXPERT_MATMUL}, call.x, call.up, call.ids, call.out, 1, 1, call.up_bias};
+  const auto matmul = arrival<ExpertMatmul>(single);
+  expect_same(
+      {{call.x, matmul.x}, {call.up, matmul.weight}, {call.ids, matmul.ids}, {call.up_bias, matmul.bias}});
+  expect_exact(matmul.arithmetic);
+}
+
+TEST_F(COperators, Combine) {
+  gf_combine call = GF_COMBINE_INIT;
+  call.slots = make({tokens, top_k, hidden});
+  call.weights = make({tokens, top_k});
+  call.shared = make({tokens, hidden});
+  call.shared_gate = make({tokens});
+  call.out = make({tokens, hidden});
+  const auto own = arrival<Combine>(call);
+  expect_same({{call.slots, own.slots},
+               {call.shared, own.shared},
+               {call.shared_gate, own.shared_gate},
+               {call.out, own.out}});
+}
+
+TEST_F(COperators, MoeExperts) {
+  gf_moe_experts call = GF_MOE_EXPERTS_INIT;
+  set_gate_up(call);
+  call.down = make({experts, hidden, ffn});
+  call.down_bias = make({experts, hidden});
+  call.ids = make({tokens, top_k}, GF_I32);
+  call.weights = make({tokens, top_k});
+  call.out = make({tokens, hidden});
+  call.first_expert = 16;
+  const auto own = arrival<MoeExperts>(call);
+  expect_same({{call.x, own.x},
+               {call.out, own.out},
+               {call.weights, own.weights},
+               {call.down_bias, own.experts.down_bias}});
+  EXPECT_EQ(own.experts.first_expert, 16);
+  expect_exact(own.arithmetic);
+}
+
+TEST_F(COperators, MoeLayer) {
+  gf_moe_layer call = GF_MOE_LAYER_INIT;
+  set_gate_up(call);
+  call.down = make({experts, hidden, ffn});
+  call.router = make({experts, hidden});
+  call.out = make({tokens, hidden});
+  call.top_k = top_k;
+  const auto plain = arrival<MoeLayer>(call);
+  EXPECT_FALSE(plain.is_block());
+  EXPECT_EQ(plain.eps, 1e-6F);
+  EXPECT_EQ(plain.residual_scale, 1);
+  call.router_bias = make({experts});
+  call.shared_gate = make({ffn, hidden});
+  call.shared_up = make({ffn, hidden});
+  call.shared_down = make({hidden, ffn});
+  call.shared_router = make({hidden});
+  call.norm_weight = make({hidden});
+  call.chosen_ids = make({tokens, top_k}, GF_I32);
+  call.chosen_weights = make({tokens, top_k});
+  call.eps = 0.5F;
+  call.residual_scale = -2;
+  const auto own = arrival<MoeLayer>(call);
+  const SharedExpert& shared = own.weights.shared;
+  expect_same({{call.x, own.x},
+               {call.out, own.out},
+               {call.router_bias, own.weights.router_bias},
+               {call.shared_gate, shared.gate},
+               {call.shared_up, shared.up},
+               {call.shared_router, shared.router},
+               {call.norm_weight, own.norm_weight},
+               {call.chosen_ids, own.chosen_ids},
+               {call.chosen_weights, own.chosen_weights}});
+  EXPECT_EQ(own.eps, 0.5F);
+  EXPECT_EQ(own.residual_scale, -2);
+  expect_exact(own.arithmetic);
+}
+
+}  // namespace
+}  // namespace gatefuse
