@@ -11,9 +11,6 @@ set_target_properties(gatefuse_shared PROPERTIES EXPORT_NAME gatefuse VERSION ${
                                                  SOVERSION ${PROJECT_VERSION_MAJOR})
 set_target_properties(gatefuse_static PROPERTIES EXPORT_NAME static)
 
-if(GATEFUSE_CUDA)
-  find_package(CUDAToolkit REQUIRED)
-endif()
 foreach(library gatefuse_shared gatefuse_static)
   set_target_properties(${library} PROPERTIES OUTPUT_NAME gatefuse LINKER_LANGUAGE CXX
                                               LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib

@@ -1,0 +1,30 @@
+# Gets what is missing, then calls CMake. See docs/building.md.
+CUDA ?= auto
+BUILD := build/release
+PREFIX ?= /usr/local
+ARGS := moe
+VENV := build/venv
+TESTS := OFF
+
+.PHONY: build run test install clean
+.NOTPARALLEL:
+
+build:
+	@scripts/require build $(if $(filter ON,$(TESTS)),test)
+	@scripts/configure '$(CUDA)' --preset release -B '$(BUILD)' -DGATEFUSE_TESTS=$(TESTS) \
+		$(if $(filter ON,$(TESTS)),-DPython3_EXECUTABLE='$(CURDIR)/$(VENV)/bin/python') $(CMAKE_FLAGS)
+	@cmake --build '$(BUILD)' $(if $(JOBS),--parallel $(JOBS))
+
+run: build
+	'$(BUILD)/bin/gatefuse' $(ARGS)
+
+test:
+	@scripts/python-tools $(VENV) tests/requirements.txt
+	@$(MAKE) --no-print-directory build TESTS=ON
+	ctest --test-dir '$(BUILD)' --output-on-failure --no-tests=error --parallel $(or $(JOBS),$$(nproc 2>/dev/null || echo 2)) $(CTEST_FLAGS)
+
+install: build
+	cmake --install '$(BUILD)' --prefix '$(PREFIX)'
+
+clean:
+	rm -rf build
