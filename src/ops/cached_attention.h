@@ -1,0 +1,28 @@
+#pragma once
+
+#include "ops/attention.h"
+
+namespace gatefuse {
+
+// Causal attention of several sequences over a cache, with each one's last query at its last key.
+//
+// A sequence's queries run from its start to the next one's, or to T. A start counts as at least the one
+// before it, and as 0 to T. Tokens before the first start give zeros. So does a sequence whose slot or length
+// lies outside the cache, and it reads nothing.
+struct CachedAttention {
+  static constexpr const char* name = "cached_attention";
+  Tensor q;             // floats [T, heads, size]
+  Tensor k_cache;       // floats [slots, capacity, kv_heads, size]
+  Tensor v_cache;       // as k_cache
+  Tensor query_starts;  // i32 [S]
+  Tensor key_lengths;   // i32 [S], with the keys of this call's queries
+  Tensor slots;         // i32 [S]
+  Tensor sinks;         // optional floats [heads]: one more logit in the denominator, which is not scaled
+  Tensor out;           // floats, shaped as q
+  int64_t window = 0;   // how many keys a query sees, its own included; 0 for all
+  AttentionOptions options;
+
+  void check(Checker& checker) const;
+};
+
+}  // namespace gatefuse
