@@ -97,19 +97,12 @@ class ThreadPool::Workers {
   void run(const Team::Loop& loop) {
     loop_ = loop;
     shortest_.store(loop.shortest, std::memory_order_relaxed);
-    longest_.store(loop.longest, std::memory_order_relaxed);
     unfinished_.store(loop.count, std::memory_order_relaxed);
     unclaimed_ = loop.count;
     idle_.wake();
     uint64_t region = region_;
     work(region);
     finished_.wait([this] { return unfinished_ == 0; });
-  }
-
-  static void run_range(const Team::Loop& loop, int64_t begin, int64_t end) {
-    for (; begin < end; begin += std::min(end - begin, loop.longest)) {
-      loop.call(loop.body, begin, begin + std::min(end - begin, loop.longest));
-    }
   }
 
  private:
@@ -121,17 +114,17 @@ class ThreadPool::Workers {
     }
   }
 
-  // A late thread may size its claim by the previous loop's bounds. The claim is valid all the same.
+  // A late thread may size its claim by the previous loop's bound. The claim is valid all the same.
   void work(uint64_t& known_region) {
     for (int64_t left = unclaimed_; left > 0; left = unclaimed_) {
-      const int64_t share = std::min(left / shares_, longest_.load(std::memory_order_relaxed));
-      const int64_t count = std::min(left, std::max(share, shortest_.load(std::memory_order_relaxed)));
+      const int64_t count =
+          std::min(left, std::max(left / shares_, shortest_.load(std::memory_order_relaxed)));
       if (!unclaimed_.compare_exchange_weak(left, left - count)) continue;
       if (known_region != region_) {
         known_region = region_;
         std::fesetenv(&environment_);
       }
-      run_range(loop_, loop_.count - left, loop_.count - left + count);
+      loop_.call(loop_.body, loop_.count - left, loop_.count - left + count);
       if (unfinished_.fetch_sub(count) == count) finished_.wake();
     }
   }
@@ -144,7 +137,6 @@ class ThreadPool::Workers {
 
   alignas(64) std::atomic<int64_t> unclaimed_{0};
   std::atomic<int64_t> shortest_{1};
-  std::atomic<int64_t> longest_{1};
   Team::Loop loop_{};
   alignas(64) std::atomic<int64_t> unfinished_{0};
   uint64_t region_ = 0;
@@ -178,15 +170,15 @@ ThreadPool::Workers& ThreadPool::workers() {
   return workers_.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
 }
 
-Team::Team(ThreadPool& pool) {
-  if (pool.threads() == 1) return;
+Team::Team(ThreadPool& pool) : threads_(pool.threads()) {
+  if (threads_ == 1) return;
   workers_ = &pool.workers();
   turn_ = workers_->begin_region();
 }
 
 void Team::run(const Loop& loop) {
   if (workers_ == nullptr || loop.count <= loop.shortest) {
-    ThreadPool::Workers::run_range(loop, 0, loop.count);
+    if (loop.count > 0) loop.call(loop.body, 0, loop.count);
   } else {
     workers_->run(loop);
   }

@@ -36,12 +36,14 @@ class Team {
  public:
   explicit Team(ThreadPool& pool);
 
+  int threads() const { return threads_; }
+
   // Calls body(begin, end), which must not throw, on ranges that cover [0, count) once, and returns when all
-  // are done. Ranges go to whichever thread is free. They have at most `longest` items, and shrink towards
-  // the end, but not below `shortest`; so a loop that short runs on the caller alone.
+  // are done. Ranges go to whichever thread is free. They shrink towards the end, down to about `shortest`
+  // items; a loop that short runs on the caller alone.
   template <class Body>
-  void for_ranges(int64_t count, int64_t shortest, int64_t longest, const Body& body) {
-    run({count, shortest, longest, &body, [](const void* erased, int64_t begin, int64_t end) {
+  void for_ranges(int64_t count, int64_t shortest, const Body& body) {
+    run({count, shortest, &body, [](const void* erased, int64_t begin, int64_t end) {
            (*static_cast<const Body*>(erased))(begin, end);
          }});
   }
@@ -49,7 +51,7 @@ class Team {
   struct Loop {
     int64_t count;
     int64_t shortest;
-    int64_t longest;
+
     const void* body;
     void (*call)(const void* body, int64_t begin, int64_t end);
   };
@@ -57,6 +59,7 @@ class Team {
  private:
   void run(const Loop& loop);
 
+  int threads_;
   ThreadPool::Workers* workers_ = nullptr;
   std::unique_lock<std::mutex> turn_;
 };

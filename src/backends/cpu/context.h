@@ -34,7 +34,7 @@ struct Context {
   void for_rows(int64_t rows, int64_t values, const Body& body) const {
     constexpr int64_t values_worth_sharing = 8192;
     const int64_t shortest = divide_up(values_worth_sharing, std::max<int64_t>(values, 1));
-    team->for_ranges(rows, shortest, INT64_MAX, [&](int64_t begin, int64_t end) {
+    team->for_ranges(rows, shortest, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) body(row);
     });
   }
@@ -45,6 +45,13 @@ struct Context {
   }
   void store(const Tensor& tensor, std::byte* row, int64_t first, int64_t count, const float* values) const {
     kernels.store(values, count, tensor.type, row, first);
+  }
+  // The same columns where they lie, if they are f32, and otherwise loaded into the buffer.
+  const float* view(const Tensor& tensor, const std::byte* row, int64_t first, int count,
+                    float* buffer) const {
+    if (tensor.type == Type::f32) return reinterpret_cast<const float*>(row) + first;
+    load(tensor, row, first, count, buffer);
+    return buffer;
   }
   float load_one(const Tensor& tensor, const std::byte* row, int64_t column) const {
     float value = 0;

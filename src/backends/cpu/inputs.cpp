@@ -29,11 +29,8 @@ void Inputs::encode_piece(int64_t row, int64_t first, int count, const float* va
 
 void Inputs::encode_row(const Context& context, int64_t row, const Tensor& x, const std::byte* source) const {
   for_pieces(columns_, [&](int64_t first, int count) {
-    if (x.type == Type::f32)
-      return encode_piece(row, first, count, reinterpret_cast<const float*>(source) + first);
-    float values[piece_values];
-    context.load(x, source, first, count, values);
-    encode_piece(row, first, count, values);
+    float buffer[piece_values];
+    encode_piece(row, first, count, context.view(x, source, first, count, buffer));
   });
 }
 

@@ -34,11 +34,13 @@ class Inputs {
   Bank feed(Context& context, const Tensor& weight, const Tensor& bias, Precision precision);
 
   void encode_piece(int64_t row, int64_t first, int count, const float* values) const;
-  void encode_row(const Context& context, int64_t row, const Tensor& x, const std::byte* source) const;
-  // All rows, from x [T, K] if they are by token and from x [T, k, K] if they are by slot.
+
+  // All rows, from an x that has a row for each token or for each slot.
   void encode(const Context& context, const Tensor& x, const Schedule& schedule) const;
 
  private:
+  void encode_row(const Context& context, int64_t row, const Tensor& x, const std::byte* source) const;
+
   int64_t rows_;
   int64_t columns_;
   Rows kind_;

@@ -14,13 +14,17 @@ inline constexpr int most_panel_rows = 32;
 inline constexpr int piece_values = 256;
 inline constexpr int vector_alignment = 64;
 
-// The rows of weights that one kernel call multiplies.
-struct Panel {
+struct Rows {
   const std::byte* data;
   int64_t stride;
-  int rows;  // 1 to KernelSet::panel_rows
+};
+
+// The weights that one kernel call multiplies.
+struct Panel {
+  Rows rows;
+  int row_count;  // 1 to KernelSet::panel_rows
   int64_t columns;
-  const std::byte* upcoming;  // the next call's data, which this one prefetches
+  Rows upcoming;  // the next call's, which this one starts to prefetch
 };
 
 // The form in which a kernel reads activations: a series of blocks.
@@ -51,12 +55,10 @@ struct KernelSet {
 
   // Rounds values to a float type, into columns [first, first + count) of a row.
   void (*store)(const float* values, int64_t count, Type type, std::byte* row, int64_t first);
-  // These work on sums as Matmul::multiply lays them out.
-  void (*add_bias)(const float* bias, int tokens, float* sums);
-  void (*activate)(const Activation& activation, const float* up, int tokens, float* gate);
-  // totals[targets[token]] += weights[token] * sums[token]
-  void (*accumulate)(const float* sums, const float* weights, const int32_t* targets, int tokens,
-                     float* totals);
+  // gate = activation(gate, up), for a multiple of panel_rows values.
+  void (*activate)(const Activation& activation, const float* up, int count, float* gate);
+  // totals += weight * values
+  void (*accumulate)(const float* values, float weight, int count, float* totals);
 
   // Loops that show the hardware's limits. They return a checksum and a count of operations.
   uint32_t (*read_memory)(const std::byte* data, size_t bytes);

@@ -13,7 +13,9 @@ double best_rate(Team& team, int64_t items, const Body& body) {
   double best = 0;
   for (int attempt = 0; attempt < 8; ++attempt) {
     const auto start = std::chrono::steady_clock::now();
-    team.for_ranges(items, 1, 1, [&](int64_t item, int64_t /*end*/) { body(item); });
+    team.for_ranges(items, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t item = begin; item < end; ++item) body(item);
+    });
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     best = std::max(best, static_cast<double>(items) / elapsed.count());
   }
@@ -31,8 +33,8 @@ Limits measure_limits(Device& device, const KernelSet& kernels, ThreadPool& pool
   auto* data = static_cast<std::byte*>(memory.get());
   Team team(pool);
   // Pages that were never written would all be one page of zeros.
-  team.for_ranges(items, 1, 1, [&](int64_t item, int64_t /*end*/) {
-    std::memset(data + item * item_bytes, 1, item_bytes);
+  team.for_ranges(items, 1, [&](int64_t begin, int64_t end) {
+    std::memset(data + begin * item_bytes, 1, (end - begin) * item_bytes);
   });
 
   Limits limits;

@@ -11,13 +11,13 @@ Inputs slot_inputs(const Tensor& x) {
   return {x.rows(), x.columns(), x.rank == 3 ? Inputs::Rows::by_slot : Inputs::Rows::by_token};
 }
 
-void clear_empty_slots(const Context& context, const Schedule& schedule, const Tensor& ids, int64_t experts,
+void clear_empty_slots(const Context& context, const Schedule& schedule, const Tensor& ids,
                        const Tensor& out) {
   if (schedule.filled_slots() == out.rows()) return;
   context.for_rows(ids.shape[0], ids.shape[1] * out.columns(), [&](int64_t token) {
     for (int64_t choice = 0; choice < ids.shape[1]; ++choice) {
-      const int64_t id = id_at(ids, ids.at(token), choice);
-      if (id < 0 || id >= experts) std::memset(out.at(token, choice), 0, out.row_bytes());
+      if (!schedule.holds(id_at(ids, ids.at(token), choice)))
+        std::memset(out.at(token, choice), 0, out.row_bytes());
     }
   });
 }
@@ -31,7 +31,7 @@ void execute(Context& context, const Linear& operation) {
   context.kernel_name = bank.kernel->name;
   if (context.planning()) return;
   inputs.encode(context, operation.x, schedule);
-  project(context, schedule, bank, {operation.out});
+  project(context, schedule, bank, operation.out);
 }
 
 void execute(Context& context, const ExpertMatmul& operation) {
@@ -42,10 +42,10 @@ void execute(Context& context, const ExpertMatmul& operation) {
   const Bank bank = inputs.feed(context, operation.weight, operation.bias, operation.arithmetic.precision);
   context.kernel_name = bank.kernel->name;
   if (context.planning()) return;
-  schedule.sort(ids, 0);
-  clear_empty_slots(context, schedule, ids, experts, operation.out);
+  schedule.sort(ids);
+  clear_empty_slots(context, schedule, ids, operation.out);
   inputs.encode(context, operation.x, schedule);
-  project(context, schedule, bank, {operation.out});
+  project(context, schedule, bank, operation.out);
 }
 
 void execute(Context& context, const ExpertGateUp& operation) {
@@ -58,10 +58,10 @@ void execute(Context& context, const ExpertGateUp& operation) {
   const Bank up = inputs.feed(context, banks.up, banks.up_bias, operation.arithmetic.precision);
   context.kernel_name = gate.kernel->name;
   if (context.planning()) return;
-  schedule.sort(ids, 0);
-  clear_empty_slots(context, schedule, ids, experts, operation.out);
+  schedule.sort(ids);
+  clear_empty_slots(context, schedule, ids, operation.out);
   inputs.encode(context, operation.x, schedule);
-  project_gated(context, schedule, gate, up, banks.activation, {operation.out});
+  project_gated(context, schedule, gate, up, banks.activation, operation.out);
 }
 
 }  // namespace gatefuse::cpu

@@ -5,9 +5,17 @@
 
 #include "backends/cpu/operators.h"
 #include "backends/cpu/products.h"
+#include "backends/cpu/weighted_sum.h"
 
 namespace gatefuse::cpu {
 namespace {
+
+// F32 rows a cache line further apart than they need be, lest a column fall in one cache set.
+Tensor take_slot_rows(Context& context, const Schedule& schedule, int64_t columns) {
+  constexpr int64_t line = vector_alignment / sizeof(float);
+  const int64_t padded = (divide_up(columns, line) | 1) * line;
+  return context.arena.take(Type::f32, {schedule.tokens() * schedule.top_k(), padded}).slice(1, 0, columns);
+}
 
 // Gate, up and down of the routed experts, or of the shared one.
 class FeedForward {
@@ -18,24 +26,37 @@ class FeedForward {
         activation_(experts.gate_up.activation),
         gate_(inputs.feed(context, experts.gate_up.gate, experts.gate_up.gate_bias, precision)),
         up_(inputs.feed(context, experts.gate_up.up, experts.gate_up.up_bias, precision)),
-        hidden_(
-            context.arena.take(Type::f32, {schedule.tokens() * schedule.top_k(), experts.down.columns()})),
-        hidden_inputs_(hidden_.rows(), hidden_.columns(), Inputs::Rows::by_slot),
-        down_(hidden_inputs_.feed(context, experts.down, experts.down_bias, precision)) {}
+        hidden_inputs_(schedule.tokens() * schedule.top_k(), experts.down.columns(), Inputs::Rows::by_slot),
+        down_(hidden_inputs_.feed(context, experts.down, experts.down_bias, precision)),
+        results_(take_slot_rows(context, schedule, std::max(experts.down.columns(), down_.weight.shape[1]))) {
+  }
 
   const char* kernel_name() const { return gate_.kernel->name; }
 
-  void run_gate_up(Context& context) const {
-    project_gated(context, schedule_, gate_, up_, activation_, {hidden_, true});
+  void run(Context& context) const {
+    const Tensor hidden = results_.slice(1, 0, down_.weight.columns());
+    project_gated(context, schedule_, gate_, up_, activation_, hidden);
     context.end_stage("gate/up");
-    context.for_rows(schedule_.filled_slots(), hidden_.columns(), [&](int64_t position) {
-      hidden_inputs_.encode_row(context, position, hidden_, hidden_.at(position));
-    });
+    hidden_inputs_.encode(context, hidden, schedule_);
     context.end_stage("rounding");
+    project(context, schedule_, down_, results_.slice(1, 0, down_.weight.shape[1]));
+    context.end_stage("down");
   }
 
-  Term down(const Tensor& weights) const {
-    return {&schedule_, &down_, static_cast<const float*>(weights.data)};
+  void add_slot(WeightedSum& sum, int64_t slot, float weight) const {
+    sum.add(results_, results_.at(slot), weight);
+  }
+
+  // Adds those of a token's slots that are not empty.
+  void add_slots(const Context& context, WeightedSum& sum, const Tensor& ids, const Tensor& weights,
+                 int64_t token, float scale) const {
+    const int64_t top_k = schedule_.top_k();
+    float values[max_top_k];
+    context.load(weights, weights.at(token), 0, top_k, values);
+    for (int64_t choice = 0; choice < top_k; ++choice) {
+      if (schedule_.holds(id_at(ids, ids.at(token), choice)))
+        add_slot(sum, token * top_k + choice, scale * values[choice]);
+    }
   }
 
  private:
@@ -43,9 +64,9 @@ class FeedForward {
   Activation activation_;
   Bank gate_;
   Bank up_;
-  Tensor hidden_;
   Inputs hidden_inputs_;
   Bank down_;
+  Tensor results_;  // of gate and up until they are encoded, and then of down
 };
 
 class SharedFeedForward {
@@ -53,20 +74,20 @@ class SharedFeedForward {
   SharedFeedForward(Context& context, Inputs& inputs, const Schedule& dense, const MoeLayer& layer)
       : dense_(dense),
         expert_(context, inputs, dense, as_experts(layer.weights), layer.arithmetic.precision),
-        weights_(context.arena.take(Type::f32, {dense.tokens(), 1})) {
+        logits_(context.arena.take(Type::f32, {dense.tokens(), 1})) {
     const Tensor& router = layer.weights.shared.router;
     if (router) router_ = inputs.feed(context, router.repeat(0, 1), {}, Precision::exact);
   }
 
-  // Runs all but the down projection.
-  Term prepare(Context& context) const {
-    if (router_) project(context, dense_, *router_, {weights_});
-    for (float& weight : std::span(static_cast<float*>(weights_.data), dense_.tokens())) {
-      weight = router_ ? static_cast<float>(logistic(weight)) : 1;
-    }
+  void run(Context& context) const {
+    if (router_) project(context, dense_, *router_, logits_);
     context.end_stage("router");
-    expert_.run_gate_up(context);
-    return expert_.down(weights_);
+    expert_.run(context);
+  }
+
+  void add(WeightedSum& sum, int64_t token, float scale) const {
+    const double weight = router_ ? logistic(static_cast<const float*>(logits_.data)[token]) : 1;
+    expert_.add_slot(sum, token, scale * static_cast<float>(weight));
   }
 
  private:
@@ -77,7 +98,7 @@ class SharedFeedForward {
 
   const Schedule& dense_;
   FeedForward expert_;
-  Tensor weights_;
+  Tensor logits_;
   std::optional<Bank> router_;
 };
 
@@ -104,9 +125,9 @@ void encode_normalized(const Context& context, const MoeLayer& layer, const Inpu
     const auto factor = static_cast<float>(1 / std::sqrt(mean_square + layer.eps));
     for_pieces(x.columns(), [&](int64_t first, int count) {
       float values[piece_values];
-      float weights[piece_values];
+      float buffer[piece_values];
       context.load(x, x.at(token), first, count, values);
-      context.load(layer.norm_weight, layer.norm_weight.at(), first, count, weights);
+      const float* weights = context.view(layer.norm_weight, layer.norm_weight.at(), first, count, buffer);
       for (int i = 0; i < count; ++i) values[i] = values[i] * factor * weights[i];
       inputs.encode_piece(token, first, count, values);
     });
@@ -123,26 +144,23 @@ void copy_if_wanted(const Tensor& from, const Tensor& to) {
 void execute(Context& context, const MoeExperts& operation) {
   const int64_t tokens = operation.ids.shape[0];
   const int64_t top_k = operation.ids.shape[1];
-  Schedule schedule(context, tokens, top_k, operation.experts.count());
+  Schedule schedule(context, tokens, top_k, operation.experts.count(), operation.experts.first_expert);
   Inputs inputs(tokens, operation.x.columns(), Inputs::Rows::by_token);
   const FeedForward experts(context, inputs, schedule, operation.experts, operation.arithmetic.precision);
-  const Tensor weights = context.arena.take(Type::f32, {tokens, top_k});
-  const WeightedSum sum(context, operation.out);
   context.kernel_name = experts.kernel_name();
   if (context.planning()) return;
 
   inputs.encode(context, operation.x, schedule);
   context.end_stage("rounding");
-  for (int64_t token = 0; token < tokens; ++token) {
-    context.load(operation.weights, operation.weights.at(token), 0, top_k,
-                 reinterpret_cast<float*>(weights.at(token)));
-  }
-  schedule.sort(operation.ids, operation.experts.first_expert);
+  schedule.sort(operation.ids);
   context.end_stage("top-k, sort");
-  experts.run_gate_up(context);
-  const Term term = experts.down(weights);
-  sum.run(context, {&term, 1}, {}, 1);
-  context.end_stage("down, combine");
+  experts.run(context);
+  context.for_rows(tokens, top_k * operation.out.columns(), [&](int64_t token) {
+    WeightedSum sum;
+    experts.add_slots(context, sum, operation.ids, operation.weights, token, 1);
+    sum.write(context, operation.out, operation.out.at(token));
+  });
+  context.end_stage("combine");
 }
 
 void execute(Context& context, const MoeLayer& operation) {
@@ -150,7 +168,7 @@ void execute(Context& context, const MoeLayer& operation) {
   const int64_t tokens = operation.x.shape[0];
   const int64_t top_k = weights.routing.top_k;
   const Schedule dense(context, tokens);
-  Schedule schedule(context, tokens, top_k, weights.experts.count());
+  Schedule schedule(context, tokens, top_k, weights.experts.count(), weights.experts.first_expert);
   Inputs inputs(tokens, operation.x.columns(), Inputs::Rows::by_token);
   const Bank router = inputs.feed(context, weights.router, weights.router_bias, Precision::exact);
   const Route route{context.arena.take(Type::f32, {tokens, weights.router.shape[0]}), weights.routing,
@@ -159,7 +177,6 @@ void execute(Context& context, const MoeLayer& operation) {
   const FeedForward experts(context, inputs, schedule, weights.experts, operation.arithmetic.precision);
   std::optional<SharedFeedForward> shared;
   if (weights.shared.gate) shared.emplace(context, inputs, dense, operation);
-  const WeightedSum sum(context, operation.out);
   context.kernel_name = experts.kernel_name();
   if (context.planning()) return;
 
@@ -170,18 +187,24 @@ void execute(Context& context, const MoeLayer& operation) {
     inputs.encode(context, operation.x, dense);
     context.end_stage("rounding");
   }
-  project(context, dense, router, {route.logits});
+  project(context, dense, router, route.logits);
   context.end_stage("router");
   execute(context, route);
   copy_if_wanted(route.ids, operation.chosen_ids);
   copy_if_wanted(route.weights, operation.chosen_weights);
-  schedule.sort(route.ids, weights.experts.first_expert);
+  schedule.sort(route.ids);
   context.end_stage("top-k, sort");
-  experts.run_gate_up(context);
-  const Term terms[] = {experts.down(route.weights), shared ? shared->prepare(context) : Term{}};
-  sum.run(context, std::span(terms, shared ? 2 : 1), operation.is_block() ? operation.x : Tensor{},
-          operation.is_block() ? operation.residual_scale : 1);
-  context.end_stage("down, combine");
+  experts.run(context);
+  if (shared) shared->run(context);
+  const float scale = operation.is_block() ? operation.residual_scale : 1;
+  context.for_rows(tokens, top_k * operation.out.columns(), [&](int64_t token) {
+    WeightedSum sum;
+    experts.add_slots(context, sum, route.ids, route.weights, token, scale);
+    if (shared) shared->add(sum, token, scale);
+    if (operation.is_block()) sum.add(operation.x, operation.x.at(token), 1);
+    sum.write(context, operation.out, operation.out.at(token));
+  });
+  context.end_stage("combine");
 }
 
 }  // namespace gatefuse::cpu

@@ -3,149 +3,168 @@
 namespace gatefuse::cpu {
 namespace {
 
-struct alignas(vector_alignment) Sums {
-  float values[most_batch_slots * most_panel_rows];
+// Up to this many slots, a batch waits for memory and not for arithmetic.
+constexpr int most_streaming_slots = 3;
+constexpr int most_strip_panels = 63;
+
+// Neighbouring rows of one expert, for one batch. A strip of n panels deals its rows out so that panel i has
+// rows i, i + n, i + 2n and so on. Each lane then reads one long run of memory, and a core fetches many such
+// runs at once far faster than a single one.
+struct Strip {
+  const Batch* batch;
+  int64_t first_row;
+  int panels;
+  int rows;
 };
 
-// One batch of slots against panels of its expert.
-class BatchProduct {
+// [slot of the batch, row of the strip]
+struct alignas(vector_alignment) Sums {
+  float values[std::max(most_batch_slots, most_streaming_slots* most_strip_panels) * most_panel_rows];
+};
+
+// An item of work is one panel for one batch.
+class Items {
  public:
-  BatchProduct(const Context& context, const Schedule& schedule, const Bank& bank, const Batch& batch)
-      : context_(context), bank_(bank), batch_(batch), panel_rows_(context.kernels.panel_rows) {
-    for (int i = 0; i < batch.count; ++i) {
-      const int64_t row = bank.inputs.by_slot ? batch.first + i : schedule.token(batch.first + i);
-      inputs_[i] = bank.inputs.data + row * bank.inputs.stride;
+  Items(const Schedule& schedule, int64_t rows, int panel_rows)
+      : batches_(schedule.batches()),
+        rows_(rows),
+        panel_rows_(panel_rows),
+        panels_(divide_up(rows, panel_rows)) {}
+
+  int64_t count() const { return std::ssize(batches_) * panels_; }
+
+  // The longest strip that starts at `item` and stops before `end`.
+  Strip strip(int64_t item, int64_t end) const {
+    const Batch& batch = batches_[item / panels_];
+    const int64_t first_row = item % panels_ * panel_rows_;
+    int64_t panels = 1;
+    if (batch.count <= most_streaming_slots) {
+      panels =
+          std::clamp<int64_t>(std::min(end - item, (rows_ - first_row) / panel_rows_), 1, most_strip_panels);
+      // Runs that lie a round number of bytes apart would compete for the same cache sets.
+      if (panels % 32 == 0) panels = panels / 2 + 1;
     }
-  }
-
-  const std::byte* start(int64_t panel, const Batch& batch) const {
-    return bank_.weight.at(batch.expert, panel * panel_rows_);
-  }
-  const std::byte* start(int64_t panel) const { return start(panel, batch_); }
-
-  int rows(int64_t panel) const {
-    return static_cast<int>(std::min(panel_rows_, bank_.weight.shape[1] - panel * panel_rows_));
-  }
-
-  // With the bias.
-  void multiply(int64_t panel, const std::byte* upcoming, Sums& sums) const {
-    const Tensor& weight = bank_.weight;
-    bank_.kernel->multiply({start(panel), weight.strides[1], rows(panel), weight.columns(), upcoming},
-                           inputs_, batch_.count, sums.values);
-    if (!bank_.bias) return;
-    float bias[most_panel_rows] = {};
-    context_.load(bank_.bias, bank_.bias.at(batch_.expert), panel * panel_rows_, rows(panel), bias);
-    context_.kernels.add_bias(bias, batch_.count, sums.values);
+    return {&batch, first_row, static_cast<int>(panels),
+            static_cast<int>(std::min(panels * panel_rows_, rows_ - first_row))};
   }
 
  private:
-  const Context& context_;
-  const Bank& bank_;
-  const Batch& batch_;
+  std::span<const Batch> batches_;
+  int64_t rows_;
   int64_t panel_rows_;
+  int64_t panels_;
+};
+
+// One thread's use of a bank.
+class Multiplier {
+ public:
+  Multiplier(const Context& context, const Schedule& schedule, const Bank& bank)
+      : context_(context), schedule_(schedule), bank_(bank) {}
+
+  Rows panel(const Strip& strip, int index) const {
+    return {bank_.weight.at(strip.batch->expert, strip.first_row + index),
+            strip.panels * bank_.weight.strides[1]};
+  }
+
+  void multiply(const Strip& strip, Rows upcoming, Sums& sums) {
+    const int slots = strip.batch->count;
+    const int panel_rows = context_.kernels.panel_rows;
+    const int width = strip.panels * panel_rows;
+    if (strip.batch != batch_) find_inputs(*strip.batch);
+    for (int index = 0; index < strip.panels; ++index) {
+      const Panel current{panel(strip, index), std::min(strip.rows, panel_rows), bank_.weight.columns(),
+                          index + 1 < strip.panels ? panel(strip, index + 1) : upcoming};
+      alignas(vector_alignment) float dealt[most_streaming_slots * most_panel_rows];
+      bank_.kernel->multiply(current, inputs_, slots, strip.panels == 1 ? sums.values : dealt);
+      if (strip.panels == 1) break;
+      for (int i = 0; i < slots * panel_rows; ++i) sums.values[i * strip.panels + index] = dealt[i];
+    }
+    if (!bank_.bias) return;
+    float bias[most_strip_panels * most_panel_rows];
+    context_.load(bank_.bias, bank_.bias.at(strip.batch->expert), strip.first_row, strip.rows, bias);
+    for (int slot = 0; slot < slots; ++slot)
+      context_.kernels.accumulate(bias, 1, strip.rows, sums.values + slot * width);
+  }
+
+ private:
+  void find_inputs(const Batch& batch) {
+    batch_ = &batch;
+    for (int i = 0; i < batch.count; ++i) {
+      const int64_t slot = schedule_.slot(batch.first + i);
+      inputs_[i] = bank_.inputs.data +
+                   (bank_.inputs.by_slot ? batch.first + i : slot / schedule_.top_k()) * bank_.inputs.stride;
+    }
+  }
+
+  const Context& context_;
+  const Schedule& schedule_;
+  const Bank& bank_;
+  const Batch* batch_ = nullptr;
   const std::byte* inputs_[most_batch_slots];
 };
 
-// With no `up`, the epilogue only stores.
-void project_panels(const Context& context, const Schedule& schedule, const Bank& bank, const Bank* up,
-                    const Activation* activation, const Destination& out) {
-  const int64_t panel_rows = context.kernels.panel_rows;
-  const int64_t panels = divide_up(bank.weight.shape[1], panel_rows);
-  const std::span<const Batch> batches = schedule.batches();
-  // An item is one panel for one batch.
-  context.team->for_ranges(std::ssize(batches) * panels, 1, INT64_MAX, [&](int64_t item, int64_t end) {
-    Sums sums;
-    Sums up_sums;
-    std::byte* out_rows[most_batch_slots];
-    while (item < end) {
-      const Batch& batch = batches[item / panels];
-      const BatchProduct product(context, schedule, bank, batch);
-      const BatchProduct up_product(context, schedule, up != nullptr ? *up : bank, batch);
-      for (int i = 0; i < batch.count; ++i) {
-        out_rows[i] = out.rows.row(out.by_position ? batch.first + i : schedule.slot(batch.first + i));
-      }
-      for (int64_t panel = item % panels; panel < panels && item < end; ++panel, ++item) {
-        // What follows the range is another thread's.
-        const int64_t next = std::min(item + 1, end - 1);
-        const std::byte* upcoming = product.start(next % panels, batches[next / panels]);
-        product.multiply(panel, up != nullptr ? up_product.start(panel) : upcoming, sums);
-        if (up != nullptr) {
-          up_product.multiply(panel, upcoming, up_sums);
-          context.kernels.activate(*activation, up_sums.values, batch.count, sums.values);
-        }
-        for (int i = 0; i < batch.count; ++i) {
-          context.store(out.rows, out_rows[i], panel * panel_rows, product.rows(panel),
-                        sums.values + i * panel_rows);
-        }
-      }
+// Calls compute(strip, next strip, sums) for each strip of the range, and stores the sums.
+template <class Compute>
+void for_strips(const Context& context, const Schedule& schedule, const Items& items, int64_t item,
+                int64_t end, const Tensor& out, const Compute& compute) {
+  Sums sums;
+  const Batch* batch = nullptr;
+  std::byte* out_rows[most_batch_slots];
+  for (Strip strip = items.strip(item, end); item < end;) {
+    if (strip.batch != batch) {
+      batch = strip.batch;
+      for (int i = 0; i < batch->count; ++i) out_rows[i] = out.row(schedule.slot(batch->first + i));
     }
-  });
+    item += strip.panels;
+    // What follows the range is another thread's, and is not worth prefetching.
+    const Strip next = item < end ? items.strip(item, end) : strip;
+    // A batch's results go to too many rows for the hardware to foresee.
+    const int64_t offset = strip.first_row * (out.type == Type::f32 ? 4 : 2);
+    for (int i = 0; i < batch->count; ++i) __builtin_prefetch(out_rows[i] + offset, 1);
+    compute(strip, next, sums);
+    const int width = strip.panels * context.kernels.panel_rows;
+    for (int i = 0; i < batch->count; ++i)
+      context.store(out, out_rows[i], strip.first_row, strip.rows, sums.values + i * width);
+    strip = next;
+  }
+}
+
+template <class Body>
+void share_out(const Context& context, const Items& items, const Body& body) {
+  // Short ranges balance the threads, but each starts with nothing prefetched.
+  const int64_t shortest = std::clamp<int64_t>(items.count() / (32 * context.team->threads()), 1, 15);
+  context.team->for_ranges(items.count(), shortest, body);
 }
 
 }  // namespace
 
-void project(const Context& context, const Schedule& schedule, const Bank& bank, const Destination& out) {
-  project_panels(context, schedule, bank, nullptr, nullptr, out);
-}
-
-void project_gated(const Context& context, const Schedule& schedule, const Bank& gate, const Bank& up,
-                   const Activation& activation, const Destination& out) {
-  project_panels(context, schedule, gate, &up, &activation, out);
-}
-
-WeightedSum::WeightedSum(Context& context, const Tensor& out)
-    : out_(out),
-      panels_(divide_up(out.columns(), context.kernels.panel_rows)),
-      panel_values_(out.shape[0] * context.kernels.panel_rows),
-      totals_(context.arena.take<float>(panels_ * panel_values_)) {}
-
-void WeightedSum::run(const Context& context, std::span<const Term> terms, const Tensor& residual,
-                      float scale) const {
-  // A range's totals should stay in the second-level cache, but each range reads all the inputs.
-  constexpr int64_t cached_totals = 64 * 1024;
-  const int64_t longest = std::max<int64_t>(cached_totals / panel_values_, 8);
-  context.team->for_ranges(panels_, 1, longest, [&](int64_t begin, int64_t end) {
-    std::fill(totals_ + begin * panel_values_, totals_ + end * panel_values_, 0.0F);
-    for (const Term& term : terms) add_term(context, term, begin, end);
-    write(context, residual, scale, begin, end);
+void project(const Context& context, const Schedule& schedule, const Bank& bank, const Tensor& out) {
+  const Items items(schedule, out.columns(), context.kernels.panel_rows);
+  share_out(context, items, [&](int64_t begin, int64_t end) {
+    Multiplier multiplier(context, schedule, bank);
+    for_strips(context, schedule, items, begin, end, out,
+               [&](const Strip& strip, const Strip& next, Sums& sums) {
+                 multiplier.multiply(strip, multiplier.panel(next, 0), sums);
+               });
   });
 }
 
-void WeightedSum::add_term(const Context& context, const Term& term, int64_t begin, int64_t end) const {
-  const Schedule& schedule = *term.schedule;
-  Sums sums;
-  float weights[most_batch_slots];
-  int32_t tokens[most_batch_slots];
-  for (const Batch& batch : schedule.batches()) {
-    const BatchProduct product(context, schedule, *term.bank, batch);
-    const Batch& next_batch = *std::min(&batch + 1, &schedule.batches().back());
-    for (int i = 0; i < batch.count; ++i) {
-      weights[i] = term.weights[schedule.slot(batch.first + i)];
-      tokens[i] = static_cast<int32_t>(schedule.token(batch.first + i));
-    }
-    for (int64_t panel = begin; panel < end; ++panel) {
-      product.multiply(panel, panel + 1 < end ? product.start(panel + 1) : product.start(begin, next_batch),
-                       sums);
-      context.kernels.accumulate(sums.values, weights, tokens, batch.count, totals_ + panel * panel_values_);
-    }
-  }
-}
-
-void WeightedSum::write(const Context& context, const Tensor& residual, float scale, int64_t begin,
-                        int64_t end) const {
-  const int64_t panel_rows = context.kernels.panel_rows;
-  const int64_t start = begin * panel_rows;
-  for (int64_t token = 0; token < out_.shape[0]; ++token) {
-    for_pieces(std::min(end * panel_rows, out_.columns()) - start, [&](int64_t first, int count) {
-      float values[piece_values] = {};
-      if (residual) context.load(residual, residual.at(token), start + first, count, values);
-      const float* totals = totals_ + (start + first) / panel_rows * panel_values_ + token * panel_rows;
-      for (int64_t column = 0; column < count; column += panel_rows, totals += panel_values_) {
-        for (int64_t row = 0; row < panel_rows; ++row) values[column + row] += scale * totals[row];
-      }
-      context.store(out_, out_.at(token), start + first, count, values);
-    });
-  }
+void project_gated(const Context& context, const Schedule& schedule, const Bank& gate, const Bank& up,
+                   const Activation& activation, const Tensor& out) {
+  const Items items(schedule, out.columns(), context.kernels.panel_rows);
+  share_out(context, items, [&](int64_t begin, int64_t end) {
+    Multiplier gates(context, schedule, gate);
+    Multiplier ups(context, schedule, up);
+    Sums up_sums;
+    for_strips(context, schedule, items, begin, end, out,
+               [&](const Strip& strip, const Strip& next, Sums& sums) {
+                 gates.multiply(strip, ups.panel(strip, 0), sums);
+                 ups.multiply(strip, gates.panel(next, 0), up_sums);
+                 context.kernels.activate(activation, up_sums.values,
+                                          strip.batch->count * strip.panels * context.kernels.panel_rows,
+                                          sums.values);
+               });
+  });
 }
 
 }  // namespace gatefuse::cpu

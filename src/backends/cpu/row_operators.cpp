@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "backends/cpu/operators.h"
+#include "backends/cpu/weighted_sum.h"
 
 namespace gatefuse::cpu {
 namespace {
@@ -48,23 +49,14 @@ void execute(Context& context, const Combine& operation) {
   context.for_rows(out.rows(), top_k * out.columns(), [&](int64_t token) {
     float weights[max_top_k];
     context.load(operation.weights, operation.weights.at(token), 0, top_k, weights);
-    const float shared_weight =
-        gate ? static_cast<float>(logistic(context.load_one(gate, gate.at(), token))) : 1;
-    for_pieces(out.columns(), [&](int64_t first, int count) {
-      // In double, since products far beyond the result may cancel.
-      double totals[piece_values] = {};
-      float values[piece_values];
-      const auto add = [&](const Tensor& tensor, const std::byte* row, double weight) {
-        context.load(tensor, row, first, count, values);
-        for (int i = 0; i < count; ++i) totals[i] += weight * values[i];
-      };
-      for (int64_t choice = 0; choice < top_k; ++choice) {
-        add(operation.slots, operation.slots.at(token, choice), weights[choice]);
-      }
-      if (operation.shared) add(operation.shared, operation.shared.at(token), shared_weight);
-      for (int i = 0; i < count; ++i) values[i] = static_cast<float>(totals[i]);
-      context.store(out, out.at(token), first, count, values);
-    });
+    WeightedSum sum;
+    for (int64_t choice = 0; choice < top_k; ++choice)
+      sum.add(operation.slots, operation.slots.at(token, choice), weights[choice]);
+    if (operation.shared) {
+      const double weight = gate ? logistic(context.load_one(gate, gate.at(), token)) : 1;
+      sum.add(operation.shared, operation.shared.at(token), static_cast<float>(weight));
+    }
+    sum.write(context, out, out.at(token));
   });
 }
 

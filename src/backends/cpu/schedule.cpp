@@ -2,10 +2,11 @@
 
 namespace gatefuse::cpu {
 
-Schedule::Schedule(Context& context, int64_t tokens, int64_t top_k, int64_t experts)
+Schedule::Schedule(Context& context, int64_t tokens, int64_t top_k, int64_t experts, int64_t first_expert)
     : tokens_(tokens),
       top_k_(top_k),
       experts_(experts),
+      first_expert_(first_expert),
       order_(context.arena.take<int32_t>(tokens * top_k)),
       cursors_(context.arena.take<int32_t>(experts)),
       batches_(context.arena.take<Batch>(experts + tokens * top_k / most_batch_slots)) {}
@@ -25,13 +26,12 @@ void Schedule::add_batches(int32_t expert, int64_t count) {
   }
 }
 
-void Schedule::sort(const Tensor& ids, int64_t first_expert) {
+void Schedule::sort(const Tensor& ids) {
   const auto for_filled_slots = [&](const auto& body) {
     for (int64_t token = 0; token < tokens_; ++token) {
       for (int64_t choice = 0; choice < top_k_; ++choice) {
         const int64_t id = id_at(ids, ids.at(token), choice);
-        if (id >= first_expert && id < first_expert + experts_)
-          body(token * top_k_ + choice, id - first_expert);
+        if (holds(id)) body(token * top_k_ + choice, id - first_expert_);
       }
     }
   };

@@ -21,22 +21,19 @@ struct Batch {
 class Schedule {
  public:
   // Routed work, which sort() fills in.
-  Schedule(Context& context, int64_t tokens, int64_t top_k, int64_t experts);
+  Schedule(Context& context, int64_t tokens, int64_t top_k, int64_t experts, int64_t first_expert = 0);
   // Dense work: each token has one slot, of expert 0.
   Schedule(Context& context, int64_t tokens);
 
-  // Leaves out the slots whose id is outside [first_expert, first_expert + experts).
-  void sort(const Tensor& ids, int64_t first_expert);
+  // Whether the bank has this expert. The slots of other ids are empty, and are left out.
+  bool holds(int64_t id) const { return id >= first_expert_ && id < first_expert_ + experts_; }
+  void sort(const Tensor& ids);
 
   std::span<const Batch> batches() const { return {batches_, batch_count_}; }
   int64_t tokens() const { return tokens_; }
   int64_t top_k() const { return top_k_; }
   int64_t filled_slots() const { return filled_slots_; }
   int64_t slot(int64_t position) const { return order_ != nullptr ? order_[position] : position; }
-  // Dense work may have more tokens than 32 bits hold, and routed work divides faster in them.
-  int64_t token(int64_t position) const {
-    return order_ != nullptr ? order_[position] / static_cast<int32_t>(top_k_) : position;
-  }
 
  private:
   void add_batches(int32_t expert, int64_t count);
@@ -44,6 +41,7 @@ class Schedule {
   int64_t tokens_;
   int64_t top_k_ = 1;
   int64_t experts_ = 1;
+  int64_t first_expert_ = 0;
   int64_t filled_slots_ = 0;
   int32_t* order_ = nullptr;
   int32_t* cursors_ = nullptr;

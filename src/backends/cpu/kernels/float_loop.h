@@ -17,7 +17,7 @@ struct FloatLoop {
 
   template <int tokens>
   GATEFUSE_INLINE static void multiply(const Tile& tile, int64_t block, const std::byte* const* inputs,
-                                       HalfTile<Tile::row_bytes> upcoming, Floats* __restrict sums) {
+                                       typename Tile::Share upcoming, Floats* __restrict sums) {
 #pragma GCC unroll 1
     for (int index = 0; index < Tile::groups; ++index) {
       upcoming.template part<Tile::groups>(index).prefetch();

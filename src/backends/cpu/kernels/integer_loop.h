@@ -21,7 +21,7 @@ struct IntegerLoop {
 
   template <int tokens>
   GATEFUSE_INLINE static void multiply(const Tile& tile, int64_t block, const std::byte* const* rows,
-                                       HalfTile<Tile::row_bytes> upcoming, Floats* __restrict sums) {
+                                       typename Tile::Share upcoming, Floats* __restrict sums) {
     const Input* inputs[tokens];
 #pragma GCC unroll 16
     for (int token = 0; token < tokens; ++token)
@@ -29,7 +29,7 @@ struct IntegerLoop {
     Words totals[tokens * panel_vectors] = {};
 #pragma GCC unroll 1
     for (int64_t run = 0; run < Input::runs; ++run) {
-      upcoming.template part<Input::runs>(static_cast<int>(run)).prefetch();
+      upcoming.template part<Input::runs>(run).prefetch();
       if constexpr (Input::short_sums) {
         add_run_in_shorts<tokens>(tile, inputs, run, totals);
       } else {

@@ -1,4 +1,4 @@
-// The one matmul kernel: unpacks a few tiles of a panel into the first-level cache, passes all tokens over
+// The one matmul kernel: unpacks a stretch of a panel into the first-level cache, passes all tokens over
 // them, a few at a time, and moves on along the rows. One token or many, each gets the same arithmetic.
 #pragma once
 
@@ -12,55 +12,82 @@ struct PanelMatmul {
   using Tile = typename Loop::Tile;
   static constexpr int most_tokens = 4;  // whose partial sums fit the registers
 
-  struct Tiles {
-    Tile tiles[Tile::tiles_at_once];
+  static constexpr int stretch_bytes = Tile::stretch_tiles * Tile::row_bytes;  // of one row
+  using Ahead = UpcomingStretch<Tile::stretch_tiles, Tile::row_bytes>;
+
+  struct Stretch {
+    Tile tiles[Tile::stretch_tiles];
     int64_t first;
     int count;
-    uintptr_t upcoming_panel;
+    Ahead ahead;
 
-    GATEFUSE_INLINE HalfTile<Tile::row_bytes> upcoming(int index, int half) const {
-      return Upcoming<panel_rows * Tile::row_bytes>{upcoming_panel +
-                                                    (first + index) * panel_rows * Tile::row_bytes}
-          .template part<2>(half);
+    GATEFUSE_INLINE typename Tile::Share share(int tile, int half) const {
+      return ahead.template part<2 * Tile::stretch_tiles>(half * Tile::stretch_tiles + tile);
     }
   };
 
+  // What to prefetch during a stretch. Short rows that adjoin are one run of memory, best read in order, a
+  // panel ahead. Otherwise each row is a run of its own, which goes on in the upcoming panel.
+  GATEFUSE_INLINE static Ahead look_ahead(const Panel& panel, int64_t index, int64_t stretches) {
+    constexpr int longest_short_row = 2048;
+    constexpr int bytes_ahead = 400;
+    const auto at = [](Rows rows, int64_t offset, int64_t stride) {
+      return Ahead{reinterpret_cast<uintptr_t>(rows.data) + offset, static_cast<uintptr_t>(stride)};
+    };
+    const int64_t stride = panel.rows.stride;
+    if (stride == panel.upcoming.stride && stride > 0 &&
+        stride <= lesser<int64_t>(stretches * stretch_bytes, longest_short_row)) {
+      return at(panel.upcoming, index * panel_rows * stretch_bytes, stretch_bytes);
+    }
+    const int64_t target = index + lesser<int64_t>(divide_up(bytes_ahead, stretch_bytes), stretches);
+    return target < stretches
+               ? at(panel.rows, target * stretch_bytes, stride)
+               : at(panel.upcoming, (target - stretches) * stretch_bytes, panel.upcoming.stride);
+  }
+
   template <int tokens>
-  __attribute__((noinline)) static void pass(const Tiles& unpacked, const std::byte* const* inputs,
+  __attribute__((noinline)) static void pass(const Stretch& stretch, const std::byte* const* inputs,
                                              Floats* __restrict sums) {
-    for (int i = 0; i < (Tile::tiles_at_once == 1 ? 1 : unpacked.count); ++i) {
-      Loop::template multiply<tokens>(unpacked.tiles[i], unpacked.first + i, inputs, unpacked.upcoming(i, 1),
-                                      sums);
+    for (int i = 0; i < (Tile::stretch_tiles == 1 ? 1 : stretch.count); ++i) {
+      Loop::template multiply<tokens>(stretch.tiles[i], stretch.first + i, inputs, stretch.share(i, 1), sums);
     }
   }
 
   template <int most = most_tokens>
-  GATEFUSE_INLINE static void pass_of(int tokens, const Tiles& unpacked, const std::byte* const* inputs,
+  GATEFUSE_INLINE static void pass_of(int tokens, const Stretch& stretch, const std::byte* const* inputs,
                                       Floats* sums) {
-    if (tokens == most) return pass<most>(unpacked, inputs, sums);
-    if constexpr (most > 1) pass_of<most - 1>(tokens, unpacked, inputs, sums);
+    if (tokens == most) return pass<most>(stretch, inputs, sums);
+    if constexpr (most > 1) pass_of<most - 1>(tokens, stretch, inputs, sums);
   }
 
   static void multiply(const Panel& panel, const std::byte* const* inputs, int tokens, float* sums) {
     // Lanes without a row repeat the last one.
     const uint8_t* rows[panel_rows];
     for (int row = 0; row < panel_rows; ++row) {
-      rows[row] = reinterpret_cast<const uint8_t*>(panel.data) + lesser(row, panel.rows - 1) * panel.stride;
+      rows[row] = reinterpret_cast<const uint8_t*>(panel.rows.data) +
+                  lesser(row, panel.row_count - 1) * panel.rows.stride;
     }
     memset(sums, 0, sizeof(float) * panel_rows * tokens);
     const int64_t blocks = divide_up(panel.columns, Tile::values);
-    Tiles unpacked;
-    unpacked.upcoming_panel = reinterpret_cast<uintptr_t>(panel.upcoming);
-    for (unpacked.first = 0; unpacked.first < blocks; unpacked.first += Tile::tiles_at_once) {
-      unpacked.count = static_cast<int>(lesser<int64_t>(Tile::tiles_at_once, blocks - unpacked.first));
-      for (int i = 0; i < unpacked.count; ++i) {
-        Tile::unpack(rows, unpacked.first + i, panel.columns, unpacked.upcoming(i, 0), &unpacked.tiles[i]);
+    const int64_t stretches = divide_up(blocks, Tile::stretch_tiles);
+    Stretch stretch;
+    for (int64_t index = 0; index < stretches; ++index) {
+      stretch.first = index * Tile::stretch_tiles;
+      stretch.count = static_cast<int>(lesser<int64_t>(Tile::stretch_tiles, blocks - stretch.first));
+      stretch.ahead = look_ahead(panel, index, stretches);
+      for (int i = 0; i < Tile::stretch_tiles; ++i) {
+        if (i < stretch.count) {
+          Tile::unpack(rows, stretch.first + i, panel.columns, stretch.share(i, 0), &stretch.tiles[i]);
+        } else {
+          stretch.share(i, 0).prefetch();
+          stretch.share(i, 1).prefetch();
+        }
       }
       for (int64_t token = 0; token < tokens;) {
         // A pass of one token is the least efficient, so none is left over.
         const auto left = static_cast<int>(tokens - token);
         const int count = left == most_tokens + 1 ? most_tokens - 1 : lesser(left, most_tokens);
-        pass_of(count, unpacked, inputs + token, reinterpret_cast<Floats*>(sums) + token * panel_vectors);
+        pass_of(count, stretch, inputs + token, reinterpret_cast<Floats*>(sums) + token * panel_vectors);
         token += count;
       }
     }

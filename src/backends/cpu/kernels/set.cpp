@@ -41,32 +41,20 @@ void store(const float* values, int64_t count, Type type, std::byte* row, int64_
   }
 }
 
-void add_bias(const float* bias, int tokens, float* sums) {
-  for (int i = 0; i < tokens * panel_rows; i += lanes) {
-    save(load<Floats>(sums + i) + load<Floats>(bias + i % panel_rows), sums + i);
-  }
-}
-
-void activate(const Activation& activation, const float* up, int tokens, float* __restrict gate) {
-  for (int i = 0; i < tokens * panel_rows; i += lanes) {
+void activate(const Activation& activation, const float* up, int count, float* __restrict gate) {
+  for (int i = 0; i < count; i += lanes) {
     save(gated(activation, load<Floats>(gate + i), load<Floats>(up + i)), gate + i);
   }
 }
 
-void accumulate(const float* sums, const float* weights, const int32_t* targets, int tokens, float* totals) {
-  for (int64_t token = 0; token < tokens; ++token) {
-    float* total = totals + int64_t{targets[token]} * panel_rows;
-    const Floats weight = broadcast(weights[token]);
-    for (int row = 0; row < panel_rows; row += lanes) {
-      save(multiply_add(load<Floats>(sums + token * panel_rows + row), weight, load<Floats>(total + row)),
-           total + row);
-    }
-  }
+// Not fused, so that a value's bits do not depend on whether it falls in the vector part of the loop.
+void accumulate(const float* values, float weight, int count, float* __restrict totals) {
+  for (int i = 0; i < count; ++i) totals[i] += weight * values[i];
 }
 
 // Several streams keep more reads in flight than one.
 uint32_t read_memory(const std::byte* data, size_t bytes) {
-  constexpr size_t streams = 4;
+  constexpr size_t streams = 8;
   const size_t length = bytes / streams;
   Words checksum{};
   for (size_t offset = 0; offset + sizeof(Words) <= length; offset += sizeof(Words)) {
@@ -80,15 +68,21 @@ uint32_t read_memory(const std::byte* data, size_t bytes) {
 
 // The step of the integer loop, with nothing around it.
 int64_t multiply_in_registers(int rounds) {
-  constexpr int chains = 12;
-  const Words codes = broadcast(static_cast<uint32_t>(rounds) & 0x0F0F0F0FU);
-  Words sums[chains];
-  for (uint32_t i = 0; i < chains; ++i) sums[i] = broadcast(i);
+  constexpr int chains = 8;
+  Words codes{};
+  Words inputs{};
+  Words sums[chains] = {};
   for (int round = 0; round < rounds; ++round) {
-#pragma GCC unroll 12
-    for (Words& sum : sums) sum = add_shorts(sum, multiply_bytes(codes, sum));
+#pragma GCC unroll 8
+    for (Words& sum : sums) {
+      pin(codes);
+      pin(inputs);
+      sum = add_shorts(sum, multiply_bytes(codes, inputs));
+      pin(sum);
+    }
   }
   Words all{};
+#pragma GCC unroll 8
   for (const Words& sum : sums) all ^= sum;
   [[maybe_unused]] const volatile uint32_t kept = all[0];
   return int64_t{rounds} * chains * 2 * int64_t{sizeof(Words)};
@@ -98,7 +92,7 @@ int64_t multiply_in_registers(int rounds) {
 
 const Encoding float_encoding{float_block_values, float_block_values * sizeof(float), encode_floats};
 
-extern const KernelSet kernel_set{set_name,   panel_rows,  find_format,          store, add_bias, activate,
-                                  accumulate, read_memory, multiply_in_registers};
+extern const KernelSet kernel_set{set_name, panel_rows, find_format, store,
+                                  activate, accumulate, read_memory, multiply_in_registers};
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET

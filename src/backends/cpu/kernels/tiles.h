@@ -6,35 +6,31 @@
 
 #include "backends/cpu/kernels/decode.h"
 #include "backends/cpu/kernels/lane_scales.h"
+#include "backends/cpu/kernels/upcoming.h"
 
 namespace gatefuse::cpu::GATEFUSE_SET {
-
-// The upcoming panel is prefetched at the pace that this one is used: half while a tile is unpacked, and
-// half while it is multiplied.
-template <int row_bytes>
-using HalfTile = Upcoming<panel_rows * row_bytes / 2>;
 
 template <class Format>
 struct CodeTile {
   static constexpr int values = Format::block_values;
   static constexpr int row_bytes = Format::block_bytes;
   static constexpr int groups = values / formats::group_values;
-  static constexpr int tiles_at_once = piece_values / values;
+  static constexpr int stretch_tiles = piece_values / values;
+  using Share = UpcomingShare<stretch_tiles, row_bytes>;
 
   Words codes[values / 4][panel_vectors];
   LaneScales<Format> scales[panel_vectors];
 
   __attribute__((noinline)) static void unpack(const uint8_t* const* __restrict rows, int64_t block_index,
-                                               int64_t /*columns*/, HalfTile<row_bytes> upcoming,
+                                               int64_t /*columns*/, Share upcoming,
                                                CodeTile* __restrict tile) {
 #pragma GCC unroll 1
     for (int vector = 0; vector < panel_vectors; ++vector) {
       const LaneBlock<Format> block{rows + vector * lanes, block_index * row_bytes};
-      const auto share = upcoming.template part<panel_vectors>(vector);
+      upcoming.template part<panel_vectors>(vector).prefetch();
       unpack_scales(block, tile->scales[vector], static_cast<const Format*>(nullptr));
 #pragma GCC unroll 16
       for (int group = 0; group < groups; ++group) {
-        if (group % 4 == 0) share.template part<divide_up(groups, 4)>(group / 4).prefetch();
         const LaneCodes group_codes = Format::codes(block, group);
 #pragma GCC unroll 4
         for (int i = 0; i < 4; ++i) tile->codes[group * 4 + i][vector] = group_codes.words[i];
@@ -73,12 +69,13 @@ struct FloatTile {
   static constexpr int values = 32;
   static constexpr int row_bytes = values * Format::block_bytes;
   static constexpr int groups = values / formats::group_values;
-  static constexpr int tiles_at_once = 4;
+  static constexpr int stretch_tiles = 4;
+  using Share = UpcomingShare<stretch_tiles, row_bytes>;
 
   Floats weights[values][panel_vectors];
 
-  static void unpack(const uint8_t* const* rows, int64_t block_index, int64_t columns,
-                     HalfTile<row_bytes> upcoming, FloatTile* __restrict tile) {
+  static void unpack(const uint8_t* const* rows, int64_t block_index, int64_t columns, Share upcoming,
+                     FloatTile* __restrict tile) {
     const int64_t first = block_index * values;
     if (Format::type == Type::f32 && first + values <= columns) {
       transpose(rows, block_index * row_bytes, upcoming, tile);
@@ -99,7 +96,7 @@ struct FloatTile {
     transpose(decoded_rows, 0, upcoming, tile);
   }
 
-  static void transpose(const uint8_t* const* rows, int64_t start, HalfTile<row_bytes> upcoming,
+  static void transpose(const uint8_t* const* rows, int64_t start, Share upcoming,
                         FloatTile* __restrict tile) {
     for (int vector = 0; vector < panel_vectors; ++vector) {
       upcoming.template part<panel_vectors>(vector).prefetch();

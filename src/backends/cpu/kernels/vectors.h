@@ -56,24 +56,4 @@ GATEFUSE_INLINE Words add_shorts(Words first, Words second) {
 inline constexpr float rounder = 0x1.8p23F;
 inline constexpr uint32_t rounder_bits = 0x4B400000U;
 
-// `bytes` bytes of memory that will be needed later. Kernels ask for them a few lines at a time, all
-// through their arithmetic, since a burst of prefetches stalls once the core's miss buffers are full.
-template <int bytes>
-struct Upcoming {
-  uintptr_t address;
-
-  template <int parts>
-  GATEFUSE_INLINE Upcoming<divide_up(bytes, parts)> part(int index) const {
-    return {address + static_cast<uintptr_t>(index) * divide_up(bytes, parts)};
-  }
-
-  GATEFUSE_INLINE void prefetch() const {
-#pragma GCC unroll 16
-    for (int offset = 0; offset < bytes; offset += 64) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie outside every object
-      __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);
-    }
-  }
-};
-
 }  // namespace gatefuse::cpu::GATEFUSE_SET

@@ -15,13 +15,15 @@ using Words = uint32_t __attribute__((vector_size(16)));
 using SignedShorts = int16_t __attribute__((vector_size(16)));
 using UnsignedShorts = uint16_t __attribute__((vector_size(16)));
 
-// Keeps the compiler from regrouping a sum through this value, which would spill registers.
+// Hides a value from the optimizer, which would otherwise regroup long sums and spill registers.
 template <class Vector>
-GATEFUSE_INLINE void pin([[maybe_unused]] Vector& value) {
+GATEFUSE_INLINE void pin(Vector& value) {
 #if defined(__SSE2__)
   asm("" : "+x"(value));
 #elif defined(__aarch64__)
   asm("" : "+w"(value));
+#else
+  asm("" : "+m"(value));
 #endif
 }
 

@@ -1,0 +1,46 @@
+// Software prefetch. Kernels ask for memory a few lines at a time, all through their arithmetic, since a
+// burst of prefetches stalls once the core's miss buffers are full.
+#pragma once
+
+#include "backends/cpu/kernels/vectors.h"
+
+namespace gatefuse::cpu::GATEFUSE_SET {
+
+// `bytes` bytes of each of `rows` rows, which will be needed later. They may lie outside every object.
+template <int rows, int bytes>
+struct Upcoming {
+  uintptr_t address;
+  uintptr_t stride;
+
+  // One of a power of two of equal parts.
+  template <int parts>
+  GATEFUSE_INLINE auto part(uintptr_t index) const {
+    if constexpr (parts <= rows) {
+      return Upcoming<rows / parts, bytes>{address + index * (rows / parts) * stride, stride};
+    } else {
+      constexpr int cuts = parts / rows;
+      constexpr int cut_bytes = divide_up(bytes, cuts);
+      return Upcoming<1, cut_bytes>{address + index / cuts * stride + index % cuts * cut_bytes, stride};
+    }
+  }
+
+  GATEFUSE_INLINE void prefetch() const {
+#pragma GCC unroll 16
+    for (int row = 0; row < rows; ++row) {
+#pragma GCC unroll 16
+      for (int offset = 0; offset < bytes; offset += 64) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        __builtin_prefetch(reinterpret_cast<const void*>(address + row * stride + offset));
+      }
+    }
+  }
+};
+
+// A kernel works through a panel in stretches of `tiles` tiles, and meanwhile prefetches another stretch.
+// Each tile takes one share of that while it is unpacked, and one while it is multiplied.
+template <int tiles, int row_bytes>
+using UpcomingStretch = Upcoming<panel_rows, tiles * row_bytes>;
+template <int tiles, int row_bytes>
+using UpcomingShare = decltype(UpcomingStretch<tiles, row_bytes>{}.template part<2 * tiles>(0));
+
+}  // namespace gatefuse::cpu::GATEFUSE_SET
