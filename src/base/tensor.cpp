@@ -34,6 +34,18 @@ bool runs_are_apart(const Runs& first, const Runs& second, int64_t distance) {
   return phase >= first.length && phase + second.length <= period;
 }
 
+// Views that step alike along their first axis, by more than their entries span together, can meet only
+// within one entry.
+bool meet_only_in_step(const Tensor& first, const Tensor& second, int64_t distance) {
+  if (first.rank < 2 || second.rank < 2) return false;
+  if (first.shape[0] == 1 && second.shape[0] == 1) return true;
+  if (first.strides[0] != second.strides[0]) return false;
+  const Extent one = extent(first.select(0, 0));
+  const Extent other = extent(second.select(0, 0));
+  return std::max(one.end, distance + other.end) - std::min(one.begin, distance + other.begin) <=
+         std::abs(first.strides[0]);
+}
+
 }  // namespace
 
 Tensor Tensor::dense(const void* data, Type type, std::span<const int64_t> shape) {
@@ -127,7 +139,7 @@ bool may_overlap(const Tensor& first, const Tensor& second) {
       if (runs_are_apart(runs_of(first, first_axes), runs_of(second, second_axes), distance)) return false;
     }
   }
-  return true;
+  return !meet_only_in_step(first, second, distance) || may_overlap(first.select(0, 0), second.select(0, 0));
 }
 
 bool may_overlap_itself(const Tensor& tensor) {
