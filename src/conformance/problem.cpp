@@ -4,41 +4,44 @@
 
 namespace gatefuse::conformance {
 
-void Problem::add(Tensor& argument, Array array) {
-  argument = array.content.view();
-  arguments_.push_back({&argument, arrays_.size()});
+size_t Problem::array(Array array) {
+  array.layout = layout;
   arrays_.push_back(std::move(array));
+  return arrays_.size() - 1;
 }
 
+void Problem::view(Tensor& argument, size_t array, Cut cut) {
+  arguments_.push_back({&argument, array, std::move(cut)});
+  argument = arguments_.back().of(arrays_[array].content.view());
+}
+
+void Problem::add(Tensor& argument, Array whole) { view(argument, array(std::move(whole))); }
+
 void Problem::constant(Tensor& argument, HostTensor content) {
-  add(argument, {.content = std::move(content), .layout = layout, .read = true});
+  add(argument, {.content = std::move(content), .read = true});
 }
 
 void Problem::halves(Tensor& first, Tensor& second, HostTensor content, int axis) {
-  constant(first, std::move(content));
-  const int64_t half = first.shape[axis] / 2;
-  second = first.slice(axis, half, half);
-  first = first.slice(axis, 0, half);
-  arguments_.back().axis = axis;
-  arguments_.push_back({&second, arrays_.size() - 1, axis, half});
+  const int64_t half = content.view().shape[axis] / 2;
+  const size_t whole = array({.content = std::move(content), .read = true});
+  view(first, whole, [=](const Tensor& both) { return both.slice(axis, 0, half); });
+  view(second, whole, [=](const Tensor& both) { return both.slice(axis, half, half); });
 }
 
 void Problem::input(Tensor& argument, HostTensor content) {
-  add(argument, {.content = std::move(content), .layout = layout, .per_token = true, .read = true});
+  add(argument, {.content = std::move(content), .per_token = true, .read = true});
 }
 
 void Problem::output(Tensor& argument, Type type, std::initializer_list<int64_t> shape) {
   HostTensor poison(type, shape);
   std::memset(poison.data(), 0xFF, poison.bytes());  // NaN in every float type, and no valid id
-  add(argument, {.content = std::move(poison), .layout = layout, .per_token = true, .written = true});
+  add(argument, {.content = std::move(poison), .per_token = true, .written = true});
 }
 
 void Problem::in_place(Tensor& output, const Tensor& input) {
-  const size_t array = array_of(input);
-  arrays_[array].written = true;
-  if (&output == &input) return;
-  output = input;
-  arguments_.push_back({&output, array});
+  const Argument known = find(input);
+  arrays_[known.array].written = true;
+  if (&output != &input) view(output, known.array, known.cut);
 }
 
 void Problem::expect(const char* name, const Tensor& output, Matrix expected, Tolerance tolerance) {
@@ -47,9 +50,9 @@ void Problem::expect(const char* name, const Tensor& output, Matrix expected, To
   });
 }
 
-size_t Problem::array_of(const Tensor& argument) const {
+const Problem::Argument& Problem::find(const Tensor& argument) const {
   for (const Argument& known : arguments_) {
-    if (known.view == &argument) return known.array;
+    if (known.view == &argument) return known;
   }
   fail(Status::internal, "a case refers to an argument that it has not set up");
 }
@@ -64,18 +67,15 @@ int64_t Problem::tokens() const {
 Operation Problem::bind(std::span<const Tensor> views) {
   // Arguments are known by their place in operation_, so it is changed, copied and put back.
   Operation bound = operation_;
-  for (const Argument& argument : arguments_) {
-    const Tensor& whole = views[argument.array];
-    *argument.view = argument.axis < 0
-                         ? whole
-                         : whole.slice(argument.axis, argument.first, argument.view->shape[argument.axis]);
-  }
+  for (const Argument& argument : arguments_) *argument.view = argument.of(views[argument.array]);
   std::swap(bound, operation_);
   return bound;
 }
 
 Tensor Problem::result(const Outputs& outputs, const Tensor& output) const {
-  return output ? outputs[array_of(output)].view() : Tensor{};
+  if (!output) return {};
+  const Argument& known = find(output);
+  return known.of(outputs[known.array].view());
 }
 
 Verdict Problem::judge(const Outputs& outputs) const {

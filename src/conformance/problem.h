@@ -47,6 +47,11 @@ class Problem {
   void output(Tensor& argument, Type type, std::initializer_list<int64_t> shape);
   void in_place(Tensor& output, const Tensor& input);  // the two may be one argument
 
+  // An array that arguments only look into, such as a fused panel or a cache. It takes the current layout.
+  size_t array(Array array);
+  using Cut = std::function<Tensor(const Tensor& whole)>;
+  void view(Tensor& argument, size_t array, Cut cut = {});  // of all of it, if there is no cut
+
   void expect(const char* name, const Tensor& output, Matrix expected, Tolerance tolerance);
   void expect(std::function<Verdict(const Outputs&)> check) { checks_.push_back(std::move(check)); }
 
@@ -64,12 +69,13 @@ class Problem {
   struct Argument {
     Tensor* view;  // within operation_
     size_t array;
-    int axis = -1;  // along which the argument is only a part of its array
-    int64_t first = 0;
+    Cut cut;
+
+    Tensor of(const Tensor& whole) const { return cut ? cut(whole) : whole; }
   };
 
-  void add(Tensor& argument, Array array);
-  size_t array_of(const Tensor& argument) const;
+  void add(Tensor& argument, Array whole);
+  const Argument& find(const Tensor& argument) const;
 
   Operation operation_;
   std::vector<Array> arrays_;

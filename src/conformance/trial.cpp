@@ -164,7 +164,7 @@ class Trial {
 
   void reset() const {
     for (size_t i = 0; i < arrays_.size(); ++i) {
-      if (arrays_[i].per_token) placed_[i].upload(arrays_[i].content);
+      if (arrays_[i].per_token || arrays_[i].written) placed_[i].upload(arrays_[i].content);
     }
   }
 
@@ -191,10 +191,13 @@ class Trial {
     return run_as_placed(tokens);
   }
 
-  static void require_same(const Outputs& got, const Outputs& expected, Tokens tokens,
-                           const std::string& what) {
+  void require_same(const Outputs& got, const Outputs& expected, Tokens tokens,
+                    const std::string& what) const {
     for (size_t i = 0; i < got.size(); ++i) {
-      if (got[i]) require_same_bits(tokens.of(got[i].view()), tokens.of(expected[i].view()), what);
+      const auto part = [&](const HostTensor& whole) {
+        return arrays_[i].per_token ? tokens.of(whole.view()) : whole.view();
+      };
+      if (got[i]) require_same_bits(part(got[i]), part(expected[i]), what);
     }
   }
 
