@@ -109,6 +109,11 @@ void Checker::finite(const char* name, float value) const {
   require(std::isfinite(value), name, "expected a finite number, got ", value);
 }
 
+void Checker::not_negative(const char* name, float value) const {
+  finite(name, value);
+  require(value >= 0, name, "expected a number that is not negative, got ", value);
+}
+
 bool Checker::writes_anything() const {
   return std::any_of(arguments_.begin(), arguments_.begin() + count_,
                      [](const Argument& argument) { return argument.written && !argument.tensor->empty(); });

@@ -30,6 +30,7 @@ class Checker {
   void writes(const Tensor& tensor, const Tensor* in_place_of = nullptr);
   void same_shape(const char* name, const Tensor& tensor, const Tensor& expected) const;
   void finite(const char* name, float value) const;
+  void not_negative(const char* name, float value) const;  // and finite
 
   // Refuses outputs that overlap themselves or another argument, and a workspace that overlaps any.
   void check_overlap(const Tensor& workspace) const;

@@ -30,8 +30,7 @@ void MoeLayer::check(Checker& checker) const {
   checker.writes(out, &x);
   arithmetic.check(checker);
   checker.optional_floats("norm_weight", norm_weight, {hidden});
-  checker.finite("eps", eps);
-  checker.require(eps >= 0, "eps", "expected a number that is not negative, got ", eps);
+  checker.not_negative("eps", eps);
   checker.finite("residual_scale", residual_scale);
   if (chosen_ids) checker.typed("chosen_ids", chosen_ids, Type::i32, {tokens, top_k});
   if (chosen_weights) checker.typed("chosen_weights", chosen_weights, Type::f32, {tokens, top_k});

@@ -1,0 +1,73 @@
+#include "ops/qk_norm_rope.h"
+
+namespace gatefuse {
+namespace {
+
+constexpr int64_t any = Checker::any;
+
+void check_heads(Checker& checker, const char* name, const Tensor& heads, const Tensor& q) {
+  if (q.rank == 4) {
+    checker.floats(name, heads, {q.shape[0], q.shape[1], any, q.columns()});
+  } else {
+    checker.floats(name, heads, {q.shape[0], any, q.columns()});
+  }
+}
+
+void check_table(Checker& checker, const char* name, const Tensor& table, int64_t rows, int64_t pairs) {
+  if (table.rank == 3) {
+    checker.typed(name, table, Type::f32, {rows, pairs, 1});
+  } else {
+    checker.typed(name, table, Type::f32, {rows, pairs});
+  }
+}
+
+void check_rotation(Checker& checker, const QkNormRope& call) {
+  const Tensor& q = call.q;
+  const int64_t tokens = q.shape[q.rank - 3];
+  if (call.positions.rank == 2 && q.rank == 4) {
+    checker.ids("positions", call.positions, {q.shape[0], tokens});
+  } else if (call.positions) {
+    checker.ids("positions", call.positions, {tokens});
+  }
+  if (!call.cos && !call.sin && !call.positions) return;
+  check_table(checker, "cos", call.cos, call.positions ? any : tokens, any);
+  checker.require(2 * call.cos.shape[1] <= q.columns(), "cos", "expected at most ", q.columns() / 2,
+                  " pairs for heads of size ", q.columns(), ", got ", call.cos.shape[1]);
+  check_table(checker, "sin", call.sin, call.cos.shape[0], call.cos.shape[1]);
+}
+
+Tensor batched(const Tensor& heads) { return heads.rank == 4 ? heads : heads.repeat(0, 1); }
+
+}  // namespace
+
+std::array<QkNormRope::Part, 3> QkNormRope::parts() const {
+  return {Part{batched(q), q_bias, norm ? q_weight : Tensor{}, norm, pairs(), q_scale},
+          Part{batched(k), k_bias, norm ? k_weight : Tensor{}, norm, pairs()},
+          Part{v_bias ? batched(v) : batched(k).slice(2, 0, 0), v_bias}};
+}
+
+void QkNormRope::check(Checker& checker) const {
+  checker.floats("q", q, {});
+  checker.require(q.rank >= 3, "q", "expected shape [T, heads, size] or [B, T, heads, size], got ", q);
+  const int64_t size = q.columns();
+  checker.require(size <= largest_rotary_head, "q", "expected heads of size ", largest_rotary_head,
+                  " at most, got ", size);
+  check_heads(checker, "k", k, q);
+  if (v || v_bias) check_heads(checker, "v", v, q);
+  checker.writes(q);
+  checker.writes(k);
+  if (v_bias) checker.writes(v);
+  check_rotation(checker, *this);
+
+  const int head_axis = q.rank - 2;
+  checker.optional_floats("q_weight", q_weight, {size});
+  checker.optional_floats("k_weight", k_weight, {size});
+  checker.optional_floats("q_bias", q_bias, {q.shape[head_axis], size});
+  checker.optional_floats("k_bias", k_bias, {k.shape[head_axis], size});
+  checker.optional_floats("v_bias", v_bias, {v.shape[head_axis], size});
+  checker.not_negative("eps", eps);
+  checker.finite("q_scale", q_scale);
+  checker.finite("bias_scale", bias_scale);
+}
+
+}  // namespace gatefuse

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "ops/checker.h"
+
+namespace gatefuse {
+
+// With r = rows[t]:
+//   with y,    x += layer_scale (y + bias) if either of those is given, and otherwise gate[r] y;
+//   with out,  out = (rms(x) weight (1 + scale[r]) + shift[r]) out_scale, from x before it is rounded.
+// A row outside the tables reads as NaN.
+struct ResidualNorm {
+  static constexpr const char* name = "residual_norm";
+  Tensor x;       // floats [T, H]; written if y is given
+  Tensor y;       // optional floats [T, H]
+  Tensor out;     // optional floats [T, H]; may be y itself, or x if there is no y
+  Tensor weight;  // optional floats [H]
+  float eps = 1e-6F;
+  float out_scale = 1;
+
+  Tensor rows;   // optional ids [T]; without it, every token takes row 0
+  Tensor gate;   // optional floats [R, H]
+  Tensor scale;  // optional floats [R, H]
+  Tensor shift;  // optional floats [R, H]
+
+  Tensor bias;         // optional floats [H]
+  Tensor layer_scale;  // optional floats [H]
+
+  bool uses_gate() const { return gate && !bias && !layer_scale; }
+  int64_t table_rows() const { return (gate ? gate : scale ? scale : shift).shape[0]; }
+  void check(Checker& checker) const;
+};
+
+}  // namespace gatefuse
