@@ -75,24 +75,13 @@ Json to_json(const gguf::File& file, const MoeSurvey& survey) {
   return result;
 }
 
-// "0 to 3, 5"
-std::string ranges_text(const std::vector<int>& numbers) {
-  std::vector<std::string> ranges;
-  for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
-    while (last + 1 < numbers.size() && numbers[last + 1] - 1 == numbers[last]) ++last;
-    ranges.push_back(first == last ? to_text(numbers[first])
-                                   : join_text(numbers[first], " to ", numbers[last]));
-  }
-  return joined(ranges);
-}
-
 void print_overview(const gguf::File& file, const MoeSurvey& survey) {
   for (const auto& part : file.parts())
     print_field("file", join_text(part.path, ", ", bytes_text(part.bytes)));
   print_field("format", join_text("GGUF version ", file.version(), ", alignment ", file.alignment(), ", ",
                                   count_text(std::ssize(file.metadata()), "key"), ", ",
                                   count_text(std::ssize(file.tensors()), "tensor")));
-  print_field("MoE layers", survey.layers.empty() ? "none" : ranges_text(survey.layers));
+  print_field("MoE layers", survey.layers.empty() ? "none" : model::ranges_text(survey.layers));
   if (!survey.usable.empty()) print_layers(survey.usable);
   if (!survey.problem.empty()) print_field("cannot run", survey.problem);
 }

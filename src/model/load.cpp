@@ -22,17 +22,6 @@ int moe_layer_of(std::string_view name) {
   return rest == ".ffn_down_exps.weight" || rest == ".ffn_gate_inp.weight" ? layer : -1;
 }
 
-// "0 to 3, 5"
-std::string ranges_text(const std::vector<int>& layers) {
-  std::string text;
-  for (size_t first = 0, last = 0; first < layers.size(); first = ++last) {
-    while (last + 1 < layers.size() && layers[last + 1] == layers[last] + 1) ++last;
-    text += join_text(first == 0 ? "" : ", ", layers[first],
-                      last == first ? "" : join_text(" to ", layers[last]));
-  }
-  return printable(text, 200);
-}
-
 int choose_layer(const gguf::File& file, std::optional<int> layer) {
   const std::vector<int> layers = moe_layers(file);
   if (layers.empty()) {
@@ -127,6 +116,16 @@ void check_whole(const gguf::File& file, int layer, const MoeBlock& block) {
 }
 
 }  // namespace
+
+std::string ranges_text(const std::vector<int>& layers) {
+  std::string text;
+  for (size_t first = 0, last = 0; first < layers.size(); first = ++last) {
+    while (last + 1 < layers.size() && layers[last + 1] == layers[last] + 1) ++last;
+    text += join_text(first == 0 ? "" : ", ", layers[first],
+                      last == first ? "" : join_text(" to ", layers[last]));
+  }
+  return printable(text, 200);
+}
 
 std::vector<int> moe_layers(const gguf::File& file) {
   const LayerReader keys(file, file.text("general.architecture").value_or(""), 0);

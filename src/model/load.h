@@ -9,6 +9,7 @@ namespace gatefuse::model {
 // The layers of the model proper that have experts, in order: no leading dense layer, and none of the
 // trailing ones that predict further tokens. Empty for a dense model. It works for any architecture.
 std::vector<int> moe_layers(const gguf::File& file);
+std::string ranges_text(const std::vector<int>& layers);  // "0 to 3, 5"
 
 // Checked host views into the file, of the first MoE layer if none is named. Throws, naming the key or the
 // tensor, Status::invalid_argument for a layer that has no experts, Status::unsupported for an architecture
