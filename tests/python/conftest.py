@@ -48,6 +48,13 @@ def gatefuse():
 
 
 @pytest.fixture(scope="session")
+def comparison():
+    if "GATEFUSE_VERSUS_GGML" not in os.environ:
+        pytest.skip("GATEFUSE_VERSUS_GGML does not name the comparison with ggml")
+    return Command(required_path("GATEFUSE_VERSUS_GGML"))
+
+
+@pytest.fixture(scope="session")
 def library_path():
     return required_path("GATEFUSE_LIBRARY")
 
