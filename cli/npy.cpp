@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/half.h"
 #include "base/tensor.h"
+#include "base/text.h"
 
 namespace gatefuse::cli {
 namespace {
@@ -21,7 +22,7 @@ constexpr bool big_endian_host = std::endian::native == std::endian::big;
 
 template <class... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
-  fail(Status::bad_file, parts...);
+  fail(Status::bad_file, printable(join_text(parts...)));
 }
 
 struct Header {
