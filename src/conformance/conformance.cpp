@@ -4,8 +4,8 @@
 #include <chrono>
 #include <future>
 #include <mutex>
-#include <thread>
 
+#include "base/cpu_allowance.h"
 #include "conformance/trial.h"
 #include "devices/devices.h"
 
@@ -51,9 +51,8 @@ class Run {
 
   Report finish() {
     const auto start = Clock::now();
-    constexpr unsigned most_jobs = 32;  // more only use more memory
-    const unsigned jobs =
-        options_.jobs > 0 ? options_.jobs : std::min(std::thread::hardware_concurrency(), most_jobs);
+    constexpr int most_jobs = 32;  // more only use more memory
+    const int jobs = options_.jobs > 0 ? options_.jobs : std::min(cpu_allowance(), most_jobs);
     work(false, jobs);
     work(true, 1);
     report_.seconds = seconds_since(start);
@@ -61,7 +60,7 @@ class Run {
   }
 
  private:
-  void work(bool alone, unsigned jobs) {
+  void work(bool alone, int jobs) {
     std::atomic<size_t> next = 0;
     const auto worker = [&] {
       std::vector<Handle> streams(devices_.size());
@@ -72,7 +71,7 @@ class Run {
       }
     };
     std::vector<std::future<void>> others;
-    for (unsigned job = 1; job < jobs; ++job) others.push_back(std::async(std::launch::async, worker));
+    for (int job = 1; job < jobs; ++job) others.push_back(std::async(std::launch::async, worker));
     worker();
     for (std::future<void>& other : others) other.get();
   }

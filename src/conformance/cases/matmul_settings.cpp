@@ -1,15 +1,10 @@
 // The settings that the operators with a matmul share.
-#include <numeric>
-
-#include "conformance/cases/setting.h"
+#include "conformance/cases/setting_list.h"
 
 namespace gatefuse::conformance {
 namespace {
 
 using formats::decodable_types;
-
-// One token, a few an expert, some dozens, and more than the largest tile.
-constexpr std::array<int64_t, 4> regimes{1, 5, 40, 150};
 
 std::vector<Type> formats_where(bool (*holds)(Type)) {
   std::vector<Type> types;
@@ -21,54 +16,7 @@ bool has_wide_range(Type type) {
   return formats::visit(type, []<class Format>(Format) { return Format::wide_range; });
 }
 
-// Draws what a setting is not about: the types, the precision and the options. `add` leaves those alone.
-class List {
- public:
-  explicit List(size_t phase) : random(phase), count_(phase) {}
-
-  void add(Setting setting) {
-    // With many tokens, two experts that take them all give the largest tiles for the least work.
-    if (setting.tokens >= regimes.back() && setting.experts == 4) setting.experts = 2;
-    settings.push_back(std::move(setting));
-  }
-
-  Setting varied(Setting setting) {
-    setting.arithmetic.precision = pick(precisions);
-    setting.input = pick(float_types);
-    setting.output = coin() ? setting.input : pick(float_types);
-    setting.side = coin() ? Type::f32 : pick(float_types);
-    setting.id_type = coin() ? Type::i32 : Type::i64;
-    setting.bias = random.below(3) == 0;
-    setting.merged = coin();
-    setting.per_slot = coin();
-    setting.in_place = coin();
-    return setting;
-  }
-
-  void add_varied(Setting setting) { add(varied(std::move(setting))); }
-
-  void add_both_precisions(Setting setting) {
-    for (const Precision precision : precisions) {
-      setting.arithmetic.precision = precision;
-      add(setting);
-    }
-  }
-
-  Type next_format() { return turn(decodable_types, count_++); }
-  bool coin() { return random.below(2) == 0; }
-  template <class Choices>
-  typename Choices::value_type pick(const Choices& choices) {
-    return turn(choices, random.below(std::ssize(choices)));
-  }
-
-  synthetic::Random random;
-  std::vector<Setting> settings;
-
- private:
-  size_t count_;
-};
-
-void add_formats(List& list, size_t phase) {
+void add_formats(SettingList& list, size_t phase) {
   for (size_t format = 0; format < decodable_types.size(); ++format) {
     for (size_t regime = 0; regime < regimes.size(); ++regime) {
       Setting setting = list.varied({.label = "formats",
@@ -83,7 +31,7 @@ void add_formats(List& list, size_t phase) {
   }
 }
 
-void add_sizes(List& list) {
+void add_sizes(SettingList& list) {
   list.add_varied({.label = "tokens", .tokens = 0, .small = true});
   for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 8, 9}) {
     list.add_varied(
@@ -138,7 +86,7 @@ void add_sizes(List& list) {
       {.label = "long", .tokens = 150, .rows = 32, .columns = 4096, .format = list.next_format()});
 }
 
-void add_layouts(List& list, size_t phase) {
+void add_layouts(SettingList& list, size_t phase) {
   for (size_t layout = 0; layout < strided_layouts.size(); ++layout) {
     for (size_t format = 0; format < decodable_types.size(); ++format) {
       const int64_t tokens = turn(regimes, layout + format + phase);
@@ -152,9 +100,7 @@ void add_layouts(List& list, size_t phase) {
   }
 }
 
-void add_ranges(List& list) {
-  const auto wide = formats_where(has_wide_range);
-  const auto half_scaled = formats_where([](Type type) { return !has_wide_range(type); });
+void add_ranges(SettingList& list) {
   for (const int64_t tokens : {1, 6, 70}) {
     const auto add = [&](Setting setting, Type format) {
       setting.tokens = tokens;
@@ -174,16 +120,19 @@ void add_ranges(List& list) {
          .input_deviation = 1e4F,
          .weight_deviation = 6e3F},
         list.next_format());
-    add({.label = "range-tiny-weights", .weight_deviation = 1e-10F}, turn(wide, list.settings.size() / 14));
-    // Blocks of 256 have multipliers too, which make their scales far smaller than their values.
-    const Type format = list.pick(half_scaled);
-    add({.label = "range-subnormal-scales",
-         .weight_deviation = type_info(format).block_values > 32 ? 1e-4F : 1e-5F},
-        format);
+    for (const Type format : decodable_types) {
+      // Blocks of 256 have multipliers too, which make their scales far smaller than their values.
+      const float subnormal = type_info(format).block_values > 32 ? 1e-4F : 1e-5F;
+      if (has_wide_range(format)) {
+        add({.label = "range-tiny-weights", .weight_deviation = 1e-10F}, format);
+      } else if (list.coin()) {
+        add({.label = "range-subnormal-scales", .weight_deviation = subnormal}, format);
+      }
+    }
   }
 }
 
-void add_properties(List& list) {
+void add_properties(SettingList& list) {
   for (const Type format : decodable_types) {
     list.add_varied({.label = "batches",
                      .tokens = 610,
@@ -228,7 +177,7 @@ void add_properties(List& list) {
                    .property = Property::replay});
 }
 
-void add_random(List& list) {
+void add_random(SettingList& list) {
   for (int index = 0; index < 24; ++index) {
     synthetic::Random& random = list.random;
     const Type format = list.next_format();
@@ -250,138 +199,13 @@ void add_random(List& list) {
 }  // namespace
 
 std::vector<Setting> matmul_settings(size_t phase) {
-  List list(phase);
+  SettingList list(phase);
   add_formats(list, phase);
   add_sizes(list);
   add_layouts(list, phase);
   add_ranges(list);
   add_properties(list);
   add_random(list);
-  return list.settings;
-}
-
-std::vector<Setting> bank_settings(size_t phase) {
-  List list(phase + 100);
-  for (const int64_t tokens : {1, 9, 65}) {
-    list.add_varied({.label = "ids-repeated", .tokens = tokens, .ids = Ids::repeated, .small = tokens == 9});
-    for (const Type id_type : {Type::i32, Type::i64}) {
-      Setting outside = list.varied({.label = "ids-outside",
-                                     .tokens = tokens,
-                                     .top_k = 4,
-                                     .ids = Ids::outside,
-                                     .format = list.next_format(),
-                                     .small = tokens == 9});
-      outside.id_type = id_type;
-      outside.bias = true;
-      list.add(outside);
-    }
-    Setting distant{.label = "bank-4GiB", .tokens = tokens, .experts = 2, .layout = Layout::distant};
-    distant.merged = tokens != 9;  // which puts the distance in gate and up, and otherwise in down
-    list.add(distant);
-  }
-  for (const int64_t tokens : {1, 8192}) {
-    list.add_varied(
-        {.label = "ids-none", .tokens = tokens, .rows = 32, .ids = Ids::none, .small = tokens == 1});
-  }
-  for (const int64_t tokens : {9, 17, 33, 49, 65, 97, 129, 145, 257}) {
-    list.add_varied({.label = "ids-last",
-                     .tokens = tokens,
-                     .rows = 64,
-                     .experts = 33,
-                     .top_k = 1,
-                     .ids = Ids::last,
-                     .format = list.next_format(),
-                     .small = tokens == 65});
-  }
-  const int64_t steps = std::accumulate(staircase_steps.begin(), staircase_steps.end(), int64_t{0});
-  list.add_both_precisions({.label = "ids-staircase",
-                            .tokens = divide_up(steps, 2),
-                            .experts = std::ssize(staircase_steps),
-                            .ids = Ids::staircase,
-                            .format = list.next_format()});
-  for (const int64_t tokens : {8, 64, 300}) {
-    list.add_varied({.label = "ids-skewed",
-                     .tokens = tokens,
-                     .rows = 64,
-                     .experts = 128,
-                     .top_k = 8,
-                     .ids = Ids::skewed});
-  }
-  for (const int64_t tokens : {1, 3, 40}) {
-    list.add_varied({.label = "most-slots",
-                     .tokens = tokens,
-                     .rows = 32,
-                     .columns = 64,
-                     .experts = 70,
-                     .top_k = max_top_k,
-                     .format = Type::q8_0});
-    list.add_varied({.label = "most-experts",
-                     .tokens = tokens,
-                     .rows = 32,
-                     .columns = 32,
-                     .experts = max_experts,
-                     .top_k = 10,
-                     .format = Type::q5_0});
-  }
-  list.add_varied({.label = "many-slots",
-                   .tokens = 8192,
-                   .rows = 32,
-                   .columns = 32,
-                   .experts = 16,
-                   .top_k = 8,
-                   .format = Type::q8_0});
-  // Enough tiles that each block of a persistent kernel takes several.
-  list.add({.label = "many-tiles", .tokens = 400, .experts = 1100, .top_k = 8});
-  list.add_varied({.label = "many-tiles",
-                   .tokens = 3000,
-                   .rows = 64,
-                   .columns = 64,
-                   .experts = 600,
-                   .top_k = 8,
-                   .format = Type::q5_0});
-  list.add_varied({.label = "many-tiles",
-                   .tokens = 5000,
-                   .rows = 32,
-                   .columns = 64,
-                   .experts = 280,
-                   .top_k = 8,
-                   .format = Type::mxfp4});
-  return list.settings;
-}
-
-std::vector<Setting> gated_settings(size_t phase) {
-  List list(phase + 200);
-  for (const int64_t tokens : {1, 6, 70}) {
-    for (const ActivationKind kind :
-         {ActivationKind::situ, ActivationKind::swiglu_clamped, ActivationKind::geglu}) {
-      list.add_varied({.label = "activation",
-                       .tokens = tokens,
-                       .format = list.next_format(),
-                       .activation = {kind},
-                       .input_deviation = 3,
-                       .small = tokens == 6});
-      // Exact, so that a parameter that is ignored shows.
-      list.add({.label = "activation-parameters",
-                .tokens = tokens,
-                .arithmetic = {Precision::exact},
-                .activation = {kind, 1.5F, 2, 1.25F, 0.75F}});
-    }
-    for (int mix = 0; mix < 2; ++mix) {
-      list.add_varied({.label = "mixed-formats",
-                       .tokens = tokens,
-                       .format = list.next_format(),
-                       .up_format = list.next_format(),
-                       .down_format = list.next_format(),
-                       .small = tokens == 6});
-    }
-    list.add_both_precisions({.label = "range-product-300",
-                              .tokens = tokens,
-                              .input = Type::f16,
-                              .bias = true,
-                              .down_deviation = 1e-3F,
-                              .bias_mean = 300,
-                              .small = tokens == 6});
-  }
   return list.settings;
 }
 
