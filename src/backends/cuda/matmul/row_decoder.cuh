@@ -66,9 +66,10 @@ class RowDecoder {
   __device__ __forceinline__ void decode(int quarter, float factor, uint32_t (&out)[8]) const {
     const formats::WordCodes codes = Format::codes(block(quarter), group(quarter));
     const formats::Scales scales = Format::scales(block(quarter), group(quarter));
-    const half2 scale = __float2half2_rn(scales.scale * scales.multiplier * factor);
-    const half2 offset = __float2half2_rn(-scales.minimum * scales.minimum_multiplier * factor);
-    const half2 zero = bit_cast<half2>(twice_1024 + Format::zero * 0x10001U);
+    const float step = scales.scale * scales.multiplier;
+    const half2 scale = __float2half2_rn(step * factor);
+    const half2 offset = __float2half2_rn((step * (middle - Format::zero) - scales.minimum * scales.minimum_multiplier) * factor);
+    const half2 zero = bit_cast<half2>(twice_1024 + middle * 0x10001U);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const half2 code = __hsub2(
@@ -79,6 +80,9 @@ class RowDecoder {
 
  private:
   static constexpr int block_groups = Format::block_values / formats::group_values;
+  // Counted from the middle code, scale and offset are no larger than the values. Counted from 0, they would
+  // nearly cancel, and their rounding errors would add up over the group.
+  static constexpr int middle = Format::has_minimum ? (Format::largest_code + 1) / 2 : Format::zero;
 
   __device__ __forceinline__ int group(int quarter) const {
     return group_of(Order::interleaved, quarter, j_) & (block_groups - 1);
@@ -141,14 +145,18 @@ class RowDecoder<formats::Q4_K, true> {
     const uint32_t multipliers = six_bits(header.y, header.w);
     const uint32_t minimum_multipliers = six_bits(header.z, header.w >> 4);
     const half2 factors = bit_cast<half2>(header.x);
+ const half2 eight_scales = __hmul2_rn(__low2half2(factors), __float2half2_rn(8));
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const auto two_of = [&](uint32_t bytes) {
         return __hsub2(bit_cast<half2>(__byte_perm(bytes, twice_1024, i == 0 ? 0x5150 : 0x5352)),
                        bit_cast<half2>(twice_1024));
       };
-      scales_[i] = __hmul2(two_of(multipliers), __low2half2(factors));
-      offsets_[i] = __hmul2(two_of(minimum_multipliers), __hneg2(__high2half2(factors)));
+      scales_[i] = __hmul2_rn(two_of(multipliers), __low2half2(factors));
+      // The value of code 8, with the rounding error of the minimum taken back out.
+      const half2 minimum = __hmul2_rn(two_of(minimum_multipliers), __high2half2(factors));
+      const half2 error = __hfma2(two_of(minimum_multipliers), __hneg2(__high2half2(factors)), minimum);
+      offsets_[i] = __hadd2(__hfma2(two_of(multipliers), eight_scales, __hneg2(minimum)), error);
     }
   }
 
@@ -167,7 +175,7 @@ class RowDecoder<formats::Q4_K, true> {
           : "=r"(biased)
           : "r"(codes.words[i / 2] >> (i % 2 * 8)), "r"(mask), "r"(base));
       out[i] =
-          bit_cast<uint32_t>(__hfma2(__hsub2(bit_cast<half2>(biased), bit_cast<half2>(base)), scale, offset));
+          bit_cast<uint32_t>(__hfma2(__hsub2(bit_cast<half2>(biased), bit_cast<half2>(base | (mask & 0x00880088U))), scale, offset));
     }
   }
 

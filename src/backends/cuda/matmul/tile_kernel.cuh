@@ -56,13 +56,14 @@ __device__ __forceinline__ void consume_tiles(const TileArguments& arguments,
 
   while (item.tile.count != 0) {
     const int octets = __shfl_sync(all_lanes, divide_up<int>(item.tile.count, 8), 0);
-    const int mask = activations.quarter_mask(octets);
     float sums[64] = {};
     RowRanges<Format> ranges;
     const auto rescale = [&](float first, float second) {
 #pragma unroll
       for (int i = 0; i < Shape::most_tokens / 2; ++i) sums[i] *= i % 4 < 2 ? first : second;
     };
+    const auto run = [&](int octets) {
+    const int mask = activations.quarter_mask(octets);
     const auto multiply = [&](int quarter, const uint32_t(&left)[16]) {
       if ((quarter & mask) == 0) {
         activations.await_full();
@@ -76,6 +77,14 @@ __device__ __forceinline__ void consume_tiles(const TileArguments& arguments,
     };
 #pragma unroll 1
     for (int span = 0; span < spans; ++span) decode_span(ring, ranges, rescale, multiply);
+    };
+#ifdef TUNE_HOIST
+    if constexpr (Shape::warpgroups) {
+#pragma unroll
+      for (int o = 1; o <= Shape::most_tokens / 8; ++o) if (o == octets) { run(o); break; }
+    } else
+#endif
+    run(octets);
 
     const Item next = scheduler.item(index += gridDim.x);
     activations.await_full();

@@ -44,7 +44,13 @@ class WeightRing {
     __syncwarp();
     shifts_ >>= 8;
     ChunkPlace place;
-    if (cursor_.next(place)) load(place);
+    
+#ifdef TUNE_NOLOAD
+ cursor_.next(place);
+#else
+if (cursor_.next(place)) load(place);
+#endif
+
     commit_copies();
     stage_ = stage_ + 1 == depth_ ? 0 : stage_ + 1;
   }
