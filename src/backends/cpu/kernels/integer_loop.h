@@ -1,4 +1,4 @@
-// The main loop on 8-bit activations. For each block,
+// The main loop on 8-bit activations. For each section of a block,
 //
 //   sum += input scale * (scale * sum over runs of (multiplier * sum of (code - zero) * input)
 //                         - minimum * sum over spans of (minimum multiplier * sum of input)).
@@ -26,26 +26,31 @@ struct IntegerLoop {
 #pragma GCC unroll 16
     for (int token = 0; token < tokens; ++token)
       inputs[token] = reinterpret_cast<const Input*>(rows[token]) + block;
-    Words totals[tokens * panel_vectors] = {};
 #pragma GCC unroll 1
-    for (int64_t run = 0; run < Input::runs; ++run) {
-      upcoming.template part<Input::runs>(run).prefetch();
-      if constexpr (Input::short_sums) {
-        add_run_in_shorts<tokens>(tile, inputs, run, totals);
-      } else {
-        add_run_in_words<tokens>(tile, inputs, run, totals);
+    for (int64_t section = 0; section < Input::sections; ++section) {
+      Words totals[tokens * panel_vectors] = {};
+#pragma GCC unroll 1
+      for (int64_t run = section * section_runs; run < (section + 1) * section_runs; ++run) {
+        upcoming.template part<Input::runs>(run).prefetch();
+        if constexpr (Input::short_sums) {
+          add_run_in_shorts<tokens>(tile, inputs, run, totals);
+        } else {
+          add_run_in_words<tokens>(tile, inputs, run, totals);
+        }
       }
-    }
 #pragma GCC unroll 16
-    for (int i = 0; i < tokens * panel_vectors; ++i) {
-      const Input& input = *inputs[i / panel_vectors];
-      sums[i] = multiply_add(scaled(totals[i], tile.scales[i % panel_vectors], input), broadcast(input.scale),
-                             sums[i]);
+      for (int i = 0; i < tokens * panel_vectors; ++i) {
+        const Input& input = *inputs[i / panel_vectors];
+        sums[i] = multiply_add(scaled(totals[i], tile.scales[i % panel_vectors], input, section),
+                               broadcast(input.scales[section]), sums[i]);
+      }
     }
   }
 
  private:
   static constexpr int steps = Input::run_values / 4;
+  static constexpr int section_runs = Input::runs / Input::sections;
+  static constexpr int section_pairs = Input::span_pairs / Input::sections;
 
   GATEFUSE_INLINE static Words multiplier(const Tile& tile, int64_t run, int vector) {
     return tile.scales[vector].multipliers[run / (Format::scale_values / Input::run_values)];
@@ -95,11 +100,13 @@ struct IntegerLoop {
     }
   }
 
-  GATEFUSE_INLINE static Floats scaled(Words total, const LaneScales<Format>& scales, const Input& input) {
+  GATEFUSE_INLINE static Floats scaled(Words total, const LaneScales<Format>& scales, const Input& input,
+                                       int64_t section) {
     if constexpr (Format::has_minimum) {
       Words minimums{};
 #pragma GCC unroll 16
-      for (int pair = 0; pair < Input::span_pairs; ++pair) {
+      for (int i = 0; i < section_pairs; ++i) {
+        const int64_t pair = section * section_pairs + i;
         minimums += multiply_shorts(scales.minimum_multipliers[pair], broadcast(input.span_sums[pair]));
       }
       return multiply_add(to_floats(total), scales.scale, -(to_floats(minimums) * scales.minimum));

@@ -1,5 +1,5 @@
-// Activations rounded to 8 bits, with one scale for each block of weights, so that a block's sum is an
-// exact integer. The sums that a format's zero and minimum need are made here, once for all rows.
+// Activations rounded to 8 bits, for one block of weights. A section of them shares one scale, so that its
+// sum is an exact integer. The sums that a format's zero and minimum need are made here, once for all rows.
 #pragma once
 
 #include "backends/cpu/kernels/lane_scales.h"
@@ -9,6 +9,9 @@ namespace gatefuse::cpu::GATEFUSE_SET {
 template <class Format>
 struct RoundedBlock {
   static constexpr int values = Format::block_values;
+  // With 256, one large value in a short row could take a gated product past its tolerance.
+  static constexpr int section_values = lesser(values, 128);
+  static constexpr int sections = values / section_values;
   static constexpr int largest_input = 127;
   static constexpr int largest_weight = greater(Format::zero, Format::largest_code - Format::zero);
   // A run is the values whose products are summed in a lane's two shorts, half in each.
@@ -25,35 +28,36 @@ struct RoundedBlock {
   // since what they end with fits.
   uint32_t starts[has_starts ? runs : 1];
   uint32_t span_sums[Format::has_minimum ? span_pairs : 1];  // paired as the minimum's multipliers are
-  float scale;
+  float scales[sections];
 
   static void encode(const float* inputs, int count, std::byte* blocks) {
     for (int i = 0; i < count / values; ++i) {
       auto& block = reinterpret_cast<RoundedBlock*>(blocks)[i];
-      block.round(inputs + int64_t{i} * values);
+      for (int section = 0; section < sections; ++section)
+        block.round(inputs + (i * values + section * section_values), section);
       if constexpr (has_starts || Format::has_minimum) block.sum();
     }
   }
 
  private:
-  GATEFUSE_INLINE void round(const float* inputs) {
+  GATEFUSE_INLINE void round(const float* inputs, int section) {
     // Compared as integers, NaN is the largest magnitude, and so reaches the result through the scale.
     Integers magnitudes{};
-    for (int i = 0; i < values; i += lanes)
+    for (int i = 0; i < section_values; i += lanes)
       magnitudes = greater(magnitudes, load<Integers>(inputs + i) & INT32_MAX);
     int32_t largest_bits = 0;
     for (int lane = 0; lane < lanes; ++lane) largest_bits = greater<int32_t>(largest_bits, magnitudes[lane]);
     const auto largest = bit_cast<float>(largest_bits);
-    scale = largest / largest_input;
+    scales[section] = largest / largest_input;
     const Floats inverse = broadcast(largest > 0x1p-120F ? largest_input / largest : 0.0F);
-    for (int first = 0; first < values; first += 4 * lanes) {
+    for (int first = 0; first < section_values; first += 4 * lanes) {
       Words rounded[4];
       for (int i = 0; i < 4; ++i) {
         const Floats shifted =
             multiply_add(load<Floats>(inputs + (first + i * lanes)), inverse, broadcast(rounder));
         rounded[i] = reinterpret_cast<Words>(shifted) - rounder_bits;
       }
-      store_low_bytes(rounded, reinterpret_cast<uint8_t*>(codes) + first);
+      store_low_bytes(rounded, reinterpret_cast<uint8_t*>(codes) + (section * section_values + first));
     }
   }
 
