@@ -1,0 +1,98 @@
+// What the CPU device promises beyond the conformance cases.
+#include <gtest/gtest.h>
+
+#include <cstring>
+
+#include "base/cpu_allowance.h"
+#include "base/error.h"
+#include "devices/devices.h"
+#include "synthetic/weights.h"
+
+namespace gatefuse {
+namespace {
+
+// Tall enough for long strips, with a part of a panel left over.
+class TallBlock {
+ public:
+  static constexpr int64_t hidden = 1280;
+  static constexpr int64_t ffn = 1099;
+  static constexpr int64_t experts = 4;
+
+  explicit TallBlock(Precision precision) {
+    layer_.weights.router = weights(Type::f32, {experts, hidden});
+    layer_.weights.routing.top_k = 2;
+    layer_.weights.experts.gate_up = {weights(Type::q4_k, {experts, ffn, hidden}),
+                                      weights(Type::q6_k, {experts, ffn, hidden}),
+                                      weights(Type::f32, {experts, ffn})};
+    layer_.weights.experts.down = weights(Type::f16, {experts, hidden, ffn});
+    layer_.norm_weight = keep(synthetic::gaussian(Type::f32, {hidden}, random_));
+    layer_.arithmetic.precision = precision;
+    x_ = keep(synthetic::gaussian(Type::f32, {19, hidden}, random_));
+  }
+
+  HostTensor run(Device& device, int64_t tokens, std::vector<StageTime>* stages = nullptr) {
+    HostTensor out(Type::f32, {tokens, hidden});
+    layer_.x = x_.slice(0, 0, tokens);
+    layer_.out = out.view();
+    const Operation operation = layer_;
+    const size_t bytes = device.plan(operation).workspace_bytes;
+    const Handle workspace = device.allocate(bytes);
+    const Execution execution{nullptr, workspace.get(), bytes};
+    if (stages != nullptr) {
+      *stages = device.profile({&operation, 1}, execution);
+    } else {
+      device.run(operation, execution);
+    }
+    return out;
+  }
+
+ private:
+  Tensor keep(const HostTensor& tensor) { return kept_.emplace_back(tensor).view(); }
+  Tensor weights(Type type, std::initializer_list<int64_t> shape) {
+    return keep(synthetic::weights(type, shape, random_, 0.03F));
+  }
+
+  synthetic::Random random_{5};
+  std::vector<HostTensor> kept_;
+  MoeLayer layer_;
+  Tensor x_;
+};
+
+TEST(CpuDevice, ATokensBitsDependOnNeitherThreadsNorBatch) {
+  for (const Precision precision : {Precision::fast, Precision::exact}) {
+    TallBlock block(precision);
+    const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
+    for (const std::string& kernel_set : kernel_sets) {
+      const HostTensor all = block.run(*open_device("cpu", {2, kernel_set}), 19);
+      for (const auto& [threads, tokens] : {std::pair{1, 1}, {1, 5}, {3, 2}, {8, 7}}) {
+        const HostTensor some = block.run(*open_device("cpu", {threads, kernel_set}), tokens);
+        EXPECT_EQ(std::memcmp(some.data(), all.data(), some.bytes()), 0)
+            << kernel_set << ", " << threads << " threads, " << tokens << " tokens";
+      }
+    }
+  }
+}
+
+TEST(CpuDevice, ProfilingRunsTheBlockAndNamesItsStages) {
+  const auto device = open_device("cpu");
+  TallBlock block(Precision::fast);
+  std::vector<StageTime> stages;
+  const HostTensor profiled = block.run(*device, 2, &stages);
+  EXPECT_EQ(std::memcmp(profiled.data(), block.run(*device, 2).data(), profiled.bytes()), 0);
+  std::string names;
+  for (const StageTime& stage : stages) names += stage.name + ";";
+  EXPECT_EQ(names, "norm;router;top-k, sort;gate/up;rounding;down;combine;");
+}
+
+TEST(CpuDevice, TakesTheAllowanceUnlessGivenAThreadCount) {
+  EXPECT_EQ(open_device("cpu")->info().threads, cpu_allowance());
+  EXPECT_EQ(open_device("cpu", {5})->info().threads, 5);
+  EXPECT_THROW(open_device("cpu", {-1}), Error);
+}
+
+TEST(CpuDevice, OffersThePortableSetLast) {
+  EXPECT_EQ(open_device("cpu")->info().kernel_sets.back(), "portable");
+}
+
+}  // namespace
+}  // namespace gatefuse
