@@ -5,7 +5,7 @@ foreach(script IN LISTS scripts)
   get_filename_component(name ${script} NAME_WE)
   if(name STREQUAL "test_decoders")
     # An ordinary Python cannot load a library that needs a sanitizer's runtime.
-    if(GATEFUSE_SANITIZE OR CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+    if(CMAKE_CXX_FLAGS MATCHES "-fsanitize")
       continue()
     endif()
     set(subject GATEFUSE_LIBRARY=$<TARGET_FILE:gatefuse_shared>)
