@@ -14,13 +14,14 @@ struct FloatLoop {
   using Tile = AnyTile;
   static constexpr const char* name = "f32 panels";
   static constexpr const Encoding* encoding = &float_encoding;
+  static constexpr int most_direct_tokens = 0;
 
   template <int tokens>
   GATEFUSE_INLINE static void multiply(const Tile& tile, int64_t block, const std::byte* const* inputs,
                                        typename Tile::Share upcoming, Floats* __restrict sums) {
 #pragma GCC unroll 1
     for (int index = 0; index < Tile::groups; ++index) {
-      upcoming.template part<Tile::groups>(index).prefetch();
+      if (upcoming.wanted()) upcoming.template part<Tile::groups>(index).prefetch();
       const int64_t first = block * Tile::values + index * int64_t{formats::group_values};
       const typename Tile::Group groups[panel_vectors] = {tile.group(index, 0), tile.group(index, 1)};
       Floats partial[tokens * panel_vectors] = {};

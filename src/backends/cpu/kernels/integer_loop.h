@@ -19,31 +19,51 @@ struct IntegerLoop {
   static constexpr Encoding rounded{Input::values, sizeof(Input), Input::encode};
   static constexpr const Encoding* encoding = &rounded;
 
+  // For so few tokens, storing a tile and loading it again costs more than it saves.
+  static constexpr int most_direct_tokens = 2;
+
   template <int tokens>
   GATEFUSE_INLINE static void multiply(const Tile& tile, int64_t block, const std::byte* const* rows,
                                        typename Tile::Share upcoming, Floats* __restrict sums) {
-    const Input* inputs[tokens];
-#pragma GCC unroll 16
-    for (int token = 0; token < tokens; ++token)
-      inputs[token] = reinterpret_cast<const Input*>(rows[token]) + block;
+    const Tokens<tokens, panel_vectors> pass(rows, block);
 #pragma GCC unroll 1
     for (int64_t section = 0; section < Input::sections; ++section) {
       Words totals[tokens * panel_vectors] = {};
 #pragma GCC unroll 1
       for (int64_t run = section * section_runs; run < (section + 1) * section_runs; ++run) {
-        upcoming.template part<Input::runs>(run).prefetch();
-        if constexpr (Input::short_sums) {
-          add_run_in_shorts<tokens>(tile, inputs, run, totals);
-        } else {
-          add_run_in_words<tokens>(tile, inputs, run, totals);
-        }
+        if (upcoming.wanted()) upcoming.template part<Input::runs>(run).prefetch();
+        pass.add_run(run, &tile.codes[run * steps], tile.scales, totals);
       }
+      pass.add_section(section, tile.scales, totals, sums);
+    }
+  }
+
+  // The same arithmetic, on codes that go from the decoder straight to the multiplier.
+  template <int tokens>
+  GATEFUSE_INLINE static void multiply_directly(const LaneBlock<Format>& weights, int64_t block,
+                                                const std::byte* const* rows, typename Tile::Share upcoming,
+                                                Floats* __restrict sums) {
+    const Tokens<tokens, 1> pass(rows, block);
+    LaneScales<Format> scales;
+    unpack_scales(weights, scales);
 #pragma GCC unroll 16
-      for (int i = 0; i < tokens * panel_vectors; ++i) {
-        const Input& input = *inputs[i / panel_vectors];
-        sums[i] = multiply_add(scaled(totals[i], tile.scales[i % panel_vectors], input, section),
-                               broadcast(input.scales[section]), sums[i]);
+    for (int section = 0; section < Input::sections; ++section) {
+      Words totals[tokens] = {};
+#pragma GCC unroll 16
+      for (int index = 0; index < section_runs; ++index) {
+        const int run = section * section_runs + index;
+        upcoming.template part<Input::runs>(run).prefetch();
+
+        Words codes[steps][1];
+#pragma GCC unroll 16
+        for (int step = 0; step < steps; step += 4) {
+          const LaneCodes group = Format::codes(weights, (run * steps + step) / 4);
+#pragma GCC unroll 4
+          for (int i = 0; i < 4; ++i) codes[step + i][0] = group.words[i];
+        }
+        pass.add_run(run, codes, &scales, totals);
       }
+      pass.add_section(section, &scales, totals, sums);
     }
   }
 
@@ -52,51 +72,67 @@ struct IntegerLoop {
   static constexpr int section_runs = Input::runs / Input::sections;
   static constexpr int section_pairs = Input::span_pairs / Input::sections;
 
-  GATEFUSE_INLINE static Words multiplier(const Tile& tile, int64_t run, int vector) {
-    return tile.scales[vector].multipliers[run / (Format::scale_values / Input::run_values)];
-  }
+  // One block of a few tokens, against `vectors` vectors of rows. Totals are [token, vector].
+  template <int tokens, int vectors>
+  struct Tokens {
+    const Input* inputs[tokens];
 
-  template <int tokens>
-  GATEFUSE_INLINE static void add_run_in_shorts(const Tile& tile, const Input* const* inputs, int64_t run,
-                                                Words* totals) {
-    Words partial[tokens * panel_vectors];
+    GATEFUSE_INLINE Tokens(const std::byte* const* rows, int64_t block) {
 #pragma GCC unroll 16
-    for (int step = 0; step < steps; ++step) {
+      for (int token = 0; token < tokens; ++token)
+        inputs[token] = reinterpret_cast<const Input*>(rows[token]) + block;
+    }
+
+    GATEFUSE_INLINE void add_run(int64_t run, const Words (*codes)[vectors], const LaneScales<Format>* scales,
+                                 Words* totals) const {
+      const int64_t span = run / (Format::scale_values / Input::run_values);
+      Words partial[tokens * vectors];
 #pragma GCC unroll 16
-      for (int i = 0; i < tokens * panel_vectors; ++i) {
-        const Input& input = *inputs[i / panel_vectors];
-        const Words products = multiply_bytes(tile.codes[run * steps + step][i % panel_vectors],
-                                              broadcast(input.codes[run * steps + step]));
-        if (step > 0) {
-          partial[i] = add_shorts(partial[i], products);
-        } else {
-          partial[i] = Input::has_starts ? add_shorts(broadcast(input.starts[run]), products) : products;
+      for (int step = 0; step < steps; ++step) {
+#pragma GCC unroll 16
+        for (int i = 0; i < tokens * vectors; ++i) {
+          const Input& input = *inputs[i / vectors];
+          const Words products =
+              multiply_step(codes[step][i % vectors], broadcast(input.codes[run * steps + step]));
+          if constexpr (Input::short_sums) {
+            const Words start = Input::has_starts ? broadcast(input.starts[run]) : Words{};
+            partial[i] = add_shorts(step == 0 ? start : partial[i], products);
+            pin(partial[i]);
+          } else {
+            totals[i] += multiply_shorts(products, scales[i % vectors].multipliers[span]);
+            pin(totals[i]);
+          }
         }
-        pin(partial[i]);
+      }
+      if constexpr (Input::short_sums) {
+#pragma GCC unroll 16
+        for (int i = 0; i < tokens * vectors; ++i) {
+          totals[i] += multiply_shorts(partial[i], scales[i % vectors].multipliers[span]);
+          if constexpr (vectors == 1) pin(totals[i]);
+        }
       }
     }
-#pragma GCC unroll 16
-    for (int i = 0; i < tokens * panel_vectors; ++i) {
-      totals[i] += multiply_shorts(partial[i], multiplier(tile, run, i % panel_vectors));
-    }
-  }
 
-  // For codes so large that one step fills a short.
-  template <int tokens>
-  GATEFUSE_INLINE static void add_run_in_words(const Tile& tile, const Input* const* inputs, int64_t run,
-                                               Words* totals) {
-    static_assert(Format::zero <= 128 && Format::largest_code - Format::zero <= 127);
-#pragma GCC unroll 2
-    for (int64_t step = run * steps; step < (run + 1) * steps; ++step) {
+    GATEFUSE_INLINE void add_section(int64_t section, const LaneScales<Format>* scales, const Words* totals,
+                                     Floats* sums) const {
 #pragma GCC unroll 16
-      for (int i = 0; i < tokens * panel_vectors; ++i) {
-        const Bytes codes =
-            reinterpret_cast<Bytes>(tile.codes[step][i % panel_vectors]) - uint8_t{Format::zero};
-        const Words products = multiply_signed_bytes(reinterpret_cast<Words>(codes),
-                                                     broadcast(inputs[i / panel_vectors]->codes[step]));
-        totals[i] += multiply_shorts(products, multiplier(tile, run, i % panel_vectors));
-        pin(totals[i]);
+      for (int i = 0; i < tokens * vectors; ++i) {
+        const Input& input = *inputs[i / vectors];
+        Floats& sum = sums[i / vectors * panel_vectors + i % vectors];
+        sum = multiply_add(scaled(totals[i], scales[i % vectors], input, section),
+                           broadcast(input.scales[section]), sum);
       }
+    }
+  };
+
+  // Codes too large for short sums lose their zero here, and not through a run's start.
+  GATEFUSE_INLINE static Words multiply_step(Words codes, Words inputs) {
+    if constexpr (Input::short_sums) {
+      return multiply_bytes(codes, inputs);
+    } else {
+      static_assert(Format::zero <= 128 && Format::largest_code - Format::zero <= 127);
+      return multiply_signed_bytes(
+          reinterpret_cast<Words>(reinterpret_cast<Bytes>(codes) - uint8_t{Format::zero}), inputs);
     }
   }
 

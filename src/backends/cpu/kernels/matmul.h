@@ -21,6 +21,7 @@ struct PanelMatmul {
     int count;
     Ahead ahead;
 
+    GATEFUSE_INLINE int size() const { return Tile::stretch_tiles == 1 ? 1 : count; }
     GATEFUSE_INLINE typename Tile::Share share(int tile, int half) const {
       return ahead.template part<2 * Tile::stretch_tiles>(half * Tile::stretch_tiles + tile);
     }
@@ -45,19 +46,58 @@ struct PanelMatmul {
                : at(panel.upcoming, (target - stretches) * stretch_bytes, panel.upcoming.stride);
   }
 
+  // Each pass is a function of its own, and so has all the registers.
   template <int tokens>
   __attribute__((noinline)) static void pass(const Stretch& stretch, const std::byte* const* inputs,
                                              Floats* __restrict sums) {
-    for (int i = 0; i < (Tile::stretch_tiles == 1 ? 1 : stretch.count); ++i) {
+    for (int i = 0; i < stretch.size(); ++i) {
       Loop::template multiply<tokens>(stretch.tiles[i], stretch.first + i, inputs, stretch.share(i, 1), sums);
     }
   }
 
-  template <int most = most_tokens>
-  GATEFUSE_INLINE static void pass_of(int tokens, const Stretch& stretch, const std::byte* const* inputs,
-                                      Floats* sums) {
-    if (tokens == most) return pass<most>(stretch, inputs, sums);
-    if constexpr (most > 1) pass_of<most - 1>(tokens, stretch, inputs, sums);
+  template <int tokens>
+  __attribute__((noinline)) static void direct_pass(const uint8_t* const* rows, int vector,
+                                                    const Stretch& stretch, const std::byte* const* inputs,
+                                                    Floats* __restrict sums) {
+    for (int i = 0; i < stretch.size(); ++i) {
+      const int64_t block = stretch.first + i;
+      Loop::template multiply_directly<tokens>({rows + vector * lanes, block * Tile::row_bytes}, block,
+                                               inputs, stretch.share(i, vector), sums + vector);
+    }
+  }
+
+  // Calls body(Count<count>{}), for a count from 1 to `most`.
+  template <int value>
+  struct Count {};
+  template <int most, class Body>
+  GATEFUSE_INLINE static void with_constant(int count, const Body& body) {
+    if (count == most) return body(Count<most>{});
+    if constexpr (most > 1) with_constant<most - 1>(count, body);
+  }
+
+  GATEFUSE_INLINE static void multiply_stretch(const uint8_t* const* rows, int64_t columns, Stretch& stretch,
+                                               const std::byte* const* inputs, int tokens, Floats* sums) {
+    if constexpr (Loop::most_direct_tokens > 0) {
+      if (tokens <= Loop::most_direct_tokens) {
+        return with_constant<Loop::most_direct_tokens>(tokens, [&]<int count>(Count<count>) {
+          for (int vector = 0; vector < panel_vectors; ++vector)
+            direct_pass<count>(rows, vector, stretch, inputs, sums);
+        });
+      }
+    }
+    for (int i = 0; i < stretch.size(); ++i) {
+      Tile::unpack(rows, stretch.first + i, columns, stretch.share(i, 0), &stretch.tiles[i]);
+    }
+    for (int token = 0; token < tokens;) {
+      // A pass of one token is the least efficient, so none is left over.
+      const int left = tokens - token;
+      const int size = left == most_tokens + 1 ? most_tokens - 1 : lesser(left, most_tokens);
+      with_constant<most_tokens>(size, [&]<int count>(Count<count>) {
+        pass<count>(stretch, inputs + token, sums + token * panel_vectors);
+      });
+      stretch.ahead = {};
+      token += size;
+    }
   }
 
   static void multiply(const Panel& panel, const std::byte* const* inputs, int tokens, float* sums) {
@@ -75,21 +115,12 @@ struct PanelMatmul {
       stretch.first = index * Tile::stretch_tiles;
       stretch.count = static_cast<int>(lesser<int64_t>(Tile::stretch_tiles, blocks - stretch.first));
       stretch.ahead = look_ahead(panel, index, stretches);
-      for (int i = 0; i < Tile::stretch_tiles; ++i) {
-        if (i < stretch.count) {
-          Tile::unpack(rows, stretch.first + i, panel.columns, stretch.share(i, 0), &stretch.tiles[i]);
-        } else {
-          stretch.share(i, 0).prefetch();
-          stretch.share(i, 1).prefetch();
-        }
+      // The shares of tiles beyond the end of the rows.
+      for (int i = stretch.count; i < Tile::stretch_tiles; ++i) {
+        stretch.share(i, 0).prefetch();
+        stretch.share(i, 1).prefetch();
       }
-      for (int64_t token = 0; token < tokens;) {
-        // A pass of one token is the least efficient, so none is left over.
-        const auto left = static_cast<int>(tokens - token);
-        const int count = left == most_tokens + 1 ? most_tokens - 1 : lesser(left, most_tokens);
-        pass_of(count, stretch, inputs + token, reinterpret_cast<Floats*>(sums) + token * panel_vectors);
-        token += count;
-      }
+      multiply_stretch(rows, panel.columns, stretch, inputs, tokens, reinterpret_cast<Floats*>(sums));
     }
   }
 

@@ -28,7 +28,7 @@ struct CodeTile {
     for (int vector = 0; vector < panel_vectors; ++vector) {
       const LaneBlock<Format> block{rows + vector * lanes, block_index * row_bytes};
       upcoming.template part<panel_vectors>(vector).prefetch();
-      unpack_scales(block, tile->scales[vector], static_cast<const Format*>(nullptr));
+      unpack_scales(block, tile->scales[vector]);
 #pragma GCC unroll 16
       for (int group = 0; group < groups; ++group) {
         const LaneCodes group_codes = Format::codes(block, group);

@@ -12,6 +12,9 @@ struct Upcoming {
   uintptr_t address;
   uintptr_t stride;
 
+  // All zeros stands for nothing.
+  GATEFUSE_INLINE bool wanted() const { return stride != 0; }
+
   // One of a power of two of equal parts.
   template <int parts>
   GATEFUSE_INLINE auto part(uintptr_t index) const {

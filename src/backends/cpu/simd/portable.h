@@ -59,7 +59,9 @@ GATEFUSE_INLINE Words bytes_as_shorts(Words words, int low, int high) {
 GATEFUSE_INLINE UnsignedShorts odd_bytes(Words words) {
   return reinterpret_cast<UnsignedShorts>(reinterpret_cast<SignedShorts>(words) >> 8);
 }
-GATEFUSE_INLINE UnsignedShorts even_bytes(Words words) { return odd_bytes(words << 8); }
+GATEFUSE_INLINE UnsignedShorts even_bytes(Words words) {
+  return odd_bytes(reinterpret_cast<Words>(reinterpret_cast<UnsignedShorts>(words) << 8));
+}
 
 // Each short is the sum of the products of its two bytes. All are signed, and no input is -128.
 GATEFUSE_INLINE Words multiply_signed_bytes(Words codes, Words inputs) {
@@ -69,13 +71,20 @@ GATEFUSE_INLINE Words multiply_signed_bytes(Words codes, Words inputs) {
 
 // The same for codes from 0 to 127.
 GATEFUSE_INLINE Words multiply_bytes(Words codes, Words inputs) {
-  return multiply_signed_bytes(codes, inputs);
+  return reinterpret_cast<Words>(reinterpret_cast<UnsignedShorts>(codes & 0x00FF00FFU) * even_bytes(inputs) +
+                                 odd_bytes(codes) * odd_bytes(inputs));
 }
 
 // Each lane is the sum of the products of its two signed shorts.
 GATEFUSE_INLINE Words multiply_shorts(Words first, Words second) {
+#ifdef __SSE2__
+  // Every x86-64 has this, and no 32-bit multiplication.
+  return reinterpret_cast<Words>(__builtin_ia32_pmaddwd128(reinterpret_cast<SignedShorts>(first),
+                                                           reinterpret_cast<SignedShorts>(second)));
+#else
   const auto high = [](Words words) { return reinterpret_cast<Integers>(words) >> 16; };
   return reinterpret_cast<Words>(high(first << 16) * high(second << 16) + high(first) * high(second));
+#endif
 }
 
 // Fused or not, but always the same way.
