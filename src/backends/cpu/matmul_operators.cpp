@@ -54,14 +54,8 @@ void execute(Context& context, const ExpertGateUp& operation) {
   const int64_t experts = banks.gate.shape[0];
   Schedule schedule(context, ids.shape[0], ids.shape[1], experts);
   Inputs inputs = slot_inputs(operation.x);
-  // A row of one 256-wide block has one scale, so its largest value sets the rounding of all. After the gated
-  // product, a rare row would then exceed this operator's tolerance.
-  const auto feed = [&](const Tensor& bank, const Tensor& bias) {
-    const bool one_scale = bank.columns() == 256 && type_info(bank.type).block_values == 256;
-    return inputs.feed(context, bank, bias, one_scale ? Precision::exact : operation.arithmetic.precision);
-  };
-  const Bank gate = feed(banks.gate, banks.gate_bias);
-  const Bank up = feed(banks.up, banks.up_bias);
+  const Bank gate = inputs.feed(context, banks.gate, banks.gate_bias, operation.arithmetic.precision);
+  const Bank up = inputs.feed(context, banks.up, banks.up_bias, operation.arithmetic.precision);
   context.kernel_name = gate.kernel->name;
   if (context.planning()) return;
   schedule.sort(ids);
