@@ -2,7 +2,8 @@
 
 int main(int argument_count, char** arguments) {
   using namespace gatefuse::cli;
-  const Command bench{.name = "bench", .summary = "Run a benchmark", .subcommands = {bench_moe_command()}};
+  Command bench{.name = "bench", .summary = "Run a benchmark", .subcommands = {bench_moe_command()}};
+  for (Command& command : bench_rows_commands()) bench.subcommands.push_back(std::move(command));
   const Command program{
       .name = "gatefuse",
       .summary = "Fused kernels for GGUF-quantized Mixture-of-Experts layers",

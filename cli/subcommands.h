@@ -7,6 +7,7 @@ namespace gatefuse::cli {
 
 Command moe_command();
 Command bench_moe_command();
+std::vector<Command> bench_rows_commands();
 Command check_command();
 Command inspect_command();
 Command devices_command();

@@ -225,5 +225,75 @@ TEST_F(COperators, MoeLayer) {
   expect_exact(own.arithmetic);
 }
 
+TEST_F(COperators, ResidualNorm) {
+  gf_residual_norm call = GF_RESIDUAL_NORM_INIT;
+  for (gf_tensor* rows : {&call.x, &call.y, &call.out, &call.gate, &call.scale, &call.shift}) *rows = make({tokens, hidden});
+  for (gf_tensor* vector : {&call.weight, &call.bias, &call.layer_scale}) *vector = make({hidden});
+  call.rows = make({tokens}, GF_I32);
+  auto own = arrival<ResidualNorm>(call);
+  expect_same({{call.x, own.x}, {call.y, own.y}, {call.out, own.out}, {call.gate, own.gate}, {call.scale, own.scale}, {call.shift, own.shift},
+               {call.weight, own.weight}, {call.bias, own.bias}, {call.layer_scale, own.layer_scale}, {call.rows, own.rows}});
+  EXPECT_EQ(std::pair(own.eps, own.out_scale), std::pair(1e-6F, 1.0F));
+  call.eps = 2;
+  call.out_scale = 3;
+  own = arrival<ResidualNorm>(call);
+  EXPECT_EQ(std::pair(own.eps, own.out_scale), std::pair(2.0F, 3.0F));
+}
+
+TEST_F(COperators, QkNormRope) {
+  gf_qk_norm_rope call = GF_QK_NORM_ROPE_INIT;
+  for (gf_tensor* heads : {&call.q, &call.k, &call.v}) *heads = make({tokens, 2, 8});
+  for (gf_tensor* bias : {&call.q_bias, &call.k_bias, &call.v_bias}) *bias = make({2, 8});
+  for (gf_tensor* weight : {&call.q_weight, &call.k_weight}) *weight = make({8});
+  for (gf_tensor* table : {&call.cos, &call.sin}) *table = make({9, 3});
+  call.positions = make({tokens}, GF_I32);
+  auto own = arrival<QkNormRope>(call);
+  expect_same({{call.q, own.q}, {call.k, own.k}, {call.v, own.v}, {call.q_bias, own.q_bias}, {call.k_bias, own.k_bias}, {call.v_bias, own.v_bias},
+               {call.q_weight, own.q_weight}, {call.k_weight, own.k_weight}, {call.cos, own.cos}, {call.sin, own.sin}, {call.positions, own.positions}});
+  const auto options = [&] { return std::tuple(own.norm, own.interleaved, own.eps, own.q_scale, own.bias_scale); };
+  EXPECT_EQ(options(), std::tuple(true, false, 1e-6F, 1.0F, 1.0F));
+  call.skip_norm = call.interleaved = 1;
+  call.eps = 2;
+  call.q_scale = 3;
+  call.bias_scale = 4;
+  call.sin.strides[0] = 24;
+  call.sin.strides[1] = 8;
+  own = arrival<QkNormRope>(call);
+  EXPECT_EQ(options(), std::tuple(false, true, 2.0F, 3.0F, 4.0F));
+  EXPECT_EQ(own.pairs(), 3);
+  EXPECT_EQ(std::tuple(QkNormRope::pair_stride(own.cos), QkNormRope::pair_stride(own.sin), own.sin.strides[0]), std::tuple(4, 8, 24));
+}
+
+TEST_F(COperators, GatedActivation) {
+  gf_gated_activation call = GF_GATED_ACTIVATION_INIT;
+  for (gf_tensor* rows : {&call.gate, &call.up, &call.out}) *rows = make({tokens, ffn});
+  for (gf_tensor* bias : {&call.gate_bias, &call.up_bias}) *bias = make({ffn});
+  EXPECT_EQ(arrival<GatedActivation>(call).out_scale, 1);
+  call.activation = GF_ACTIVATION_SITU;
+  call.up_cap = 9;
+  call.out_scale = 3;
+  const auto own = arrival<GatedActivation>(call);
+  expect_same({{call.gate, own.gate}, {call.up, own.up}, {call.out, own.out}, {call.gate_bias, own.gate_bias}, {call.up_bias, own.up_bias}});
+  EXPECT_EQ(text_of(own.activation), text_of({.kind = ActivationKind::situ, .up_cap = 9}));
+  EXPECT_EQ(own.out_scale, 3);
+}
+
+TEST_F(COperators, SplitQkv) {
+  gf_split_qkv call = GF_SPLIT_QKV_INIT;
+  call.qkv = make({tokens, 3 * hidden});
+  for (gf_tensor* part : {&call.q, &call.k, &call.v}) *part = make({tokens, hidden});
+  const auto own = arrival<SplitQkv>(call);
+  expect_same({{call.qkv, own.qkv}, {call.q, own.q}, {call.k, own.k}, {call.v, own.v}});
+}
+
+TEST_F(COperators, KvAppend) {
+  gf_kv_append call = GF_KV_APPEND_INIT;
+  for (gf_tensor* cache : {&call.k_cache, &call.v_cache}) *cache = make({2, 4, 2, 8});
+  for (gf_tensor* heads : {&call.k, &call.v}) *heads = make({tokens, 2, 8});
+  for (gf_tensor* indices : {&call.slots, &call.positions}) *indices = make({tokens}, GF_I32);
+  const auto own = arrival<KvAppend>(call);
+  expect_same({{call.k_cache, own.k_cache}, {call.v_cache, own.v_cache}, {call.k, own.k}, {call.v, own.v}, {call.slots, own.slots}, {call.positions, own.positions}});
+}
+
 }  // namespace
 }  // namespace gatefuse

@@ -52,9 +52,10 @@ TEST(CaseList, NamesAreDistinct) {
 }
 
 TEST(CaseList, TheSmallSubsetReachesEveryOperatorAndFormat) {
+  const std::set<std::string> with_weights{Dequantize::name, GatherRows::name, Linear::name, ExpertMatmul::name, ExpertGateUp::name, MoeExperts::name, MoeLayer::name};
   for (const std::string& operation : names_of(Operation{})) {
     EXPECT_FALSE(case_names({.filter = operation + "/", .small = true}).empty()) << operation;
-    if (operation == Route::name || operation == Combine::name) continue;
+    if (!with_weights.contains(operation)) continue;
     for (const Type format : formats::decodable_types) {
       const std::string filter = join_text(operation, "/formats/", format);
       EXPECT_FALSE(case_names({.filter = filter, .small = true}).empty()) << filter;

@@ -57,6 +57,14 @@ TEST(Tensor, ViewsIntoOnePanelAreToldApart) {
   EXPECT_TRUE(may_overlap_itself(panel.repeat(0, 2)));
 }
 
+TEST(Tensor, TriplesInAPaddedPanelAreToldApart) {
+  std::vector<float> memory(size_t{5} * 97);
+  Tensor panel = Tensor::dense(memory.data(), Type::f32, {5, 4, 24});
+  panel.strides[0] += sizeof(float);
+  EXPECT_FALSE(may_overlap(panel.slice(2, 0, 8), panel.slice(2, 8, 8)));
+  EXPECT_TRUE(may_overlap(panel.slice(2, 0, 9), panel.slice(2, 8, 8)));
+}
+
 TEST(Tensor, SlicesOfPackedRowsStepByBlocks) {
   std::vector<std::byte> memory(size_t{2} * 3 * 288);
   const Tensor bank = Tensor::dense(memory.data(), Type::q4_k, {2, 3, 512});

@@ -94,7 +94,12 @@ enum {
   GF_OP_EXPERT_GATE_UP = 6,
   GF_OP_COMBINE = 7,
   GF_OP_MOE_EXPERTS = 8,
-  GF_OP_MOE_LAYER = 9
+  GF_OP_MOE_LAYER = 9,
+  GF_OP_RESIDUAL_NORM = 10,
+  GF_OP_QK_NORM_ROPE = 11,
+  GF_OP_GATED_ACTIVATION = 12,
+  GF_OP_SPLIT_QKV = 13,
+  GF_OP_KV_APPEND = 14
 };
 
 /* The start of every operator's struct. */
@@ -257,5 +262,72 @@ typedef struct gf_moe_layer {
   gf_tensor chosen_weights; /* optional output, F32 [T, k] */
 } gf_moe_layer;
 #define GF_MOE_LAYER_INIT GF_OPERATOR_INIT(gf_moe_layer, GF_OP_MOE_LAYER)
+
+/* A residual update, a norm, or both in one pass. With r = rows[t]:
+ *   with y,    x += layer_scale (y + bias) if either of those is given, and otherwise gate[r] y;
+ *   with out,  out = (rms(x) weight (1 + scale[r]) + shift[r]) out_scale.
+ * A row outside the tables reads as NaN. */
+typedef struct gf_residual_norm {
+  gf_operator op;
+  gf_tensor x;                  /* floats [T, H]; written if y is given */
+  gf_tensor y;                  /* optional floats [T, H] */
+  gf_tensor out;                /* optional floats [T, H]; may be y itself, or x if there is no y */
+  gf_tensor weight;             /* optional floats [H] */
+  float eps;                    /* 0 means 1e-6 */
+  float out_scale;              /* 0 means 1 */
+  gf_tensor rows;               /* optional ids [T]; without it, every token takes row 0 */
+  gf_tensor gate, scale, shift; /* optional floats [R, H] */
+  gf_tensor bias, layer_scale;  /* optional floats [H] */
+} gf_residual_norm;
+#define GF_RESIDUAL_NORM_INIT GF_OPERATOR_INIT(gf_residual_norm, GF_OP_RESIDUAL_NORM)
+
+/* In place, each head gets bias_scale times its bias. A head of q or k is then normalized, weighted and
+ * rotated, and q is multiplied by q_scale. A position outside the tables reads as NaN. */
+typedef struct gf_qk_norm_rope {
+  gf_operator op;
+  gf_tensor q, k;      /* floats [T, heads, size] or [B, T, heads, size], each with a head count of its own */
+  gf_tensor cos, sin;  /* optional F32 [T, pairs]; unlike in other tensors, the last axis takes any stride */
+  gf_tensor positions; /* optional ids [T] or [B, T]: each token's row of tables of any length */
+  int32_t interleaved; /* if not 0, dimension 2j turns with 2j + 1, and not j with j + pairs */
+  int32_t skip_norm;   /* if not 0, there is no norm and no weight */
+  gf_tensor q_weight, k_weight;     /* optional floats [size] */
+  float eps;                        /* 0 means 1e-6 */
+  float q_scale;                    /* 0 means 1 */
+  gf_tensor v;                      /* optional, like k; touched only with v_bias */
+  gf_tensor q_bias, k_bias, v_bias; /* optional floats [heads, size] */
+  float bias_scale;                 /* 0 means 1 */
+  int32_t reserved;
+} gf_qk_norm_rope;
+#define GF_QK_NORM_ROPE_INIT GF_OPERATOR_INIT(gf_qk_norm_rope, GF_OP_QK_NORM_ROPE)
+
+/* out = activation(gate + gate_bias, up + up_bias) out_scale. */
+typedef struct gf_gated_activation {
+  gf_operator op;
+  gf_tensor gate, up;           /* floats [T, N]; they may be the halves of one panel */
+  gf_tensor out;                /* floats [T, N]; may be gate or up itself */
+  gf_tensor gate_bias, up_bias; /* optional floats [N] */
+  gf_activation activation;
+  float gate_cap, up_cap, limit, alpha;
+  float out_scale; /* 0 means 1 */
+} gf_gated_activation;
+#define GF_GATED_ACTIVATION_INIT GF_OPERATOR_INIT(gf_gated_activation, GF_OP_GATED_ACTIVATION)
+
+/* Copies three ranges of columns, bit for bit. */
+typedef struct gf_split_qkv {
+  gf_operator op;
+  gf_tensor qkv;     /* floats [T, q_width + k_width + v_width] */
+  gf_tensor q, k, v; /* outputs of the same type, [T, width] */
+} gf_split_qkv;
+#define GF_SPLIT_QKV_INIT GF_OPERATOR_INIT(gf_split_qkv, GF_OP_SPLIT_QKV)
+
+/* k_cache[slots[t], positions[t]] = k[t], rounded to the cache's type, and the same for v. A token whose
+ * place lies outside the cache writes nothing. Give each token a place of its own. */
+typedef struct gf_kv_append {
+  gf_operator op;
+  gf_tensor k_cache, v_cache; /* floats [slots, capacity, kv_heads, size] */
+  gf_tensor k, v;             /* floats [T, kv_heads, size] */
+  gf_tensor slots, positions; /* ids [T] */
+} gf_kv_append;
+#define GF_KV_APPEND_INIT GF_OPERATOR_INIT(gf_kv_append, GF_OP_KV_APPEND)
 
 #endif

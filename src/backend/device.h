@@ -49,6 +49,7 @@ struct StageTime {
 struct Limits {
   double read_bytes_per_second = 0;
   double operations_per_second = 0;  // of the unit that fast matmuls use; a multiply-add counts as two
+  double copy_bytes_per_second = 0;  // read and written together; 0 where it is not measured
 };
 
 // Device memory or a stream, which is released with its handle. It must not outlive its device.

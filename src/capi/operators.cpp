@@ -166,6 +166,76 @@ void pair(auto& copy, gf_moe_layer& call, MoeLayer& own) {
   pair(copy, call, own.arithmetic);
 }
 
+void pair(auto& copy, gf_residual_norm& call, ResidualNorm& own) {
+  PAIR(x);
+  PAIR(y);
+  PAIR(out);
+  PAIR(weight);
+  PAIR(eps);
+  PAIR(out_scale);
+  PAIR(rows);
+  PAIR(gate);
+  PAIR(scale);
+  PAIR(shift);
+  PAIR(bias);
+  PAIR(layer_scale);
+}
+
+// A last axis with gaps becomes the middle one of three.
+gf_tensor with_pair_stride(gf_tensor table) {
+  if (table.rank != 2 || table.strides[1] == 0 || table.strides[1] == sizeof(float)) return table;
+  table.rank = 3;
+  table.shape[2] = 1;
+  table.strides[2] = 0;
+  return table;
+}
+
+void pair(auto& copy, gf_qk_norm_rope& call, QkNormRope& own) {
+  PAIR(q);
+  PAIR(k);
+  PAIR(positions);
+  PAIR(interleaved);
+  PAIR(q_weight);
+  PAIR(k_weight);
+  PAIR(eps);
+  PAIR(q_scale);
+  PAIR(v);
+  PAIR(q_bias);
+  PAIR(k_bias);
+  PAIR(v_bias);
+  PAIR(bias_scale);
+  copy(with_pair_stride(call.cos), own.cos, "cos");
+  copy(with_pair_stride(call.sin), own.sin, "sin");
+  copy.negated(call.skip_norm, own.norm);
+  copy.reserved(call.reserved);
+}
+
+void pair(auto& copy, gf_gated_activation& call, GatedActivation& own) {
+  PAIR(gate);
+  PAIR(up);
+  PAIR(out);
+  PAIR(gate_bias);
+  PAIR(up_bias);
+  PAIR(out_scale);
+  pair(copy, call, own.activation);
+}
+
+void pair(auto& copy, gf_split_qkv& call, SplitQkv& own) {
+  PAIR(qkv);
+  PAIR(q);
+  PAIR(k);
+  PAIR(v);
+}
+
+void pair(auto& copy, gf_kv_append& call, KvAppend& own) {
+  PAIR(k_cache);
+  PAIR(v_cache);
+  PAIR(k);
+  PAIR(v);
+  PAIR(slots);
+  PAIR(positions);
+}
+
 template <class Call, class Own>
 Operation import_as(const gf_operator& given) {
   auto call = read_sized<Call>(&given, given.size, Own::name);
@@ -196,6 +266,16 @@ Operation import_call(const gf_operator* call) {
       return import_as<gf_moe_experts, MoeExperts>(given);
     case GF_OP_MOE_LAYER:
       return import_as<gf_moe_layer, MoeLayer>(given);
+    case GF_OP_RESIDUAL_NORM:
+      return import_as<gf_residual_norm, ResidualNorm>(given);
+    case GF_OP_QK_NORM_ROPE:
+      return import_as<gf_qk_norm_rope, QkNormRope>(given);
+    case GF_OP_GATED_ACTIVATION:
+      return import_as<gf_gated_activation, GatedActivation>(given);
+    case GF_OP_SPLIT_QKV:
+      return import_as<gf_split_qkv, SplitQkv>(given);
+    case GF_OP_KV_APPEND:
+      return import_as<gf_kv_append, KvAppend>(given);
     default:
       if (given.kind > 0)
         fail(Status::unsupported, "call: gatefuse ", gf_version(), " has no operator of kind ", given.kind);

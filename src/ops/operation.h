@@ -7,16 +7,22 @@
 #include "ops/dequantize.h"
 #include "ops/expert_gate_up.h"
 #include "ops/expert_matmul.h"
+#include "ops/gated_activation.h"
 #include "ops/gather_rows.h"
+#include "ops/kv_append.h"
 #include "ops/linear.h"
 #include "ops/moe_experts.h"
 #include "ops/moe_layer.h"
+#include "ops/qk_norm_rope.h"
+#include "ops/residual_norm.h"
 #include "ops/route.h"
+#include "ops/split_qkv.h"
 
 namespace gatefuse {
 
-using Operation = std::variant<Dequantize, GatherRows, Linear, Route, ExpertMatmul, ExpertGateUp, Combine,
-                               MoeExperts, MoeLayer>;
+using Operation =
+    std::variant<Dequantize, GatherRows, Linear, Route, ExpertMatmul, ExpertGateUp, Combine, MoeExperts,
+                 MoeLayer, ResidualNorm, QkNormRope, GatedActivation, SplitQkv, KvAppend>;
 
 inline const char* operation_name(const Operation& operation) {
   return std::visit([](const auto& arguments) { return arguments.name; }, operation);

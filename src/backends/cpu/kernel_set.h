@@ -48,10 +48,13 @@ struct FormatKernels {
   Matmul exact;
 };
 
+struct RowKernels;
+
 struct KernelSet {
   const char* name;
   int panel_rows;
   const FormatKernels* (*format)(Type type);  // null if there is no decoder
+  const RowKernels* rows;
 
   // Rounds values to a float type, into columns [first, first + count) of a row.
   void (*store)(const float* values, int64_t count, Type type, std::byte* row, int64_t first);

@@ -12,6 +12,13 @@ void execute(Context& context, const Dequantize& operation);
 void execute(Context& context, const GatherRows& operation);
 void execute(Context& context, const Combine& operation);
 
+// transformer_rows.cpp
+void execute(Context& context, const ResidualNorm& operation);
+void execute(Context& context, const QkNormRope& operation);
+void execute(Context& context, const GatedActivation& operation);
+void execute(Context& context, const SplitQkv& operation);
+void execute(Context& context, const KvAppend& operation);
+
 // route.cpp
 void execute(Context& context, const Route& operation);
 

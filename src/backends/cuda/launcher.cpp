@@ -10,7 +10,7 @@ namespace {
 
 // Once for each kernel and GPU. Kernels that ask for the same split of L1 and shared memory can overlap.
 // Returns the kernel's static shared memory.
-size_t allow_all_shared_memory(const void* kernel) {
+size_t allow_all_shared_memory(const void* kernel, bool wants_cache) {
   static std::mutex mutex;
   static std::map<std::pair<int, const void*>, size_t> prepared;
   int device = 0;
@@ -25,7 +25,7 @@ size_t allow_all_shared_memory(const void* kernel) {
                              most - static_cast<int>(attributes.sharedSizeBytes)),
         "prepare a kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             cudaSharedmemCarveoutMaxShared),
+                             wants_cache ? cudaSharedmemCarveoutDefault : cudaSharedmemCarveoutMaxShared),
         "prepare a kernel");
   return prepared[{device, kernel}] = attributes.sharedSizeBytes;
 }
@@ -46,7 +46,7 @@ void Launcher::launch_untyped(const void* kernel, const Grid& grid, const void* 
   }
   if (!launches_) return;
   // This holds the general kernels to a consumer GPU's limit wherever they are tested.
-  if (allow_all_shared_memory(kernel) + grid.shared_bytes > gpu_.shared_bytes) {
+  if (allow_all_shared_memory(kernel, grid.wants_cache) + grid.shared_bytes > gpu_.shared_bytes) {
     fail(Status::internal, "cuda: ", stage_, " needs more than ", gpu_.shared_bytes,
          " bytes of shared memory");
   }

@@ -28,6 +28,7 @@ struct Grid {
   dim3 blocks;
   int threads;
   size_t shared_bytes = 0;
+  bool wants_cache = false;  // a large L1 over shared memory; the same in all launches of a kernel
 };
 
 inline dim3 blocks_of(int64_t x, int64_t y = 1) {

@@ -14,5 +14,10 @@ const char* queue(Launcher& launcher, const ExpertGateUp& operation);
 const char* queue(Launcher& launcher, const Combine& operation);
 const char* queue(Launcher& launcher, const MoeExperts& operation);
 const char* queue(Launcher& launcher, const MoeLayer& operation);
+const char* queue(Launcher& launcher, const ResidualNorm& operation);
+const char* queue(Launcher& launcher, const QkNormRope& operation);
+const char* queue(Launcher& launcher, const GatedActivation& operation);
+const char* queue(Launcher& launcher, const SplitQkv& operation);
+const char* queue(Launcher& launcher, const KvAppend& operation);
 
 }  // namespace gatefuse::cuda

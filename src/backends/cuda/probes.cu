@@ -117,13 +117,18 @@ Limits measure_gpu_limits(Device& device, const Gpu& gpu) {
   const double read_seconds = seconds_each([&] {
     launcher.launch(read_kernel, {blocks_of(read.count / probe_threads / 4), probe_threads}, read);
   });
+  const double copy_seconds = seconds_each([&] {
+    check(cudaMemcpyAsync(read.data + read.count / 2, read.data, bytes / 2, cudaMemcpyDeviceToDevice,
+                          static_cast<cudaStream_t>(stream.get())),
+          "copy");
+  });
   const MultiplyArguments multiply{static_cast<float*>(memory.get()), 500};
   const double multiply_seconds = seconds_each([&] {
     launcher.launch(multiply_kernel, {blocks_of(gpu.multiprocessors), probe_threads}, multiply);
   });
   const double operations =
       2.0 * 16 * 64 * 128 * multiply.rounds * (probe_threads / 32) * gpu.multiprocessors;
-  return {bytes / read_seconds, operations / multiply_seconds};
+  return {bytes / read_seconds, operations / multiply_seconds, bytes / copy_seconds};
 }
 
 }  // namespace gatefuse::cuda

@@ -23,6 +23,17 @@ Matrix evaluate(const ExpertGateUp& call);
 Matrix evaluate(const Combine& call);
 Matrix evaluate(const MoeExperts& call);
 
+struct NormedRows {
+  Matrix x;
+  Matrix out;
+};
+NormedRows evaluate(const ResidualNorm& call);
+std::array<Matrix, 3> evaluate(const QkNormRope& call);  // q, k and v
+Matrix evaluate(const GatedActivation& call);
+// Copies keep every bit, which float64 would not, so these write their outputs themselves.
+void perform(const SplitQkv& call);
+void perform(const KvAppend& call);
+
 // The layer in its steps, so that a judge can try another choice at a near tie.
 struct RoutedTokens {
   Matrix x;

@@ -24,6 +24,22 @@ void compute(const MoeLayer& call) {
   store(tokens.choice.weights, call.chosen_weights);
 }
 
+void compute(const ResidualNorm& call) {
+  const NormedRows rows = evaluate(call);
+  if (call.y) store(rows.x, call.x);
+  store(rows.out, call.out);
+}
+
+void compute(const QkNormRope& call) {
+  const auto [q, k, v] = evaluate(call);
+  store(q, call.q);
+  store(k, call.k);
+  if (call.v_bias) store(v, call.v);
+}
+
+void compute(const SplitQkv& call) { perform(call); }
+void compute(const KvAppend& call) { perform(call); }
+
 class ReferenceDevice final : public Device {
  public:
   explicit ReferenceDevice(const DeviceOptions& options) { choose_kernel_set(info_, options); }

@@ -86,6 +86,18 @@ GATEFUSE_INLINE Floats widen_low_halves(Words words) {
   return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
 
+GATEFUSE_INLINE Floats swap_neighbours(Floats values) { return _mm256_permute_ps(values, 0xB1); }
+
+GATEFUSE_INLINE Words load_high_shorts(const uint16_t* shorts) {
+  return as_words(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(shorts)))) << 16;
+}
+
+GATEFUSE_INLINE void store_high_shorts(Words words, uint16_t* shorts) {
+  const __m256i high = native(words >> 16);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(shorts),
+                   _mm_packus_epi32(_mm256_castsi256_si128(high), _mm256_extracti128_si256(high, 1)));
+}
+
 GATEFUSE_INLINE Floats load_halves(const uint16_t* halves) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(halves)));
 }

@@ -108,6 +108,23 @@ GATEFUSE_INLINE Floats widen_low_halves(Words words) {
   return reinterpret_cast<Floats>(bits | ((words & 0x8000U) << 16));
 }
 
+GATEFUSE_INLINE Floats swap_neighbours(Floats values) {
+  return Floats{values[1], values[0], values[3], values[2]};
+}
+
+// Between shorts in memory and the high short of each lane, which is how BF16 lies in a float.
+using PackedShorts = uint16_t __attribute__((vector_size(8)));
+GATEFUSE_INLINE Words load_high_shorts(const uint16_t* shorts) {
+  PackedShorts packed;
+  memcpy(&packed, shorts, sizeof(packed));
+  return __builtin_convertvector(packed, Words) << 16;
+}
+
+GATEFUSE_INLINE void store_high_shorts(Words words, uint16_t* shorts) {
+  const auto packed = __builtin_convertvector(words >> 16, PackedShorts);
+  memcpy(shorts, &packed, sizeof(packed));
+}
+
 GATEFUSE_INLINE Floats load_halves(const uint16_t* halves) {
   return widen_low_halves(Words{halves[0], halves[1], halves[2], halves[3]});
 }

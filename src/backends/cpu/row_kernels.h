@@ -1,0 +1,57 @@
+// What the row-wise operators of a transformer block ask of an instruction set. Each call serves one token.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/type.h"
+#include "ops/activation.h"
+
+namespace gatefuse::cpu {
+
+struct Row {
+  std::byte* data = nullptr;  // null for an argument that was left out
+  Type type = Type::f32;
+  int64_t next = 0;  // the bytes to the next token's row, which kernels prefetch
+};
+
+// x += multiplier (y + bias); out = (rms(x) weight (1 + scale) + shift) out_scale.
+struct NormRows {
+  Row x, y, bias, multiplier, weight, scale, shift, out;
+  int64_t columns;
+  float eps;
+  float y_scale;  // 1, or NaN for a row outside the tables
+  float out_scale;
+};
+
+// One token's heads of q, k or v.
+struct HeadRows {
+  Row heads, bias, weight;
+  int64_t count;
+  int64_t stride;  // from head to head
+  int64_t bias_stride;
+  int size;
+  const float* cos;
+  const float* sin;
+  int pairs;
+  bool interleaved;
+  bool norm;
+  float eps;
+  float bias_scale;
+  float scale;
+};
+
+struct GatedRows {
+  Row gate, up, gate_bias, up_bias, out;
+  int64_t columns;
+  float out_scale;
+};
+
+struct RowKernels {
+  void (*residual_norm)(const NormRows& rows);
+  void (*prepare_heads)(const HeadRows& rows);
+  void (*activate)(const Activation& activation, const GatedRows& rows);
+  void (*copy)(Row from, Row to, int64_t columns);  // bit for bit, if the types agree
+};
+
+}  // namespace gatefuse::cpu

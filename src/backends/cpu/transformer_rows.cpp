@@ -1,0 +1,137 @@
+// The operators of a transformer block that work on one token at a time.
+#include <cstring>
+
+#include "backends/cpu/operators.h"
+#include "backends/cpu/row_kernels.h"
+
+namespace gatefuse::cpu {
+namespace {
+
+Row row_of(const Tensor& tensor, int64_t index = 0) {
+  return tensor ? Row{tensor.at(index), tensor.type, tensor.strides[0]} : Row{};
+}
+
+bool is_within(int64_t index, int64_t count) { return index >= 0 && index < count; }
+
+void read_angles(const Tensor& table, int64_t position, float* values) {
+  const int64_t pairs = table.shape[1];
+  const int64_t stride = QkNormRope::pair_stride(table);
+  if (!is_within(position, table.shape[0])) return std::fill(values, values + pairs, NAN);
+  const std::byte* row = table.at(position);
+  for (int64_t pair = 0; pair < pairs; ++pair) std::memcpy(values + pair, row + pair * stride, sizeof(float));
+}
+
+void append(const Context& context, const Tensor& values, int64_t token, const Tensor& cache, int64_t slot,
+            int64_t position) {
+  // Heads that follow each other on both sides are one row.
+  const bool joined = values.strides[1] == values.row_bytes() && cache.strides[2] == cache.row_bytes();
+  const int64_t step = joined ? values.shape[1] : 1;
+  for (int64_t head = 0; head < values.shape[1]; head += step) {
+    context.kernels.rows->copy({values.at(token, head), values.type, values.strides[0]},
+                               {cache.at(slot, position, head), cache.type, cache.strides[1]},
+                               step * values.columns());
+  }
+}
+
+}  // namespace
+
+void execute(Context& context, const ResidualNorm& operation) {
+  if (context.planning()) return;
+  const Tensor& x = operation.x;
+  context.for_rows(x.rows(), x.columns(), [&](int64_t token) {
+    const int64_t row = operation.rows ? id_at(operation.rows, operation.rows.at(), token) : 0;
+    const bool exists = is_within(row, operation.table_rows());
+    const auto table_row = [&](const Tensor& table) { return exists ? row_of(table, row) : Row{}; };
+    const bool gated = operation.y && operation.uses_gate();
+    const bool modulated = operation.scale || operation.shift;
+    context.kernels.rows->residual_norm(
+        {.x = row_of(x, token),
+         .y = row_of(operation.y, token),
+         .bias = row_of(operation.bias),
+         .multiplier = gated ? table_row(operation.gate) : row_of(operation.layer_scale),
+         .weight = row_of(operation.weight),
+         .scale = table_row(operation.scale),
+         .shift = table_row(operation.shift),
+         .out = row_of(operation.out, token),
+         .columns = x.columns(),
+         .eps = operation.eps,
+         .y_scale = gated && !exists ? NAN : 1,
+         .out_scale = modulated && !exists ? NAN : operation.out_scale});
+  });
+}
+
+void execute(Context& context, const QkNormRope& operation) {
+  if (context.planning()) return;
+  const auto parts = operation.parts();
+  const Tensor& q = parts[0].heads;
+  const Tensor& positions = operation.positions;
+  const int64_t tokens = q.shape[1];
+  const int64_t all_heads = q.shape[2] + parts[1].heads.shape[2] + parts[2].heads.shape[2];
+  context.for_rows(q.shape[0] * tokens, all_heads * q.columns(), [&](int64_t index) {
+    const int64_t sequence = index / tokens;
+    const int64_t token = index % tokens;
+    float cos[largest_rotary_head / 2];
+    float sin[largest_rotary_head / 2];
+    if (operation.pairs() != 0) {
+      const int64_t position =
+          positions ? id_at(positions, positions.at(positions.rank == 2 ? sequence : 0), token) : token;
+      read_angles(operation.cos, position, cos);
+      read_angles(operation.sin, position, sin);
+    }
+    for (const QkNormRope::Part& part : parts) {
+      const Tensor& heads = part.heads;
+      if (heads.shape[2] == 0) continue;
+      context.kernels.rows->prepare_heads({.heads = {heads.at(sequence, token), heads.type, heads.strides[1]},
+                                           .bias = row_of(part.bias),
+                                           .weight = row_of(part.weight),
+                                           .count = heads.shape[2],
+                                           .stride = heads.strides[2],
+                                           .bias_stride = part.bias.strides[0],
+                                           .size = static_cast<int>(heads.columns()),
+                                           .cos = cos,
+                                           .sin = sin,
+                                           .pairs = part.pairs,
+                                           .interleaved = operation.interleaved,
+                                           .norm = part.norm,
+                                           .eps = operation.eps,
+                                           .bias_scale = operation.bias_scale,
+                                           .scale = part.scale});
+    }
+  });
+}
+
+void execute(Context& context, const GatedActivation& operation) {
+  if (context.planning()) return;
+  const Tensor& out = operation.out;
+  context.for_rows(out.rows(), out.columns(), [&](int64_t token) {
+    context.kernels.rows->activate(
+        operation.activation,
+        {row_of(operation.gate, token), row_of(operation.up, token), row_of(operation.gate_bias),
+         row_of(operation.up_bias), row_of(out, token), out.columns(), operation.out_scale});
+  });
+}
+
+void execute(Context& context, const SplitQkv& operation) {
+  if (context.planning()) return;
+  const auto copies = operation.copies();
+  context.for_rows(operation.qkv.rows(), operation.qkv.columns(), [&](int64_t token) {
+    for (const auto& [from, to] : copies) {
+      if (to.columns() != 0) context.kernels.rows->copy(row_of(from, token), row_of(to, token), to.columns());
+    }
+  });
+}
+
+void execute(Context& context, const KvAppend& operation) {
+  if (context.planning()) return;
+  const Tensor& k = operation.k;
+  context.for_rows(k.shape[0], 2 * k.shape[1] * k.columns(), [&](int64_t token) {
+    const int64_t slot = id_at(operation.slots, operation.slots.at(), token);
+    const int64_t position = id_at(operation.positions, operation.positions.at(), token);
+    if (!is_within(slot, operation.k_cache.shape[0]) || !is_within(position, operation.k_cache.shape[1]))
+      return;
+    append(context, k, token, operation.k_cache, slot, position);
+    append(context, operation.v, token, operation.v_cache, slot, position);
+  });
+}
+
+}  // namespace gatefuse::cpu
