@@ -8,6 +8,8 @@ namespace gatefuse::cli {
 Command moe_command();
 Command bench_moe_command();
 std::vector<Command> bench_rows_commands();
+Command bench_attention_command();
+Command bench_cached_attention_command();
 Command check_command();
 Command inspect_command();
 Command devices_command();

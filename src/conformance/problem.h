@@ -30,6 +30,13 @@ struct Array {
 // The arrays after a call, in the order of Problem::arrays(). Those not written are left out.
 using Outputs = std::vector<HostTensor>;
 
+// Some of a call's tokens as a call of their own, where slicing every array of tokens would not make one.
+struct Subset {
+  int64_t first;
+  int64_t count;
+  std::function<void(Operation&)> narrow;
+};
+
 // A case calls start(), then gives each view in the call its data through the methods below.
 class Problem {
  public:
@@ -44,6 +51,8 @@ class Problem {
   void constant(Tensor& argument, HostTensor content);                       // the same for all tokens
   void halves(Tensor& first, Tensor& second, HostTensor content, int axis);  // two views of one constant
   void input(Tensor& argument, HostTensor content);                          // one entry a token
+  // Views that divide one input along an axis, each with its length.
+  void input_parts(HostTensor content, int axis, std::initializer_list<std::pair<Tensor*, int64_t>> parts);
   void output(Tensor& argument, Type type, std::initializer_list<int64_t> shape);
   void in_place(Tensor& output, const Tensor& input);  // the two may be one argument
 
@@ -64,6 +73,7 @@ class Problem {
 
   synthetic::Random random;
   Layout layout = Layout::dense;  // of the arrays that are added next
+  std::vector<Subset> subsets;    // if there are any, Property::batches runs these
 
  private:
   struct Argument {

@@ -81,6 +81,14 @@ class Trial {
   }
 
   void check_batches() {
+    for (const Subset& subset : problem_.subsets) {
+      reset();
+      Operation operation = call(all_);
+      subset.narrow(operation);
+      require_same(run_as_placed(operation), outputs_, {subset.first, subset.count},
+                   join_text("in a batch of ", subset.count, " from token ", subset.first));
+    }
+    if (!problem_.subsets.empty()) return;
     for (const int64_t count : {1, 2, 9, 65, 200}) {
       if (count >= all_.count) continue;
       for (const Tokens tokens :
@@ -102,7 +110,7 @@ class Trial {
           fill(Tokens{token, 1}.of(content.view()), intruder);
         placed_[i].upload(content);
       }
-      const Outputs outputs = run_as_placed(all_);
+      const Outputs outputs = run_as_placed(call(all_));
       for (int64_t token = 0; token < all_.count; token += 2) {
         require_same(outputs, outputs_, {token, 1},
                      join_text("in token ", token, " when others held ", intruder));
@@ -149,7 +157,9 @@ class Trial {
   Operation call(Tokens tokens) {
     std::vector<Tensor> views;
     for (size_t i = 0; i < arrays_.size(); ++i) {
-      views.push_back(arrays_[i].per_token ? tokens.of(placed_[i].view()) : placed_[i].view());
+      // The whole call takes whole arrays, some of which may have one entry a sequence.
+      const bool sliced = arrays_[i].per_token && tokens.count != all_.count;
+      views.push_back(sliced ? tokens.of(placed_[i].view()) : placed_[i].view());
     }
     return problem_.bind(views);
   }
@@ -177,8 +187,7 @@ class Trial {
     return outputs;
   }
 
-  Outputs run_as_placed(Tokens tokens) {
-    const Operation operation = call(tokens);
+  Outputs run_as_placed(const Operation& operation) {
     const Workspace workspace = workspace_for(operation);
     queue_.device.run(operation, workspace.filled_with_nan());
     Outputs outputs = collect();
@@ -188,7 +197,7 @@ class Trial {
 
   Outputs run(Tokens tokens) {
     reset();
-    return run_as_placed(tokens);
+    return run_as_placed(call(tokens));
   }
 
   void require_same(const Outputs& got, const Outputs& expected, Tokens tokens,

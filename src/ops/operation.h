@@ -3,6 +3,8 @@
 
 #include <variant>
 
+#include "ops/attention.h"
+#include "ops/cached_attention.h"
 #include "ops/combine.h"
 #include "ops/dequantize.h"
 #include "ops/expert_gate_up.h"
@@ -20,9 +22,9 @@
 
 namespace gatefuse {
 
-using Operation =
-    std::variant<Dequantize, GatherRows, Linear, Route, ExpertMatmul, ExpertGateUp, Combine, MoeExperts,
-                 MoeLayer, ResidualNorm, QkNormRope, GatedActivation, SplitQkv, KvAppend>;
+using Operation = std::variant<Dequantize, GatherRows, Linear, Route, ExpertMatmul, ExpertGateUp, Combine,
+                               MoeExperts, MoeLayer, ResidualNorm, QkNormRope, GatedActivation, SplitQkv,
+                               KvAppend, Attention, CachedAttention>;
 
 inline const char* operation_name(const Operation& operation) {
   return std::visit([](const auto& arguments) { return arguments.name; }, operation);

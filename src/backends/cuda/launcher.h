@@ -49,6 +49,7 @@ class Launcher {
 
   const Gpu& gpu() const { return gpu_; }
   Arena& arena() { return arena_; }
+  bool launches() const { return launches_; }  // false while planning
 
   // Names the launches that follow, for timing.
   void begin_stage(const char* name) { stage_ = name; }

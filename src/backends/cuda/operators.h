@@ -19,5 +19,7 @@ const char* queue(Launcher& launcher, const QkNormRope& operation);
 const char* queue(Launcher& launcher, const GatedActivation& operation);
 const char* queue(Launcher& launcher, const SplitQkv& operation);
 const char* queue(Launcher& launcher, const KvAppend& operation);
+const char* queue(Launcher& launcher, const Attention& operation);
+const char* queue(Launcher& launcher, const CachedAttention& operation);
 
 }  // namespace gatefuse::cuda

@@ -2,7 +2,6 @@
 #include "backends/reference/operators.h"
 
 namespace gatefuse::reference {
-namespace {
 
 // Several partial sums, so that an addition need not wait for the one before.
 double dot(const double* first, const double* second, int64_t count) {
@@ -17,8 +16,6 @@ double dot(const double* first, const double* second, int64_t count) {
   for (const double part : sums) sum += part;
   return sum;
 }
-
-}  // namespace
 
 void accumulate(std::span<Number> sum, double weight, std::span<const Number> term) {
   for (size_t i = 0; i < sum.size(); ++i) {

@@ -22,6 +22,8 @@ Matrix evaluate(const ExpertMatmul& call);
 Matrix evaluate(const ExpertGateUp& call);
 Matrix evaluate(const Combine& call);
 Matrix evaluate(const MoeExperts& call);
+Matrix evaluate(const Attention& call);
+Matrix evaluate(const CachedAttention& call);
 
 struct NormedRows {
   Matrix x;
@@ -46,6 +48,7 @@ Matrix evaluate(const MoeLayer& call, const RoutedTokens& tokens);
 
 // What the operators are made of.
 inline double logistic(double value) { return 1 / (1 + std::exp(-value)); }
+double dot(const double* first, const double* second, int64_t count);
 // sum += weight * term. Sizes add as independent errors do.
 void accumulate(std::span<Number> sum, double weight, std::span<const Number> term);
 Matrix project(const Matrix& x, const Tensor& weight, const Tensor& bias = {});

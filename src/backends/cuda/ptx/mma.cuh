@@ -16,6 +16,16 @@ __device__ __forceinline__ void multiply_f16(float* sums, const uint32_t* left, 
       : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
 }
 
+// The same in bf16.
+__device__ __forceinline__ void multiply_bf16(float* sums, const uint32_t* left, uint32_t right_low,
+                                              uint32_t right_high) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
+}
+
 // 16 x 8 by 8 x 8 in tf32, which ignores the low 13 bits of each float. Inner indices j, then j + 4.
 __device__ __forceinline__ void multiply_tf32(float* sums, float4 left, float2 right) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, "
@@ -29,6 +39,15 @@ __device__ __forceinline__ void multiply_tf32(float* sums, float4 left, float2 r
 __device__ __forceinline__ uint4 load_matrices(uint32_t address) {
   uint4 value;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "r"(address)
+               : "memory");
+  return value;
+}
+
+__device__ __forceinline__ uint4 load_transposed_matrices(uint32_t address) {
+  uint4 value;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                : "r"(address)
                : "memory");

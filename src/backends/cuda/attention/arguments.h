@@ -1,0 +1,127 @@
+// What the attention kernels are told. Both operators are a list of sequences, cut into items of work.
+#pragma once
+
+#include "backends/cuda/view.h"
+
+namespace gatefuse::cuda::attention {
+
+// [batch, token, head, size]. A cache's batches are its slots.
+struct Heads {
+  char* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  Type type = Type::f16;
+  bool aligned = false;  // whether every row starts at a multiple of 16 bytes
+
+  GATEFUSE_INLINE char* at(int64_t batch, int64_t token, int64_t head) const {
+    return data + batch * batch_stride + token * token_stride + head * head_stride;
+  }
+};
+
+struct Sequences {
+  bool cached = false;  // if not, sequence s is all of batch s, and the arrays are not used
+  const int* starts = nullptr;
+  const int* lengths = nullptr;
+  const int* slots = nullptr;
+  int count = 0;
+  int tokens = 0;    // of one batch of q
+  int capacity = 0;  // of one batch of k
+  int slot_count = 0;
+  bool causal = false;
+  int window = 0;  // the capacity, if there is none
+};
+
+// A sequence has `group` rows for each query, which are cut into tiles. Its keys are cut into granules at
+// fixed positions, and these are shared out among splits. An item is one tile against one split.
+struct Partition {
+  int group = 1;
+  int tile_rows = 0;
+  int granule = 0;
+  int target = 0;             // the most items that split sequences may have; 0 splits none
+  bool fixed_splits = false;  // each granule is summed on its own, whether or not it is split off
+  // Sequences with other counts of queries are left to another launch.
+  int fewest_queries = 1;
+  int most_queries = INT32_MAX;
+};
+
+// The granule of fixed splits.
+inline constexpr int fixed_granule = 512;
+
+struct alignas(16) Item {
+  int batch;  // of q and out
+  int slot;
+  int first_token;
+  int queries;  // of the whole sequence; 0 past the last item
+  int keys;
+  int tile;
+  short split;
+  short splits;
+  int partial;  // the place of the tile's first split among the partial results
+};
+
+struct Problem {
+  Heads q, k, v, out;
+  View sinks;
+  int size = 0;
+  int kv_heads = 0;
+  int group = 0;         // query heads for each key head
+  float scale = 0;       // positive, and for powers of 2
+  float query_sign = 1;  // of the caller's scale
+  float out_scale = 1;
+  Sequences sequences;
+};
+
+struct Pass {
+  Problem problem;
+  Partition partition;
+  Item* list = nullptr;         // if null, each block finds its own item
+  float* partials = nullptr;    // [places, kv_heads, tile_rows, size], not yet divided by the sum
+  float2* summaries = nullptr;  // [places, kv_heads, tile_rows]: the peak score and the sum of weights
+};
+
+// How the warps of the general kernel share a tile.
+enum class Form {
+  narrow,  // 16 rows; the warps share the keys
+  medium,  // 64 rows
+  wide,    // 128 rows where the registers allow it, and never split
+};
+
+struct TileShape {
+  int row_warps;
+  int key_warps;
+  int fragments;  // of 16 rows, in one warp
+  int keys;
+
+  constexpr int threads() const { return 32 * row_warps * key_warps; }
+  constexpr int rows() const { return 16 * fragments * row_warps; }
+  constexpr int shared_bytes(int size) const { return (rows() + 4 * keys) * size * 2; }
+};
+
+// The head size of the kernel that serves a size.
+constexpr int padded_size(int size) { return size <= 64 ? 64 : size <= 128 ? 128 : 256; }
+
+constexpr TileShape tile_shape(Form form, int size) {
+  if (form == Form::narrow) return {1, size == 256 ? 2 : 4, 1, 8192 / size};
+  return {4, 1, form == Form::wide && size < 256 ? 2 : 1, size == 256 ? 32 : 64};
+}
+
+// Of the Hopper kernel.
+struct WarpgroupShape {
+  int warpgroups;  // that compute, 64 queries each
+  int keys;
+  int query_stages;
+
+  constexpr int rows() const { return 64 * warpgroups; }
+};
+
+constexpr WarpgroupShape warpgroup_shape(int size, int variant = 0) {
+  if (variant == 1)
+    return size == 64    ? WarpgroupShape{2, 176, 2}
+           : size == 128 ? WarpgroupShape{2, 176, 1}
+                         : WarpgroupShape{2, 64, 1};
+  if (size == 64) return {3, 128, 2};
+  return size == 128 ? WarpgroupShape{2, 128, 2} : WarpgroupShape{2, 80, 1};
+}
+
+}  // namespace gatefuse::cuda::attention

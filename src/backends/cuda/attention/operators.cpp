@@ -1,0 +1,229 @@
+// Chooses the attention kernels. The host knows the shapes, but not a cache's lengths.
+#include "backends/cuda/operators.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <numbers>
+
+#include "backends/cuda/attention/stages.h"
+
+namespace gatefuse::cuda {
+
+namespace attention {
+namespace {
+
+// From this many queries on, a sequence is worth tiles of its own for each head.
+constexpr int long_queries = 32;
+// With more sequences, a list is cheaper than every block's own search.
+constexpr int most_searched_sequences = 63;
+// Keys that one block gets through in about the time that splitting them would add.
+constexpr int short_keys = 1024;
+
+Heads heads_of(const Tensor& tensor) {
+  // Any stride will do for an axis of one entry, and bulk copies accept this one.
+  const auto stride = [&](int axis) { return tensor.shape[axis] > 1 ? tensor.strides[axis] : 16; };
+  const uintptr_t address_bits = reinterpret_cast<uintptr_t>(tensor.data) | stride(0) | stride(1) | stride(2);
+  return {static_cast<char*>(tensor.data), stride(0), stride(1), stride(2), tensor.type,
+          address_bits % 16 == 0};
+}
+
+// Either operator, with q and out as [batch, token, head, size].
+class Call {
+ public:
+  Call(Launcher& launcher, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+       const AttentionOptions& options)
+      : launcher_(launcher),
+        q_(q),
+        k_(k),
+        v_(v),
+        size_(padded_size(static_cast<int>(q.columns()))),
+        operands_(k.type == Type::bf16 ? Type::bf16 : Type::f16),
+        invariant_(options.batch_invariant) {
+    if (q.shape[1] * q.shape[2] > INT32_MAX - 1024 || q.shape[0] * q.shape[1] > INT32_MAX / 2)
+      fail(Status::unsupported, "cuda: the tensors are too large for one call");
+    const double scale = options.scale_for(q.columns()) * std::numbers::log2e;
+    problem = {.q = heads_of(q),
+               .k = heads_of(k),
+               .v = heads_of(v),
+               .out = heads_of(out),
+               .size = static_cast<int>(q.columns()),
+               .kv_heads = static_cast<int>(k.shape[2]),
+               .group = static_cast<int>(q.shape[2] / k.shape[2]),
+               // Below 1e-20, no score within range changes a weight.
+               .scale = static_cast<float>(std::clamp<double>(std::abs(scale), 1e-20, FLT_MAX)),
+               .query_sign = scale < 0 ? -1.0F : 1.0F,
+               .sequences = {.count = static_cast<int>(q.shape[0]),
+                             .tokens = static_cast<int>(q.shape[1]),
+                             .capacity = static_cast<int>(k.shape[1]),
+                             .slot_count = static_cast<int>(k.shape[0]),
+                             .window = static_cast<int>(k.shape[1])}};
+  }
+
+  const char* queue() {
+    reserve_workspace();
+    if (invariant_) {
+      queue_general(Form::medium, {.fixed_splits = true});
+      return "invariant";
+    }
+    const Sequences& sequences = problem.sequences;
+    // The sequences that differ in length the most are a prompt and single tokens that decode beside it.
+    const bool mixed = sequences.cached && sequences.count > 1;
+    const int longest = mixed ? sequences.tokens - (sequences.count - 1) : sequences.tokens;
+    if (longest < long_queries) {
+      const bool narrow = mixed || sequences.tokens * problem.group <= 32;
+      queue_general(narrow ? Form::narrow : Form::medium, {});
+      return narrow ? "narrow" : "medium";
+    }
+    if (!mixed) return queue_long({});
+    queue_general(Form::narrow, {.most_queries = long_queries - 1});
+    return queue_long({.fewest_queries = long_queries});
+  }
+
+  Problem problem;
+
+ private:
+  int multiprocessors() const { return launcher_.gpu().multiprocessors; }
+
+  // As many blocks as run at once, for each key head.
+  int split_target(Form form) const {
+    const auto fitting = launcher_.gpu().shared_bytes / tile_shape(form, size_).shared_bytes(size_);
+    const int blocks = invariant_ ? 6 : tune("BLOCKS", std::clamp(static_cast<int>(fitting), 2, 3));
+    return blocks * multiprocessors() / problem.kv_heads;
+  }
+
+  // The most tiles that any lengths give.
+  int64_t most_tiles(const Partition& partition) const {
+    const Sequences& sequences = problem.sequences;
+    const int64_t tokens = sequences.tokens;
+    const auto tiles_of = [&](int64_t queries) {
+      return divide_up(queries * partition.group, partition.tile_rows);
+    };
+    if (!sequences.cached) return sequences.count * tiles_of(tokens);
+    const int64_t count = std::min(int64_t{sequences.count} + 1, tokens / partition.fewest_queries);
+    return std::min({(tokens * partition.group + count * (partition.tile_rows - 1)) / partition.tile_rows,
+                     tokens * tiles_of(1), count * tiles_of(partition.most_queries)});
+  }
+
+  // Enough for every way that these shapes, or fewer tokens, may take. The passes run in turn and share it.
+  void reserve_workspace() {
+    Arena& arena = launcher_.arena();
+    const auto tiles = [&](int rows) { return most_tiles({.group = problem.group, .tile_rows = rows}); };
+    const int narrow_rows = tile_shape(Form::narrow, size_).rows();
+    const int medium_rows = tile_shape(Form::medium, size_).rows();
+    int64_t rows =
+        std::max(split_target(Form::narrow) * narrow_rows, split_target(Form::medium) * medium_rows);
+    if (invariant_) rows += tiles(medium_rows) * medium_rows;
+    if (!invariant_ && problem.sequences.capacity <= tile_shape(Form::medium, size_).keys) rows = 0;
+    partials_ = arena.take<float>(rows * problem.kv_heads * problem.size);
+    summaries_ = arena.take<float2>(rows * problem.kv_heads);
+    list_ = arena.take<Item>(tiles(narrow_rows) + split_target(Form::narrow) + split_target(Form::medium));
+    counters_ = arena.take<int>(2);
+    if (invariant_ || problem.sequences.tokens < long_queries) return;
+    const auto reserve_copy = [&](const Tensor& tensor) {
+      const auto& shape = tensor.shape;
+      return tensor.type == operands_ ? Tensor{}
+                                      : arena.take(operands_, {shape[0], shape[1], shape[2], shape[3]});
+    };
+    q_copy_ = reserve_copy(q_);
+    if (problem.sequences.cached) return;  // most of a cache may be unused
+    k_copy_ = reserve_copy(k_);
+    v_copy_ = reserve_copy(v_);
+  }
+
+  void queue_general(Form form, Partition partition) {
+    const Sequences& sequences = problem.sequences;
+    const TileShape shape = tile_shape(form, size_);
+    partition.group = problem.group;
+    partition.tile_rows = shape.rows();
+    partition.granule = partition.fixed_splits ? fixed_granule : shape.keys;
+    const int64_t tiles = most_tiles(partition);
+    // A window need not start where a granule does, and a sequence's queries each have their own.
+    const int64_t reach = std::min<int64_t>(sequences.capacity, int64_t{sequences.window} + sequences.tokens);
+    const int64_t most_granules = divide_up(reach, partition.granule);
+    const bool fills_the_gpu = !sequences.cached && 2 * tiles > split_target(form);
+    const bool splits = form != Form::wide && !fills_the_gpu && most_granules > (invariant_ ? 1 : 3);
+    partition.target = splits ? split_target(form) : 0;
+    const int64_t items = std::min(tiles + partition.target, tiles * (most_granules + 1));
+
+    Pass pass{problem, partition, nullptr, partials_, summaries_};
+    if (sequences.cached && sequences.count > most_searched_sequences) {
+      pass.list = list_;
+      launch_listing(launcher_, pass, items, nullptr);
+    }
+    (operands_ == Type::f16 ? launch_general<Type::f16> : launch_general<Type::bf16>)(launcher_, pass, form,
+                                                                                      items);
+    if (partition.target > 1) launch_merge(launcher_, pass, items);
+  }
+
+  const char* queue_long(Partition partition) {
+    const auto convert = [&](Heads& heads, const Tensor& copy) {
+      if (!copy) return;
+      launch_conversion(launcher_, heads, copy);
+      heads = heads_of(copy);
+    };
+    convert(problem.q, q_copy_);
+    convert(problem.k, k_copy_);
+    convert(problem.v, v_copy_);
+
+    const Sequences& sequences = problem.sequences;
+    const int64_t large_tiles = q_.shape[0] * q_.shape[2] * divide_up(q_.shape[1], 128);
+    const bool hopper = launcher_.gpu().warpgroups && problem.k.type == operands_ && problem.query_sign > 0 &&
+                        !k_.empty() &&
+                        std::ranges::all_of(std::array{problem.q, problem.k, problem.v}, suits_bulk_copies);
+    if (large_tiles * (hopper ? 3 : 1) < multiprocessors() && sequences.window > short_keys) {
+      queue_general(Form::medium, partition);
+      return "medium";
+    }
+    if (!hopper) {
+      queue_general(Form::wide, partition);
+      return "wide";
+    }
+    partition.tile_rows = warpgroup_shape(size_, tune("VARIANT", 0)).rows();
+    partition.granule = fixed_granule;
+    Pass listing{problem, partition, list_};
+    if (!sequences.cached) listing.problem.sequences.count = 1;  // all batches are cut alike
+    const int64_t items = most_tiles(partition) / q_.shape[0];
+    launch_listing(launcher_, listing, items, counters_);
+    launch_hopper(launcher_, {problem, partition, list_}, items, counters_);
+    return "wgmma";
+  }
+
+  Launcher& launcher_;
+  Tensor q_, k_, v_;
+  int size_;
+  Type operands_;
+  bool invariant_;
+  float* partials_ = nullptr;
+  float2* summaries_ = nullptr;
+  Item* list_ = nullptr;
+  int* counters_ = nullptr;
+  Tensor q_copy_, k_copy_, v_copy_;  // rounded to the operands' type
+};
+
+}  // namespace
+}  // namespace attention
+
+const char* queue(Launcher& launcher, const Attention& operation) {
+  attention::Call call(launcher, operation.q, operation.k, operation.v, operation.out, operation.options);
+  call.problem.sequences.causal = operation.causal;
+  call.problem.out_scale = operation.out_scale;
+  return call.queue();
+}
+
+const char* queue(Launcher& launcher, const CachedAttention& operation) {
+  attention::Call call(launcher, operation.q.repeat(0, 1), operation.k_cache, operation.v_cache,
+                       operation.out.repeat(0, 1), operation.options);
+  call.problem.sinks = view_of(operation.sinks);
+  attention::Sequences& sequences = call.problem.sequences;
+  sequences.cached = sequences.causal = true;
+  sequences.starts = static_cast<const int*>(operation.query_starts.data);
+  sequences.lengths = static_cast<const int*>(operation.key_lengths.data);
+  sequences.slots = static_cast<const int*>(operation.slots.data);
+  sequences.count = static_cast<int>(operation.slots.shape[0]);
+  if (operation.window > 0 && operation.window < sequences.window)
+    sequences.window = static_cast<int>(operation.window);
+  return call.queue();
+}
+
+}  // namespace gatefuse::cuda

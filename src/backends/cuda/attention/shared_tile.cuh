@@ -1,0 +1,61 @@
+// Rows of 16-bit values in shared memory, for ldmatrix. Piece p (16 bytes) of row r lies at p ^ (r % 8).
+#pragma once
+
+#include "backends/cuda/attention/softmax.cuh"
+#include "backends/cuda/ptx/shared_memory.cuh"
+
+namespace gatefuse::cuda::attention {
+
+// Eight values of any type and alignment, times a sign.
+template <Type type>
+static __device__ __noinline__ uint4 convert_eight(const char* row, Type from, bool aligned, int column,
+                                                   float sign) {
+  float4 values[2];
+  load_fours({nullptr, {}, from, column + 8, aligned}, values, [&](int i) {
+    return Place{row, column + 4 * i};
+  });
+  const float4 low = values[0] * sign;
+  const float4 high = values[1] * sign;
+  return {pack<type>(low.x, low.y), pack<type>(low.z, low.w), pack<type>(high.x, high.y),
+          pack<type>(high.z, high.w)};
+}
+
+template <int size>
+__device__ __forceinline__ uint32_t piece_offset(int row, int piece) {
+  return row * size * 2 + (piece ^ row % 8) * 16;
+}
+
+// The place of a lane's piece, `step` times 16 columns further on.
+__device__ __forceinline__ uint32_t step_along(uint32_t offset, int step) {
+  return (offset ^ step % 4 * 32) + step / 4 * 128;
+}
+
+// The block starts to fill a tile from locate(row), with zeros beyond `present` rows and `columns` columns.
+template <Type type, int size, int rows, int threads, class Locate>
+__device__ __forceinline__ void fill_tile(uint32_t tile, const Heads& source, int present, int columns,
+                                          float sign, Locate locate) {
+  constexpr int pieces = size / 8;
+  constexpr int pass_rows = threads / pieces;
+  const int piece = threadIdx.x % pieces;
+  const int own_row = threadIdx.x / pieces;
+  if (8 * piece >= columns) present = 0;
+  if (source.type == type && source.aligned && sign == 1) {
+#pragma unroll
+    for (int i = 0; i < rows / pass_rows; ++i) {
+      const int row = own_row + i * pass_rows;
+      const uint32_t target = tile + piece_offset<size>(own_row + i * pass_rows % 8, piece);
+      copy_part_of_16_async(target + i * pass_rows / 8 * 8 * size * 2, locate(row) + 16 * piece,
+                            row < present ? 16 : 0);
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int row = own_row; row < rows; row += pass_rows) {
+    const uint4 words = row < present
+                            ? convert_eight<type>(locate(row), source.type, source.aligned, 8 * piece, sign)
+                            : uint4{};
+    *static_cast<uint4*>(__cvta_shared_to_generic(tile + piece_offset<size>(row, piece))) = words;
+  }
+}
+
+}  // namespace gatefuse::cuda::attention

@@ -1,0 +1,27 @@
+// The launches that the attention operators are made of.
+#pragma once
+
+#include "backends/cuda/attention/arguments.h"
+#include "backends/cuda/launcher.h"
+
+namespace gatefuse::cuda::attention {
+
+// Copies `from` to the dense `to`, rounded to its 16-bit type.
+void launch_conversion(Launcher& launcher, const Heads& from, const Tensor& to);
+
+// Fills the first `items` entries of pass.list. If `counters` is given, it gets a 0 and the count of items.
+void launch_listing(Launcher& launcher, const Pass& pass, int64_t items, int* counters);
+
+// `type` is that of the matrix units' operands: F16 or BF16.
+template <Type type>
+void launch_general(Launcher& launcher, const Pass& pass, Form form, int64_t items);
+
+// Finishes the rows whose keys were split.
+void launch_merge(Launcher& launcher, const Pass& pass, int64_t items);
+
+// Whether bulk tensor copies can read the view.
+bool suits_bulk_copies(const Heads& heads);
+// Works through a list whose rows are the queries of one head. q, k and v have one 16-bit type.
+void launch_hopper(Launcher& launcher, const Pass& pass, int64_t items, int* counters);
+
+}  // namespace gatefuse::cuda::attention

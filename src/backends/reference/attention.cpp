@@ -1,0 +1,106 @@
+#include <algorithm>
+#include <limits>
+
+#include "backends/reference/operators.h"
+
+namespace gatefuse::reference {
+namespace {
+
+// One sequence, with all views as [tokens, heads, size].
+struct Sequence {
+  Tensor q, k, v;
+  bool causal;
+  double scale;
+  double out_scale = 1;
+  int64_t window = 0;
+  Matrix sinks;
+};
+
+std::vector<double> decode_head(const Tensor& tensor, int64_t head) {
+  const Tensor rows = tensor.select(1, head);
+  std::vector<double> values(rows.rows() * rows.columns());
+  for (int64_t row = 0; row < rows.rows(); ++row) decode_row(rows, row, &values[row * rows.columns()]);
+  return values;
+}
+
+// `weights` holds the logits of the keys whose values start at `values`.
+void mix(std::vector<double>& weights, double sink, const double* values, double out_scale,
+         std::span<Number> out) {
+  const double peak = std::max(std::ranges::max(weights), sink);
+  double sum = std::exp(sink - peak);
+  for (double& weight : weights) sum += weight = std::exp(weight - peak);
+  for (const double weight : weights) {
+    const double factor = weight / sum * out_scale;
+    for (Number& number : out) {
+      const double term = factor * *values++;
+      number = {number.value + term, number.size + term * term};
+    }
+  }
+  for (Number& number : out) number.size = std::max(std::sqrt(number.size), std::abs(number.value));
+}
+
+void attend(const Sequence& sequence, Matrix& out, int64_t first_token) {
+  const int64_t queries = sequence.q.shape[0];
+  const int64_t heads = sequence.q.shape[1];
+  const int64_t size = sequence.q.columns();
+  const int64_t length = sequence.k.shape[0];
+  const int64_t group = heads / sequence.k.shape[1];
+  std::vector<double> keys;
+  std::vector<double> values;
+  std::vector<double> logits;
+  for (int64_t head = 0; head < heads; ++head) {
+    if (head % group == 0) {
+      keys = decode_head(sequence.k, head / group);
+      values = decode_head(sequence.v, head / group);
+    }
+    const std::vector<double> q = decode_head(sequence.q, head);
+    const double sink =
+        sequence.sinks.rows() != 0 ? sequence.sinks[0][head].value : -std::numeric_limits<double>::infinity();
+    for (int64_t query = 0; query < queries; ++query) {
+      const int64_t end = sequence.causal ? length - queries + query + 1 : length;
+      if (end <= 0) continue;
+      const int64_t begin = sequence.window != 0 ? std::max<int64_t>(end - sequence.window, 0) : 0;
+      logits.clear();
+      for (int64_t key = begin; key < end; ++key)
+        logits.push_back(sequence.scale * dot(&q[query * size], &keys[key * size], size));
+      mix(logits, sink, &values[begin * size], sequence.out_scale, out[(first_token + query) * heads + head]);
+    }
+  }
+}
+
+}  // namespace
+
+Matrix evaluate(const Attention& call) {
+  Matrix out(call.q.rows(), call.q.columns());
+  for (int64_t batch = 0; batch < call.q.shape[0]; ++batch) {
+    attend({call.q.select(0, batch), call.k.select(0, batch), call.v.select(0, batch), call.causal,
+            call.options.scale_for(call.q.columns()), call.out_scale},
+           out, batch * call.q.shape[1]);
+  }
+  return out;
+}
+
+Matrix evaluate(const CachedAttention& call) {
+  Matrix out(call.q.rows(), call.q.columns());
+  const int64_t tokens = call.q.shape[0];
+  const int64_t count = call.slots.shape[0];
+  const auto entry = [](const Tensor& array, int64_t index) -> int64_t {
+    return static_cast<const int32_t*>(array.data)[index];
+  };
+  int64_t start = 0;
+  for (int64_t index = 0; index < count; ++index) {
+    start = std::clamp(entry(call.query_starts, index), start, tokens);
+    const int64_t end =
+        index + 1 < count ? std::clamp(entry(call.query_starts, index + 1), start, tokens) : tokens;
+    const int64_t slot = entry(call.slots, index);
+    const int64_t length = entry(call.key_lengths, index);
+    if (slot < 0 || slot >= call.k_cache.shape[0] || length < 0 || length > call.k_cache.shape[1]) continue;
+    attend({call.q.slice(0, start, end - start), call.k_cache.select(0, slot).slice(0, 0, length),
+            call.v_cache.select(0, slot).slice(0, 0, length), true, call.options.scale_for(call.q.columns()),
+            1, call.window, load(call.sinks)},
+           out, start);
+  }
+  return out;
+}
+
+}  // namespace gatefuse::reference
