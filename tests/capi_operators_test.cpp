@@ -227,12 +227,21 @@ TEST_F(COperators, MoeLayer) {
 
 TEST_F(COperators, ResidualNorm) {
   gf_residual_norm call = GF_RESIDUAL_NORM_INIT;
-  for (gf_tensor* rows : {&call.x, &call.y, &call.out, &call.gate, &call.scale, &call.shift}) *rows = make({tokens, hidden});
+  for (gf_tensor* rows : {&call.x, &call.y, &call.out, &call.gate, &call.scale, &call.shift})
+    *rows = make({tokens, hidden});
   for (gf_tensor* vector : {&call.weight, &call.bias, &call.layer_scale}) *vector = make({hidden});
   call.rows = make({tokens}, GF_I32);
   auto own = arrival<ResidualNorm>(call);
-  expect_same({{call.x, own.x}, {call.y, own.y}, {call.out, own.out}, {call.gate, own.gate}, {call.scale, own.scale}, {call.shift, own.shift},
-               {call.weight, own.weight}, {call.bias, own.bias}, {call.layer_scale, own.layer_scale}, {call.rows, own.rows}});
+  expect_same({{call.x, own.x},
+               {call.y, own.y},
+               {call.out, own.out},
+               {call.gate, own.gate},
+               {call.scale, own.scale},
+               {call.shift, own.shift},
+               {call.weight, own.weight},
+               {call.bias, own.bias},
+               {call.layer_scale, own.layer_scale},
+               {call.rows, own.rows}});
   EXPECT_EQ(std::pair(own.eps, own.out_scale), std::pair(1e-6F, 1.0F));
   call.eps = 2;
   call.out_scale = 3;
@@ -248,9 +257,20 @@ TEST_F(COperators, QkNormRope) {
   for (gf_tensor* table : {&call.cos, &call.sin}) *table = make({9, 3});
   call.positions = make({tokens}, GF_I32);
   auto own = arrival<QkNormRope>(call);
-  expect_same({{call.q, own.q}, {call.k, own.k}, {call.v, own.v}, {call.q_bias, own.q_bias}, {call.k_bias, own.k_bias}, {call.v_bias, own.v_bias},
-               {call.q_weight, own.q_weight}, {call.k_weight, own.k_weight}, {call.cos, own.cos}, {call.sin, own.sin}, {call.positions, own.positions}});
-  const auto options = [&] { return std::tuple(own.norm, own.interleaved, own.eps, own.q_scale, own.bias_scale); };
+  expect_same({{call.q, own.q},
+               {call.k, own.k},
+               {call.v, own.v},
+               {call.q_bias, own.q_bias},
+               {call.k_bias, own.k_bias},
+               {call.v_bias, own.v_bias},
+               {call.q_weight, own.q_weight},
+               {call.k_weight, own.k_weight},
+               {call.cos, own.cos},
+               {call.sin, own.sin},
+               {call.positions, own.positions}});
+  const auto options = [&] {
+    return std::tuple(own.norm, own.interleaved, own.eps, own.q_scale, own.bias_scale);
+  };
   EXPECT_EQ(options(), std::tuple(true, false, 1e-6F, 1.0F, 1.0F));
   call.skip_norm = call.interleaved = 1;
   call.eps = 2;
@@ -261,7 +281,9 @@ TEST_F(COperators, QkNormRope) {
   own = arrival<QkNormRope>(call);
   EXPECT_EQ(options(), std::tuple(false, true, 2.0F, 3.0F, 4.0F));
   EXPECT_EQ(own.pairs(), 3);
-  EXPECT_EQ(std::tuple(QkNormRope::pair_stride(own.cos), QkNormRope::pair_stride(own.sin), own.sin.strides[0]), std::tuple(4, 8, 24));
+  EXPECT_EQ(
+      std::tuple(QkNormRope::pair_stride(own.cos), QkNormRope::pair_stride(own.sin), own.sin.strides[0]),
+      std::tuple(4, 8, 24));
 }
 
 TEST_F(COperators, GatedActivation) {
@@ -273,7 +295,11 @@ TEST_F(COperators, GatedActivation) {
   call.up_cap = 9;
   call.out_scale = 3;
   const auto own = arrival<GatedActivation>(call);
-  expect_same({{call.gate, own.gate}, {call.up, own.up}, {call.out, own.out}, {call.gate_bias, own.gate_bias}, {call.up_bias, own.up_bias}});
+  expect_same({{call.gate, own.gate},
+               {call.up, own.up},
+               {call.out, own.out},
+               {call.gate_bias, own.gate_bias},
+               {call.up_bias, own.up_bias}});
   EXPECT_EQ(text_of(own.activation), text_of({.kind = ActivationKind::situ, .up_cap = 9}));
   EXPECT_EQ(own.out_scale, 3);
 }
@@ -292,7 +318,55 @@ TEST_F(COperators, KvAppend) {
   for (gf_tensor* heads : {&call.k, &call.v}) *heads = make({tokens, 2, 8});
   for (gf_tensor* indices : {&call.slots, &call.positions}) *indices = make({tokens}, GF_I32);
   const auto own = arrival<KvAppend>(call);
-  expect_same({{call.k_cache, own.k_cache}, {call.v_cache, own.v_cache}, {call.k, own.k}, {call.v, own.v}, {call.slots, own.slots}, {call.positions, own.positions}});
+  expect_same({{call.k_cache, own.k_cache},
+               {call.v_cache, own.v_cache},
+               {call.k, own.k},
+               {call.v, own.v},
+               {call.slots, own.slots},
+               {call.positions, own.positions}});
+}
+
+TEST_F(COperators, Attention) {
+  gf_attention call = GF_ATTENTION_INIT;
+  for (gf_tensor* heads : {&call.q, &call.out}) *heads = make({2, tokens, 4, 16});
+  for (gf_tensor* heads : {&call.k, &call.v}) *heads = make({2, 5, 2, 16});
+  auto own = arrival<Attention>(call);
+  expect_same({{call.q, own.q}, {call.k, own.k}, {call.v, own.v}, {call.out, own.out}});
+  const auto options = [&] {
+    return std::tuple(own.causal, own.options.scale_for(16), own.out_scale, own.options.batch_invariant);
+  };
+  EXPECT_EQ(options(), std::tuple(false, 0.25, 1.0F, false));
+  call.causal = call.batch_invariant = 1;
+  call.scale = -2;
+  call.out_scale = 3;
+  own = arrival<Attention>(call);
+  EXPECT_EQ(options(), std::tuple(true, -2.0, 3.0F, true));
+}
+
+TEST_F(COperators, CachedAttention) {
+  gf_cached_attention call = GF_CACHED_ATTENTION_INIT;
+  for (gf_tensor* heads : {&call.q, &call.out}) *heads = make({tokens, 4, 16});
+  for (gf_tensor* cache : {&call.k_cache, &call.v_cache}) *cache = make({2, 5, 2, 16});
+  for (gf_tensor* list : {&call.query_starts, &call.key_lengths, &call.slots}) *list = make({2}, GF_I32);
+  call.sinks = make({4});
+  auto own = arrival<CachedAttention>(call);
+  expect_same({{call.q, own.q},
+               {call.k_cache, own.k_cache},
+               {call.v_cache, own.v_cache},
+               {call.out, own.out},
+               {call.query_starts, own.query_starts},
+               {call.key_lengths, own.key_lengths},
+               {call.slots, own.slots},
+               {call.sinks, own.sinks}});
+  const auto options = [&] {
+    return std::tuple(own.window, own.options.scale_for(16), own.options.batch_invariant);
+  };
+  EXPECT_EQ(options(), std::tuple(0, 0.25, false));
+  call.window = int64_t{1} << 40;
+  call.scale = 2;
+  call.batch_invariant = 1;
+  own = arrival<CachedAttention>(call);
+  EXPECT_EQ(options(), std::tuple(call.window, 2.0, true));
 }
 
 }  // namespace

@@ -99,7 +99,9 @@ enum {
   GF_OP_QK_NORM_ROPE = 11,
   GF_OP_GATED_ACTIVATION = 12,
   GF_OP_SPLIT_QKV = 13,
-  GF_OP_KV_APPEND = 14
+  GF_OP_KV_APPEND = 14,
+  GF_OP_ATTENTION = 15,
+  GF_OP_CACHED_ATTENTION = 16
 };
 
 /* The start of every operator's struct. */
@@ -329,5 +331,36 @@ typedef struct gf_kv_append {
   gf_tensor slots, positions; /* ids [T] */
 } gf_kv_append;
 #define GF_KV_APPEND_INIT GF_OPERATOR_INIT(gf_kv_append, GF_OP_KV_APPEND)
+
+/* out = out_scale softmax(scale q k^T) v. Head h uses key head h / (heads / kv_heads), and the size is a
+ * multiple of 8 up to 256. A query that sees no key gives zeros. */
+typedef struct gf_attention {
+  gf_operator op;
+  gf_tensor q;     /* floats [B, Tq, heads, size] */
+  gf_tensor k, v;  /* floats of one type, [B, Tk, kv_heads, size] */
+  gf_tensor out;   /* floats, shaped as q */
+  int32_t causal;  /* if not 0, query i sees the keys up to i + Tk - Tq */
+  float scale;     /* 0 means 1 / sqrt(size) */
+  float out_scale; /* 0 means 1 */
+  int32_t batch_invariant;
+} gf_attention;
+#define GF_ATTENTION_INIT GF_OPERATOR_INIT(gf_attention, GF_OP_ATTENTION)
+
+/* Causal attention of S sequences over a cache, with each one's last query at its last key. A sequence whose
+ * slot or length lies outside the cache reads nothing and gives zeros. */
+typedef struct gf_cached_attention {
+  gf_operator op;
+  gf_tensor q;                /* floats [T, heads, size]: the sequences' queries, end to end */
+  gf_tensor k_cache, v_cache; /* floats of one type, [slots, capacity, kv_heads, size] */
+  gf_tensor query_starts;     /* I32 [S], ascending; the last sequence ends at T */
+  gf_tensor key_lengths;      /* I32 [S], with the keys of this call's queries */
+  gf_tensor slots;            /* I32 [S] */
+  gf_tensor out;              /* floats, shaped as q */
+  float scale;
+  int32_t batch_invariant;
+  int64_t window;  /* how many keys a query sees, its own included; 0 means all */
+  gf_tensor sinks; /* optional floats [heads]: one more logit in the denominator, which is not scaled */
+} gf_cached_attention;
+#define GF_CACHED_ATTENTION_INIT GF_OPERATOR_INIT(gf_cached_attention, GF_OP_CACHED_ATTENTION)
 
 #endif

@@ -236,6 +236,34 @@ void pair(auto& copy, gf_kv_append& call, KvAppend& own) {
   PAIR(positions);
 }
 
+void pair(auto& copy, auto& call, AttentionOptions& own) {
+  PAIR(scale);
+  PAIR(batch_invariant);
+}
+
+void pair(auto& copy, gf_attention& call, Attention& own) {
+  PAIR(q);
+  PAIR(k);
+  PAIR(v);
+  PAIR(out);
+  PAIR(causal);
+  PAIR(out_scale);
+  pair(copy, call, own.options);
+}
+
+void pair(auto& copy, gf_cached_attention& call, CachedAttention& own) {
+  PAIR(q);
+  PAIR(k_cache);
+  PAIR(v_cache);
+  PAIR(query_starts);
+  PAIR(key_lengths);
+  PAIR(slots);
+  PAIR(out);
+  PAIR(window);
+  PAIR(sinks);
+  pair(copy, call, own.options);
+}
+
 template <class Call, class Own>
 Operation import_as(const gf_operator& given) {
   auto call = read_sized<Call>(&given, given.size, Own::name);
@@ -276,6 +304,10 @@ Operation import_call(const gf_operator* call) {
       return import_as<gf_split_qkv, SplitQkv>(given);
     case GF_OP_KV_APPEND:
       return import_as<gf_kv_append, KvAppend>(given);
+    case GF_OP_ATTENTION:
+      return import_as<gf_attention, Attention>(given);
+    case GF_OP_CACHED_ATTENTION:
+      return import_as<gf_cached_attention, CachedAttention>(given);
     default:
       if (given.kind > 0)
         fail(Status::unsupported, "call: gatefuse ", gf_version(), " has no operator of kind ", given.kind);
