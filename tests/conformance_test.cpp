@@ -52,7 +52,9 @@ TEST(CaseList, NamesAreDistinct) {
 }
 
 TEST(CaseList, TheSmallSubsetReachesEveryOperatorAndFormat) {
-  const std::set<std::string> with_weights{Dequantize::name, GatherRows::name, Linear::name, ExpertMatmul::name, ExpertGateUp::name, MoeExperts::name, MoeLayer::name};
+  const std::set<std::string> with_weights{Dequantize::name,   GatherRows::name,   Linear::name,
+                                           ExpertMatmul::name, ExpertGateUp::name, MoeExperts::name,
+                                           MoeLayer::name};
   for (const std::string& operation : names_of(Operation{})) {
     EXPECT_FALSE(case_names({.filter = operation + "/", .small = true}).empty()) << operation;
     if (!with_weights.contains(operation)) continue;

@@ -1,4 +1,4 @@
-// gatefuse bench attention, and gatefuse bench cached-attention.
+// gatefuse bench attention, and gatefuse bench cached_attention.
 #include <algorithm>
 
 #include "attention/workload.h"
@@ -244,7 +244,7 @@ Command command(bool cached) {
        {"--json", "", "Print JSON", &settings->json}});
   settings->device.declare(options);
   return {
-      cached ? "cached-attention" : "attention",
+      cached ? "cached_attention" : "attention",
       cached ? "Time attention over a cache, and check its output" : "Time attention, and check its output",
       options, [settings] { return bench(*settings); }};
 }
