@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "backends/cuda/matmul/layout.h"
 #include "backends/cuda/operators.h"
 #include "backends/cuda/probes.h"
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <chrono>
 
+#include "backends/cuda/matmul/hopper/products.cuh"
 #include "backends/cuda/ptx/dependency.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/ptx/shared_memory.cuh"
-#include "backends/cuda/ptx/wgmma.cuh"
 
 namespace gatefuse::cuda {
 
@@ -65,8 +65,10 @@ __global__ __launch_bounds__(probe_threads) void multiply_kernel(MultiplyArgumen
   for (int i = threadIdx.x; i < 128 * 32; i += probe_threads) right[i] = random_halves(~i);
   fence_for_wgmma();
   __syncthreads();
-  for (int round = 0; round < arguments.rounds; ++round)
-    multiply_by_warpgroup<128>(sums, left, swizzled_descriptor(shared_address(right)), 16);
+  for (int round = 0; round < arguments.rounds; ++round) {
+    start_quarter<128, 1024>(sums, left, shared_address(right));
+    await_quarter<128>(sums);
+  }
 #else
   for (int round = 0; round < arguments.rounds; ++round) {
 #pragma unroll
@@ -84,11 +86,14 @@ __global__ __launch_bounds__(probe_threads) void multiply_kernel(MultiplyArgumen
 
 LoadedCode loaded_code() {
   cudaFuncAttributes attributes{};
-  if (cudaFuncGetAttributes(&attributes, multiply_kernel) != cudaSuccess) {
+  const cudaError_t error = cudaFuncGetAttributes(&attributes, multiply_kernel);
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction ||
+      error == cudaErrorUnsupportedPtxVersion || error == cudaErrorJitCompilerNotFound) {
     fail(Status::unsupported, "cuda: this build has no code that the GPU and its driver can run (",
          cudaGetErrorString(cudaGetLastError()),
          "); it needs compute capability 8.0 or newer, and that architecture in CMAKE_CUDA_ARCHITECTURES");
   }
+  check(error, "load the kernels");
   return {attributes.ptxVersion >= 90, attributes.sharedSizeBytes >= 128 * 128};
 }
 

@@ -1,4 +1,4 @@
-// What the matmul kernels take, and the kernels of one format.
+// What the matmul kernels take.
 #pragma once
 
 #include "backends/cuda/matmul/layout.h"
@@ -11,13 +11,14 @@ namespace gatefuse::cuda {
 struct Side {
   const char* data;
   int64_t expert_stride;
-  int64_t pair_stride;
+  int64_t stride;  // from one pair to the next
   int rows;
 };
 
 struct Weights {
   Side sides[2];
   int64_t row_bytes;
+  int columns;
   int spans;
   // Whether every aligned 16 bytes that touch a row lie within the view, so that they may be copied whole.
   bool whole_pieces;
@@ -39,18 +40,6 @@ struct Activations {
   Order order = Order::interleaved;
 };
 
-struct TokenArguments {
-  Weights weights;
-  Epilogue epilogue;
-  View x;  // [T, k, K]
-  Slots slots;
-  RoutingArguments routing;  // if it has logits, it takes the place of slots.ids and combination.weights
-  bool combines;             // out is [T, N], by the combination
-  Combination combination;
-  int depth;   // of each warp's ring
-  bool early;  // the weights and the routing do not come from the kernel just before
-};
-
 struct TileArguments {
   Weights weights;
   Epilogue epilogue;
@@ -60,22 +49,9 @@ struct TileArguments {
   int top_k;
   int dense_tile_tokens;
   int row_blocks;
-  int stages;  // of activations
-  int depth;   // of each warp's ring
+  int activation_stages;
+  int weight_stages;
   bool early;  // the weights and the tiles do not come from the kernel just before
 };
-
-struct MatmulKernels {
-  void (*token)(TokenArguments, uint64_t*);
-  void (*general_tile)(TileArguments, uint64_t*);
-  void (*hopper_tile)(TileArguments, uint64_t*);
-  Order order;
-  int stage_bytes;
-  int chunks_per_span;
-  bool aligned;
-};
-
-template <class Format>
-MatmulKernels matmul_kernels();
 
 }  // namespace gatefuse::cuda

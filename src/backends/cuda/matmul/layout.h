@@ -33,7 +33,8 @@ struct Chunk {
   static constexpr Order order = Format::quantized ? Order::interleaved : Order::sequential;
   static constexpr int quarters = Format::quantized ? 4 : 1;
   static constexpr int per_span = 4 / quarters;
-  static constexpr int bytes = quarters * 64 / Format::block_values * Format::block_bytes;
+  static constexpr int values = quarters * 64;
+  static constexpr int bytes = values / Format::block_values * Format::block_bytes;
   // If not, a chunk keeps in shared memory the offset from a multiple of 16 that it has in the bank.
   static constexpr bool aligned = !Format::quantized || Format::block_bytes % 16 == 0;
   static constexpr int largest_shift = aligned ? 0 : 14 + Format::block_bytes % 2;
@@ -47,23 +48,19 @@ struct Chunk {
   static constexpr int stage_bytes = 2 * warp_pairs * pitch;
 };
 
-#ifndef TUNE_TOKENS
-#define TUNE_TOKENS 96
-#endif
-// The two builds of the tile kernel.
+// The quarters of a tile's activations that fit a stage made for one quarter of the largest tile.
+GATEFUSE_INLINE constexpr int stage_quarters(int tokens, int most_tokens) {
+  return 4 * tokens <= most_tokens ? 4 : 2 * tokens <= most_tokens ? 2 : 1;
+}
+
 struct GeneralTile {
-  static constexpr bool warpgroups = false;
   static constexpr int most_tokens = 64;
-  static constexpr int most_warps = 8;
+  static constexpr int most_warps = 8;  // that multiply
+  static constexpr int producer_threads = 128;
+  static constexpr int most_threads = producer_threads + 32 * most_warps;
+  static constexpr int activation_bytes = most_tokens * quarter_bytes;
+  static constexpr int most_stages = 8;  // of activations
+  static constexpr int barrier_bytes = most_stages * 16;
 };
-struct HopperTile {
-  static constexpr bool warpgroups = true;
-  static constexpr int most_tokens = TUNE_TOKENS;
-  static constexpr int most_warps = 16;
-};
-inline constexpr int producer_threads = 128;
-inline constexpr int most_activation_stages = 8;
-inline constexpr int most_token_warps = 16;
-inline constexpr int most_token_kernel_tokens = 16;
 
 }  // namespace gatefuse::cuda

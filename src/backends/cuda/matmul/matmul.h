@@ -2,21 +2,12 @@
 #pragma once
 
 #include "backends/cuda/launcher.h"
-#include "backends/cuda/matmul/arguments.h"
+#include "backends/cuda/matmul/banks.h"
 
 namespace gatefuse::cuda {
 
-// One bank, or a gate bank and an up bank of the same format. A dense matrix [N, K] counts as one expert.
-struct Banks {
-  Tensor first;
-  Tensor first_bias;  // optional
-  Tensor up;          // optional; makes the matmul gated
-  Tensor up_bias;     // optional
-  Activation activation;
-};
-
-Order order_of(Type format);
-int most_tile_tokens(const Gpu& gpu);
+// Of the tile kernel that serves these banks. It depends on their addresses.
+int most_tile_tokens(const Gpu& gpu, const Banks& banks);
 
 // These fill in the weights, the epilogue and the launch's shape. The caller gives the other arguments.
 void launch_token_matmul(Launcher& launcher, const Banks& banks, const Tensor& out, TokenArguments arguments);

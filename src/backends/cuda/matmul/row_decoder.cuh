@@ -47,7 +47,8 @@ inline constexpr uint32_t twice_1024 = 0x64006400U;
 template <class Format, bool quantized = Format::quantized>
 class RowDecoder {
  public:
-  __device__ __forceinline__ RowDecoder(uint32_t address, int j) : address_(address), j_(j) {}
+  __device__ __forceinline__ RowDecoder(uint32_t address, int j, int values)
+      : address_(address), j_(j), values_(values) {}
 
   __device__ __forceinline__ float peak() const {
     constexpr int reach = Format::zero > Format::largest_code - Format::zero
@@ -56,7 +57,7 @@ class RowDecoder {
     float peak = 0;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
-      const formats::Scales scales = Format::scales(block(quarter), group(quarter));
+      const formats::Scales scales = scales_of(quarter);
       peak = fmaxf(peak, fabsf(scales.scale * scales.multiplier) * reach +
                              fabsf(scales.minimum * scales.minimum_multiplier));
     }
@@ -65,10 +66,11 @@ class RowDecoder {
 
   __device__ __forceinline__ void decode(int quarter, float factor, uint32_t (&out)[8]) const {
     const formats::WordCodes codes = Format::codes(block(quarter), group(quarter));
-    const formats::Scales scales = Format::scales(block(quarter), group(quarter));
+    const formats::Scales scales = scales_of(quarter);
     const float step = scales.scale * scales.multiplier;
     const half2 scale = __float2half2_rn(step * factor);
-    const half2 offset = __float2half2_rn((step * (middle - Format::zero) - scales.minimum * scales.minimum_multiplier) * factor);
+    const half2 offset = __float2half2_rn(
+        (step * (middle - Format::zero) - scales.minimum * scales.minimum_multiplier) * factor);
     const half2 zero = bit_cast<half2>(twice_1024 + middle * 0x10001U);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -84,6 +86,13 @@ class RowDecoder {
   // nearly cancel, and their rounding errors would add up over the group.
   static constexpr int middle = Format::has_minimum ? (Format::largest_code + 1) / 2 : Format::zero;
 
+  __device__ __forceinline__ formats::Scales scales_of(int quarter) const {
+    formats::Scales scales = Format::scales(block(quarter), group(quarter));
+    if (Format::block_values < span_values &&
+        group_of(Order::interleaved, quarter, j_) * formats::group_values >= values_)
+      scales.scale = scales.minimum = 0;
+    return scales;
+  }
   __device__ __forceinline__ int group(int quarter) const {
     return group_of(Order::interleaved, quarter, j_) & (block_groups - 1);
   }
@@ -94,18 +103,23 @@ class RowDecoder {
 
   uint32_t address_;
   int j_;
+  int values_;
 };
 
 template <class Format>
 class RowDecoder<Format, false> {
  public:
-  __device__ __forceinline__ RowDecoder(uint32_t address, int j) {
+  __device__ __forceinline__ RowDecoder(uint32_t address, int j, int values) {
     constexpr int pieces = sizeof(bits_) / 16;
 #pragma unroll
     for (int i = 0; i < pieces; ++i) {
       const uint4 piece = read_shared_128(address + (j * pieces + i) * 16);
       memcpy(bits_ + i * formats::group_values / pieces, &piece, 16);
     }
+    if (values >= Chunk<Format>::values) return;
+#pragma unroll
+    for (int i = 0; i < formats::group_values; ++i)
+      bits_[i] = j * formats::group_values + i < values ? bits_[i] : 0;
   }
 
   __device__ __forceinline__ float peak() const {
@@ -136,7 +150,7 @@ class RowDecoder<Format, false> {
 template <>
 class RowDecoder<formats::Q4_K, true> {
  public:
-  __device__ __forceinline__ RowDecoder(uint32_t address, int j)
+  __device__ __forceinline__ RowDecoder(uint32_t address, int j, int /*values*/)
       : codes_(address + 16 + (j & 2) * 32 + (j & 1) * 16) {
     const uint4 header = read_shared_128(address);
     const auto six_bits = [&](uint32_t word, uint32_t low_nibbles) {
@@ -145,7 +159,7 @@ class RowDecoder<formats::Q4_K, true> {
     const uint32_t multipliers = six_bits(header.y, header.w);
     const uint32_t minimum_multipliers = six_bits(header.z, header.w >> 4);
     const half2 factors = bit_cast<half2>(header.x);
- const half2 eight_scales = __hmul2_rn(__low2half2(factors), __float2half2_rn(8));
+    const half2 eight_scales = __hmul2_rn(__low2half2(factors), __float2half2_rn(8));
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const auto two_of = [&](uint32_t bytes) {
@@ -174,8 +188,8 @@ class RowDecoder<formats::Q4_K, true> {
       asm("lop3.b32 %0, %1, %2, %3, 0xEA;"
           : "=r"(biased)
           : "r"(codes.words[i / 2] >> (i % 2 * 8)), "r"(mask), "r"(base));
-      out[i] =
-          bit_cast<uint32_t>(__hfma2(__hsub2(bit_cast<half2>(biased), bit_cast<half2>(base | (mask & 0x00880088U))), scale, offset));
+      out[i] = bit_cast<uint32_t>(__hfma2(
+          __hsub2(bit_cast<half2>(biased), bit_cast<half2>(base | (mask & 0x00880088U))), scale, offset));
     }
   }
 

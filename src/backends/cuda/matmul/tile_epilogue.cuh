@@ -2,16 +2,29 @@
 // 8o + 2j + t. Each choice made at run time has a loop of its own, to keep the tests out of the loops.
 #pragma once
 
-#include "backends/cuda/matmul/activation_ring.cuh"
-#include "backends/cuda/matmul/main_loop.cuh"
+#include "backends/cuda/matmul/arguments.h"
+#include "backends/cuda/matmul/decode_chunk.cuh"
 
 namespace gatefuse::cuda {
 
+template <class Shape>
+struct TokenNotes {
+  int64_t offsets[Shape::most_tokens];  // of the output rows
+  float scales[Shape::most_tokens];
+};
+
+template <int tokens>
+__device__ __forceinline__ void rescale_sums(float* sums, float first, float second) {
+#pragma unroll
+  for (int i = 0; i < tokens / 2; ++i) sums[i] *= i % 4 < 2 ? first : second;
+}
+
+// Two octets go together, so that their loads overlap.
 template <class Shape, class Body>
 __device__ __forceinline__ void for_each_octet(int count, Body body) {
 #pragma unroll
   for (int octet = 0; octet < Shape::most_tokens / 8; ++octet) {
-    if (8 * octet >= count) break;
+    if ((octet == 1 || octet % 2 == 0) && octet != 0 && 8 * octet >= count) break;
     body(octet);
   }
 }

@@ -15,6 +15,13 @@ struct Slots {
   int experts = 1;  // in the bank
 };
 
+struct Choices {
+  int ids[max_top_k];
+  float weights[max_top_k];
+};
+
+inline constexpr int few_experts = 256;  // that a warp can rank in its registers
+
 // A logit is the sum of its `parts`, which lie along the second axis.
 struct RoutingArguments {
   View logits;  // [T, parts, E]
@@ -30,6 +37,7 @@ struct RoutingArguments {
   View ids;      // optional output
   View weights;  // optional output
 
+  GATEFUSE_INLINE bool has_few_experts() const { return logits.columns <= few_experts && groups == 1; }
   size_t scratch_bytes() const { return (2 * static_cast<size_t>(logits.columns) + groups) * sizeof(float); }
 };
 
@@ -43,10 +51,10 @@ struct Combination {
 };
 
 // Slots of one expert that are multiplied together: entries [first, first + count) of the sorted slots.
-struct alignas(8) Tile {
+struct alignas(16) Tile {
   int first;
-  uint16_t expert;
-  uint16_t count;
+  int expert;
+  int count;
 };
 
 struct alignas(8) Slot {

@@ -73,7 +73,7 @@ const char* queue_routed(Launcher& launcher, const Arithmetic& arithmetic, const
 MatmulInput queue_gate_up(Launcher& launcher, RoutedMatmul& matmul, MatmulInput& input,
                           const Experts& experts, Type type) {
   launcher.begin_stage("sort");
-  matmul.sort();
+  matmul.sort(banks_of(experts.gate_up));
   launcher.begin_stage("gate/up");
   const Tensor hidden = matmul.take_slots(type, experts.ffn_size());
   matmul.multiply(input, banks_of(experts.gate_up), hidden, false);
@@ -141,7 +141,7 @@ MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, bool tiles,
       launcher,
       {input.source, router, shared_router, view_of(logits), column_of(shared_logit), view_of(normed)},
       tokens);
-  if (tokens <= tune("INLINE_LIMIT", 1)) {
+  if (tokens <= tune("INLINE_LIMIT", 1) && routing.has_few_experts()) {
     matmul.route_within(routing);
   } else {
     launcher.begin_stage("top-k");

@@ -38,6 +38,7 @@ __global__ __launch_bounds__(256) void prepare_kernel(const __grid_constant__ Pr
     return step / 16 * span_values + group_of(out.order, step / 4 % 4, j) * formats::group_values +
            step % 4 * 4;
   };
+  if (arguments.releases_early) release_next_kernel();
   await_previous_kernel(clock);
 
   float3 sums{};  // the shared expert's logit, the squares, the peak

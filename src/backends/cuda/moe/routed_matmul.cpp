@@ -6,8 +6,8 @@ RoutedMatmul::RoutedMatmul(Launcher& launcher, bool uses_tiles, const Slots& slo
     : launcher_(launcher),
       uses_tiles_(uses_tiles),
       slots_(slots),
-      needs_sort_(uses_tiles && has_ids),
-      has_ids_(has_ids) {}
+      has_ids_(has_ids),
+      sorted_(uses_tiles && has_ids ? take_sorted_slots(launcher.arena(), slots) : SortedSlots{}) {}
 
 Tensor RoutedMatmul::take_slots(Type type, int64_t columns) {
   return launcher_.arena().take(type, {slots_.tokens, slots_.top_k, columns});
@@ -19,14 +19,16 @@ PrepareArguments RoutedMatmul::plan_preparation(MatmulInput& input, Type format)
   const int row_values = round_up(input.source.x.columns, span_values);
   Arena& arena = launcher_.arena();
   input.prepared = {arena.take<uint16_t>(rows * row_values), arena.take<float>(rows), row_values,
-                    input.per_slot, order_of(format)};
+                    input.per_slot, kernels_of(format).order};
   return {input.source, choices, input.prepared};
 }
 
-void RoutedMatmul::sort() {
-  if (!needs_sort_) return;
-  sorted_ = launch_sort(launcher_, slots_, most_tile_tokens(launcher_.gpu()));
-  needs_sort_ = false;
+void RoutedMatmul::sort(const Banks& banks) {
+  if (!uses_tiles_ || !has_ids_ || slots_.experts == 0) return;
+  const int tile_tokens = most_tile_tokens(launcher_.gpu(), banks);
+  if (tile_tokens == sorted_tile_tokens_) return;
+  launch_sort(launcher_, slots_, tile_tokens, sorted_);
+  sorted_tile_tokens_ = tile_tokens;
   early_ = false;
 }
 
@@ -43,9 +45,11 @@ void RoutedMatmul::multiply_one_format(MatmulInput& input, const Banks& banks, c
   if (!uses_tiles_) {
     launch_token_matmul(launcher_, banks, out, token_arguments(input));
   } else {
-    sort();
-    if (input.prepared.row_values == 0 || input.prepared.order != order_of(banks.first.type)) {
-      launch_prepare(launcher_, plan_preparation(input, banks.first.type), slots_.tokens);
+    sort(banks);
+    if (input.prepared.row_values == 0 || input.prepared.order != kernels_of(banks.first.type).order) {
+      PrepareArguments preparation = plan_preparation(input, banks.first.type);
+      preparation.releases_early = early_ && tune("RELEASE", 1);
+      launch_prepare(launcher_, preparation, slots_.tokens);
       early_ = true;
     }
     TileArguments arguments{};

@@ -27,7 +27,8 @@ class RoutedMatmul {
 
   // Gives `input` room for its prepared form, and returns the arguments that fill it.
   PrepareArguments plan_preparation(MatmulInput& input, Type format);
-  void sort();
+  // Into tiles that suit the kernel which serves these banks.
+  void sort(const Banks& banks);
 
   // On the tile kernel, empty slots are left as they were unless `clears` is set.
   void multiply(MatmulInput& input, const Banks& banks, const Tensor& out, bool clears);
@@ -44,11 +45,12 @@ class RoutedMatmul {
   Launcher& launcher_;
   bool uses_tiles_;
   Slots slots_;
-  bool needs_sort_;
+
   bool has_ids_;
   bool early_ = false;
   RoutingArguments routing_;
   SortedSlots sorted_;
+  int sorted_tile_tokens_ = 0;
 };
 
 }  // namespace gatefuse::cuda

@@ -148,7 +148,9 @@ void launch_token_router(Launcher& launcher, const TokenRouterArguments& argumen
 
 void launch_tile_router(Launcher& launcher, const TileRouterArguments& arguments) {
   if (arguments.tokens <= tune("ROUTER_SMALL", 128)) {
-    launch_tiles<1, 1, 8>(launcher, arguments, 1);
+    launch_tiles<1, 1, 8>(launcher, arguments, tune("ROUTER_WARPS", 1));
+  } else if (arguments.tokens <= tune("ROUTER_MIDDLE", 1024)) {
+    launch_tiles<1, 2, 4>(launcher, arguments, 4);
   } else {
     launch_tiles<2, 4, 2>(launcher, arguments, 4);
   }

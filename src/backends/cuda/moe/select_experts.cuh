@@ -1,26 +1,9 @@
-// One warp routes one token, by the rule in ops/route.h. Lane l owns experts l, l + 32 and so on.
+// One warp routes one token among any number of experts. Lane l owns experts l, l + 32 and so on.
 #pragma once
 
-#include "backends/cuda/access.cuh"
-#include "backends/cuda/arithmetic.cuh"
-#include "backends/cuda/moe/arguments.h"
+#include "backends/cuda/moe/select_among_few.cuh"
 
 namespace gatefuse::cuda {
-
-struct Choices {
-  int ids[max_top_k];
-  float weights[max_top_k];
-};
-
-// Integers in the order of the floats. All are above 0, which marks an entry that is out of the running.
-__device__ __forceinline__ uint32_t rank_key(float value) {
-  const uint32_t bits = __float_as_uint(fmaxf(value, -INFINITY) + 0.0F);
-  return bits ^ (static_cast<int>(bits) >> 31 | 0x80000000U);
-}
-
-__device__ __forceinline__ float from_rank_key(uint32_t key) {
-  return __uint_as_float(key ^ (static_cast<int>(~key) >> 31 | 0x80000000U));
-}
 
 // Calls take(rank, index) in all lanes for the `wanted` largest keys, and sets those to 0.
 template <class Take>
@@ -74,7 +57,6 @@ __device__ __forceinline__ void keep_best_groups(const RoutingArguments& routing
   }
 }
 
-// Loads past L1, so that it may come before await_previous_kernel.
 __device__ __forceinline__ float load_logit(const RoutingArguments& routing, int token, int expert) {
   const View& logits = routing.logits;
   if (logits.type != Type::f32) return load(logits.row(token), logits.type, expert);
@@ -103,6 +85,8 @@ __device__ __forceinline__ void stage_logits(const RoutingArguments& routing, in
 // The staged logits are multiplied by `logit_scale` before their bias is added.
 __device__ __forceinline__ void select_experts(const RoutingArguments& routing, float logit_scale,
                                                float* scratch, Choices& choices) {
+  if (routing.has_few_experts())
+    return select_among_few(routing, choices, [&](int expert) { return scratch[expert] * logit_scale; });
   const int lane = threadIdx.x % 32;
   const int experts = routing.logits.columns;
   float* scores = scratch;
@@ -112,16 +96,13 @@ __device__ __forceinline__ void select_experts(const RoutingArguments& routing, 
   float largest = -INFINITY;
 #pragma unroll 4
   for (int expert = lane; expert < experts; expert += 32) {
-    float logit = scores[expert] * logit_scale;
-    if (routing.logit_bias.data != nullptr)
-      logit += load(routing.logit_bias.data, routing.logit_bias.type, expert);
-    if (!isfinite(logit)) logit = logit > 0 ? half_max : -half_max;
+    const float logit = finite_logit(with_bias(scores[expert] * logit_scale, routing.logit_bias, expert));
     scores[expert] = logit;
     largest = fmaxf(largest, logit);
   }
   float inverse_total = 1;
   if (is_softmax) {
-    largest = from_rank_key(__reduce_max_sync(all_lanes, rank_key(largest)));
+    largest = warp_largest(largest);
     float total = 0;
 #pragma unroll 4
     for (int expert = lane; expert < experts; expert += 32)
@@ -130,36 +111,17 @@ __device__ __forceinline__ void select_experts(const RoutingArguments& routing, 
   }
 #pragma unroll 4
   for (int expert = lane; expert < experts; expert += 32) {
-    const float score =
-        is_softmax ? __fmul_rn(scores[expert], inverse_total) : 1 / (1 + expf(-scores[expert]));
-    const View& bias = routing.selection_bias;
+    const float score = is_softmax ? __fmul_rn(scores[expert], inverse_total) : sigmoid_score(scores[expert]);
     scores[expert] = score;
-    keys[expert] = rank_key(bias.data != nullptr ? score + load(bias.data, bias.type, expert) : score);
+    keys[expert] = rank_key(with_bias(score, routing.selection_bias, expert));
   }
   if (routing.groups > 1) keep_best_groups(routing, keys, keys + experts);
   take_largest(keys, experts, routing.top_k, [&](int rank, int expert) {
-    if (lane == 0) choices.ids[rank] = expert;
+    if (expert % 32 != lane) return;
+    choices.ids[rank] = expert;
+    choices.weights[rank] = scores[expert];
   });
-
-  float chosen[2];
-#pragma unroll
-  for (int i = 0; i < 2; ++i)
-    chosen[i] = lane + 32 * i < routing.top_k ? scores[choices.ids[lane + 32 * i]] : 0.0F;
-  const float factor = routing.normalize
-                           ? routing.scale * __frcp_rn(fmaxf(warp_sum(chosen[0] + chosen[1]), 0x1p-14F))
-                           : routing.scale;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) choices.weights[lane + 32 * i] = chosen[i] * factor;
-  __syncwarp();
-}
-
-// By one warp.
-__device__ __forceinline__ void write_choices(const View& ids, const View& weights, int token,
-                                              const Choices& choices) {
-  for (int i = threadIdx.x % 32; i < max_top_k; i += 32) {
-    if (i < ids.columns) reinterpret_cast<int*>(ids.row(token))[i] = choices.ids[i];
-    if (i < weights.columns) reinterpret_cast<float*>(weights.row(token))[i] = choices.weights[i];
-  }
+  weigh_choices(routing, choices);
 }
 
 }  // namespace gatefuse::cuda

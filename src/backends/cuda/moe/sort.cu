@@ -1,6 +1,7 @@
 // A counting sort of the slots by expert. Every block counts all slots and places its own share, so blocks
 // need not talk. The order within an expert varies from run to run, which no result depends on.
 
+#include "backends/cuda/matmul/hopper/arguments.h"
 #include "backends/cuda/moe/slots.cuh"
 #include "backends/cuda/moe/stages.h"
 #include "backends/cuda/ptx/dependency.cuh"
@@ -50,7 +51,7 @@ __device__ __forceinline__ int sum_through_lane(int value) {
 
 // Tiles of about equal size cost less than full ones and a rest.
 __device__ __forceinline__ int even_tile_size(int count, int most) {
-  return round_up(count <= most ? count : divide_up(count, divide_up(count, most)), 8);
+  return count <= most ? round_up(count, 8) : round_up(divide_up(count, divide_up(count, most)), 16);
 }
 
 __global__ __launch_bounds__(1024) void sort_kernel(const __grid_constant__ SortArguments arguments,
@@ -106,8 +107,7 @@ __global__ __launch_bounds__(1024) void sort_kernel(const __grid_constant__ Sort
     for (int larger = 2; larger <= HopperTile::most_tokens / 8; ++larger)
       position += larger > size / 8 ? class_tiles[larger] : 0;
     for (int first = 0; first < count; first += size) {
-      arguments.out.tiles[position++] = {offset + first, static_cast<uint16_t>(expert),
-                                         static_cast<uint16_t>(min(size, count - first))};
+      arguments.out.tiles[position++] = {offset + first, expert, min(size, count - first)};
     }
   }
   __syncthreads();
@@ -118,16 +118,18 @@ __global__ __launch_bounds__(1024) void sort_kernel(const __grid_constant__ Sort
 
 }  // namespace
 
-SortedSlots launch_sort(Launcher& launcher, const Slots& slots, int tile_tokens) {
+SortedSlots take_sorted_slots(Arena& arena, const Slots& slots) {
   const int all = slots.tokens * slots.top_k;
-  Arena& arena = launcher.arena();
-  const SortedSlots sorted{arena.take<Slot>(all),
-                           arena.take<Tile>(all / tile_tokens + std::min(all, slots.experts)),
-                           arena.take<int>(1)};
+  return {arena.take<Slot>(all),
+          arena.take<Tile>(all / GeneralTile::most_tokens + std::min(all, slots.experts)),
+          arena.take<int>(1)};
+}
+
+void launch_sort(Launcher& launcher, const Slots& slots, int tile_tokens, const SortedSlots& sorted) {
+  const int all = slots.tokens * slots.top_k;
   const int blocks = std::min(divide_up(all, 1024), 64);
   const Grid grid{blocks_of(blocks), all <= 512 ? 256 : 1024, 2 * sizeof(int) * slots.experts};
   launcher.launch(sort_kernel, grid, SortArguments{slots, sorted, tile_tokens, divide_up(all, blocks)});
-  return sorted;
 }
 
 }  // namespace gatefuse::cuda

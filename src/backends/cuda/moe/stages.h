@@ -47,11 +47,13 @@ struct PrepareArguments {
   RoutingArguments routing;  // optional
   View shared_router;        // optional
   View shared_logit;
+  bool releases_early = false;  // see release_next_kernel
 };
 void launch_prepare(Launcher& launcher, const PrepareArguments& arguments, int tokens);
 
 // Groups the filled slots by expert, and cuts the groups into tiles of at most `tile_tokens`.
-SortedSlots launch_sort(Launcher& launcher, const Slots& slots, int tile_tokens);
+void launch_sort(Launcher& launcher, const Slots& slots, int tile_tokens, const SortedSlots& sorted);
+SortedSlots take_sorted_slots(Arena& arena, const Slots& slots);
 
 // `values` is [T, k, H]. Slots that `slots` marks as empty add nothing.
 struct CombineArguments {

@@ -13,6 +13,15 @@ __device__ __forceinline__ void arrive(uint32_t barrier) {
   asm volatile("{\n.reg .b64 state;\nmbarrier.arrive.shared.b64 state, [%0];\n}" ::"r"(barrier) : "memory");
 }
 
+// Without a branch, which would split the warp.
+__device__ __forceinline__ void arrive_if(bool condition, uint32_t barrier) {
+  asm volatile(
+      "{\n.reg .pred wanted;\n.reg .b64 state;\nsetp.ne.u32 wanted, %1, 0;\n"
+      "@wanted mbarrier.arrive.shared.b64 state, [%0];\n}" ::"r"(barrier),
+      "r"(static_cast<uint32_t>(condition))
+      : "memory");
+}
+
 // Arrives once this thread's earlier asynchronous copies have landed.
 __device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");

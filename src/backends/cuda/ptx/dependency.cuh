@@ -7,16 +7,25 @@ namespace gatefuse::cuda {
 
 // Every kernel calls this before it writes anything, or reads what the kernel before it wrote. It lets the
 // next kernel start only afterwards, so a kernel that has started knows that all but its direct predecessor
-// have finished. While stages are being timed, it notes in `clock` when the kernel before it ended.
-__device__ __forceinline__ void await_previous_kernel(uint64_t* clock) {
+// have finished. While stages are being timed, the first block's `thread` notes in `clock` when the kernel
+// before it ended.
+__device__ __forceinline__ void await_previous_kernel(uint64_t* clock, uint32_t thread = 0) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 #endif
-  if (clock != nullptr && (threadIdx.x | blockIdx.x | blockIdx.y) == 0) {
+  if (clock != nullptr && threadIdx.x == thread && (blockIdx.x | blockIdx.y | blockIdx.z) == 0) {
     uint64_t nanoseconds;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
     *clock = nanoseconds;
   }
+}
+
+// Lets the next kernel start before this one has waited. What that kernel reads before its own wait must then
+// be older than this kernel's predecessor.
+__device__ __forceinline__ void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 // Safe at any time, since L2 is coherent.

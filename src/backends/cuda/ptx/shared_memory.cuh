@@ -9,6 +9,11 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+template <class Object>
+__device__ __forceinline__ Object& shared_object(uint32_t address) {
+  return *static_cast<Object*>(__cvta_shared_to_generic(address));
+}
+
 // The reads are pure functions of the address, so that the compiler merges repeated ones. Pass the address
 // through `fresh` after each wait for new contents.
 __device__ __forceinline__ uint32_t fresh(uint32_t address) {
@@ -52,17 +57,7 @@ __device__ __forceinline__ void copy_16_async(uint32_t to, const void* from) {
 
 // For data that is read once, from start to end.
 __device__ __forceinline__ void stream_16_async(uint32_t to, const void* from) {
-#if TUNE_STREAM == 1
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-#elif TUNE_STREAM == 2
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "l"(policy)
-               : "memory");
-#else
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-#endif
 }
 
 // Reads only the first `bytes` bytes, and writes zeros for the rest.

@@ -49,52 +49,6 @@ __device__ __forceinline__ uint64_t swizzled_descriptor(uint32_t address) {
 #define GATEFUSE_SIXTEEN(constraint, array, i)                                  \
   GATEFUSE_FOUR(constraint, array, i), GATEFUSE_FOUR(constraint, array, i + 4), \
       GATEFUSE_FOUR(constraint, array, i + 8), GATEFUSE_FOUR(constraint, array, i + 12)
-#define GATEFUSE_STEP(n, operands)                                                            \
-  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" GATEFUSE_SUMS_##n "}, " operands \
-                                                                               ", 1, 1, 1, 0;\n"
-
-// One statement holds the whole batch, so that the compiler can put nothing into it.
-#define GATEFUSE_CASE(n)                                                                                                                                                                                                                                                                                        \
-  case n / 8:                                                                                                                                                                                                                                                                                                   \
-    if constexpr (n <= most_columns) {                                                                                                                                                                                                                                                                          \
-      asm volatile("wgmma.fence.sync.aligned;\n" GATEFUSE_STEP(n, "{%64, %65, %66, %67}, %80") GATEFUSE_STEP(n, "{%68, %69, %70, %71}, %81") GATEFUSE_STEP(n, "{%72, %73, %74, %75}, %82") GATEFUSE_STEP(n, "{%76, %77, %78, %79}, %83") "wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" \
-                   : GATEFUSE_SIXTEEN("+f", sums, 0), GATEFUSE_SIXTEEN("+f", sums, 16), GATEFUSE_SIXTEEN("+f", sums, 32), GATEFUSE_SIXTEEN("+f", sums, 48) \
-                   : GATEFUSE_SIXTEEN("r", left, 0), "l"(right), "l"(right + 2), "l"(right + 4), "l"(right + 6) \
-                   : "memory"); \
-    } else {                                                                                                                                                                                                                                                                                                    \
-      __builtin_unreachable();                                                                                                                                                                                                                                                                                  \
-    }                                                                                                                                                                                                                                                                                                           \
-    break;
-
-// sums += left (64 x 64, f16, in registers) times the transpose of 8 * octets swizzled rows of 64 f16 values.
-// Returns when the product is complete.
-template <int most_columns>
-__device__ __forceinline__ void multiply_by_warpgroup(float (&sums)[64], const uint32_t (&left)[16],
-                                                      uint64_t right, int octets) {
-  switch (octets) {
-    GATEFUSE_CASE(8)
-    GATEFUSE_CASE(16)
-    GATEFUSE_CASE(24)
-    GATEFUSE_CASE(32)
-    GATEFUSE_CASE(40)
-    GATEFUSE_CASE(48)
-    GATEFUSE_CASE(56)
-    GATEFUSE_CASE(64)
-    GATEFUSE_CASE(72)
-    GATEFUSE_CASE(80)
-    GATEFUSE_CASE(88)
-    GATEFUSE_CASE(96)
-    GATEFUSE_CASE(104)
-    GATEFUSE_CASE(112)
-    GATEFUSE_CASE(120)
-    GATEFUSE_CASE(128)
-    default:
-      __builtin_unreachable();
-  }
-}
-
-#undef GATEFUSE_CASE
-#undef GATEFUSE_STEP
 
 #endif
 

@@ -33,7 +33,7 @@ class WeightRing {
     if (depth_ < 3) await_copies<1>();
     if (depth_ < 2) await_copies<0>();
     __syncwarp();
-    const uint32_t first = fresh(stage_address() + lane() / 4 * Shape::pair_stride);
+    const uint32_t first = stage_address() + lane() / 4 * Shape::pair_stride;
     const uint32_t second = first + Shape::side_stride;
     if constexpr (Shape::aligned) return {first, second};
     return {first + (shifts_ & 15), second + (shifts_ >> 4 & 15)};
@@ -44,12 +44,8 @@ class WeightRing {
     __syncwarp();
     shifts_ >>= 8;
     ChunkPlace place;
-    
-#ifdef TUNE_NOLOAD
- cursor_.next(place);
-#else
-if (cursor_.next(place)) load(place);
-#endif
+
+    if (cursor_.next(place)) load(place);
 
     commit_copies();
     stage_ = stage_ + 1 == depth_ ? 0 : stage_ + 1;
@@ -68,9 +64,8 @@ if (cursor_.next(place)) load(place);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const Side& rows = weights_.sides[side];
-      starts[side] =
-          rows.data + place.expert * rows.expert_stride + place.first_pair * rows.pair_stride + offset;
-      shifts_ |= shift_of(starts[side] + lane() / 4 * rows.pair_stride) << (8 * depth_ - 8 + 4 * side);
+      starts[side] = rows.data + place.expert * rows.expert_stride + place.first_pair * rows.stride + offset;
+      shifts_ |= shift_of(starts[side] + lane() / 4 * rows.stride) << (8 * depth_ - 8 + 4 * side);
     }
     const bool is_full = offset + Shape::bytes <= weights_.row_bytes &&
                          place.first_pair + warp_pairs <= weights_.sides[1].rows;
@@ -88,7 +83,7 @@ if (cursor_.next(place)) load(place);
   // Neighbouring lanes take neighbouring pieces, so that a row costs few memory requests.
   __device__ __forceinline__ void load_full(const char* start, int side) const {
     constexpr int rows_at_once = 32 / Shape::pieces;
-    const int64_t stride = weights_.sides[side].pair_stride;
+    const int64_t stride = weights_.sides[side].stride;
     const int row = lane() / Shape::pieces;
     const int piece = lane() % Shape::pieces * 16;
     const char* from = start + row * stride + piece;
@@ -111,7 +106,7 @@ if (cursor_.next(place)) load(place);
     for (int index = lane(); index < count; index += 32) {
       const int row = index / Shape::pieces;
       const int piece = index % Shape::pieces * 16;
-      const char* chunk = start + row * rows.pair_stride;
+      const char* chunk = start + row * rows.stride;
       const int first = piece - shift_of(chunk);
       const uint32_t to = stage_address() + side * Shape::side_stride + row * Shape::pair_stride + piece;
       if (weights_.whole_pieces) {
@@ -130,8 +125,8 @@ if (cursor_.next(place)) load(place);
   int depth_;
   Cursor cursor_;
   int stage_ = 0;
-  uint32_t shifts_ =
-      0;  // a byte for each chunk in the ring, oldest lowest; a nibble for each of the lane's rows
+  // A byte for each chunk in the ring, oldest lowest; a nibble for each of the lane's rows.
+  uint32_t shifts_ = 0;
 };
 
 }  // namespace gatefuse::cuda

@@ -1,0 +1,68 @@
+#include "backends/cuda/matmul/banks.h"
+
+#include <algorithm>
+
+#include "formats/formats.h"
+
+namespace gatefuse::cuda {
+
+#define GATEFUSE_DECLARE(Format) \
+  template <>                    \
+  MatmulKernels matmul_kernels<formats::Format>();
+GATEFUSE_FOR_EACH_FORMAT(GATEFUSE_DECLARE)
+#undef GATEFUSE_DECLARE
+
+namespace {
+
+bool has_whole_pieces(const Tensor& bank) {
+  const auto is_aligned = [](int64_t bytes) { return bytes % 16 == 0; };
+  if (!is_aligned(reinterpret_cast<intptr_t>(bank.data)) ||
+      (bank.shape[0] > 1 && !is_aligned(bank.strides[0])))
+    return false;
+  const int64_t row_bytes = bank.row_bytes();
+  if (is_aligned(bank.strides[1]) && is_aligned(row_bytes)) return true;
+  return !kernels_of(bank.type).aligned && bank.strides[1] == row_bytes &&
+         is_aligned(bank.shape[1] * row_bytes);
+}
+
+// Rows `first`, `first + step` and so on.
+Side side_of(const Tensor& bank, int first, int step) {
+  const Tensor rows = bank.slice(1, std::min<int64_t>(first, bank.shape[1] - 1), 1);
+  return {static_cast<const char*>(rows.data), bank.strides[0], step * bank.strides[1],
+          static_cast<int>(divide_up(std::max<int64_t>(bank.shape[1] - first, 0), step))};
+}
+
+}  // namespace
+
+Tensor Banks::side(int index) const {
+  const Tensor& matrix = index == 1 && up ? up : first;
+  return matrix.rank == 2 ? matrix.repeat(0, 1) : matrix;
+}
+
+MatmulKernels kernels_of(Type format) {
+  return formats::visit(format, [](auto known) { return matmul_kernels<decltype(known)>(); });
+}
+
+Weights weights_of(const Banks& banks, int offset, int step) {
+  const Tensor first = banks.side(0);
+  const Tensor second = banks.side(1);
+  if (banks.up) {
+    offset = 0;
+    step = 1;
+  }
+  return {{side_of(first, 0, step), side_of(second, offset, step)},
+          first.row_bytes(),
+          static_cast<int>(first.columns()),
+          static_cast<int>(divide_up(first.columns(), span_values)),
+          has_whole_pieces(first) && has_whole_pieces(second)};
+}
+
+Epilogue epilogue_of(const Banks& banks, const Tensor& out) {
+  const bool gated = static_cast<bool>(banks.up);
+  return {gated,
+          banks.activation,
+          {view_of(banks.first_bias), view_of(gated ? banks.up_bias : banks.first_bias)},
+          view_of(out)};
+}
+
+}  // namespace gatefuse::cuda

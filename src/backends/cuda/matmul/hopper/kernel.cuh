@@ -1,0 +1,168 @@
+// The tile kernel on Hopper's copy engine and wgmma: out = weights x, tile by tile.
+//
+// Blocks are persistent. One warpgroup feeds the other four (see producers.cuh). Each of those decodes 64
+// rows of weights in registers and multiplies them with all of the tile's tokens, rounded up to 16. Every sum
+// runs through the inner dimension in order, whatever the tile, which makes the kernel batch-invariant.
+#pragma once
+
+#include "backends/cuda/matmul/hopper/producers.cuh"
+#include "backends/cuda/matmul/hopper/products.cuh"
+
+namespace gatefuse::cuda {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// Where a lane's two rows lie in a stage of weights.
+template <class Format>
+class LaneRows {
+ public:
+  // Of the warpgroup's 32 pairs. Rows two apart share no banks, so gated lanes take the even pairs first.
+  __device__ __forceinline__ static int pair(bool gated) {
+    const int g = threadIdx.x % 32 / 4;
+    return threadIdx.x / 32 % 4 * warp_pairs + (gated ? g % 4 * 2 + g / 4 : g);
+  }
+
+  __device__ __forceinline__ LaneRows(const Boxes& boxes, bool gated) {
+    const int period_bits = Chunk<Format>::aligned ? 0 : boxes.period_bits;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const int row = gated ? pair(true) : 2 * pair(false) + side;
+      const int residue = row & ((1 << period_bits) - 1);
+      const int box = (gated ? side << period_bits : 0) + residue;
+      offsets_[side] =
+          box * boxes.stride + (row >> period_bits) * Chunk<Format>::pitch + residue * boxes.row_bytes % 16;
+    }
+  }
+
+  __device__ __forceinline__ uint2 addresses(uint32_t stage, int chunk) const {
+    const auto address = [&](uint32_t offset) {
+      if constexpr (Chunk<Format>::bytes % 16 == 0) return stage + offset;
+      return stage + ((offset & ~15U) | ((offset + chunk * Chunk<Format>::bytes) & 15U));
+    };
+    return {address(offsets_[0]), address(offsets_[1])};
+  }
+
+ private:
+  uint32_t offsets_[2];
+};
+
+template <class Format, int tokens>
+__device__ __forceinline__ void multiply_tile(const Weights& matrix, const LaneRows<Format>& rows,
+                                              Ring& weights, Ring& activations, RowRanges<Format>& ranges,
+                                              float* sums) {
+  using Shape = Chunk<Format>;
+  constexpr int quarters = stage_quarters(tokens, HopperTile::most_tokens);
+  // Where the registers suffice, a quarter is decoded while the one before it is multiplied.
+  constexpr bool overlaps = tokens <= 64 && Format::quantized && !Format::wide_range;
+#pragma unroll
+  for (int i = 0; i < tokens / 2; ++i) sums[i] = 0;
+  int chunk = 0;
+#pragma unroll 1
+  do {
+    weights.await_full();
+    decode_chunk(
+        rows.addresses(weights.stage(), chunk),
+        Format::quantized ? matrix.columns - chunk * Shape::values : Shape::values, ranges,
+        [&](float first, float second) { rescale_sums<tokens>(sums, first, second); },
+        [&](int quarter, uint32_t(&left)[16]) {
+          const int within = (chunk % Shape::per_span + quarter) % quarters;
+          settle(left);
+          if (quarter == Shape::quarters - 1) weights.release();
+          if (overlaps && quarter != 0) {
+            await_quarter<tokens>(sums);
+            if (within == 0) activations.release();
+          }
+          if (within == 0) activations.await_full();
+          start_quarter<tokens, quarters * 8 * quarter_bytes>(
+              sums, left, activations.stage() + within * 8 * quarter_bytes);
+          if (!overlaps || quarter == 3) {
+            await_quarter<tokens>(sums);
+            if (within == quarters - 1) activations.release();
+          }
+        });
+  } while (++chunk < matrix.spans * Shape::per_span);
+
+  // Left undefined, the others would hold their registers throughout the loop.
+#pragma unroll
+  for (int i = tokens / 2; i < HopperTile::most_tokens / 2; ++i) sums[i] = 0;
+}
+
+// Calls body(tokens) with the count rounded up to 16, as a compile-time constant.
+template <int low, int high, class Body>
+__device__ __forceinline__ void with_width(int count, Body body) {
+  constexpr int middle = (low + high) / 32 * 16;
+  if constexpr (low == high) {
+    body(std::integral_constant<int, low>{});
+  } else if (count <= middle) {
+    with_width<low, middle>(count, body);
+  } else {
+    with_width<middle + 16, high>(count, body);
+  }
+}
+
+template <class Format>
+__device__ __forceinline__ void multiply_tiles(const HopperArguments& arguments, const Pipeline& pipeline) {
+  const Epilogue& epilogue = arguments.tiles.epilogue;
+  const Weights& matrix = arguments.tiles.weights;
+  const int group = __shfl_sync(all_lanes, threadIdx.x / 128 - 1, 0);
+  const LaneRows<Format> rows(arguments.boxes, epilogue.gated);
+  Ring weights = pipeline.weights(group);
+  Ring activations = pipeline.activations();
+  for (Ring ring = pipeline.notes();; ring.release()) {
+    ring.await_full();
+    const auto& notes = shared_object<WorkNotes>(ring.stage());
+    const int count = __shfl_sync(all_lanes, notes.work.tile.count, 0);
+    if (count == 0) return;
+    if (group >= __shfl_sync(all_lanes, notes.work.groups, 0)) {
+      const int quarters = stage_quarters(count, HopperTile::most_tokens);
+#pragma unroll 1
+      for (int quarter = 0; quarter < 4 * matrix.spans; quarter += quarters) {
+        activations.await_full();
+        activations.release();
+      }
+      continue;
+    }
+    float sums[HopperTile::most_tokens / 2];
+    RowRanges<Format> ranges;
+    with_width<16, HopperTile::most_tokens>(count, [&](auto tokens) {
+      multiply_tile<Format, tokens.value>(matrix, rows, weights, activations, ranges, sums);
+    });
+    finish_tile(epilogue, sums, ranges, notes.tokens, notes.work.tile,
+                (notes.work.first_group + group) * HopperTile::group_rows / 2 + rows.pair(epilogue.gated));
+  }
+}
+
+#endif
+
+template <class Format>
+__global__ __launch_bounds__(HopperTile::threads,
+                             1) void hopper_tile_kernel(const __grid_constant__ HopperArguments arguments,
+                                                        uint64_t* clock) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(16) float dynamic_memory[];
+  const Pipeline pipeline(arguments, shared_address(dynamic_memory));
+  if (threadIdx.x < 64) {
+    pipeline.initialize();
+    publish_barriers();
+  }
+  __syncthreads();
+
+  const int warp = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
+  if (warp < 4) {
+    give_up_registers<32>();
+    if (warp == 0) {
+      load_weights<Format>(arguments, pipeline);
+    } else if (warp == 1) {
+      plan_work(arguments, pipeline);
+    } else {
+      gather_activations(arguments, pipeline);
+    }
+  } else {
+    claim_registers<112>();
+    await_previous_kernel(clock, 128);
+    multiply_tiles<Format>(arguments, pipeline);
+  }
+#endif
+}
+
+}  // namespace gatefuse::cuda

@@ -1,0 +1,66 @@
+// A warpgroup's product of 64 rows of weights, in registers, with a tile's tokens in shared memory.
+#pragma once
+
+#include "backends/cuda/ptx/wgmma.cuh"
+
+namespace gatefuse::cuda {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// clang-format off
+#define GATEFUSE_EIGHT(i) GATEFUSE_FOUR("+f", sums, i), GATEFUSE_FOUR("+f", sums, i + 4)
+#define GATEFUSE_OUTPUTS_16 GATEFUSE_EIGHT(0)
+#define GATEFUSE_OUTPUTS_32 GATEFUSE_OUTPUTS_16, GATEFUSE_EIGHT(8)
+#define GATEFUSE_OUTPUTS_48 GATEFUSE_OUTPUTS_32, GATEFUSE_EIGHT(16)
+#define GATEFUSE_OUTPUTS_64 GATEFUSE_OUTPUTS_48, GATEFUSE_EIGHT(24)
+#define GATEFUSE_OUTPUTS_80 GATEFUSE_OUTPUTS_64, GATEFUSE_EIGHT(32)
+#define GATEFUSE_OUTPUTS_96 GATEFUSE_OUTPUTS_80, GATEFUSE_EIGHT(40)
+#define GATEFUSE_OUTPUTS_112 GATEFUSE_OUTPUTS_96, GATEFUSE_EIGHT(48)
+#define GATEFUSE_OUTPUTS_128 GATEFUSE_OUTPUTS_112, GATEFUSE_EIGHT(56)
+#define GATEFUSE_PRODUCT(n, inputs)                                                                  \
+  if constexpr (tokens == n) {                                                                       \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" GATEFUSE_SUMS_##n "}, "  \
+                 inputs ", 1, 1, 1, 0;"                                                              \
+                 : GATEFUSE_OUTPUTS_##n : GATEFUSE_FOUR("r", left, 0), "l"(right) : "memory");       \
+  }
+// clang-format on
+
+template <int tokens>
+__device__ __forceinline__ void start_product(float* sums, const uint32_t* left, uint64_t right) {
+  GATEFUSE_PRODUCT(16, "{%8, %9, %10, %11}, %12")
+  GATEFUSE_PRODUCT(32, "{%16, %17, %18, %19}, %20")
+  GATEFUSE_PRODUCT(48, "{%24, %25, %26, %27}, %28")
+  GATEFUSE_PRODUCT(64, "{%32, %33, %34, %35}, %36")
+  GATEFUSE_PRODUCT(80, "{%40, %41, %42, %43}, %44")
+  GATEFUSE_PRODUCT(96, "{%48, %49, %50, %51}, %52")
+  GATEFUSE_PRODUCT(112, "{%56, %57, %58, %59}, %60")
+  GATEFUSE_PRODUCT(128, "{%64, %65, %66, %67}, %68")
+}
+
+#undef GATEFUSE_PRODUCT
+
+// Keeps the compiler from moving the making of these registers past this point.
+__device__ __forceinline__ void settle(uint32_t (&left)[16]) {
+  asm volatile("" : GATEFUSE_SIXTEEN("+r", left, 0)::"memory");
+}
+
+// Starts sums += left (64 x 64) times a quarter of the tokens, whose octets lie `octet_bytes` apart.
+template <int tokens, int octet_bytes>
+__device__ __forceinline__ void start_quarter(float* sums, const uint32_t (&left)[16], uint32_t right) {
+  const uint64_t descriptor = swizzled_descriptor(right) + (uint64_t{(octet_bytes - 1024) / 16} << 32);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int step = 0; step < 4; ++step) start_product<tokens>(sums, left + 4 * step, descriptor + 2 * step);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int tokens>
+__device__ __forceinline__ void await_quarter(float* sums) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+  for (int i = 0; i < tokens / 2; i += 8) asm volatile("" : GATEFUSE_EIGHT(i)::"memory");
+}
+
+#endif
+
+}  // namespace gatefuse::cuda

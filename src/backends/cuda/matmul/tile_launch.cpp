@@ -1,0 +1,165 @@
+// The choice between the two tile kernels, and the shapes of their launches.
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "backends/cuda/matmul/matmul.h"
+#include "backends/cuda/tensor_map.h"
+
+namespace gatefuse::cuda {
+
+namespace {
+
+constexpr int longest_period = 8;
+
+int period_of(const Tensor& bank) { return static_cast<int>(16 / std::gcd<int64_t>(bank.strides[1], 16)); }
+
+// Whether the copy engine can cut the bank into Boxes.
+bool has_boxes(const Tensor& bank) {
+  constexpr int64_t stride_limit = int64_t{1} << 40;
+  const int64_t expert_bytes = bank.shape[1] * bank.strides[1];
+  if (reinterpret_cast<uintptr_t>(bank.data) % 16 != 0 || bank.row_bytes() % 2 != 0 ||
+      bank.strides[1] < bank.row_bytes() || expert_bytes >= stride_limit ||
+      bank.row_bytes() > INT32_MAX / (2 * longest_period))
+    return false;
+  if (bank.shape[0] > 1 &&
+      (bank.strides[0] % 16 != 0 || bank.strides[0] < expert_bytes || bank.strides[0] >= stride_limit))
+    return false;
+  const int period = period_of(bank);
+  return period == 1 || (!kernels_of(bank.type).aligned && bank.strides[1] == bank.row_bytes() &&
+                         period <= longest_period && bank.shape[1] % period == 0);
+}
+
+bool uses_hopper(const Gpu& gpu, const Banks& banks) {
+  return gpu.warpgroups && has_boxes(banks.side(0)) && has_boxes(banks.side(1)) &&
+         period_of(banks.side(0)) == period_of(banks.side(1));
+}
+
+// These two guess from uniform routing, since the real numbers are known only on the device.
+double expected_experts(int64_t slots, int64_t experts) {
+  return static_cast<double>(experts) * (1 - std::pow(1 - 1.0 / static_cast<double>(experts), slots));
+}
+
+double expected_load(int64_t slots, int64_t experts) {
+  return static_cast<double>(slots) / expected_experts(slots, experts);
+}
+
+dim3 persistent_blocks(const Gpu& gpu, const TileArguments& arguments, int64_t experts, int tile_tokens,
+                       int blocks_per_item) {
+  const int64_t slots = int64_t{arguments.tokens} * arguments.top_k;
+  const int64_t most_items = (slots / tile_tokens + std::min(slots, experts)) * arguments.row_blocks;
+  return blocks_of(
+      std::min<int64_t>(int64_t{blocks_of(most_items).x} * blocks_per_item, gpu.multiprocessors));
+}
+
+// More warps share the activations and hide each other's latency; fewer spread a small matmul over the GPU.
+int choose_general_warps(const Gpu& gpu, double tiles, int pairs) {
+  const auto cost = [&](int warps) {
+    constexpr int overhead_in_warps = 4;
+    const double rounds = tiles * divide_up(pairs, warps * warp_pairs) / gpu.multiprocessors;
+    // The blocks of a last, partial round have the memory to themselves.
+    return (rounds < 1 ? 1 : (rounds + std::ceil(rounds)) / 2) * (warps + overhead_in_warps);
+  };
+  constexpr int most = GeneralTile::most_warps;
+  return cost(most / 2) < cost(most) ? most / 2 : most;
+}
+
+void launch_general(Launcher& launcher, const Banks& banks, TileArguments arguments) {
+  const Gpu& gpu = launcher.gpu();
+  const MatmulKernels kernels = kernels_of(banks.first.type);
+  const int pairs = arguments.weights.sides[0].rows;
+  const int64_t slots = int64_t{arguments.tokens} * arguments.top_k;
+  const double tiles = expected_experts(slots, banks.experts()) *
+                       std::ceil(expected_load(slots, banks.experts()) / GeneralTile::most_tokens);
+  const int warps = choose_general_warps(gpu, tiles, pairs);
+  arguments.row_blocks = divide_up(pairs, warps * warp_pairs);
+
+  // The weights get what three stages of activations leave, and the activations what the weights then leave.
+  constexpr int fixed_bytes = GeneralTile::barrier_bytes + 128 + 16;
+  const int room = static_cast<int>(gpu.shared_bytes) - fixed_bytes;
+  const int level_bytes = warps * 2 * warp_pairs * kernels.pitch;
+  arguments.weight_stages = std::min(deepest_ring, (room - 3 * GeneralTile::activation_bytes) / level_bytes);
+  const int weight_bytes = arguments.weight_stages * level_bytes;
+  arguments.activation_stages =
+      std::min(GeneralTile::most_stages, (room - weight_bytes) / GeneralTile::activation_bytes);
+  const size_t shared_bytes =
+      fixed_bytes + weight_bytes + arguments.activation_stages * GeneralTile::activation_bytes;
+  launcher.launch(kernels.general_tile,
+                  {persistent_blocks(gpu, arguments, banks.experts(), GeneralTile::most_tokens, 1),
+                   GeneralTile::producer_threads + 32 * warps, shared_bytes},
+                  arguments);
+}
+
+CUtensorMap map_of(const Tensor& bank, int pitch, int box_rows) {
+  using Size = cuuint64_t;
+  const int period = period_of(bank);
+  const int64_t expert_stride = bank.shape[0] > 1 ? bank.strides[0] : bank.shape[1] * bank.strides[1];
+  return tensor_map<3>(
+      bank.data, {Size(period * bank.row_bytes() / 2), Size(bank.shape[1] / period), Size(bank.shape[0])},
+      {Size(period * bank.strides[1]), Size(expert_stride)}, {cuuint32_t(pitch / 2), cuuint32_t(box_rows), 1},
+      CU_TENSOR_MAP_SWIZZLE_NONE, CUtensorMapL2promotion(tune("PROMOTE", 2)));
+}
+
+void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& tiles) {
+  const Gpu& gpu = launcher.gpu();
+  const MatmulKernels kernels = kernels_of(banks.first.type);
+  const int panels = banks.up ? 2 : 1;
+  const int period = period_of(banks.side(0));
+  const int box_rows = HopperTile::group_rows / panels / period;
+  const double load = expected_load(int64_t{tiles.tokens} * tiles.top_k, banks.experts());
+
+  HopperArguments arguments{};
+  if (launcher.launches()) {
+    arguments.maps[0] = map_of(banks.side(0), kernels.pitch, box_rows);
+    arguments.maps[1] = banks.up ? map_of(banks.side(1), kernels.pitch, box_rows) : arguments.maps[0];
+  }
+  arguments.boxes = {std::countr_zero(static_cast<unsigned>(period)),
+                     panels * period,
+                     box_rows * kernels.pitch,
+                     round_up(box_rows * kernels.pitch, 128),
+                     static_cast<int>(tiles.weights.row_bytes),
+                     load <= tune("ONCE", HopperTile::most_tokens)};
+  arguments.tiles = tiles;
+  arguments.row_groups = divide_up(panels * banks.rows(), HopperTile::group_rows);
+  arguments.tiles.row_blocks = divide_up(arguments.row_groups, HopperTile::groups);
+
+  // Small tiles wait for the weights, and large ones for the activations.
+  const int room = static_cast<int>(gpu.shared_bytes) - HopperTile::fixed_bytes;
+  const int level_bytes = HopperTile::groups * arguments.boxes.count * arguments.boxes.stride;
+  const int least_activation_stages = load <= 16 ? 3 : 5;
+  const int weight_stages = std::clamp(
+      (room - least_activation_stages * HopperTile::activation_bytes) / level_bytes, 2, tune("DEPTH", 4));
+  const int activation_stages = std::min(tune("STAGES", HopperTile::most_stages),
+                                         (room - weight_stages * level_bytes) / HopperTile::activation_bytes);
+  arguments.tiles.weight_stages = weight_stages;
+  arguments.tiles.activation_stages = activation_stages;
+  const size_t shared_bytes = HopperTile::fixed_bytes + weight_stages * level_bytes +
+                              activation_stages * HopperTile::activation_bytes;
+  launcher.launch(
+      kernels.hopper_tile,
+      {persistent_blocks(gpu, arguments.tiles, banks.experts(), HopperTile::most_tokens, HopperTile::groups),
+       HopperTile::threads, shared_bytes},
+      arguments);
+}
+
+}  // namespace
+
+int most_tile_tokens(const Gpu& gpu, const Banks& banks) {
+  return uses_hopper(gpu, banks) ? tune("TILE", HopperTile::most_tokens) : GeneralTile::most_tokens;
+}
+
+void launch_tile_matmul(Launcher& launcher, const Banks& banks, const Tensor& out, TileArguments arguments) {
+  arguments.weights = weights_of(banks, 1, 2);
+  arguments.epilogue = epilogue_of(banks, out);
+  const int tiles = divide_up(arguments.tokens, most_tile_tokens(launcher.gpu(), banks));
+  arguments.dense_tile_tokens = round_up(divide_up(arguments.tokens, tiles), 16);
+  if (uses_hopper(launcher.gpu(), banks)) {
+    launch_hopper(launcher, banks, arguments);
+  } else {
+    launch_general(launcher, banks, arguments);
+  }
+}
+
+}  // namespace gatefuse::cuda
