@@ -39,19 +39,27 @@ void fold(const HeadRows& rows, float* __restrict own, float* __restrict other) 
   save(Floats{}, other + 2 * pairs);
 }
 
+// Of the next token's head, this much is asked for while reading, and the rest while writing.
+template <class Head>
+GATEFUSE_INLINE int first_half(const HeadRows& rows) {
+  return round_up(rows.size * Head::bytes / 2, 64);
+}
+
 // Gives the sums of squares of the lanes.
 template <class Head>
 GATEFUSE_INLINE Floats read_head(const HeadRows& rows, int64_t head, float* __restrict values) {
   const std::byte* data = rows.heads.data + head * rows.stride;
-  prefetch_bytes(data, rows.heads.next, rows.size * Head::bytes);
+  prefetch_bytes(data, rows.heads.next, first_half<Head>(rows));
   Floats squares{};
   const auto keep = [&](int64_t first, Floats vector) GATEFUSE_LAMBDA {
     save(vector, values + first);
     squares += vector * vector;
   };
   if (rows.bias.data == nullptr) {
-    for_steps<lanes>(0, rows.size, [&](int64_t first, int count) GATEFUSE_LAMBDA {
-      keep(first, Head::read(data, first, count));
+    for_steps<4 * lanes>(0, rows.size, [&](int64_t start, int length) GATEFUSE_LAMBDA {
+      for_steps<lanes>(0, length, [&](int64_t first, int count) GATEFUSE_LAMBDA {
+        keep(start + first, Head::read(data, start + first, count));
+      });
     });
   } else {
     const std::byte* bias = rows.bias.data + head * rows.bias_stride;
@@ -73,6 +81,8 @@ GATEFUSE_INLINE void write_head(const HeadRows& rows, const Factors& factors, co
         multiply_add(own, load<Floats>(factors.own + first), partner * load<Floats>(factors.other + first));
     Head::write(turned * inverse, data, first, count);
   };
+  prefetch_bytes(data, rows.heads.next + first_half<Head>(rows),
+                 rows.size * Head::bytes - first_half<Head>(rows));
   const int pairs = rows.pairs;
   if (rows.interleaved) {
     for_steps<lanes>(0, 2 * pairs, [&](int64_t first, int count) GATEFUSE_LAMBDA {

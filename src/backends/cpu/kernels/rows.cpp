@@ -150,9 +150,8 @@ GATEFUSE_INLINE void prefetch_ahead(const Row& row, int64_t first, int64_t colum
 }
 
 template <ActivationKind kind>
-void activate_as(Activation activation, const GatedRows& arguments) {
+void activate_as(const Activation& activation, const GatedRows& arguments) {
   const GatedRows rows = arguments;
-  activation.kind = kind;
   for_steps<run_values>(0, rows.columns, [&](int64_t first, int count) GATEFUSE_LAMBDA {
     prefetch_ahead(rows.gate, first, rows.columns);
     prefetch_ahead(rows.up, first, rows.columns);
@@ -161,9 +160,11 @@ void activate_as(Activation activation, const GatedRows& arguments) {
     Run up = read(rows.up, first, count);
     if (rows.gate_bias.data != nullptr) gate = gate + read(rows.gate_bias, first, count);
     if (rows.up_bias.data != nullptr) up = up + read(rows.up_bias, first, count);
-    const Run out =
-        map([&](Floats g, Floats u) GATEFUSE_LAMBDA { return gated(activation, g, u); }, gate, up);
-    write(out * rows.out_scale, rows.out, first, count);
+    // Copies, whose addresses no call has seen, can stay in registers.
+    Floats gates[] = {gate.vectors[0], gate.vectors[1], gate.vectors[2], gate.vectors[3]};
+    Floats ups[] = {up.vectors[0], up.vectors[1], up.vectors[2], up.vectors[3]};
+    apply_gates(kind, activation, gates, ups);
+    write(Run{{gates[0], gates[1], gates[2], gates[3]}} * rows.out_scale, rows.out, first, count);
   });
 }
 
