@@ -86,7 +86,9 @@ def kv_append(make: Maker) -> Call:
     return lambda: [cache.index_put_(places, part) for cache, part in zip(caches, parts, strict=True)]
 
 
-PEERS = {peer.__name__: peer for peer in (residual_norm, qk_norm_rope, gated_activation, split_qkv, kv_append)}
+PEERS = {
+    peer.__name__: peer for peer in (residual_norm, qk_norm_rope, gated_activation, split_qkv, kv_append)
+}
 
 
 def as_graph(call: Call) -> Call:
@@ -136,7 +138,10 @@ def main() -> None:
         for result in json.loads(finished.stdout):
             own, peer = result["us_per_call"], peer_microseconds(result, options.seconds)
             rates = f"{result['gb_per_second']:9.1f}{result['share_of_limit']:7.0%}"
-            print(f"{operator:18}{result['tokens']:7}{own:11.2f}{rates}{peer:12.2f}{peer / own:7.2f}x", flush=True)
+            print(
+                f"{operator:18}{result['tokens']:7}{own:11.2f}{rates}{peer:12.2f}{peer / own:7.2f}x",
+                flush=True,
+            )
     print(f"{result['hardware']}; {result['type']}; PyTorch {torch.__version__}")
 
 

@@ -1,73 +1,10 @@
 // Bad arguments are refused by name before anything is written, and workspaces grow as promised.
-#include <gtest/gtest.h>
-
-#include <algorithm>
 #include <cmath>
 
-#include "devices/devices.h"
-#include "synthetic/weights.h"
+#include "argument_fixture.h"
 
 namespace gatefuse {
 namespace {
-
-class Arguments : public testing::Test {
- protected:
-  Tensor input(Type type, std::initializer_list<int64_t> shape) {
-    return inputs_
-        .emplace_back(type == Type::i32 ? HostTensor(type, shape)
-                                        : synthetic::weights(type, shape, random_, 1))
-        .view();
-  }
-  Tensor output(Type type, std::initializer_list<int64_t> shape) {
-    const HostTensor& tensor = outputs_.emplace_back(type, shape);
-    std::fill_n(tensor.data(), tensor.bytes(), untouched);
-    return tensor.view();
-  }
-  Experts experts() {
-    return {{input(Type::q4_k, {4, 32, 256}), input(Type::q4_k, {4, 32, 256})},
-            input(Type::q8_0, {4, 256, 32})};
-  }
-  Linear linear() {
-    return {input(Type::f32, {3, 256}), input(Type::q4_k, {256, 256}), {}, output(Type::f32, {3, 256})};
-  }
-
-  // The call is valid until it is spoiled.
-  template <class Call, class Spoil>
-  void expect_refused(Call call, const std::string& message, Spoil spoil,
-                      Status status = Status::invalid_argument) {
-    EXPECT_NO_THROW(device_->plan(call));
-    spoil(call);
-    expect_error(call, {nullptr, workspace_.data(), workspace_.bytes()}, join_text(Call::name, ": ", message),
-                 status);
-  }
-
-  void expect_error(const Operation& operation, const Execution& execution, const std::string& start,
-                    Status status = Status::invalid_argument) {
-    try {
-      device_->run(operation, execution);
-      ADD_FAILURE() << "accepted, though " << start;
-    } catch (const Error& error) {
-      EXPECT_EQ(error.status(), status) << error.what();
-      EXPECT_EQ(std::string(error.what()).substr(0, start.size()), start);
-    }
-    for (const HostTensor& tensor : outputs_) {
-      EXPECT_EQ(std::count(tensor.data(), tensor.data() + tensor.bytes(), untouched), tensor.bytes())
-          << start;
-    }
-  }
-
-  size_t workspace_bytes(const Operation& operation) const {
-    return device_->plan(operation).workspace_bytes;
-  }
-
- private:
-  static constexpr std::byte untouched{0x5A};
-  std::unique_ptr<Device> device_ = open_device("cpu");
-  synthetic::Random random_{1};
-  HostTensor workspace_{Type::i8, {1 << 24}};
-  std::vector<HostTensor> inputs_;
-  std::vector<HostTensor> outputs_;
-};
 
 TEST_F(Arguments, Views) {
   const Linear valid = linear();
@@ -100,74 +37,6 @@ TEST_F(Arguments, Overlaps) {
   expect_refused(valid, "out: expected memory of its own", [](Linear& call) { call.x = call.out; });
   expect_refused(valid, "out: expected rows that are apart",
                  [](Linear& call) { call.out.strides[0] = 1020; });
-}
-
-TEST_F(Arguments, ResidualNorm) {
-  using Call = ResidualNorm;
-  const Call valid{.x = output(Type::f32, {3, 8}), .y = input(Type::f16, {3, 8}), .out = output(Type::f16, {3, 8}),
-                   .weight = input(Type::f32, {8}), .rows = input(Type::i32, {3}), .gate = input(Type::f32, {2, 8}),
-                   .shift = input(Type::f32, {2, 8})};
-  expect_refused(valid, "y: expected shape [3, 8], got F16 [2, 8]", [](Call& call) { call.y.shape[0] = 2; });
-  expect_refused(valid, "x: expected F32, F16 or BF16", [](Call& call) { call.x.type = Type::i32; });
-  expect_refused(valid, "out: expected a tensor, since there is no y", [](Call& call) { call.y = call.out = {}; });
-  expect_refused(valid, "weight: expected shape [8]", [](Call& call) { call.weight.shape[0] = 4; });
-  expect_refused(valid, "bias: expected shape [8]", [](Call& call) { call.bias = call.gate; });
-  expect_refused(valid, "shift: expected shape [2, 8]", [](Call& call) { call.shift.shape[0] = 1; });
-  expect_refused(valid, "rows: expected I32 or I64", [](Call& call) { call.rows.type = Type::f32; });
-  expect_refused(valid, "gate: expected at least one row", [](Call& call) { call.rows = {}; call.gate.shape[0] = 0; });
-  expect_refused(valid, "eps: expected a number that is not negative", [](Call& call) { call.eps = -1; });
-  expect_refused(valid, "out_scale: expected a finite", [](Call& call) { call.out_scale = NAN; });
-  expect_refused(valid, "x: expected memory of its own, got a view that overlaps out", [](Call& call) { call.out = call.x; });
-}
-
-TEST_F(Arguments, QkNormRope) {
-  using Call = QkNormRope;
-  const Tensor panel = output(Type::f16, {3, 8, 16});
-  const Call valid{panel.slice(1, 0, 4), panel.slice(1, 4, 2), panel.slice(1, 6, 2), input(Type::f32, {3, 8}), input(Type::f32, {3, 8})};
-  expect_refused(valid, "cos: expected at most 8 pairs for heads of size 16, got 9", [](Call& call) { call.cos.shape[1] = call.sin.shape[1] = 9; });
-  expect_refused(valid, "cos: expected shape [3, any]", [](Call& call) { call.cos.shape[0] = 2; });
-  expect_refused(valid, "cos: expected F32, got F16", [](Call& call) { call.cos.type = Type::f16; });
-  expect_refused(valid, "sin: expected a tensor, got nothing", [](Call& call) { call.sin = {}; });
-  expect_refused(valid, "sin: expected shape [3, 8]", [](Call& call) { call.sin.shape[1] = 4; });
-  expect_refused(valid, "q: expected shape [T, heads, size] or", [](Call& call) { call.q = call.q.select(1, 0); });
-  expect_refused(valid, "q: expected heads of size 1024 at most", [](Call& call) { call.q.shape[2] = 1025; });
-  expect_refused(valid, "k: expected shape [3, any, 16]", [](Call& call) { call.k.shape[2] = 8; });
-  expect_refused(valid, "k_bias: expected shape [2, 16]", [&](Call& call) { call.k_bias = input(Type::f32, {4, 16}); });
-  expect_refused(valid, "q_weight: expected shape [16]", [&](Call& call) { call.q_weight = input(Type::f32, {64}); });
-  expect_refused(valid, "positions: expected shape [3]", [&](Call& call) { call.positions = input(Type::i32, {4}); });
-  expect_refused(valid, "v: expected a tensor, got nothing", [&](Call& call) { call.v = {}; call.v_bias = input(Type::f32, {2, 16}); });
-  expect_refused(valid, "q: expected memory of its own, got a view that overlaps k", [&](Call& call) { call.k = panel.slice(1, 3, 2); });
-}
-
-TEST_F(Arguments, GatedActivation) {
-  using Call = GatedActivation;
-  const Tensor panel = output(Type::f32, {3, 16});
-  const Call valid{.gate = panel.slice(1, 8, 8), .up = panel.slice(1, 0, 8), .out = output(Type::f16, {3, 8})};
-  expect_refused(valid, "up: expected shape [3, 8]", [](Call& call) { call.up.shape[1] = 7; });
-  expect_refused(valid, "up_bias: expected shape [8]", [](Call& call) { call.up_bias = call.up; });
-  expect_refused(valid, "activation: expected swiglu", [](Call& call) { call.activation.kind = static_cast<ActivationKind>(4); });
-  expect_refused(valid, "out: expected memory of its own", [&](Call& call) { call.out = panel.slice(1, 4, 8); });
-}
-
-TEST_F(Arguments, SplitQkv) {
-  using Call = SplitQkv;
-  const Call valid{input(Type::f16, {3, 16}), output(Type::f16, {3, 8}), output(Type::f16, {3, 4}), output(Type::f16, {3, 4})};
-  expect_refused(valid, "qkv: expected 8 + 4 + 3 columns, as q, k and v have, got 16", [](Call& call) { call.v.shape[1] = 3; });
-  expect_refused(valid, "k: expected F16, got BF16", [](Call& call) { call.k.type = Type::bf16; });
-  expect_refused(valid, "q: expected shape [3, any]", [](Call& call) { call.q.shape[0] = 2; });
-  expect_refused(valid, "k: expected memory of its own, got a view that overlaps v", [](Call& call) { call.v = call.k; });
-}
-
-TEST_F(Arguments, KvAppend) {
-  using Call = KvAppend;
-  const Call valid{output(Type::f16, {2, 5, 2, 8}), output(Type::f16, {2, 5, 2, 8}), input(Type::f32, {3, 2, 8}),
-                   input(Type::f32, {3, 2, 8}), input(Type::i32, {3}), input(Type::i32, {3})};
-  expect_refused(valid, "v_cache: expected shape [2, 5, 2, 8]", [](Call& call) { call.v_cache.shape[1] = 4; });
-  expect_refused(valid, "k_cache: expected F32, F16 or BF16, got Q8_0", [](Call& call) { call.k_cache.type = Type::q8_0; });
-  expect_refused(valid, "k: expected shape [any, 2, 8]", [](Call& call) { call.k.shape[1] = 1; });
-  expect_refused(valid, "slots: expected shape [3]", [](Call& call) { call.slots.shape[0] = 1; });
-  expect_refused(valid, "positions: expected I32 or I64", [](Call& call) { call.positions.type = Type::f32; });
-  expect_refused(valid, "k_cache: expected memory of its own", [](Call& call) { call.v_cache = call.k_cache; });
 }
 
 TEST_F(Arguments, Routing) {
@@ -244,12 +113,20 @@ std::vector<Operation> planned_calls(int64_t tokens, Arithmetic arithmetic) {
   MoeWeights weights{view(Type::f32, {128, 2048}), {}, {.top_k = 8}, experts};
   const MoeLayer layer{x, weights, x, arithmetic};
   weights.shared = {matrix, matrix, matrix};
+  const Tensor q = view(Type::f32, {1, tokens, 32, 128});
+  const Tensor k = view(Type::f32, {1, tokens, 4, 128});
+  const Tensor cache = view(Type::f16, {8, 4096, 4, 128});
+  const Tensor sequences = view(Type::i32, {8});
+  const AttentionOptions options{.batch_invariant = arithmetic.batch_invariant};
   return {Linear{x, matrix, {}, x, arithmetic},
           ExpertMatmul{x, bank, ids, {}, slots, arithmetic},
           ExpertGateUp{x, experts.gate_up, ids, slots, arithmetic},
           MoeExperts{x, experts, ids, view(Type::f32, {tokens, 8}), x, arithmetic},
           layer,
-          MoeLayer{x, weights, x, arithmetic, view(Type::f32, {2048})}};
+          MoeLayer{x, weights, x, arithmetic, view(Type::f32, {2048})},
+          Attention{q, k, k, q, true, 1, options},
+          CachedAttention{
+              q.select(0, 0), cache, cache, sequences, sequences, sequences, {}, q.select(0, 0), 0, options}};
 }
 
 void expect_steady_growth(const Device& device, Arithmetic arithmetic, size_t call) {

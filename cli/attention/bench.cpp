@@ -50,20 +50,16 @@ struct Settings {
   bool json = false;
 
   AttentionShape preset(const std::string& name) const {
-    std::vector<std::string> known;
-    for (AttentionShape shape : presets(cached)) {
-      known.push_back(shape.name);
-      if (shape.name != name) continue;
-      if (heads != 0) shape.heads = heads;
-      if (kv_heads != 0) shape.kv_heads = kv_heads;
-      if (size != 0) shape.size = size;
-      shape.window = window;
-      shape.type = find_type(type)->type;
-      shape.query_type = query_type.empty() ? shape.type : find_type(query_type)->type;
-      shape.batch_invariant = batch_invariant;
-      return shape;
-    }
-    fail(Status::invalid_argument, "--shape: expected one of ", joined(known), ", got '", name, "'");
+    const std::vector<AttentionShape> known = presets(cached);
+    AttentionShape shape = *std::ranges::find(known, name, &AttentionShape::name);
+    if (heads != 0) shape.heads = heads;
+    if (kv_heads != 0) shape.kv_heads = kv_heads;
+    if (size != 0) shape.size = size;
+    shape.window = window;
+    shape.type = find_type(type)->type;
+    shape.query_type = query_type.empty() ? shape.type : find_type(query_type)->type;
+    shape.batch_invariant = batch_invariant;
+    return shape;
   }
 
   std::vector<AttentionShape> shapes(const DeviceInfo& info) const {
@@ -209,7 +205,7 @@ Command command(bool cached) {
   const std::string names = joined(settings->names);
   std::vector<Option> options{{"--shape", "NAME,...",
                                "Of " + names + (cached ? " (default: the first)" : " (default: all)"),
-                               &settings->names}};
+                               &settings->names, 0, 0, settings->names}};
   if (cached) {
     settings->names.resize(1);
     settings->sequences = {1, 32};

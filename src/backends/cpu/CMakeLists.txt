@@ -1,7 +1,7 @@
 gatefuse_folder_part(backends/cpu)
 
 # A kernel set is the code in kernels/, compiled over simd/NAME.h into the namespace gatefuse::cpu::NAME.
-set(kernel_sources kernels/set.cpp kernels/rows.cpp kernels/heads.cpp)
+set(kernel_sources kernels/set.cpp kernels/rows.cpp kernels/heads.cpp kernels/attention.cpp)
 gatefuse_per_format(kernel_sources kernels/format.cpp.in)
 
 function(gatefuse_kernel_set name)

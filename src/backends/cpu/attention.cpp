@@ -1,5 +1,235 @@
+// Both attention operators are a list of sequences. A sequence has a row for each query and each head of a
+// group, so that the group shares its reads of the keys. An item of work is a tile of these rows, for one key
+// head and one split of the keys. How a call is cut up never depends on the threads.
+#include <atomic>
+#include <cfloat>
+#include <numbers>
+
+#include "backends/cpu/attention_kernels.h"
 #include "backends/cpu/operators.h"
+
 namespace gatefuse::cpu {
-void execute(Context&, const Attention&) { fail(Status::unsupported, "cpu: attention"); }
-void execute(Context&, const CachedAttention&) { fail(Status::unsupported, "cpu: cached_attention"); }
+namespace {
+
+constexpr int64_t wanted_items = 64;  // a call with fewer splits its keys
+constexpr int64_t most_split_rows = 48;
+constexpr int64_t shortest_split = 512;
+
+struct Sequence {
+  int64_t batch, first_token, queries;  // in q and out
+  int64_t slot, keys;
+  int64_t tiles, splits, first_item, first_partial;
+};
+
+struct Item {
+  const Sequence& sequence;
+  int64_t kv_head, first_row, rows, split;
+};
+
+// The result of one row for some of its keys.
+struct Partial {
+  float peak, total;
+  float* values;
+};
+
+// Either operator, with q and out as [batch, token, head, size].
+struct Call {
+  Context& context;
+  Tensor q, k, v, out, sinks;
+  AttentionOptions options;
+  bool causal = true;
+  int64_t window = 0;
+  float out_scale = 1;
+
+  int size = static_cast<int>(q.columns());
+  int64_t kv_heads = k.shape[2];
+  int64_t group = q.shape[2] / kv_heads;
+  // Below 1e-20, no score within range changes a weight.
+  float scale = static_cast<float>(
+      std::clamp<double>(std::abs(options.scale_for(size)) * std::numbers::log2e, 1e-20, FLT_MAX));
+  int64_t tile_rows = size > 128 ? most_tile_rows / 2 : most_tile_rows;  // to stay in the second-level cache
+  int64_t most_rows = std::min(tile_rows, q.shape[1] * group);
+  int64_t partial_rows = std::min(most_rows, most_split_rows);
+  float* partials = nullptr;  // [wanted_items, partial_rows, size + 2]
+
+  std::pair<int64_t, int64_t> visible_keys(const Sequence& sequence, int64_t query) const {
+    const int64_t end =
+        causal ? std::max<int64_t>(sequence.keys - sequence.queries + query + 1, 0) : sequence.keys;
+    return {window == 0 ? 0 : std::max<int64_t>(end - window, 0), end};
+  }
+
+  std::byte* row_in(const Tensor& tensor, const Item& item, int64_t row) const {
+    return tensor.at(item.sequence.batch, item.sequence.first_token + (item.first_row + row) / group,
+                     head_of(item, row));
+  }
+  int64_t head_of(const Item& item, int64_t row) const {
+    return item.kv_head * group + (item.first_row + row) % group;
+  }
+
+  // Holds the values, the peak and the total.
+  float* partial_row(const Item& item, int64_t split, int64_t row) const {
+    return partials + ((item.sequence.first_partial + split * kv_heads + item.kv_head) * partial_rows + row) *
+                          (size + 2);
+  }
+
+  // Gives the count of items.
+  int64_t cut(std::span<Sequence> sequences) const {
+    int64_t all_tiles = 0;
+    for (Sequence& sequence : sequences) {
+      sequence.tiles = divide_up(sequence.queries * group, tile_rows);
+      all_tiles += sequence.tiles * kv_heads;
+    }
+    const int64_t most_splits = options.batch_invariant ? 1 : wanted_items / std::max<int64_t>(all_tiles, 1);
+    int64_t items = 0;
+    int64_t partial_count = 0;
+    for (Sequence& sequence : sequences) {
+      const int64_t worthwhile = (sequence.keys - visible_keys(sequence, 0).first) / shortest_split;
+      const bool is_short = sequence.tiles == 1 && sequence.queries * group <= partial_rows;
+      sequence.splits = is_short ? std::max<int64_t>(std::min(most_splits, worthwhile), 1) : 1;
+      sequence.first_item = items;
+      sequence.first_partial = partial_count;
+      items += sequence.tiles * sequence.splits * kv_heads;
+      if (sequence.splits > 1) partial_count += sequence.splits * kv_heads;
+    }
+    return items;
+  }
+
+  // Late tiles see most keys, so they come first.
+  Item item_at(std::span<const Sequence> sequences, int64_t index) const {
+    const Sequence& sequence = *(std::ranges::upper_bound(sequences, index, {}, &Sequence::first_item) - 1);
+    const int64_t column = (index - sequence.first_item) / sequence.tiles;
+    const int64_t first_row =
+        (sequence.tiles - 1 - (index - sequence.first_item) % sequence.tiles) * tile_rows;
+    return {sequence, column % kv_heads, first_row, std::min(tile_rows, sequence.queries * group - first_row),
+            column / kv_heads};
+  }
+
+  void finish(const Item& item, int64_t row, const Partial& result) const {
+    double total = result.total;
+    if (sinks) {
+      const double sink = context.load_one(sinks, sinks.at(), head_of(item, row));
+      total += std::exp2(sink * std::numbers::log2e - double{result.peak} * scale);
+    }
+    const float factor = result.total == 0 ? 0 : static_cast<float>(out_scale / total);
+    for (int i = 0; i < size; ++i) result.values[i] *= factor;
+    context.store(out, row_in(out, item, row), 0, size, result.values);
+  }
+
+  void attend(const Item& item, float* memory) const {
+    const Sequence& sequence = item.sequence;
+    const int64_t stride = scratch_stride(size);
+    AttentionTile tile{.rows = static_cast<int>(item.rows),
+                       .size = size,
+                       .scale = scale,
+                       .key_type = k.type,
+                       .k = {k.at(sequence.slot, 0, item.kv_head), k.strides[1]},
+                       .v = {v.at(sequence.slot, 0, item.kv_head), v.strides[1]},
+                       .values = memory,
+                       .scratch = memory + most_rows * stride};
+    const int64_t first_key = visible_keys(sequence, 0).first;
+    const int64_t each = round_up(divide_up(sequence.keys - first_key, sequence.splits), tile_keys);
+    const auto within_split = [&](int64_t key) {
+      const int64_t first = std::min(first_key + item.split * each, sequence.keys);
+      return static_cast<int32_t>(std::clamp(key, first, first + each));
+    };
+    const bool negates = options.scale_for(size) < 0;
+    for (int64_t row = 0; row < item.rows; ++row) {
+      float* query = tile.values + row * stride;
+      context.load(q, row_in(q, item, row), 0, size, query);
+      if (negates) std::transform(query, query + size, query, std::negate());
+      const auto [begin, end] = visible_keys(sequence, (item.first_row + row) / group);
+      tile.begins[row] = within_split(begin);
+      tile.ends[row] = within_split(end);
+    }
+    const AttentionKernels& kernels = *context.kernels.attention;
+    const bool singly = !options.batch_invariant && item.rows <= kernels.most_single_rows;
+    (singly ? kernels.attend_singly : kernels.attend)(tile);
+    for (int64_t row = 0; row < item.rows; ++row) {
+      float* values = tile.values + row * stride;
+      if (sequence.splits == 1) {
+        finish(item, row, {tile.peaks[row], tile.totals[row], values});
+        continue;
+      }
+      float* summary = std::copy_n(values, size, partial_row(item, item.split, row));
+      summary[0] = tile.peaks[row];
+      summary[1] = tile.totals[row];
+    }
+  }
+
+  void merge(const Item& item) const {
+    for (int64_t row = 0; row < item.rows; ++row) {
+      std::array<float, max_head_size> values{};
+      Partial whole{no_peak, 0, values.data()};
+      for (int64_t split = 0; split < item.sequence.splits; ++split)
+        whole.peak = std::max(whole.peak, partial_row(item, split, row)[size]);
+      for (int64_t split = 0; split < item.sequence.splits; ++split) {
+        const float* part = partial_row(item, split, row);
+        const float factor = std::exp2((part[size] - whole.peak) * scale);
+        whole.total += factor * part[size + 1];
+        context.kernels.accumulate(part, factor, size, whole.values);
+      }
+      finish(item, row, whole);
+    }
+  }
+
+  // describe(index) is called for each sequence in turn.
+  template <class Describe>
+  void run(int64_t count, const Describe& describe) {
+    context.kernel_name = "tiles";
+    const bool may_split = !options.batch_invariant && k.shape[1] >= 2 * shortest_split;
+    const int64_t worker_values =
+        (most_rows + AttentionTile::scratch_rows(static_cast<int>(most_rows))) * scratch_stride(size);
+    const std::span sequences(context.arena.take<Sequence>(count), count);
+    partials = context.arena.take<float>(may_split ? wanted_items * partial_rows * (size + 2) : 0);
+    float* const memory = context.arena.take<float>(context.threads * worker_values);
+    if (context.planning()) return;
+
+    for (int64_t index = 0; index < count; ++index) sequences[index] = describe(index);
+    const int64_t items = cut(sequences);
+    std::atomic<int64_t> next = 0;
+    context.team->for_ranges(std::min<int64_t>(context.threads, items), 1,
+                             [&](int64_t worker, int64_t /*end*/) {
+                               for (int64_t index = next++; index < items; index = next++)
+                                 attend(item_at(sequences, index), memory + worker * worker_values);
+                             });
+    if (std::ranges::all_of(sequences, [](const Sequence& sequence) { return sequence.splits == 1; })) return;
+    context.team->for_ranges(items, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t index = begin; index < end; ++index) {
+        const Item item = item_at(sequences, index);
+        if (item.split == 1) merge(item);
+      }
+    });
+  }
+};
+
+}  // namespace
+
+void execute(Context& context, const Attention& operation) {
+  const Tensor& q = operation.q;
+  Call call{context,          q, operation.k,        operation.v, operation.out, {}, operation.options,
+            operation.causal, 0, operation.out_scale};
+  call.run(q.shape[0], [&](int64_t batch) {
+    return Sequence{batch, 0, q.shape[1], batch, operation.k.shape[1]};
+  });
+}
+
+void execute(Context& context, const CachedAttention& operation) {
+  const Tensor& cache = operation.k_cache;
+  Call call{context,         operation.q.repeat(0, 1), cache, operation.v_cache, operation.out.repeat(0, 1),
+            operation.sinks, operation.options,        true,  operation.window};
+  const int64_t count = operation.slots.shape[0];
+  const int64_t tokens = operation.q.shape[0];
+  const auto entry = [](const Tensor& array, int64_t index) { return id_at(array, array.at(), index); };
+  int64_t end = 0;
+  // The first sequence holds the tokens before the caller's first start.
+  call.run(count + 1, [&](int64_t index) {
+    const int64_t begin = end;
+    end = index < count ? std::clamp(entry(operation.query_starts, index), begin, tokens) : tokens;
+    const int64_t slot = index == 0 ? -1 : entry(operation.slots, index - 1);
+    const int64_t keys = index == 0 ? 0 : entry(operation.key_lengths, index - 1);
+    const bool inside = slot >= 0 && slot < cache.shape[0] && keys >= 0 && keys <= cache.shape[1];
+    return Sequence{0, begin, end - begin, inside ? slot : 0, inside ? keys : 0};
+  });
+}
+
 }  // namespace gatefuse::cpu

@@ -14,6 +14,7 @@ namespace gatefuse::cpu {
 
 struct Context {
   const KernelSet& kernels;
+  int threads;
   Arena arena;
   Team* team = nullptr;
   std::vector<StageTime>* stages = nullptr;  // only while profiling

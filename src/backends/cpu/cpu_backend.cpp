@@ -44,7 +44,7 @@ class CpuDevice final : public Device {
   }
 
   Plan plan_checked(const Operation& operation) const override {
-    Context context{*kernels_};
+    Context context{*kernels_, pool_.threads()};
     dispatch(context, operation);
     return {context.arena.bytes(), context.kernel_name};
   }
@@ -56,7 +56,7 @@ class CpuDevice final : public Device {
   void launch(const Operation& operation, const Execution& execution, std::vector<StageTime>* stages) {
     Team team(pool_);
     const auto start = std::chrono::steady_clock::now();
-    Context context{*kernels_, Arena(execution.workspace), &team, stages, start};
+    Context context{*kernels_, pool_.threads(), Arena(execution.workspace), &team, stages, start};
     dispatch(context, operation);
     // An operator without stages of its own is one stage.
     if (context.stage_start == start) context.end_stage(operation_name(operation));

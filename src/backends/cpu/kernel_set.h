@@ -49,12 +49,14 @@ struct FormatKernels {
 };
 
 struct RowKernels;
+struct AttentionKernels;
 
 struct KernelSet {
   const char* name;
   int panel_rows;
   const FormatKernels* (*format)(Type type);  // null if there is no decoder
   const RowKernels* rows;
+  const AttentionKernels* attention;
 
   // Rounds values to a float type, into columns [first, first + count) of a row.
   void (*store)(const float* values, int64_t count, Type type, std::byte* row, int64_t first);

@@ -18,6 +18,7 @@ void execute(Context& context, const QkNormRope& operation);
 void execute(Context& context, const GatedActivation& operation);
 void execute(Context& context, const SplitQkv& operation);
 void execute(Context& context, const KvAppend& operation);
+
 // attention.cpp
 void execute(Context& context, const Attention& operation);
 void execute(Context& context, const CachedAttention& operation);

@@ -8,6 +8,7 @@ namespace gatefuse::cpu::GATEFUSE_SET {
 #define GATEFUSE_DECLARE_KERNELS(Format) extern const FormatKernels kernels_##Format;
 GATEFUSE_FOR_EACH_FORMAT(GATEFUSE_DECLARE_KERNELS)
 extern const RowKernels row_kernels;
+extern const AttentionKernels attention_kernels;
 
 namespace {
 
@@ -93,7 +94,7 @@ int64_t multiply_in_registers(int rounds) {
 
 const Encoding float_encoding{float_block_values, float_block_values * sizeof(float), encode_floats};
 
-extern const KernelSet kernel_set{set_name, panel_rows, find_format, &row_kernels,         store,
-                                  activate, accumulate, read_memory, multiply_in_registers};
+extern const KernelSet kernel_set{set_name, panel_rows, find_format, &row_kernels, &attention_kernels,
+                                  store,    activate,   accumulate,  read_memory,  multiply_in_registers};
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET

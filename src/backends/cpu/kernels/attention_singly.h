@@ -1,0 +1,112 @@
+// Attention for too few rows to fill a vector. The lanes run along the head, over the keys as they are
+// stored.
+#pragma once
+
+#include "backends/cpu/kernels/attention_parts.h"
+
+namespace gatefuse::cpu::GATEFUSE_SET {
+
+// One row against the keys [begin, end) of a tile.
+template <class Key>
+struct SingleRow {
+  static constexpr int together = 4;  // keys
+  static constexpr int stretch = 16;  // columns for each step of the prefetcher
+
+  AttentionTile& tile;
+  int row;
+  int begin;
+  int end;
+
+  // Calls visit(keys, first, count) for each vector of `together` keys. The last key stands in for missing
+  // ones.
+  template <class Visit>
+  GATEFUSE_INLINE void along_keys(Rows rows, int key, Prefetcher& upcoming, const Visit& visit) const {
+    const std::byte* keys[together];
+    for (int i = 0; i < together; ++i) keys[i] = rows.data + lesser(key + i, end - 1) * rows.stride;
+    const int size = tile.size;
+    for (int first = 0; first < size; first += stretch) {
+      upcoming.step();
+      for_steps<lanes>(first, lesser(first + stretch, size),
+                       [&](int64_t column, int count) GATEFUSE_LAMBDA { visit(keys, column, count); });
+    }
+  }
+
+  void score(float* scores, Prefetcher upcoming) const {
+    const float* query = tile.values + row * scratch_stride(tile.size);
+    for (int key = begin; key < end; key += together) {
+      Floats sums[together] = {};
+      along_keys(tile.k, key, upcoming,
+                 [&](const std::byte* const* keys, int64_t column, int count) GATEFUSE_LAMBDA {
+                   const Floats part =
+                       Stored<Type::f32>::read(reinterpret_cast<const std::byte*>(query), column, count);
+#pragma GCC unroll 4
+                   for (int i = 0; i < together; ++i)
+                     sums[i] = multiply_add(part, Key::read(keys[i], column, count), sums[i]);
+                 });
+#pragma GCC unroll 4
+      for (int i = 0; i < together; ++i) scores[key - begin + i] = sum_of_lanes(sums[i]);
+    }
+    for (int i = end - begin; i < tile_keys; ++i) scores[i] = hidden;
+  }
+
+  // Turns the scores into weights, and gives the factor by which they change the earlier ones.
+  Floats weigh(float* scores) const {
+    Floats peaks = broadcast(tile.peaks[row]);
+    for (int i = 0; i < tile_keys; i += lanes) peaks = greater(peaks, load<Floats>(scores + i));
+    float peak = peaks[0];
+    for (int lane = 1; lane < lanes; ++lane) peak = greater(peak, peaks[lane]);
+    Floats totals{};
+    for (int i = 0; i < tile_keys; i += lanes) {
+      const Floats weights = power_of_two((load<Floats>(scores + i) - peak) * tile.scale);
+      save(weights, scores + i);
+      totals += weights;
+    }
+    const Floats factor = power_of_two(broadcast((tile.peaks[row] - peak) * tile.scale));
+    tile.peaks[row] = peak;
+    tile.totals[row] = tile.totals[row] * factor[0] + sum_of_lanes(totals);
+    return factor;
+  }
+
+  void mix(const float* weights, Floats factor, float* result, Prefetcher upcoming) const {
+    for (int i = 0; i < tile.size; i += lanes) save(load<Floats>(result + i) * factor, result + i);
+    for (int key = begin; key < end; key += together) {
+      Floats own[together];
+      for (int i = 0; i < together; ++i) own[i] = broadcast(weights[key - begin + i]);
+      along_keys(tile.v, key, upcoming,
+                 [&](const std::byte* const* keys, int64_t column, int count) GATEFUSE_LAMBDA {
+                   Floats sum = load<Floats>(result + column);
+#pragma GCC unroll 4
+                   for (int i = 0; i < together; ++i)
+                     sum = multiply_add(own[i], Key::read(keys[i], column, count), sum);
+                   save(sum, result + column);
+                 });
+    }
+  }
+};
+
+inline void attend_singly(AttentionTile& tile) {
+  const int stride = scratch_stride(tile.size);
+  const size_t bytes = sizeof(float) * tile.rows * stride;
+  memset(tile.scratch, 0, bytes);
+  for (int row = 0; row < tile.rows; ++row) {
+    tile.peaks[row] = no_peak;
+    tile.totals[row] = 0;
+  }
+  with_stored(tile.key_type, [&](auto stored) GATEFUSE_LAMBDA {
+    for (int key = tile.begins[0]; key < tile.ends[tile.rows - 1]; key += tile_keys) {
+      for (int row = 0; row < tile.rows; ++row) {
+        const SingleRow<decltype(stored)> single{tile, row, greater(key, tile.begins[row]),
+                                                 lesser(key + tile_keys, tile.ends[row])};
+        if (single.begin >= single.end) continue;
+        float scores[tile_keys];
+        single.score(scores, row == 0 ? next_tile(tile, tile.k, key) : Prefetcher{});
+        const Floats factor = single.weigh(scores);
+        single.mix(scores, factor, tile.scratch + row * stride,
+                   row == 0 ? next_tile(tile, tile.v, key) : Prefetcher{});
+      }
+    }
+  });
+  memcpy(tile.values, tile.scratch, bytes);
+}
+
+}  // namespace gatefuse::cpu::GATEFUSE_SET
