@@ -139,7 +139,7 @@ conformance::Verdict AttentionWorkload::check(int64_t samples) {
     verdict.merge(conformance::compare(join_text("out at ", sequence, ", ", query, ", ", head, " ").c_str(),
                                        got.view(),
                                        reference::evaluate(Attention{q, keys_of(k_), keys_of(v_)}),
-                                       conformance::Heads{.kv = shape_.type}.tolerance()));
+                                       conformance::Heads{.kv = shape_.type, .q = shape_.query_type}.tolerance()));
   }
   return verdict;
 }

@@ -115,11 +115,7 @@ struct WarpgroupShape {
   constexpr int rows() const { return 64 * warpgroups; }
 };
 
-constexpr WarpgroupShape warpgroup_shape(int size, int variant = 0) {
-  if (variant == 1)
-    return size == 64    ? WarpgroupShape{2, 176, 2}
-           : size == 128 ? WarpgroupShape{2, 176, 1}
-                         : WarpgroupShape{2, 64, 1};
+constexpr WarpgroupShape warpgroup_shape(int size) {
   if (size == 64) return {3, 128, 2};
   return size == 128 ? WarpgroupShape{2, 128, 2} : WarpgroupShape{2, 80, 1};
 }

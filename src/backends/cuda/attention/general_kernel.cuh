@@ -193,8 +193,10 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
   const auto fetch = [&](int key) {
     const auto fill = [&](uint32_t tile, const Heads& source) {
       const char* first = source.at(item.slot, key, assignment.kv_head);
-      fill_tile<type, size, tile_keys, threads>(tile, source, end - key, problem.size, 1,
-                                                [&](int row) { return first + row * source.token_stride; });
+      fill_tile<type, size, tile_keys, threads>(
+          tile, source, end - key, problem.size, 1,
+          (source.type == type && source.aligned) || lands_as_bfloats<type>(source),
+          [&](int row) { return first + row * source.token_stride; });
     };
     if (key >= end) return;
     fill(stage_of(key), problem.k);
@@ -202,13 +204,13 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
   };
   fetch(begin);
   // Converted queries are waited for here, so the second stage should be on its way by then.
-  const bool converts_queries = problem.q.type != type;
+  const bool converts_queries = problem.q.type != type || !problem.q.aligned || problem.query_sign != 1;
   if (form == Form::narrow && converts_queries) {
     commit_copies();
     fetch(begin + tile_keys);
   }
   fill_tile<type, size, tile_shape(form, size).rows(), threads>(
-      queries, problem.q, assignment.rows, problem.size, problem.query_sign,
+      queries, problem.q, assignment.rows, problem.size, problem.query_sign, !converts_queries,
       [&](int row) { return assignment.in(problem.q, problem, row); });
   if (form != Form::narrow || !converts_queries) {
     commit_copies();
@@ -236,6 +238,9 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
       clear(warp.sums[0]);
     }
     await_copies<1>();
+    if (lands_as_bfloats<type>(problem.k)) convert_landed<size, tile_keys, threads>(stage_of(key));
+    if (lands_as_bfloats<type>(problem.v))
+      convert_landed<size, tile_keys, threads>(stage_of(key) + tile_bytes);
     __syncthreads();
     const int first = key + warp_key;
     if (warp_row < assignment.rows && first < last_sees.end && first + warp_keys > first_sees.begin) {

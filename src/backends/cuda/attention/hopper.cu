@@ -179,16 +179,16 @@ CUtensorMap map_of(const Heads& heads, int size, int tokens, int head_count, int
 int section_columns(const Problem& problem, int columns) {
   const Sequences& sequences = problem.sequences;
   if (sequences.cached) return columns;
-  const int64_t section_bytes = int64_t{tune("SECTION", sequences.causal ? 32 : 8)} << 20;
+  const int64_t section_bytes = int64_t{sequences.causal ? 32 : 8} << 20;
   const int64_t fitting =
       std::max<int64_t>(section_bytes / (int64_t{4} * sequences.capacity * problem.size), 1);
   const int64_t key_columns = columns / problem.group;
   return static_cast<int>(divide_up(key_columns, divide_up(key_columns, fitting))) * problem.group;
 }
 
-template <int size, int variant>
+template <int size>
 void launch_sized(Launcher& launcher, const Pass& pass, int64_t items, int* counters) {
-  using Tiles = Pipeline<size, variant>;
+  using Tiles = Pipeline<size>;
   const Problem& problem = pass.problem;
   const Sequences& sequences = problem.sequences;
   const int heads = problem.kv_heads * problem.group;
@@ -206,10 +206,9 @@ void launch_sized(Launcher& launcher, const Pass& pass, int64_t items, int* coun
     arguments.v = key_map(problem.v);
   }
   const int64_t blocks = std::min<int64_t>(blocks_of(items * columns).x, launcher.gpu().multiprocessors);
-  launcher.launch(problem.k.type == Type::f16 || variant ? hopper_kernel<Type::f16, Tiles>
-                  : hopper_kernel < variant              ? Type::f16
-                                                         : Type::bf16,
-                  Tiles >, {blocks_of(blocks), Tiles::threads, Tiles::shared_bytes}, arguments);
+  const auto kernel =
+      problem.k.type == Type::f16 ? &hopper_kernel<Type::f16, Tiles> : &hopper_kernel<Type::bf16, Tiles>;
+  launcher.launch(kernel, {blocks_of(blocks), Tiles::threads, Tiles::shared_bytes}, arguments);
 }
 
 }  // namespace
@@ -221,13 +220,7 @@ bool suits_bulk_copies(const Heads& heads) {
 
 void launch_hopper(Launcher& launcher, const Pass& pass, int64_t items, int* counters) {
   const int size = padded_size(pass.problem.size);
-  if (tune("VARIANT", 0) == 1)
-    return (size == 64    ? launch_sized<64, 1>
-            : size == 128 ? launch_sized<128, 1>
-                          : launch_sized<256, 1>)(launcher, pass, items, counters);
-  const auto launch = size == 64    ? launch_sized<64, 0>
-                      : size == 128 ? launch_sized<128, 0>
-                                    : launch_sized<256, 0>;
+  const auto launch = size == 64 ? launch_sized<64> : size == 128 ? launch_sized<128> : launch_sized<256>;
   launch(launcher, pass, items, counters);
 }
 

@@ -70,13 +70,13 @@ struct Ring {
 
 #endif
 
-template <int head_size, int variant>
+template <int head_size>
 struct Pipeline {
   static constexpr int size = head_size;
-  static constexpr int warpgroups = warpgroup_shape(size, variant).warpgroups;
-  static constexpr int rows = warpgroup_shape(size, variant).rows();
-  static constexpr int keys = warpgroup_shape(size, variant).keys;
-  static constexpr int query_stages = warpgroup_shape(size, variant).query_stages;
+  static constexpr int warpgroups = warpgroup_shape(size).warpgroups;
+  static constexpr int rows = warpgroup_shape(size).rows();
+  static constexpr int keys = warpgroup_shape(size).keys;
+  static constexpr int query_stages = warpgroup_shape(size).query_stages;
   static constexpr int key_stages = size == 64 ? 4 : 2;
   static constexpr int threads = 128 * (warpgroups + 1);
   static constexpr int query_bytes = rows * size * 2;

@@ -38,7 +38,8 @@ class Call {
         k_(k),
         v_(v),
         size_(padded_size(static_cast<int>(q.columns()))),
-        operands_(k.type == Type::bf16 ? Type::bf16 : Type::f16),
+        // Other queries would lose too much as BF16, while F16 holds BF16 keys exactly.
+        operands_(q.type == Type::bf16 && k.type == Type::bf16 ? Type::bf16 : Type::f16),
         invariant_(options.batch_invariant) {
     if (q.shape[1] * q.shape[2] > INT32_MAX - 1024 || q.shape[0] * q.shape[1] > INT32_MAX / 2)
       fail(Status::unsupported, "cuda: the tensors are too large for one call");
@@ -88,7 +89,7 @@ class Call {
   // As many blocks as run at once, for each key head.
   int split_target(Form form) const {
     const auto fitting = launcher_.gpu().shared_bytes / tile_shape(form, size_).shared_bytes(size_);
-    const int blocks = invariant_ ? 6 : tune("BLOCKS", std::clamp(static_cast<int>(fitting), 2, 3));
+    const int blocks = invariant_ ? 6 : std::clamp(static_cast<int>(fitting), 2, 3);
     return blocks * multiprocessors() / problem.kv_heads;
   }
 
@@ -179,7 +180,7 @@ class Call {
       queue_general(Form::wide, partition);
       return "wide";
     }
-    partition.tile_rows = warpgroup_shape(size_, tune("VARIANT", 0)).rows();
+    partition.tile_rows = warpgroup_shape(size_).rows();
     partition.granule = fixed_granule;
     Pass listing{problem, partition, list_};
     if (!sequences.cached) listing.problem.sequences.count = 1;  // all batches are cut alike

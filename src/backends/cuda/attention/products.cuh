@@ -17,7 +17,6 @@ namespace gatefuse::cuda::attention {
 #define ATTENTION_NAMES_32 ATTENTION_30 ", %30, %31"
 #define ATTENTION_NAMES_40 ATTENTION_30 ", " ATTENTION_TEN(3)
 #define ATTENTION_NAMES_64 ATTENTION_60 ", %60, %61, %62, %63"
-#define ATTENTION_NAMES_88 ATTENTION_60 ", " ATTENTION_TEN(6) ", " ATTENTION_TEN(7) ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define ATTENTION_NAMES_128 ATTENTION_60 ", " ATTENTION_TEN(6) ", " ATTENTION_TEN(7) ", " ATTENTION_TEN(8) ", " \
   ATTENTION_TEN(9) ", " ATTENTION_TEN(10) ", " ATTENTION_TEN(11) ", %120, %121, %122, %123, %124, %125, %126, %127"
 
@@ -27,7 +26,6 @@ namespace gatefuse::cuda::attention {
 #define ATTENTION_SUMS_32 ATTENTION_RUN(0)
 #define ATTENTION_SUMS_40 ATTENTION_RUN(0), ATTENTION_EIGHT(32)
 #define ATTENTION_SUMS_64 ATTENTION_RUN(0), ATTENTION_RUN(32)
-#define ATTENTION_SUMS_88 ATTENTION_SUMS_64, ATTENTION_EIGHT(64), ATTENTION_EIGHT(72), ATTENTION_EIGHT(80)
 #define ATTENTION_SUMS_128 ATTENTION_SUMS_64, ATTENTION_RUN(64), ATTENTION_RUN(96)
 
 #define ATTENTION_TYPED(columns, held, types, operands, ...) \
@@ -40,11 +38,9 @@ namespace gatefuse::cuda::attention {
 // Both operands are in shared memory, with the inner index along their rows.
 template <Type type, int adds, int count>
 __device__ __forceinline__ void score_step(float (&sums)[count], uint64_t left, uint64_t right) {
-  static_assert(count == 32 || count == 40 || count == 64 || count == 88);
-  ATTENTION_STEP(64, 32, "%32, %33, %34, 1, 1, 0, 0", "l"(left), "l"(right), "n"(adds));
+  static_assert(count == 40 || count == 64);
   ATTENTION_STEP(80, 40, "%40, %41, %42, 1, 1, 0, 0", "l"(left), "l"(right), "n"(adds));
   ATTENTION_STEP(128, 64, "%64, %65, %66, 1, 1, 0, 0", "l"(left), "l"(right), "n"(adds));
-  ATTENTION_STEP(176, 88, "%88, %89, %90, 1, 1, 0, 0", "l"(left), "l"(right), "n"(adds));
 }
 
 // The left operand is in registers, and the right one has the inner index across its rows.

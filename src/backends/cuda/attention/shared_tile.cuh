@@ -30,16 +30,39 @@ __device__ __forceinline__ uint32_t step_along(uint32_t offset, int step) {
   return (offset ^ step % 4 * 32) + step / 4 * 128;
 }
 
+// Whether fill_tile may leave the keys and values as BF16, which `convert_landed` then rounds.
+template <Type type>
+__device__ __forceinline__ bool lands_as_bfloats(const Heads& source) {
+  return type == Type::f16 && source.type == Type::bf16 && source.aligned;
+}
+
+// From BF16 to F16, in place. A thread takes the pieces that it copied, so it needs no barrier first.
+template <int size, int rows, int threads>
+__device__ __forceinline__ void convert_landed(uint32_t tile) {
+  constexpr int pieces = size / 8;
+  const auto convert = [](uint32_t pair) {
+    const float2 values = unpack_bfloats(pair);
+    return pack_halves(values.x, values.y);
+  };
+#pragma unroll 2
+  for (int row = threadIdx.x / pieces; row < rows; row += threads / pieces) {
+    uint4& words =
+        *static_cast<uint4*>(__cvta_shared_to_generic(tile + piece_offset<size>(row, threadIdx.x % pieces)));
+    words = {convert(words.x), convert(words.y), convert(words.z), convert(words.w)};
+  }
+}
+
 // The block starts to fill a tile from locate(row), with zeros beyond `present` rows and `columns` columns.
+// If `copies`, the rows are aligned and land as they are.
 template <Type type, int size, int rows, int threads, class Locate>
 __device__ __forceinline__ void fill_tile(uint32_t tile, const Heads& source, int present, int columns,
-                                          float sign, Locate locate) {
+                                          float sign, bool copies, Locate locate) {
   constexpr int pieces = size / 8;
   constexpr int pass_rows = threads / pieces;
   const int piece = threadIdx.x % pieces;
   const int own_row = threadIdx.x / pieces;
   if (8 * piece >= columns) present = 0;
-  if (source.type == type && source.aligned && sign == 1) {
+  if (copies) {
 #pragma unroll
     for (int i = 0; i < rows / pass_rows; ++i) {
       const int row = own_row + i * pass_rows;
