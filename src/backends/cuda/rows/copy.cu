@@ -84,19 +84,14 @@ const char* copy(Launcher& launcher, CopyArguments arguments, int64_t tokens, in
   for (const CopyPart& part : arguments.parts) aligned = aligned && all_aligned({part.from, part.to});
   return with_form(launcher.gpu(), values, aligned, [&](auto tag) {
     constexpr Form form = tag;
-    const auto go = [&](auto kernel, int quads) {
-      const auto cut = [quads](CopyPart& part) {
-        part.row_pieces = divide_up(part.from.columns, 4 * 32 * quads);
-        return part.rows * part.row_pieces;
-      };
-      arguments.pieces =
-          WarpPieces::of(tokens, cut(arguments.parts[0]), cut(arguments.parts[1]), cut(arguments.parts[2]));
-      launcher.launch(kernel, arguments.pieces.grid(form), arguments);
-    };
-    if constexpr (form == Form::many)
-      if (tune("V", 0) == 1) return go(copy_kernel<form, 2>, 2);
     constexpr int quads = form == Form::many ? 4 : 1;
-    go(copy_kernel<form, quads>, quads);
+    const auto cut = [](CopyPart& part) {
+      part.row_pieces = divide_up(part.from.columns, 4 * 32 * quads);
+      return part.rows * part.row_pieces;
+    };
+    arguments.pieces =
+        WarpPieces::of(tokens, cut(arguments.parts[0]), cut(arguments.parts[1]), cut(arguments.parts[2]));
+    launcher.launch(copy_kernel<form, quads>, arguments.pieces.grid(form), arguments);
   });
 }
 

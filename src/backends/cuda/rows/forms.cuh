@@ -55,7 +55,7 @@ struct WarpPieces {
   Grid grid(Form form) const {
     return {.blocks = blocks_of(divide_up(total, threads / 32)),
             .threads = threads,
-            .wants_cache = form == Form::many && tune("CACHE", 1)};
+            .wants_cache = form == Form::many};
   }
 
   struct Piece {
@@ -65,7 +65,8 @@ struct WarpPieces {
     uint32_t index;  // within the part
   };
   __device__ __forceinline__ Piece own() const {
-    const uint32_t warp = blockIdx.x * (threads / 32) + threadIdx.x / 32;
+    // The shuffle tells the compiler that all lanes agree.
+    const uint32_t warp = blockIdx.x * (threads / 32) + __shfl_sync(all_lanes, threadIdx.x / 32, 0);
     const uint32_t index = warp % ends[2];
     const int part = (index >= ends[0]) + (index >= ends[1]);
     return {warp < total, warp / ends[2], part, index - (part == 0 ? 0 : ends[part - 1])};

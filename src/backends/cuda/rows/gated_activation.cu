@@ -67,11 +67,6 @@ const char* queue(Launcher& launcher, const GatedActivation& operation) {
   return with_form(launcher.gpu(), tokens * columns, aligned, [&](auto tag) {
     constexpr Form form = tag;
     constexpr int quads = form == Form::many ? 4 : 1;
-    if constexpr (form == Form::many)
-      if (tune("V", 0) == 1) {
-        arguments.pieces = WarpPieces::of(tokens, divide_up(columns, 256));
-        return launcher.launch(gated_activation_kernel<form, 2>, arguments.pieces.grid(form), arguments);
-      }
     arguments.pieces = WarpPieces::of(tokens, divide_up(columns, 4 * 32 * quads));
     launcher.launch(gated_activation_kernel<form, quads>, arguments.pieces.grid(form), arguments);
   });

@@ -5,12 +5,14 @@
 #include <bit>
 
 #include "backends/cuda/rows/forms.cuh"
+#include "backends/cuda/rows/lane_heads.cuh"
 
 namespace gatefuse::cuda {
 
 namespace {
 
 constexpr int largest_quad_head = 256;
+constexpr int lane_heads = 8;  // in the form `many`: enough to pay for finding the angles
 
 struct HeadPart {
   View heads;  // [T, heads, size] of the first sequence
@@ -29,6 +31,7 @@ struct RopeArguments {
   View positions;
   int table_rows;
   uint32_t tokens;  // of a sequence
+  int piece_heads;  // that a warp takes
   int group_bits;   // a group has 2^group_bits lanes
   bool interleaved;
   float inverse_size, eps, bias_scale;
@@ -36,111 +39,111 @@ struct RopeArguments {
 
 // A token's heads and its row of the tables.
 struct Token {
-  const RopeArguments& arguments;
   View heads;
-  int64_t position;
+  View cos, sin;
+  bool has_angles;
 
   __device__ __forceinline__ Token(const RopeArguments& all, const HeadPart& part, uint32_t index)
-      : arguments(all), heads(part.heads) {
+      : heads(part.heads), cos(all.cos), sin(all.sin) {
     const uint32_t sequence = index / all.tokens;
     const uint32_t token = index % all.tokens;
     heads.data = part.heads.row(token) + sequence * part.sequence_stride;
-    position = all.positions.data != nullptr ? load_id(all.positions.row(sequence), all.positions.type, token)
-                                             : token;
+    const int64_t position = all.positions.data != nullptr
+                                 ? load_id(all.positions.row(sequence), all.positions.type, token)
+                                 : token;
+    has_angles = position >= 0 && position < all.table_rows;
+    cos.data = cos.row(static_cast<uint32_t>(position));
+    sin.data = sin.row(static_cast<uint32_t>(position));
   }
 
-  __device__ __forceinline__ float2 angle(int pair) const {
-    if (position < 0 || position >= arguments.table_rows) return {NAN, NAN};
-    return {*reinterpret_cast<const float*>(arguments.cos.row(position, pair)),
-            *reinterpret_cast<const float*>(arguments.sin.row(position, pair))};
+  __device__ __forceinline__ float2 angle(uint32_t pair) const {
+    return {*reinterpret_cast<const float*>(cos.row(0, pair)),
+            *reinterpret_cast<const float*>(sin.row(0, pair))};
   }
 };
 
-__device__ __forceinline__ void turn(float& first, float& second, float2 angle) {
-  const float turned = fmaf(first, angle.x, -(second * angle.y));
-  second = fmaf(first, angle.y, second * angle.x);
-  first = turned;
-}
-
-template <Form form, int batch>
+// Only the form `many` knows the heads' type. A lane with no values or no head reads others, and writes
+// nothing.
+template <Form form, Type known_type = Type::f32>
 __global__ __launch_bounds__(WarpPieces::threads) void quad_heads_kernel(
     const __grid_constant__ RopeArguments arguments, uint64_t* clock) {
   constexpr bool aligned = form != Form::unaligned;
+  constexpr int batch = form == Form::many ? 2 : 1;
   const WarpPieces::Piece piece = arguments.pieces.own();
   const HeadPart& part = arguments.parts[piece.part];
   const int size = part.heads.columns;
-  const int lanes = 1 << arguments.group_bits;
   const int groups = 32 >> arguments.group_bits;
-  const int first_head = piece.index * groups * batch + (threadIdx.x % 32 >> arguments.group_bits);
-  const int offset = 4 * (threadIdx.x & (lanes - 1));
+  const int group = threadIdx.x % 32 >> arguments.group_bits;
+  const int offset = 4 * (threadIdx.x & ((1 << arguments.group_bits) - 1));
+  const bool is_used = 2 * offset < size;
   const bool turns = offset < part.pairs;
-  const int low = turns ? offset : 2 * offset < size ? offset + part.pairs : size;
-  const int high = low + (turns ? part.pairs : size / 2 - part.pairs);
-  if (form == Form::few && low < part.weight.columns) {
+  const int low = turns ? offset : is_used ? offset + part.pairs : 0;
+  const int columns[2] = {low, low + (turns ? part.pairs : size / 2 - part.pairs)};
+  if (form == Form::few && 2 * offset < part.weight.columns)
     prefetch_to_l2(part.weight.data + 2 * offset * value_bytes(part.weight.type));
-  }
   await_previous_kernel(clock);
   if (!piece.exists) return;
 
   const Token token(arguments, part, piece.token);
-  const auto head_row = [&](int i) {
-    QuadRow<aligned> row = quad_row<aligned>(token.heads, 0, first_head + i * groups);
-    if (first_head + i * groups >= part.count) row.columns = 0;
-    return row;
+  const int begin = piece.index * arguments.piece_heads;
+  const int end = min(begin + arguments.piece_heads, part.count);
+  const auto head_at = [&](int first, int i) {
+    return static_cast<uint32_t>(min(first + i * groups + group, end - 1));
+  };
+  const auto head_row = [&](int first, int i) {
+    return QuadRow<aligned>{token.heads.row(0, head_at(first, i)),
+                            form == Form::many ? known_type : token.heads.type, size};
   };
   Quad held[batch][2];
+  const auto fetch = [&](int first) {
 #pragma unroll
-  for (int i = 0; i < batch; ++i) {
-    held[i][0] = head_row(i).template fetch<Use::once>(low);
-    held[i][1] = head_row(i).template fetch<Use::once>(high);
-  }
-  const auto weight = quad_row<aligned>(part.weight);
-  const Quad weights[2] = {weight.template fetch<Use::often>(low), weight.template fetch<Use::often>(high)};
-  float2 angles[4];
+    for (int i = 0; i < 2 * batch; ++i)
+      held[i / 2][i % 2] = head_row(first, i / 2).template fetch_within<Use::once>(columns[i % 2]);
+  };
+  fetch(begin);
+  float2 angles[4] = {{NAN, NAN}, {NAN, NAN}, {NAN, NAN}, {NAN, NAN}};
+  if (turns && token.has_angles) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    angles[i] =
-        turns ? token.angle(arguments.interleaved ? (i < 2 ? low : high) / 2 + i % 2 : low + i) : float2{};
+    for (int i = 0; i < 4; ++i)
+      angles[i] = token.angle(arguments.interleaved ? columns[i / 2] / 2 + i % 2 : low + i);
   }
-  const float4 ones{1, 1, 1, 1};
-  const float4 low_weight = (weight.data != nullptr ? weight.widen(weights[0]) : ones) * part.scale;
-  const float4 high_weight = (weight.data != nullptr ? weight.widen(weights[1]) : ones) * part.scale;
+  float4 weights[2] = {{1, 1, 1, 1}, {1, 1, 1, 1}};
+  if (part.weight.data != nullptr) {
+    for_quads<2, aligned>(part.weight, 0, [&](auto from, int i) {
+      weights[i] = from.widen(from.template fetch_within<Use::often>(columns[i]));
+    });
+  }
+  for (float4& weight : weights) weight = weight * part.scale;
 
-#pragma unroll
-  for (int i = 0; i < batch; ++i) {
-    const QuadRow<aligned> row = head_row(i);
-    float4 a = row.widen(held[i][0]);
-    float4 b = row.widen(held[i][1]);
-    if (part.bias.data != nullptr && row.columns != 0) {
-      const auto bias = quad_row<aligned>(part.bias, first_head + i * groups);
-      const Quad biases[2] = {bias.template fetch<Use::often>(low), bias.template fetch<Use::often>(high)};
-      a = add_scaled(a, bias.widen(biases[0]), arguments.bias_scale);
-      b = add_scaled(b, bias.widen(biases[1]), arguments.bias_scale);
+#pragma unroll 1
+  for (int first = begin; first < end; first += batch * groups) {
+    LaneHeads<batch> heads;
+    heads.each([&](float4& a, float4& b, int i) {
+      a = head_row(first, i).widen(held[i][0]);
+      b = head_row(first, i).widen(held[i][1]);
+    });
+    if (form == Form::many && first + batch * groups < end) fetch(first + batch * groups);
+    if (part.bias.data != nullptr) {
+      for_quads<2 * batch, aligned>(part.bias, 0, [&](auto from, int i) {
+        from.data = part.bias.row(head_at(first, i / 2));
+        float4& value = heads.values[i / 2][i % 2];
+        value = add_scaled(value, from.widen(from.template fetch_within<Use::often>(columns[i % 2])),
+                           arguments.bias_scale);
+      });
     }
-    float inverse = 1;
-    if (part.norm) {
-      float squares = add_dot(add_dot(0, a, a), b, b);
-#pragma unroll
-      for (int distance = 16; distance > 0; distance /= 2) {
-        if (distance < lanes) squares += __shfl_xor_sync(all_lanes, squares, distance);
-      }
-      inverse = inverse_rms(squares, arguments.inverse_size, arguments.eps);
-    }
-    a = a * inverse * low_weight;
-    b = b * inverse * high_weight;
-    if (turns && arguments.interleaved) {
-      turn(a.x, a.y, angles[0]);
-      turn(a.z, a.w, angles[1]);
-      turn(b.x, b.y, angles[2]);
-      turn(b.z, b.w, angles[3]);
-    } else if (turns) {
-      turn(a.x, b.x, angles[0]);
-      turn(a.y, b.y, angles[1]);
-      turn(a.z, b.z, angles[2]);
-      turn(a.w, b.w, angles[3]);
-    }
-    row.write(low, a);
-    row.write(high, b);
+    if (part.norm) heads.normalize(1 << arguments.group_bits, is_used, arguments.inverse_size, arguments.eps);
+    heads.each([&](float4& a, float4& b, int) {
+      a = times(a, weights[0]);
+      b = times(b, weights[1]);
+    });
+    if (turns) heads.rotate(angles, arguments.interleaved);
+    heads.each([&](float4 a, float4 b, int i) {
+      if (!is_used || first + i * groups + group >= end) return;
+      const QuadRow<aligned> row = head_row(first, i);
+      row.put_within(columns[0], row.narrow(a));
+      row.put_within(columns[1], row.narrow(b));
+    });
+    if (form != Form::many) break;
   }
 }
 
@@ -176,7 +179,7 @@ __global__ __launch_bounds__(WarpPieces::threads) void any_heads_kernel(
     const int high = low + (arguments.interleaved ? 1 : part.pairs);
     float first = normed(low);
     float second = normed(high);
-    turn(first, second, token.angle(pair));
+    turn(first, second, token.has_angles ? token.angle(pair) : float2{NAN, NAN});
     store(head, type, low, first);
     store(head, type, high, second);
   }
@@ -224,6 +227,7 @@ const char* queue(Launcher& launcher, const QkNormRope& operation) {
     const auto pieces = [&](int part) {
       return divide_up(int64_t{arguments.parts[part].count}, heads_a_warp);
     };
+    arguments.piece_heads = heads_a_warp;
     arguments.pieces = WarpPieces::of(tokens, pieces(0), pieces(1), pieces(2));
     launcher.launch(kernel, arguments.pieces.grid(form), arguments);
   };
@@ -234,19 +238,25 @@ const char* queue(Launcher& launcher, const QkNormRope& operation) {
   arguments.group_bits = std::bit_width(static_cast<unsigned>(size / 8 - 1));
   const int groups = 32 >> arguments.group_bits;
   bool aligned = true;
+  bool has_one_type = true;
   int64_t values = 0;
   for (const HeadPart& part : arguments.parts) {
     aligned = aligned && all_aligned({part.heads, part.bias, part.weight});
+    has_one_type = has_one_type && part.heads.type == q.type;
     values += tokens * part.count * size;
   }
   return with_form(launcher.gpu(), values, aligned, [&](auto tag) {
     constexpr Form form = tag;
-    constexpr int batch = form == Form::many ? 4 : 1;
-    if constexpr (form == Form::many) {
-      if (tune("V", 0) == 1) return launch(quad_heads_kernel<form, 2>, form, groups * 2);
-      if (tune("V", 0) == 2) return launch(quad_heads_kernel<form, 7>, form, groups * 7);
+    if constexpr (form != Form::many) {
+      launch(quad_heads_kernel<form>, form, groups);
+    } else if (has_one_type) {
+      const auto kernel = q.type == Type::f32   ? &quad_heads_kernel<form, Type::f32>
+                          : q.type == Type::f16 ? &quad_heads_kernel<form, Type::f16>
+                                                : &quad_heads_kernel<form, Type::bf16>;
+      launch(kernel, form, lane_heads * groups);
+    } else {
+      launch(quad_heads_kernel<Form::few>, Form::few, groups);
     }
-    launch(quad_heads_kernel<form, batch>, form, groups * batch);
   });
 }
 

@@ -48,9 +48,13 @@ struct QuadRow {
   // Zeros past the end.
   template <Use use>
   __device__ __forceinline__ Quad fetch(int index) const {
+    return index < columns ? fetch_within<use>(index) : Quad{};
+  }
+
+  template <Use use>
+  __device__ __forceinline__ Quad fetch_within(uint32_t index) const {
     Quad quad;
-    if (index >= columns) return quad;
-    const char* address = data + int64_t{index} * value_bytes(type);
+    const char* address = data + uint64_t{index} * value_bytes(type);
     if constexpr (!aligned) return fetch_singly(address, type, columns - index);
     if (type == Type::f32) {
       const auto* whole = reinterpret_cast<const uint4*>(address);
@@ -65,8 +69,11 @@ struct QuadRow {
   }
 
   __device__ __forceinline__ void put(int index, Quad quad) const {
-    if (index >= columns) return;
-    char* address = data + int64_t{index} * value_bytes(type);
+    if (index < columns) put_within(index, quad);
+  }
+
+  __device__ __forceinline__ void put_within(uint32_t index, Quad quad) const {
+    char* address = data + uint64_t{index} * value_bytes(type);
     if constexpr (!aligned) return put_singly(address, type, columns - index, quad);
     if (type == Type::f32) {
       *reinterpret_cast<uint4*>(address) = quad.bits;
@@ -85,7 +92,7 @@ struct QuadRow {
     return {low.x, low.y, high.x, high.y};
   }
 
-  __device__ __forceinline__ void write(int index, float4 value) const {
+  __device__ __forceinline__ Quad narrow(float4 value) const {
     Quad quad{bit_cast<uint4>(value)};
     if (type == Type::f16) {
       quad.bits.x = pack_halves(value.x, value.y);
@@ -94,8 +101,10 @@ struct QuadRow {
       quad.bits.x = pack_bfloats(value.x, value.y);
       quad.bits.y = pack_bfloats(value.z, value.w);
     }
-    put(index, quad);
+    return quad;
   }
+
+  __device__ __forceinline__ void write(int index, float4 value) const { put(index, narrow(value)); }
 };
 
 // A view that was left out has no columns.
@@ -105,9 +114,32 @@ __device__ __forceinline__ QuadRow<aligned> quad_row(const View& view, int64_t f
   return {view.row(first, second), view.type, view.columns};
 }
 
+// Calls body(row, i) for each quad, in a copy of the loop for each type. Tests inside the loop would take
+// most of the kernel's instructions.
+template <int quads, bool aligned, class Body>
+__device__ __forceinline__ void for_quads(const View& view, int index, Body body) {
+  const auto loop = [&](Type type) {
+#pragma unroll
+    for (int i = 0; i < quads; ++i) body(QuadRow<aligned>{view.row(index), type, view.columns}, i);
+  };
+  if (!aligned) {
+    loop(view.type);
+  } else if (view.type == Type::f32) {
+    loop(Type::f32);
+  } else if (view.type == Type::f16) {
+    loop(Type::f16);
+  } else {
+    loop(Type::bf16);
+  }
+}
+
 // These are never fused with their neighbours, so that all forms of a kernel round alike.
 __device__ __forceinline__ float4 plus(float4 a, float4 b) {
   return {__fadd_rn(a.x, b.x), __fadd_rn(a.y, b.y), __fadd_rn(a.z, b.z), __fadd_rn(a.w, b.w)};
+}
+
+__device__ __forceinline__ float4 times(float4 a, float4 b) {
+  return {__fmul_rn(a.x, b.x), __fmul_rn(a.y, b.y), __fmul_rn(a.z, b.z), __fmul_rn(a.w, b.w)};
 }
 
 __device__ __forceinline__ float4 multiply_add(float4 a, float4 b, float4 addend) {

@@ -1,7 +1,6 @@
 // A block takes one token and holds its updated row in registers, from the sum of squares to the output. Of a
 // row too long for that, each span is computed twice.
 
-#include "backends/cuda/block_sum.cuh"
 #include "backends/cuda/rows/forms.cuh"
 
 namespace gatefuse::cuda {
@@ -9,6 +8,7 @@ namespace gatefuse::cuda {
 namespace {
 
 constexpr int most_threads = 1024;
+constexpr int quads = 4;  // that a thread holds
 
 // `multiplier` is the gate or the layer scale. Tables that do not depend on the token have stride 0.
 struct NormArguments {
@@ -20,21 +20,19 @@ struct NormArguments {
   float inverse_columns, eps, out_scale;
 };
 
-template <int quads, bool aligned>
-struct Span {
-  int first;  // this thread's first column
-  Quad held[quads];
-  QuadRow<aligned> row;
+// A thread's quads of a span. Those past the end read the row's last again, and count for nothing.
+struct Columns {
+  uint32_t firsts[quads];
+  bool exist[quads];
 
-  __device__ __forceinline__ int column(int i) const { return first + 4 * i * blockDim.x; }
-  template <Use use>
-  __device__ __forceinline__ void fetch(const View& view, int index, bool exists = true) {
-    row = quad_row<aligned>(view, index);
-    if (!exists) row.columns = 0;
+  __device__ __forceinline__ Columns(uint32_t start, uint32_t count) {
 #pragma unroll
-    for (int i = 0; i < quads; ++i) held[i] = row.template fetch<use>(column(i));
+    for (int i = 0; i < quads; ++i) {
+      const uint32_t column = start + 4 * (threadIdx.x + i * blockDim.x);
+      exist[i] = column < count;
+      firsts[i] = min(column, (count - 1) & ~3U);
+    }
   }
-  __device__ __forceinline__ float4 operator[](int i) const { return row.widen(held[i]); }
 };
 
 __device__ __forceinline__ void prefetch_row(const View& view, int index) {
@@ -42,104 +40,105 @@ __device__ __forceinline__ void prefetch_row(const View& view, int index) {
   if (offset < int64_t{view.columns} * value_bytes(view.type)) prefetch_to_l2(view.row(index) + offset);
 }
 
-template <Form form, int quads, int bound, int least>
-__global__ __launch_bounds__(bound,
-                             least) void residual_norm_kernel(const __grid_constant__ NormArguments arguments,
-                                                              uint64_t* clock) {
+template <Form form, bool long_rows>
+__global__ __launch_bounds__(most_threads,
+                             1) void residual_norm_kernel(const __grid_constant__ NormArguments arguments,
+                                                          uint64_t* clock) {
   constexpr bool aligned = form != Form::unaligned;
-  using Values = Span<quads, aligned>;
   const int token = blockIdx.x;
-  const uint32_t columns = arguments.x.columns;
+  const uint32_t count = arguments.x.columns;
   const uint32_t span = 4 * quads * blockDim.x;
   if constexpr (form == Form::few) prefetch_row(arguments.weight, 0);
   await_previous_kernel(clock);
-  if (form == Form::many && arguments.lead != 0 && arguments.lead < arguments.tokens - token) {
+  if (form == Form::many && arguments.lead < arguments.tokens - token) {
     prefetch_row(arguments.x, token + arguments.lead);
     prefetch_row(arguments.y, token + arguments.lead);
   }
-  const int64_t id =
-      arguments.rows.data != nullptr ? load_id(arguments.rows.data, arguments.rows.type, token) : 0;
-  const bool exists = id >= 0 && id < arguments.table_rows;
-  const int row = exists ? id : 0;
-
-  float4 values[quads];
-  const auto own_first = [&](uint32_t start) { return static_cast<int>(start + 4 * threadIdx.x); };
-  const auto update = [&](uint32_t start) {
-    Values x{own_first(start)}, y = x, side = x;
-    x.template fetch<Use::once>(arguments.x, token);
-    if (arguments.y.data == nullptr) {
-#pragma unroll
-      for (int i = 0; i < quads; ++i) values[i] = x[i];
-      return;
-    }
-    y.template fetch<Use::once>(arguments.y, token);
-    if (arguments.bias.data != nullptr) {
-      side.template fetch<Use::often>(arguments.bias, 0);
-#pragma unroll
-      for (int i = 0; i < quads; ++i) values[i] = plus(y[i], side[i]);
-    } else {
-#pragma unroll
-      for (int i = 0; i < quads; ++i) values[i] = y[i];
-    }
-    const bool is_missing = arguments.gated && !exists;
-    if (arguments.multiplier.data != nullptr && !is_missing) {
-      side.template fetch<Use::often>(arguments.multiplier, row);
-#pragma unroll
-      for (int i = 0; i < quads; ++i) values[i] = multiply_add(values[i], side[i], x[i]);
-    } else {
-#pragma unroll
-      for (int i = 0; i < quads; ++i) values[i] = add_scaled(x[i], values[i], is_missing ? NAN : 1.0F);
-    }
-  };
-  const auto write = [&](const View& view, uint32_t start) {
-    const Values place{own_first(start)};
-#pragma unroll
-    for (int i = 0; i < quads; ++i) quad_row<aligned>(view, token).write(place.column(i), values[i]);
-  };
 
   // Backwards, so that the first span stays in the registers.
+  uint32_t start = !long_rows ? 0 : (count - 1) / span * span;
+  Columns columns(start, count);
+  float4 values[quads];
+  int row = 0;  // of the tables, or -1
+  const auto fetch = [&](const View& view, Quad(&held)[quads]) {
+    for_quads<quads, aligned>(view, token, [&](auto from, int i) {
+      held[i] = from.template fetch_within<Use::once>(columns.firsts[i]);
+    });
+  };
+  const auto apply = [&](const View& table, int index, auto change) {
+    if (table.data == nullptr || index < 0) return;
+    for_quads<quads, aligned>(table, index, [&](auto from, int i) {
+      values[i] = change(values[i], from.widen(from.template fetch_within<Use::often>(columns.firsts[i])));
+    });
+  };
+  const auto write = [&](const View& view) {
+    for_quads<quads, aligned>(view, token, [&](auto to, int i) {
+      if (columns.exist[i]) to.put_within(columns.firsts[i], to.narrow(values[i]));
+    });
+  };
+  const auto update = [&] {
+    Quad x[quads];
+    Quad y[quads];
+    fetch(arguments.x, x);
+    if (arguments.y.data != nullptr) fetch(arguments.y, y);
+    if (arguments.rows.data != nullptr) {
+      const int64_t id = load_id(arguments.rows.data, arguments.rows.type, token);
+      row = id >= 0 && id < arguments.table_rows ? id : -1;
+    }
+    if (arguments.y.data == nullptr) {
+      for_quads<quads, aligned>(arguments.x, 0, [&](auto from, int i) { values[i] = from.widen(x[i]); });
+      return;
+    }
+    for_quads<quads, aligned>(arguments.y, 0, [&](auto from, int i) { values[i] = from.widen(y[i]); });
+    apply(arguments.bias, 0, [](float4 value, float4 bias) { return plus(value, bias); });
+    apply(arguments.multiplier, arguments.gated ? row : 0,
+          [](float4 value, float4 factor) { return times(value, factor); });
+    const float factor = arguments.gated && row < 0 ? NAN : 1.0F;
+    for_quads<quads, aligned>(arguments.x, 0, [&](auto from, int i) {
+      values[i] = add_scaled(from.widen(x[i]), values[i], factor);
+    });
+  };
+
   const bool normalizes = arguments.out.data != nullptr;
   float squares = 0;
-  for (uint32_t start = columns <= span ? 0 : (columns - 1) / span * span;; start -= span) {
-    update(start);
-    if (arguments.y.data != nullptr && (start == 0 || !normalizes)) write(arguments.x, start);
+  for (;; columns = {start -= span, count}) {
+    update();
+    if (arguments.y.data != nullptr && (start == 0 || !normalizes)) write(arguments.x);
 #pragma unroll
-    for (int i = 0; i < quads; ++i) squares = add_dot(squares, values[i], values[i]);
-    if (start == 0) break;
+    for (int i = 0; i < quads; ++i) {
+      if (columns.exist[i]) squares = add_dot(squares, values[i], values[i]);
+    }
+    if (!long_rows || start == 0) break;
   }
   if (!normalizes) return;
 
-  Values weight{own_first(0)};
-  weight.template fetch<Use::often>(arguments.weight, 0);
-  const float inverse =
-      inverse_rms(block_sums_and_peak({squares, 0, 0}).x, arguments.inverse_columns, arguments.eps);
+  // These need not wait for the sum.
+  const auto weigh = [&] {
+    apply(arguments.weight, 0, [](float4 value, float4 weight) { return times(value, weight); });
+    apply(arguments.scale, row, [](float4 value, float4 scale) { return multiply_add(value, scale, value); });
+  };
+  __shared__ float of_warps[32];
+  squares = warp_sum(squares);
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = squares;
+  weigh();
+  __syncthreads();
+  squares = warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? of_warps[threadIdx.x % 32] : 0.0F);
   const bool modulated = arguments.scale.data != nullptr || arguments.shift.data != nullptr;
-  const float factor = modulated && !exists ? NAN : inverse * arguments.out_scale;
-  for (uint32_t start = 0;;) {
-    Values table{own_first(start)};
+  const float factor = modulated && row < 0 ? NAN
+                                            : inverse_rms(squares, arguments.inverse_columns, arguments.eps) *
+                                                  arguments.out_scale;
+  for (;;) {
 #pragma unroll
     for (int i = 0; i < quads; ++i) values[i] = values[i] * factor;
-    if (arguments.weight.data != nullptr) {
-#pragma unroll
-      for (int i = 0; i < quads; ++i) values[i] = values[i] * weight[i];
-    }
-    if (arguments.scale.data != nullptr && exists) {
-      table.template fetch<Use::often>(arguments.scale, row);
-#pragma unroll
-      for (int i = 0; i < quads; ++i) values[i] = multiply_add(values[i], table[i], values[i]);
-    }
-    if (arguments.shift.data != nullptr && exists) {
-      table.template fetch<Use::often>(arguments.shift, row);
-#pragma unroll
-      for (int i = 0; i < quads; ++i) values[i] = add_scaled(values[i], table[i], arguments.out_scale);
-    }
-    write(arguments.out, start);
+    apply(arguments.shift, row,
+          [&](float4 value, float4 shift) { return add_scaled(value, shift, arguments.out_scale); });
+    write(arguments.out);
     start += span;
-    if (start >= columns) break;
-    update(start);
-    if (arguments.y.data != nullptr) write(arguments.x, start);
-    weight.first = own_first(start);
-    weight.template fetch<Use::often>(arguments.weight, 0);
+    if (!long_rows || start >= count) break;
+    columns = {start, count};
+    update();
+    if (arguments.y.data != nullptr) write(arguments.x);
+    weigh();
   }
 }
 
@@ -164,27 +163,29 @@ const char* queue(Launcher& launcher, const ResidualNorm& operation) {
       .table_rows = static_cast<int>(operation.table_rows()),
       .gated = operation.uses_gate(),
       .tokens = static_cast<int>(tokens),
-      .lead = tune("LEAD", 0),
+      .lead = 2 * launcher.gpu().multiprocessors,
       .inverse_columns = 1.0F / static_cast<float>(columns),
       .eps = operation.eps,
       .out_scale = operation.out_scale};
   const bool aligned = all_aligned({arguments.x, arguments.y, arguments.bias, arguments.multiplier,
                                     arguments.weight, arguments.scale, arguments.shift, arguments.out});
+  const int64_t threads = round_up(divide_up(columns, 4 * quads), 32);
   return with_form(launcher.gpu(), tokens * columns, aligned, [&](auto tag) {
     constexpr Form form = tag;
-    const auto go = [&](auto kernel, int quads) {
-      const int threads = std::min<int64_t>(round_up(divide_up(columns, 4 * quads), 32), most_threads);
+    const auto launch = [&](auto kernel, bool wants_cache) {
       launcher.launch(kernel,
                       {.blocks = blocks_of(tokens),
-                       .threads = threads,
-                       .wants_cache = form == Form::many && tune("CACHE", 1)},
+                       .threads = static_cast<int>(std::min<int64_t>(threads, most_threads)),
+                       .wants_cache = wants_cache},
                       arguments);
     };
-    if constexpr (form == Form::many) {
-      if (tune("V", 0) == 1) return go(residual_norm_kernel<form, 4, 352, 3>, 4);
-      if (tune("V", 0) == 2) return go(residual_norm_kernel<form, 2, 672, 2>, 2);
+    if constexpr (form == Form::unaligned) {
+      launch(residual_norm_kernel<form, true>, false);
+    } else if (threads > most_threads) {
+      launch(residual_norm_kernel<Form::many, true>, true);
+    } else {
+      launch(residual_norm_kernel<form, false>, form == Form::many);
     }
-    go(residual_norm_kernel<form, 3, most_threads, 1>, 3);
   });
 }
 
