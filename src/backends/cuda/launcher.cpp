@@ -41,7 +41,7 @@ void Launcher::launch_untyped(const void* kernel, const Grid& grid, const void* 
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
   uint64_t* clock = nullptr;
   if (timeline_ != nullptr) {
-    if (launches_) clock = timeline_->clocks + timeline_->stages.size();
+    if (launches_) clock = timeline_->clocks + 4096 * timeline_->stages.size();
     timeline_->stages.push_back(stage_);
   }
   if (!launches_) return;

@@ -66,8 +66,8 @@ __global__ __launch_bounds__(probe_threads) void multiply_kernel(MultiplyArgumen
   fence_for_wgmma();
   __syncthreads();
   for (int round = 0; round < arguments.rounds; ++round) {
-    start_quarter<128, 1024>(sums, left, shared_address(right));
-    await_quarter<128>(sums);
+    start_products<128>(sums, left, swizzled_descriptor(shared_address(right)));
+    await_products<128>(sums);
   }
 #else
   for (int round = 0; round < arguments.rounds; ++round) {

@@ -1,7 +1,7 @@
 // The step that all matmul kernels repeat: decode one chunk of 8 pairs of rows.
 #pragma once
 
-#include "backends/cuda/matmul/row_decoder.cuh"
+#include "backends/cuda/matmul/fast_decoders.cuh"
 
 namespace gatefuse::cuda {
 
@@ -27,29 +27,33 @@ struct RowRanges {
   }
 };
 
-// Calls multiply(quarter, operands) with the left operands of four products, and before that
+// Calls multiply(first_step, operands) with the left operands of `steps` products, of which a quarter has four, and before that
 // rescale(first, second) if a row's range grows. `rows` are the addresses of this lane's two rows in shared
 // memory. Only their first `values` count, and the others decode as 0.
-template <class Format, class Rescale, class Multiply>
+template <int steps, class Format, class Rescale, class Multiply>
 __device__ __forceinline__ void decode_chunk(uint2 rows, int values, RowRanges<Format>& ranges,
                                              Rescale rescale, Multiply multiply) {
   const int j = threadIdx.x % 4;
-  const RowDecoder<Format> first(fresh(rows.x), j, values);
-  const RowDecoder<Format> second(fresh(rows.y), j, values);
+  RowDecoder<Format> first(fresh(rows.x), j, values);
+  RowDecoder<Format> second(fresh(rows.y), j, values);
   if constexpr (Format::wide_range) {
     const float first_change = ranges.widen(0, first.peak());
     const float second_change = ranges.widen(1, second.peak());
     if (__any_sync(all_lanes, first_change * second_change != 1.0F)) rescale(first_change, second_change);
   }
 #pragma unroll
-  for (int quarter = 0; quarter < Chunk<Format>::quarters; ++quarter) {
-    uint32_t decoded[2][8];
-    first.decode(quarter, ranges.factor(0), decoded[0]);
-    second.decode(quarter, ranges.factor(1), decoded[1]);
-    uint32_t operands[16];
+  for (int step = 0; step < 4 * Chunk<Format>::quarters; step += steps) {
+    if (step % 4 == 0) {
+      first.begin(step / 4, ranges.factor(0));
+      second.begin(step / 4, ranges.factor(1));
+    }
+    uint32_t operands[4 * steps];
 #pragma unroll
-    for (int i = 0; i < 16; ++i) operands[i] = decoded[i % 2][i / 2];
-    multiply(quarter, operands);
+    for (int i = 0; i < 4 * steps; ++i) {
+      const int index = step % 4 * 2 + i / 2;
+      operands[i] = i % 2 == 0 ? first.operand(step / 4, index) : second.operand(step / 4, index);
+    }
+    multiply(step, operands);
   }
 }
 

@@ -1,6 +1,6 @@
 // Turns one lane's share of a staged chunk into f16 operands of the matrix units.
 //
-// A decoded group is eight registers. Values (a, b, c, d) of each four become (a, c) and (b, d), since masks
+// After begin(quarter), the lane's group is operands 0 to 7. Values (a, b, c, d) of each four become (a, c) and (b, d), since masks
 // separate a word's even bytes from its odd ones at no cost.
 #pragma once
 
@@ -9,9 +9,20 @@
 #include "backends/cuda/matmul/layout.h"
 #include "backends/cuda/ptx/shared_memory.cuh"
 #include "formats/plain_block.h"
-#include "formats/q4_k.h"
+
 
 namespace gatefuse::cuda {
+
+// The 16 bytes at `address + offset`, each word shifted right by `shift` bits. The offset is a multiple of 4.
+__device__ __forceinline__ formats::WordCodes read_unaligned(uint32_t address, int offset, int shift) {
+  uint32_t words[5];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) words[i] = read_shared_32((address & ~3U) + offset + 4 * i);
+  formats::WordCodes codes;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) codes.words[i] = __funnelshift_r(words[i], words[i + 1], address * 8 + shift);
+  return codes;
+}
 
 // The decoder interface over shared memory.
 template <bool aligned>
@@ -28,21 +39,18 @@ struct SharedBlock {
 
   __device__ __forceinline__ formats::WordCodes bytes(int offset) const {
     if constexpr (aligned) return bit_cast<formats::WordCodes>(read_shared_128(address + offset));
-    // Split so that fields a multiple of 4 apart share their base and their shift.
-    const uint32_t start = address + (offset & 3);
-    const uint32_t base = (start & ~3U) + (offset & ~3);
-    formats::WordCodes codes;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      codes.words[i] =
-          __funnelshift_r(read_shared_32(base + 4 * i), read_shared_32(base + 4 * i + 4), start * 8);
-    }
-    return codes;
+    return read_unaligned(address + (offset & 3), offset & ~3, 0);
   }
 };
 
 // The f16 whose bits are 0x6400 + n is 1024 + n.
 inline constexpr uint32_t twice_1024 = 0x64006400U;
+
+// A word's even or odd bytes, less `zero`.
+__device__ __forceinline__ half2 two_codes(uint32_t word, int odd, uint32_t zero) {
+  return __hsub2(bit_cast<half2>(__byte_perm(word, twice_1024, odd == 0 ? 0x5250 : 0x5351)),
+                 bit_cast<half2>(twice_1024 + zero * 0x10001U));
+}
 
 template <class Format, bool quantized = Format::quantized>
 class RowDecoder {
@@ -64,20 +72,17 @@ class RowDecoder {
     return peak;
   }
 
-  __device__ __forceinline__ void decode(int quarter, float factor, uint32_t (&out)[8]) const {
-    const formats::WordCodes codes = Format::codes(block(quarter), group(quarter));
+  __device__ __forceinline__ void begin(int quarter, float factor) {
+    codes_ = Format::codes(block(quarter), group(quarter));
     const formats::Scales scales = scales_of(quarter);
     const float step = scales.scale * scales.multiplier;
-    const half2 scale = __float2half2_rn(step * factor);
-    const half2 offset = __float2half2_rn(
-        (step * (middle - Format::zero) - scales.minimum * scales.minimum_multiplier) * factor);
-    const half2 zero = bit_cast<half2>(twice_1024 + middle * 0x10001U);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const half2 code = __hsub2(
-          bit_cast<half2>(__byte_perm(codes.words[i / 2], twice_1024, i % 2 == 0 ? 0x5250 : 0x5351)), zero);
-      out[i] = bit_cast<uint32_t>(Format::has_minimum ? __hfma2(code, scale, offset) : __hmul2(code, scale));
-    }
+    scale_ = __float2half2_rn(step * factor);
+    offset_ = __float2half2_rn((step * (middle - Format::zero) - scales.minimum * scales.minimum_multiplier) * factor);
+  }
+
+  __device__ __forceinline__ uint32_t operand(int /*quarter*/, int index) const {
+    const half2 code = two_codes(codes_.words[index / 2], index % 2, middle);
+    return bit_cast<uint32_t>(Format::has_minimum ? __hfma2(code, scale_, offset_) : __hmul2(code, scale_));
   }
 
  private:
@@ -104,6 +109,9 @@ class RowDecoder {
   uint32_t address_;
   int j_;
   int values_;
+formats::WordCodes codes_;
+half2 scale_;
+half2 offset_;
 };
 
 template <class Format>
@@ -129,74 +137,21 @@ class RowDecoder<Format, false> {
     return peak;
   }
 
-  __device__ __forceinline__ void decode(int /*quarter*/, float factor, uint32_t (&out)[8]) const {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const auto low = bits_[i / 2 * 4 + i % 2];
-      const auto high = bits_[i / 2 * 4 + i % 2 + 2];
-      if constexpr (Format::type == Type::f16) {
-        out[i] = low | uint32_t{high} << 16;
-      } else {
-        out[i] = pack_halves(Format::to_float(low) * factor, Format::to_float(high) * factor);
-      }
+  __device__ __forceinline__ void begin(int /*quarter*/, float factor) { factor_ = factor; }
+
+  __device__ __forceinline__ uint32_t operand(int /*quarter*/, int index) const {
+    const auto low = bits_[index / 2 * 4 + index % 2];
+    const auto high = bits_[index / 2 * 4 + index % 2 + 2];
+    if constexpr (Format::type == Type::f16) {
+      return low | uint32_t{high} << 16;
+    } else {
+      return pack_halves(Format::to_float(low) * factor_, Format::to_float(high) * factor_);
     }
   }
 
  private:
   typename Format::Bits bits_[formats::group_values];
-};
-
-// A faster unpack for the commonest format: all four multipliers at once, and high nibbles left in place.
-template <>
-class RowDecoder<formats::Q4_K, true> {
- public:
-  __device__ __forceinline__ RowDecoder(uint32_t address, int j, int /*values*/)
-      : codes_(address + 16 + (j & 2) * 32 + (j & 1) * 16) {
-    const uint4 header = read_shared_128(address);
-    const auto six_bits = [&](uint32_t word, uint32_t low_nibbles) {
-      return j < 2 ? word & 0x3F3F3F3FU : (low_nibbles & 0x0F0F0F0FU) | (word >> 2 & 0x30303030U);
-    };
-    const uint32_t multipliers = six_bits(header.y, header.w);
-    const uint32_t minimum_multipliers = six_bits(header.z, header.w >> 4);
-    const half2 factors = bit_cast<half2>(header.x);
-    const half2 eight_scales = __hmul2_rn(__low2half2(factors), __float2half2_rn(8));
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const auto two_of = [&](uint32_t bytes) {
-        return __hsub2(bit_cast<half2>(__byte_perm(bytes, twice_1024, i == 0 ? 0x5150 : 0x5352)),
-                       bit_cast<half2>(twice_1024));
-      };
-      scales_[i] = __hmul2_rn(two_of(multipliers), __low2half2(factors));
-      // The value of code 8, with the rounding error of the minimum taken back out.
-      const half2 minimum = __hmul2_rn(two_of(minimum_multipliers), __high2half2(factors));
-      const half2 error = __hfma2(two_of(minimum_multipliers), __hneg2(__high2half2(factors)), minimum);
-      offsets_[i] = __hadd2(__hfma2(two_of(multipliers), eight_scales, __hneg2(minimum)), error);
-    }
-  }
-
-  __device__ __forceinline__ void decode(int quarter, float /*factor*/, uint32_t (&out)[8]) const {
-    const auto codes = bit_cast<formats::WordCodes>(read_shared_128(codes_ + quarter / 2 * 32));
-    const bool is_high = quarter % 2 == 1;
-    const half2 scale = is_high ? __high2half2(scales_[quarter / 2]) : __low2half2(scales_[quarter / 2]);
-    const half2 offset = is_high ? __high2half2(offsets_[quarter / 2]) : __low2half2(offsets_[quarter / 2]);
-    // In an f16 from 64 on, bit 4 counts 1.
-    const uint32_t base = is_high ? 0x54005400U : twice_1024;
-    const uint32_t mask = is_high ? 0x00F000F0U : 0x000F000FU;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      uint32_t biased;  // (word & mask) | base, which the compiler would make two instructions
-      asm("lop3.b32 %0, %1, %2, %3, 0xEA;"
-          : "=r"(biased)
-          : "r"(codes.words[i / 2] >> (i % 2 * 8)), "r"(mask), "r"(base));
-      out[i] = bit_cast<uint32_t>(__hfma2(
-          __hsub2(bit_cast<half2>(biased), bit_cast<half2>(base | (mask & 0x00880088U))), scale, offset));
-    }
-  }
-
- private:
-  uint32_t codes_;
-  half2 scales_[2];
-  half2 offsets_[2];
+float factor_;
 };
 
 }  // namespace gatefuse::cuda

@@ -29,7 +29,7 @@ bool has_boxes(const Tensor& bank) {
     return false;
   const int period = period_of(bank);
   return period == 1 || (!kernels_of(bank.type).aligned && bank.strides[1] == bank.row_bytes() &&
-                         period <= longest_period && bank.shape[1] % period == 0);
+                         period <= longest_period && kernels_of(bank.type).pitch * HopperTile::group_rows / 2 / period % 128 == 0 && bank.shape[1] % period == 0);
 }
 
 bool uses_hopper(const Gpu& gpu, const Banks& banks) {
@@ -110,24 +110,20 @@ void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& 
   const int box_rows = HopperTile::group_rows / panels / period;
   const double load = expected_load(int64_t{tiles.tokens} * tiles.top_k, banks.experts());
 
-  HopperArguments arguments{};
-  if (launcher.launches()) {
-    arguments.maps[0] = map_of(banks.side(0), kernels.pitch, box_rows);
-    arguments.maps[1] = banks.up ? map_of(banks.side(1), kernels.pitch, box_rows) : arguments.maps[0];
-  }
-  arguments.boxes = {std::countr_zero(static_cast<unsigned>(period)),
-                     panels * period,
-                     box_rows * kernels.pitch,
-                     round_up(box_rows * kernels.pitch, 128),
-                     static_cast<int>(tiles.weights.row_bytes),
-                     load <= tune("ONCE", HopperTile::most_tokens)};
+  HopperArguments all{};
+  HopperArguments::Plain& arguments = all.plain;
+  const int stage_bytes = HopperTile::group_rows * kernels.pitch;
+  arguments.boxes = {panels, std::countr_zero(static_cast<unsigned>(period)), box_rows, box_rows * kernels.pitch,
+                     static_cast<int>(tiles.weights.row_bytes), divide_up(tune("PACE", 36) * 1024, stage_bytes), load <= tune("ONCE", 20)};
+  for (int panel = 0; panel < panels && launcher.launches(); ++panel)
+    all.maps[panel] = map_of(banks.side(panel), kernels.pitch, box_rows);
   arguments.tiles = tiles;
   arguments.row_groups = divide_up(panels * banks.rows(), HopperTile::group_rows);
   arguments.tiles.row_blocks = divide_up(arguments.row_groups, HopperTile::groups);
 
   // Small tiles wait for the weights, and large ones for the activations.
   const int room = static_cast<int>(gpu.shared_bytes) - HopperTile::fixed_bytes;
-  const int level_bytes = HopperTile::groups * arguments.boxes.count * arguments.boxes.stride;
+  const int level_bytes = HopperTile::groups * stage_bytes;
   const int least_activation_stages = load <= 16 ? 3 : 5;
   const int weight_stages = std::clamp(
       (room - least_activation_stages * HopperTile::activation_bytes) / level_bytes, 2, tune("DEPTH", 4));
@@ -140,8 +136,7 @@ void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& 
   launcher.launch(
       kernels.hopper_tile,
       {persistent_blocks(gpu, arguments.tiles, banks.experts(), HopperTile::most_tokens, HopperTile::groups),
-       HopperTile::threads, shared_bytes},
-      arguments);
+       HopperTile::threads, shared_bytes}, all);
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 // Kernel arguments that describe routing and combining.
 #pragma once
 
+#include <algorithm>
+
 #include "backends/cuda/view.h"
 #include "ops/route.h"
 
@@ -22,7 +24,8 @@ struct Choices {
 
 inline constexpr int few_experts = 256;  // that a warp can rank in its registers
 
-// A logit is the sum of its `parts`, which lie along the second axis.
+// A logit is the sum of its `parts`, which lie along the second axis. Several parts are f32 rows that are
+// padded to whole aligned runs of four.
 struct RoutingArguments {
   View logits;  // [T, parts, E]
   int parts = 1;
@@ -38,7 +41,7 @@ struct RoutingArguments {
   View weights;  // optional output
 
   GATEFUSE_INLINE bool has_few_experts() const { return logits.columns <= few_experts && groups == 1; }
-  size_t scratch_bytes() const { return (2 * static_cast<size_t>(logits.columns) + groups) * sizeof(float); }
+  size_t scratch_bytes() const { return (2 * static_cast<size_t>(std::max(logits.columns, few_experts)) + groups) * sizeof(float); }
 };
 
 // out = residual + scale (sum of weights times slots + logistic(shared_gate) shared)

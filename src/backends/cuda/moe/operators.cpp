@@ -122,12 +122,12 @@ MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, bool tiles,
   const View shared_router = view_of(layer_weights.shared.router);
   MatmulInput input{{view_of(layer.x), view_of(layer.norm_weight), layer.eps}};
   const Tensor logits =
-      launcher.arena().take(Type::f32, {tokens, tiles ? divide_up(hidden, router_part_values) : 1, experts});
+      launcher.arena().take(Type::f32, {tokens, tiles ? divide_up(hidden, router_part_values) : 1, round_up(experts, 4)}).slice(2, 0, experts);
   RoutingArguments routing = routing_of(layer_weights.routing, logits, ids, weights);
   routing.logit_bias = view_of(layer_weights.router_bias);
 
   if (tiles) {
-    launch_tile_router(launcher, {input.source, router, view_of(logits), tokens});
+    launch_tile_router(launcher, {input.source, router, view_of(logits), tokens}, layer.arithmetic.batch_invariant);
     launcher.begin_stage("top-k");
     PrepareArguments preparation = matmul.plan_preparation(input, layer_weights.experts.gate_up.gate.type);
     preparation.routing = routing;

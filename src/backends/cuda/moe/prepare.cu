@@ -18,33 +18,41 @@ __device__ __forceinline__ void route_token(const RoutingArguments& routing, int
 
 __global__ void route_kernel(const __grid_constant__ RoutingArguments routing, uint64_t* clock) {
   extern __shared__ __align__(16) float dynamic_memory[];
-  await_previous_kernel(clock);
-  stage_logits(routing, blockIdx.x, dynamic_memory);
-  __syncthreads();
-  if (threadIdx.x < 32) route_token(routing, blockIdx.x, 1.0F, dynamic_memory);
+  touch_arguments(routing);
+await_previous_kernel(clock);
+stage_logits(routing, blockIdx.x, dynamic_memory);
+route_token(routing, blockIdx.x, 1.0F, dynamic_memory);
 }
 
-// A thread makes the 16 operands of one product: four values from each of four groups.
+// A thread makes the 16 operands of one product: four values from each of four groups. If the kernel routes,
+// its last warp does only that.
 template <bool routes>
-__global__ __launch_bounds__(256) void prepare_kernel(const __grid_constant__ PrepareArguments arguments,
+__global__ __launch_bounds__(288) void prepare_kernel(const __grid_constant__ PrepareArguments arguments,
                                                       uint64_t* clock) {
   extern __shared__ __align__(16) float dynamic_memory[];
   const NormedInput& input = arguments.input;
   const Activations& out = arguments.out;
   const int token = blockIdx.x / arguments.choices;
   const char* row = input.x.row(token, blockIdx.x % arguments.choices);
-  const int steps = out.row_values / 16;
+  const int threads = blockDim.x - (routes ? 32 : 0);
+const int steps = out.row_values / 16;
   const auto index = [&](int step, int j) {
     return step / 16 * span_values + group_of(out.order, step / 4 % 4, j) * formats::group_values +
            step % 4 * 4;
   };
-  if (arguments.releases_early) release_next_kernel();
-  await_previous_kernel(clock);
+  TRACE(0, threadIdx.x == 0)
+if (arguments.releases_early) release_next_kernel();
+touch_arguments(arguments);
+await_previous_kernel(clock);
+TRACE(1, threadIdx.x == 0)
+
 
   float3 sums{};  // the shared expert's logit, the squares, the peak
   float4 values[4];
-  int step = threadIdx.x;
-  for (; step < steps; step += blockDim.x) {
+  const bool is_router = routes && threadIdx.x >= threads;
+  if (is_router) stage_logits(arguments.routing, token, dynamic_memory);
+  int step = is_router ? steps : threadIdx.x;
+  for (; step < steps; step += threads) {
     load_weighted(input, row, values, sums.y, [&](int j) { return index(step, j); });
 #pragma unroll
     for (const float4 value : values) sums.z = raise_peak(sums.z, value);
@@ -55,14 +63,19 @@ __global__ __launch_bounds__(256) void prepare_kernel(const __grid_constant__ Pr
                          load_four(arguments.shared_router, arguments.shared_router.data, index(step, j)));
     }
   }
-  if constexpr (routes) stage_logits(arguments.routing, token, dynamic_memory);
-  sums = block_sums_and_peak(sums);
-  const float factor = norm_factor(input, sums.y);
-  const Range range = Range::of(sums.z);
+  TRACE(2, threadIdx.x == 0 && sums.z != 0)
+sums = block_sums_and_peak(sums);
+  TRACE(3, threadIdx.x == 0)
+const float factor = norm_factor(input, sums.y);
+  if (is_router) {
+route_token(arguments.routing, token, factor, dynamic_memory);
+TRACE(5, threadIdx.x == threads)
+return;
+}
+const Range range = Range::of(sums.z);
 
   // Backwards, since the last values are still in registers.
-  for (step -= blockDim.x; step >= 0; step -= blockDim.x) {
-    if (step + blockDim.x < steps)
+  for (step -= threads; step >= 0; step -= threads) { if (step + threads < steps)
       load_weighted(input, row, values, sums.y, [&](int j) { return index(step, j); });
     uint32_t words[8];
 #pragma unroll
@@ -76,22 +89,22 @@ __global__ __launch_bounds__(256) void prepare_kernel(const __grid_constant__ Pr
     operands[1] = {words[4], words[5], words[6], words[7]};
   }
   if (threadIdx.x == 0) out.scales[blockIdx.x] = range.inverse() * factor;
-  if constexpr (routes) {
-    if (threadIdx.x == 0 && arguments.shared_router.data != nullptr)
+  TRACE(4, threadIdx.x == 0)
+if constexpr (routes) { if (threadIdx.x == 0 && arguments.shared_router.data != nullptr)
       *reinterpret_cast<float*>(arguments.shared_logit.row(token)) = sums.x * factor;
-    if (threadIdx.x < 32) route_token(arguments.routing, token, factor, dynamic_memory);
-  }
+    
+}
 }
 
 }  // namespace
 
 void launch_route(Launcher& launcher, const RoutingArguments& routing, int tokens) {
-  launcher.launch(route_kernel, {blocks_of(tokens), 128, routing.scratch_bytes()}, routing);
+  launcher.launch(route_kernel, {blocks_of(tokens), 32, routing.scratch_bytes()}, routing);
 }
 
 void launch_prepare(Launcher& launcher, const PrepareArguments& arguments, int tokens) {
   const bool routes = arguments.routing.top_k != 0;
-  const int threads = std::min(round_up(arguments.out.row_values / 16, 32), 256);
+  const int threads = std::min(round_up(arguments.out.row_values / 16, 32), 256) + (routes ? 32 : 0);
   launcher.launch(routes ? prepare_kernel<true> : prepare_kernel<false>,
                   {blocks_of(int64_t{tokens} * arguments.choices), threads,
                    routes ? arguments.routing.scratch_bytes() : 0},

@@ -31,14 +31,14 @@ __device__ __forceinline__ float finite_logit(float logit) {
 
 __device__ __forceinline__ float sigmoid_score(float logit) { return __frcp_rn(1 + expf(-logit)); }
 
-// By one warp: turns the scores in `choices.weights` into the weights.
-__device__ __forceinline__ void weigh_choices(const RoutingArguments& routing, Choices& choices) {
+// By one warp: fills in the weights that go with the ids.
+__device__ __forceinline__ void weigh_choices(const RoutingArguments& routing, const float* scores, Choices& choices) {
   const int lane = threadIdx.x % 32;
   __syncwarp();
   float chosen[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i)
-    chosen[i] = lane + 32 * i < routing.top_k ? choices.weights[lane + 32 * i] : 0.0F;
+    chosen[i] = lane + 32 * i < routing.top_k ? scores[choices.ids[lane + 32 * i]] : 0.0F;
   const float factor = routing.normalize
                            ? routing.scale * __frcp_rn(fmaxf(warp_sum(chosen[0] + chosen[1]), 0x1p-14F))
                            : routing.scale;

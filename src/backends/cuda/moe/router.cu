@@ -21,7 +21,9 @@ __global__ __launch_bounds__(token_router_threads) void token_router_kernel(
   prefetch_row(router, router_row, 0, INT_MAX, threadIdx.x, token_router_threads);
   if (blockIdx.x == 0)
     prefetch_row(input.norm_weight, input.norm_weight.data, 0, INT_MAX, threadIdx.x, token_router_threads);
-  await_previous_kernel(clock);
+  TRACE(0, threadIdx.x == 0)
+touch_arguments(arguments);
+await_previous_kernel(clock);
 
   constexpr int step = 4 * token_router_threads;
   float3 sums{};
@@ -32,14 +34,16 @@ __global__ __launch_bounds__(token_router_threads) void token_router_kernel(
     load_weighted(input, input.x.row(token), values, sums.y, [&](int i) { return first + i * step; });
     sums.x = add_dot(add_dot(sums.x, values[0], weights[0]), values[1], weights[1]);
   }
-  sums = block_sums_and_peak(sums);
+  TRACE(2, threadIdx.x == 0 && sums.x != 0)
+sums = block_sums_and_peak(sums);
   const float factor = norm_factor(input, sums.y);
   if (threadIdx.x == 0) {
     reinterpret_cast<float*>(
         (is_shared ? arguments.shared_logit : arguments.logits).row(token))[is_shared ? 0 : blockIdx.x] =
         sums.x * factor;
   }
-  if (arguments.normed.data == nullptr) return;
+  TRACE(3, threadIdx.x == 0)
+if (arguments.normed.data == nullptr) return;
   // The first blocks share the writing.
   for (int first = 4 * threadIdx.x + blockIdx.x * step; first < input.x.columns; first += gridDim.x * step) {
     float4 weighted[1];
@@ -55,17 +59,21 @@ __device__ __forceinline__ float low_part(float value) {
 
 // A warp computes one part of the logits of 16 * high experts for 8 * wide tokens, as three tf32 products:
 // low by high, high by low, and high by high. The order of each sum is the same at every size.
-template <int high, int wide, int batch>
+// With `shares`, the four warps take a quarter of the part each, which is quicker and has another order.
+template <int high, int wide, int batch, bool shares>
 __global__ __launch_bounds__(128) void tile_router_kernel(
     const __grid_constant__ TileRouterArguments arguments, uint64_t* clock) {
   const NormedInput& input = arguments.input;
   const int experts = arguments.parts.columns;
   const int g = threadIdx.x % 32 / 4;
   const int j = threadIdx.x % 4;
-  const int expert_blocks = divide_up(experts, 16 * high * blockDim.x / 32);
-  const int first_expert = (blockIdx.x % expert_blocks * (blockDim.x / 32) + threadIdx.x / 32) * 16 * high;
+  const int warp = threadIdx.x / 32;
+  const int groups = shares ? 1 : blockDim.x / 32;
+  constexpr int values = router_part_values / (shares ? 4 : 1);
+  const int expert_blocks = divide_up(experts, 16 * high * groups);
+  const int first_expert = (blockIdx.x % expert_blocks * groups + (shares ? 0 : warp)) * 16 * high;
   const int first_token = blockIdx.x / expert_blocks * 8 * wide;
-  const int start = blockIdx.y * router_part_values;
+  const int start = blockIdx.y * router_part_values + (shares ? warp * values : 0);
   const auto router_row = [&](int octet) {
     return arguments.router.row(min(first_expert + 8 * octet + g, experts - 1));
   };
@@ -75,16 +83,17 @@ __global__ __launch_bounds__(128) void tile_router_kernel(
   if (first_token == 0) {
 #pragma unroll
     for (int octet = 0; octet < 2 * high; ++octet)
-      prefetch_row(arguments.router, router_row(octet), start, start + router_part_values, j, 4);
-    prefetch_row(input.norm_weight, input.norm_weight.data, start, start + router_part_values, threadIdx.x,
-                 blockDim.x);
+      prefetch_row(arguments.router, router_row(octet), start, start + values, j, 4);
+    prefetch_row(input.norm_weight, input.norm_weight.data, start, start + values, threadIdx.x % 32, 32);
   }
-  await_previous_kernel(clock);
+  TRACE(0, threadIdx.x == 0)
+touch_arguments(arguments);
+await_previous_kernel(clock);
   if (first_expert >= experts) return;
 
-  float sums[high][wide][4] = {};
+  alignas(16) float sums[high][wide][4] = {};
 #pragma unroll 1
-  for (int offset = 0; offset < router_part_values; offset += 16 * batch) {
+  for (int offset = 0; offset < values; offset += 16 * batch) {
     const int first = start + offset + 4 * j;
     float4 rows[2 * high * batch];
     float4 tokens[wide * batch];
@@ -119,8 +128,20 @@ __global__ __launch_bounds__(128) void tile_router_kernel(
       }
     }
   }
+if constexpr (shares) {
+    __shared__ float4 of_warps[4][high * wide][32];
+    auto* own = reinterpret_cast<float4*>(sums);
 #pragma unroll
-  for (int i = 0; i < high * wide * 4; ++i) {
+    for (int i = 0; i < high * wide; ++i) of_warps[warp][i][threadIdx.x % 32] = own[i];
+    __syncthreads();
+    if (warp != 0) return;
+#pragma unroll
+    for (int i = high * wide; i < 4 * high * wide; ++i)
+      own[i % (high * wide)] = add_scaled(own[i % (high * wide)], of_warps[i / (high * wide)][i % (high * wide)][threadIdx.x], 1.0F);
+  }
+  TRACE(3, threadIdx.x == 0 && sums[0][0][0] != 0)
+#pragma unroll
+for (int i = 0; i < high * wide * 4; ++i) {
     const int expert = first_expert + i / 4 / wide * 16 + i % 4 / 2 * 8 + g;
     const int token = first_token + i / 4 % wide * 8 + 2 * j + i % 2;
     if (expert < experts && token < arguments.tokens) {
@@ -130,11 +151,12 @@ __global__ __launch_bounds__(128) void tile_router_kernel(
   }
 }
 
-template <int high, int wide, int batch>
-void launch_tiles(Launcher& launcher, const TileRouterArguments& arguments, int warps) {
+template <int high, int wide, int batch, bool shares>
+void launch_tiles(Launcher& launcher, const TileRouterArguments& arguments) {
+constexpr int warps = 4;
   const int64_t blocks =
-      int64_t{divide_up(arguments.parts.columns, 16 * high * warps)} * divide_up(arguments.tokens, 8 * wide);
-  launcher.launch(tile_router_kernel<high, wide, batch>,
+      int64_t{divide_up(arguments.parts.columns, 16 * high * (shares ? 1 : warps))} * divide_up(arguments.tokens, 8 * wide);
+  launcher.launch(tile_router_kernel<high, wide, batch, shares>,
                   {blocks_of(blocks, divide_up(arguments.router.columns, router_part_values)), 32 * warps},
                   arguments);
 }
@@ -146,13 +168,17 @@ void launch_token_router(Launcher& launcher, const TokenRouterArguments& argumen
   launcher.launch(token_router_kernel, {blocks_of(rows, tokens), token_router_threads}, arguments);
 }
 
-void launch_tile_router(Launcher& launcher, const TileRouterArguments& arguments) {
-  if (arguments.tokens <= tune("ROUTER_SMALL", 128)) {
-    launch_tiles<1, 1, 8>(launcher, arguments, tune("ROUTER_WARPS", 1));
-  } else if (arguments.tokens <= tune("ROUTER_MIDDLE", 1024)) {
-    launch_tiles<1, 2, 4>(launcher, arguments, 4);
+void launch_tile_router(Launcher& launcher, const TileRouterArguments& arguments, bool batch_invariant) {
+  if (arguments.tokens <= tune("ROUTER_SMALL", 32) && !batch_invariant) {
+    launch_tiles<1, 1, 4, true>(launcher, arguments);
+  } else if (arguments.tokens <= tune("ROUTER_SHARE", 256) && !batch_invariant) {
+    launch_tiles<1, 2, 4, true>(launcher, arguments);
+  } else if (arguments.tokens <= 128) {
+    launch_tiles<1, 1, 8, false>(launcher, arguments);
+  } else if (arguments.tokens <= 1024) {
+    launch_tiles<1, 2, 4, false>(launcher, arguments);
   } else {
-    launch_tiles<2, 4, 2>(launcher, arguments, 4);
+    launch_tiles<2, 4, 2, false>(launcher, arguments);
   }
 }
 

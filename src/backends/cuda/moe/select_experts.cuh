@@ -57,36 +57,36 @@ __device__ __forceinline__ void keep_best_groups(const RoutingArguments& routing
   }
 }
 
-__device__ __forceinline__ float load_logit(const RoutingArguments& routing, int token, int expert) {
-  const View& logits = routing.logits;
-  if (logits.type != Type::f32) return load(logits.row(token), logits.type, expert);
-  const auto part = [&](int index) {
-    return __ldcg(reinterpret_cast<const float*>(logits.row(token, index)) + expert);
-  };
-  float sum = part(0);
-#pragma unroll 1
-  for (int first = 1; first < routing.parts; first += 8) {
-    float parts[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) parts[i] = first + i < routing.parts ? part(first + i) : 0.0F;
-#pragma unroll
-    for (const float value : parts) sum += value;
-  }
-  return sum;
-}
-
-// All threads of the block bring a token's logits into the scratch memory. A barrier must follow.
+// One warp brings a token's logits into the scratch memory.
 __device__ __forceinline__ void stage_logits(const RoutingArguments& routing, int token, float* scratch) {
-  for (int expert = threadIdx.x; expert < routing.logits.columns; expert += blockDim.x) {
-    scratch[expert] = load_logit(routing, token, expert);
+  constexpr int batch = 8;
+  const View& logits = routing.logits;
+#pragma unroll 1
+  for (int expert = threadIdx.x % 32 * 4; expert < logits.columns; expert += 128) {
+    float4 sum{};
+    if (routing.parts == 1) sum = load_four(logits, logits.row(token), expert);
+#pragma unroll 1
+    for (int first = 0; first < routing.parts && routing.parts > 1; first += batch) {
+      const char* row = logits.row(token, first) + 4 * expert;
+      float4 parts[batch];
+#pragma unroll
+      for (int i = 0; i < batch; ++i, row += logits.strides[1])
+        parts[i] = first + i < routing.parts ? *reinterpret_cast<const float4*>(row) : float4{};
+#pragma unroll
+      for (const float4 part : parts) sum = add_scaled(sum, part, 1.0F);
+    }
+    *reinterpret_cast<float4*>(scratch + expert) = sum;
   }
+  __syncwarp();
 }
 
 // The staged logits are multiplied by `logit_scale` before their bias is added.
 __device__ __forceinline__ void select_experts(const RoutingArguments& routing, float logit_scale,
                                                float* scratch, Choices& choices) {
-  if (routing.has_few_experts())
-    return select_among_few(routing, choices, [&](int expert) { return scratch[expert] * logit_scale; });
+  if (routing.has_few_experts()) {
+ select_among_few(routing, scratch + few_experts, choices, [&](int expert) { return scratch[expert] * logit_scale; });
+ return weigh_choices(routing, scratch + few_experts, choices);
+}
   const int lane = threadIdx.x % 32;
   const int experts = routing.logits.columns;
   float* scores = scratch;
@@ -117,11 +117,9 @@ __device__ __forceinline__ void select_experts(const RoutingArguments& routing, 
   }
   if (routing.groups > 1) keep_best_groups(routing, keys, keys + experts);
   take_largest(keys, experts, routing.top_k, [&](int rank, int expert) {
-    if (expert % 32 != lane) return;
-    choices.ids[rank] = expert;
-    choices.weights[rank] = scores[expert];
-  });
-  weigh_choices(routing, choices);
+    if (lane == 0) choices.ids[rank] = expert;
+});
+weigh_choices(routing, scores, choices);
 }
 
 }  // namespace gatefuse::cuda

@@ -67,7 +67,9 @@ __global__ __launch_bounds__(1024) void sort_kernel(const __grid_constant__ Sort
   for (int i = threadIdx.x; i < 2 * slots.experts; i += blockDim.x) counters[i] = 0;
   if (threadIdx.x < size_classes) class_tiles[lane] = class_placed[lane] = 0;
   __syncthreads();
-  await_previous_kernel(clock);
+  TRACE(0, threadIdx.x == 0)
+touch_arguments(arguments);
+await_previous_kernel(clock);
 
   const int all = slots.tokens * slots.top_k;
   const int begin = blockIdx.x * arguments.block_slots;
@@ -76,7 +78,8 @@ __global__ __launch_bounds__(1024) void sort_kernel(const __grid_constant__ Sort
   });
   __syncthreads();
 
-  const int share = divide_up(slots.experts, blockDim.x);
+  TRACE(2, threadIdx.x == 0)
+const int share = divide_up(slots.experts, blockDim.x);
   const int first_expert = threadIdx.x * share;
   const int end_expert = min(first_expert + share, slots.experts);
   int own = 0;
@@ -91,7 +94,8 @@ __global__ __launch_bounds__(1024) void sort_kernel(const __grid_constant__ Sort
   if (lane == 31) warp_totals[threadIdx.x / 32] = through;
   __syncthreads();
 
-  int offset = through - own + __reduce_add_sync(all_lanes, lane < threadIdx.x / 32 ? warp_totals[lane] : 0);
+  TRACE(3, threadIdx.x == 0)
+int offset = through - own + __reduce_add_sync(all_lanes, lane < threadIdx.x / 32 ? warp_totals[lane] : 0);
   if (blockIdx.x == 0 && threadIdx.x < 32) {
     const int tiles = __reduce_add_sync(all_lanes, class_tiles[lane]);
     if (lane == 0) *arguments.out.tile_count = tiles;
@@ -111,9 +115,42 @@ __global__ __launch_bounds__(1024) void sort_kernel(const __grid_constant__ Sort
     }
   }
   __syncthreads();
-  for_each_slot(slots, begin, min(begin + arguments.block_slots, all), [&](int, Slot slot, int expert) {
-    arguments.out.slots[atomicAdd(cursors + expert, 1)] = slot;
-  });
+  TRACE(4, threadIdx.x == 0)
+for_each_slot(slots, begin, min(begin + arguments.block_slots, all), [&](int, Slot slot, int expert) {
+    arguments.out.slots[atomicAdd(cursors + expert, 1)] = slot; });
+TRACE(5, threadIdx.x == 0)
+
+}
+
+// For a slot or less a thread. The weights then set the pace, so experts and tiles may come in any order.
+__global__ __launch_bounds__(1024) void short_sort_kernel(const __grid_constant__ SortArguments arguments,
+                                                          uint64_t* clock) {
+  extern __shared__ int counters[];  // each expert's count, and then its first position
+  __shared__ uint32_t placed;        // tiles in the upper half, slots in the lower
+  const Slots& slots = arguments.slots;
+  const Slot slot{static_cast<int>(threadIdx.x / slots.top_k), static_cast<int>(threadIdx.x % slots.top_k)};
+  const char* ids = slots.ids.row(slot.token);
+  if (threadIdx.x < slots.experts) counters[threadIdx.x] = 0;
+  if (threadIdx.x == 0) placed = 0;
+  touch_arguments(arguments);
+  __syncthreads();
+  await_previous_kernel(clock);
+
+  const int expert = slot.token < slots.tokens ? expert_in_bank(slots, load_id(ids, slots.ids.type, slot.choice)) : -1;
+  const int rank = expert >= 0 ? atomicAdd(counters + expert, 1) : 0;
+  __syncthreads();
+  if (const int count = threadIdx.x < slots.experts ? counters[threadIdx.x] : 0; count > 0) {
+    const int size = arguments.tile_tokens;
+    const uint32_t before = atomicAdd(&placed, (count <= size ? 1 : divide_up(count, size)) << 16 | count);
+    const int offset = counters[threadIdx.x] = before & 0xFFFFU;
+    Tile* tile = arguments.out.tiles + (before >> 16);
+#pragma unroll 1
+    for (int first = 0; first < count; first += size)
+      *tile++ = {offset + first, static_cast<int>(threadIdx.x), min(size, count - first)};
+  }
+  __syncthreads();
+  if (expert >= 0) arguments.out.slots[counters[expert] + rank] = slot;
+  if (threadIdx.x == 0) *arguments.out.tile_count = placed >> 16;
 }
 
 }  // namespace
@@ -127,8 +164,12 @@ SortedSlots take_sorted_slots(Arena& arena, const Slots& slots) {
 
 void launch_sort(Launcher& launcher, const Slots& slots, int tile_tokens, const SortedSlots& sorted) {
   const int all = slots.tokens * slots.top_k;
+  if (const int threads = round_up(std::max(all, slots.experts), 32); threads <= 1024) {
+    launcher.launch(short_sort_kernel, {blocks_of(1), threads, sizeof(int) * slots.experts}, SortArguments{slots, sorted, tile_tokens});
+    return;
+  }
   const int blocks = std::min(divide_up(all, 1024), 64);
-  const Grid grid{blocks_of(blocks), all <= 512 ? 256 : 1024, 2 * sizeof(int) * slots.experts};
+  const Grid grid{blocks_of(blocks), 1024, 2 * sizeof(int) * slots.experts};
   launcher.launch(sort_kernel, grid, SortArguments{slots, sorted, tile_tokens, divide_up(all, blocks)});
 }
 

@@ -34,7 +34,7 @@ struct TileRouterArguments {
   View parts;
   int tokens;
 };
-void launch_tile_router(Launcher& launcher, const TileRouterArguments& arguments);
+void launch_tile_router(Launcher& launcher, const TileRouterArguments& arguments, bool batch_invariant);
 
 void launch_route(Launcher& launcher, const RoutingArguments& routing, int tokens);
 

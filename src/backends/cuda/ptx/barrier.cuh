@@ -5,6 +5,9 @@
 
 namespace gatefuse::cuda {
 
+// Like __syncthreads, for warps that reach it from different places in the code.
+__device__ __forceinline__ void synchronize_block() { asm volatile("barrier.sync.aligned 1;" ::: "memory"); }
+
 __device__ __forceinline__ void initialize_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }

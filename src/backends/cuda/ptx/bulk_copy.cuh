@@ -8,12 +8,23 @@ namespace gatefuse::cuda {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 // Weights that are read once should not push activations, tables and code out of L2.
-__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
-  uint64_t first;
-  uint64_t normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return read_once ? first : normal;
+__device__ __forceinline__ uint64_t read_once_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ __forceinline__ uint64_t normal_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// True in one lane of the warp.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xFFFFFFFF;\nselp.u32 %0, 1, 0, one;\n}" : "=r"(elected));
+  return elected != 0;
 }
 
 // Makes a new barrier known to the copy engine.

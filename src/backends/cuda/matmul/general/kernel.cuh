@@ -54,11 +54,11 @@ __device__ __forceinline__ void consume_tiles(const TileArguments& arguments, Ri
     RowRanges<Format> ranges;
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      decode_chunk(
+      decode_chunk<4>(
           weights.oldest(), span_values, ranges,
           [&](float first, float second) { rescale_sums<GeneralTile::most_tokens>(sums, first, second); },
-          [&](int quarter, const uint32_t(&left)[16]) {
-            const int within = (chunk % Shape::per_span + quarter) & mask;
+          [&](int step, const uint32_t(&left)[16]) {
+            const int within = (chunk % Shape::per_span + step / 4) & mask;
             if (within == 0) activations.await_full();
             multiply_quarter(sums, left, activations.stage() + within * octets * 8 * quarter_bytes, octets);
             if (within == mask) activations.release();
@@ -69,7 +69,7 @@ __device__ __forceinline__ void consume_tiles(const TileArguments& arguments, Ri
     const Item next = schedule.item(index += gridDim.x);
     activations.await_full();
     finish_tile(arguments.epilogue, sums, ranges, shared_object<TokenNotes<GeneralTile>>(activations.stage()),
-                item.tile, first_pair_of(item, warp) + threadIdx.x % 32 / 4);
+                item.tile.expert, item.tile.count, first_pair_of(item, warp) + threadIdx.x % 32 / 4);
     activations.release();
     item = next;
   }

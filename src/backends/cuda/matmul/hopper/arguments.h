@@ -16,28 +16,32 @@ struct HopperTile {
   static constexpr int note_stages = 4;
   static constexpr int note_bytes = 16 * most_tokens + 32;
   static constexpr int activation_bytes = most_tokens * quarter_bytes;
-  static constexpr int most_stages = 8;  // of any ring
+  static constexpr int most_stages = 8;  // of activations
+static constexpr int most_weight_stages = 4;  // of each warpgroup
   // The barriers, the notes, and room to align the rings and to read a word past their end.
-  static constexpr int barrier_bytes = (2 + groups) * most_stages * 16;
+  static constexpr int barrier_bytes = (note_stages + most_stages + groups * most_weight_stages) * 16;
   static constexpr int fixed_bytes = barrier_bytes + note_stages * note_bytes + 1024 + 16;
 };
 
-// A warpgroup's rows come as one panel, or as a gate panel and an up panel. The copy engine needs strides
-// that are multiples of 16, so it sees `period` packed rows as one, and each box takes every period-th row.
+// A warpgroup's rows come as one panel, or as a gate panel and an up panel. The copy engine needs strides that
+// are multiples of 16, so it sees 2^period_bits packed rows as one. A box takes one row of each such period.
 struct Boxes {
+  int panels;
   int period_bits;
-  int count;
-  int bytes;   // of one box
-  int stride;  // between boxes in shared memory
+  int rows;   // of one box
+  int bytes;  // of one box
   int row_bytes;
+  int stages_under_way;
   bool read_once;
 };
 
 struct HopperArguments {
-  CUtensorMap maps[2];  // [experts, rows / period, period * row bytes / 2]
-  Boxes boxes;
-  TileArguments tiles;
-  int row_groups;  // of `group_rows` rows, in one expert
+  CUtensorMap maps[2];  // of each panel: [experts, rows / period, period * row bytes / 2]
+  struct Plain {
+    Boxes boxes;
+    int row_groups;  // of `group_rows` rows, in one expert
+    TileArguments tiles;
+  } plain;
 };
 
 }  // namespace gatefuse::cuda

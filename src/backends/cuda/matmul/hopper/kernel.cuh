@@ -10,6 +10,9 @@
 
 namespace gatefuse::cuda {
 
+#ifndef STEPS4
+#define STEPS4 64
+#endif
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 // Where a lane's two rows lie in a stage of weights.
@@ -29,8 +32,7 @@ class LaneRows {
       const int row = gated ? pair(true) : 2 * pair(false) + side;
       const int residue = row & ((1 << period_bits) - 1);
       const int box = (gated ? side << period_bits : 0) + residue;
-      offsets_[side] =
-          box * boxes.stride + (row >> period_bits) * Chunk<Format>::pitch + residue * boxes.row_bytes % 16;
+      offsets_[side] = box * boxes.bytes + (row >> period_bits) * Chunk<Format>::pitch + residue * boxes.row_bytes % 16;
     }
   }
 
@@ -52,36 +54,34 @@ __device__ __forceinline__ void multiply_tile(const Weights& matrix, const LaneR
                                               float* sums) {
   using Shape = Chunk<Format>;
   constexpr int quarters = stage_quarters(tokens, HopperTile::most_tokens);
-  // Where the registers suffice, a quarter is decoded while the one before it is multiplied.
-  constexpr bool overlaps = tokens <= 64 && Format::quantized && !Format::wide_range;
+  // One batch of steps is decoded while the one before it is multiplied, so the registers must hold two.
+  constexpr int steps = tokens <= STEPS4 ? 4 : 2;
 #pragma unroll
   for (int i = 0; i < tokens / 2; ++i) sums[i] = 0;
   int chunk = 0;
 #pragma unroll 1
   do {
+    // Where a step of this chunk lies in its stage of activations.
+    const auto place = [&](int step) { return (chunk % Shape::per_span * 4 + step) % (4 * quarters); };
     weights.await_full();
-    decode_chunk(
+    
+    decode_chunk<steps>(
         rows.addresses(weights.stage(), chunk),
         Format::quantized ? matrix.columns - chunk * Shape::values : Shape::values, ranges,
         [&](float first, float second) { rescale_sums<tokens>(sums, first, second); },
-        [&](int quarter, uint32_t(&left)[16]) {
-          const int within = (chunk % Shape::per_span + quarter) % quarters;
+        [&](int step, uint32_t(&left)[4 * steps]) {
+          const bool is_last = step + steps == 4 * Shape::quarters;
           settle(left);
-          if (quarter == Shape::quarters - 1) weights.release();
-          if (overlaps && quarter != 0) {
-            await_quarter<tokens>(sums);
-            if (within == 0) activations.release();
-          }
-          if (within == 0) activations.await_full();
-          start_quarter<tokens, quarters * 8 * quarter_bytes>(
-              sums, left, activations.stage() + within * 8 * quarter_bytes);
-          if (!overlaps || quarter == 3) {
-            await_quarter<tokens>(sums);
-            if (within == quarters - 1) activations.release();
-          }
+          if (is_last) weights.release();
+          if (step != 0) await_products<tokens>(sums);
+          if (step != 0 && step % (4 * quarters) == 0) activations.release();
+          if (place(step) == 0) activations.await_full();
+          start_products<tokens>(sums, left, tokens_descriptor(activations.stage(), quarters * 8 * quarter_bytes) + (place(step) / 4 * 64 + place(step) % 4 * 2));
         });
+    // The compiler would serialize all products if any were under way at the end of the loop.
+    await_products<tokens>(sums);
+    if (place(4 * Shape::quarters) == 0) activations.release();
   } while (++chunk < matrix.spans * Shape::per_span);
-
   // Left undefined, the others would hold their registers throughout the loop.
 #pragma unroll
   for (int i = tokens / 2; i < HopperTile::most_tokens / 2; ++i) sums[i] = 0;
@@ -101,34 +101,47 @@ __device__ __forceinline__ void with_width(int count, Body body) {
 }
 
 template <class Format>
-__device__ __forceinline__ void multiply_tiles(const HopperArguments& arguments, const Pipeline& pipeline) {
+__device__ __forceinline__ void multiply_tiles(const HopperArguments::Plain& arguments, const Pipeline& pipeline, uint64_t* clock) {
   const Epilogue& epilogue = arguments.tiles.epilogue;
   const Weights& matrix = arguments.tiles.weights;
   const int group = __shfl_sync(all_lanes, threadIdx.x / 128 - 1, 0);
   const LaneRows<Format> rows(arguments.boxes, epilogue.gated);
-  Ring weights = pipeline.weights(group);
+bool first = true;
+  Ring weights = pipeline.weights(Chunk<Format>::pitch, group, HopperTile::groups);
   Ring activations = pipeline.activations();
   for (Ring ring = pipeline.notes();; ring.release()) {
     ring.await_full();
     const auto& notes = shared_object<WorkNotes>(ring.stage());
     const int count = __shfl_sync(all_lanes, notes.work.tile.count, 0);
-    if (count == 0) return;
+    TRACE(7, threadIdx.x == 128 && count == 0)
+if (count == 0) return;
+if (first && clock != nullptr) { TRACE(3, threadIdx.x == 128) weights.await_full(); TRACE(4, threadIdx.x == 128) activations.await_full(); TRACE(5, threadIdx.x == 128) }
+
     if (group >= __shfl_sync(all_lanes, notes.work.groups, 0)) {
       const int quarters = stage_quarters(count, HopperTile::most_tokens);
 #pragma unroll 1
-      for (int quarter = 0; quarter < 4 * matrix.spans; quarter += quarters) {
-        activations.await_full();
-        activations.release();
+      for (int quarter = 0; quarter < 4 * matrix.spans; ++quarter) {
+        if ((quarter & (Chunk<Format>::quarters - 1)) == 0) {
+          weights.await_full();
+          weights.release();
+        }
+        if ((quarter & (quarters - 1)) == 0) {
+          activations.await_full();
+          activations.release();
+        }
       }
       continue;
     }
     float sums[HopperTile::most_tokens / 2];
     RowRanges<Format> ranges;
     with_width<16, HopperTile::most_tokens>(count, [&](auto tokens) {
-      multiply_tile<Format, tokens.value>(matrix, rows, weights, activations, ranges, sums);
-    });
-    finish_tile(epilogue, sums, ranges, notes.tokens, notes.work.tile,
-                (notes.work.first_group + group) * HopperTile::group_rows / 2 + rows.pair(epilogue.gated));
+      multiply_tile<Format, tokens.value>(matrix, rows, weights, activations, ranges, sums); });
+TRACE(8, threadIdx.x == 128 && first)
+
+    finish_tile(epilogue, sums, ranges, notes.tokens, notes.work.tile.expert, count,
+                (notes.work.first_group + group) * HopperTile::group_rows / 2 + rows.pair( epilogue.gated));
+TRACE(9, threadIdx.x == 128 && first)
+first = false;
   }
 }
 
@@ -140,27 +153,30 @@ __global__ __launch_bounds__(HopperTile::threads,
                                                         uint64_t* clock) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(16) float dynamic_memory[];
-  const Pipeline pipeline(arguments, shared_address(dynamic_memory));
-  if (threadIdx.x < 64) {
-    pipeline.initialize();
+  const Pipeline pipeline(arguments.plain, shared_address(dynamic_memory));
+TRACE(0, threadIdx.x == 0)
+touch_arguments(arguments.plain);
+const int warp = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
+  if (elect_one()) {
+    pipeline.initialize(warp);
     publish_barriers();
   }
   __syncthreads();
 
-  const int warp = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
   if (warp < 4) {
     give_up_registers<32>();
     if (warp == 0) {
-      load_weights<Format>(arguments, pipeline);
+      TRACE(1, threadIdx.x == 0)
+load_weights<Format>(arguments, pipeline, clock);
     } else if (warp == 1) {
-      plan_work(arguments, pipeline);
+      plan_work(arguments.plain, pipeline);
     } else {
-      gather_activations(arguments, pipeline);
+      gather_activations(arguments.plain, pipeline);
     }
   } else {
     claim_registers<112>();
     await_previous_kernel(clock, 128);
-    multiply_tiles<Format>(arguments, pipeline);
+    multiply_tiles<Format>(arguments.plain, pipeline, clock);
   }
 #endif
 }

@@ -2,7 +2,7 @@
 //
 //   notes         one stage for each piece of work, from the planner to all but the weights' loader
 //   activations   one, two or four quarters of the tile's tokens, as [octet][quarter][8 swizzled rows]
-//   weights       one ring for each warpgroup, with one chunk of its 64 rows in a stage
+//   weights       one chunk of one warpgroup's rows, as [box][row]; the warpgroups take turns
 #pragma once
 
 #include "backends/cuda/matmul/hopper/arguments.h"
@@ -21,15 +21,15 @@ struct Work {
 
 struct WorkNotes {
   Work work;
-  TokenNotes<HopperTile> tokens;
-  int sources[HopperTile::most_tokens];  // rows of the activations, as [token / 32][token % 8][token / 8 % 4]
+  TokenNotes<HopperTile> tokens;  // whose scales land with the first stage of activations
+  uint32_t sources[HopperTile::most_tokens];  // rows of the activations, as [token / 32][token % 8][token / 8 % 4]
 };
 static_assert(sizeof(WorkNotes) == HopperTile::note_bytes);
 
 // A block's work, round by round. If the last round would leave half of the GPU idle, its items are split.
 class WorkList {
  public:
-  __device__ __forceinline__ explicit WorkList(const HopperArguments& arguments)
+  __device__ __forceinline__ explicit WorkList(const HopperArguments::Plain& arguments)
       : schedule(arguments.tiles), row_groups_(arguments.row_groups) {}
 
   __device__ __forceinline__ Work next() {
@@ -54,44 +54,44 @@ inline constexpr int gather_threads = 64;
 
 class Pipeline {
  public:
-  __device__ __forceinline__ Pipeline(const HopperArguments& arguments, uint32_t memory)
+  __device__ __forceinline__ Pipeline(const HopperArguments::Plain& arguments, uint32_t memory)
       : arguments_(arguments), memory_(memory) {}
 
-  // By the first 64 threads.
-  __device__ __forceinline__ void initialize() const {
-    const int ring = threadIdx.x / HopperTile::most_stages;
-    const int stage = threadIdx.x % HopperTile::most_stages;
-    if (ring == 0) notes().initialize(stage, 32, 4 * HopperTile::groups + gather_threads / 32);
-    if (ring == 1) activations().initialize(stage, gather_threads, 4 * HopperTile::groups);
-    if (ring >= 2 && ring < 2 + HopperTile::groups) weights(ring - 2).initialize(stage, 1, 4);
+  // By one thread of each warp, since a warp sets up barriers one at a time.
+  __device__ __forceinline__ void initialize(int warp) const {
+    constexpr int warps = 4 * HopperTile::groups;
+    constexpr int weight_stages = HopperTile::groups * HopperTile::most_weight_stages;
+    static_assert(weight_stages + HopperTile::note_stages == HopperTile::threads / 32);
+    if (warp < HopperTile::most_stages) activations().initialize(warp, gather_threads, warps);
+    if (warp < weight_stages) {
+      weights(0, 0, 1).initialize(warp, 1, 4);
+    } else {
+      notes().initialize(warp - weight_stages, 32, warps + gather_threads / 32);
+    }
   }
 
   __device__ __forceinline__ Ring notes() const {
-    return {barriers(0), memory_ + HopperTile::barrier_bytes, HopperTile::note_stages,
-            HopperTile::note_bytes};
+    return {memory_, memory_ + HopperTile::barrier_bytes, HopperTile::note_stages, HopperTile::note_bytes};
   }
   __device__ __forceinline__ Ring activations() const {
-    return {barriers(1), rings(), arguments_.tiles.activation_stages, HopperTile::activation_bytes};
+    return {memory_ + 16 * HopperTile::note_stages, rings(), arguments_.tiles.activation_stages,
+            HopperTile::activation_bytes};
   }
-  __device__ __forceinline__ Ring weights(int group) const {
-    const int stages = arguments_.tiles.weight_stages;
-    const int bytes = arguments_.boxes.count * arguments_.boxes.stride;
-    return {
-        barriers(2 + group),
-        rings() + arguments_.tiles.activation_stages * HopperTile::activation_bytes + group * stages * bytes,
-        stages, bytes};
+  // Every `step`th stage from `first` on.
+  __device__ __forceinline__ Ring weights(int pitch, int first, int step) const {
+    const int bytes = HopperTile::group_rows * pitch;
+    return {memory_ + 16 * (HopperTile::note_stages + HopperTile::most_stages + first),
+            rings() + arguments_.tiles.activation_stages * HopperTile::activation_bytes + first * bytes,
+            HopperTile::groups * arguments_.tiles.weight_stages, bytes, step};
   }
 
  private:
-  __device__ __forceinline__ uint32_t barriers(int ring) const {
-    return memory_ + ring * HopperTile::most_stages * 16;
-  }
   __device__ __forceinline__ uint32_t rings() const {
     return round_up(memory_ + HopperTile::barrier_bytes + HopperTile::note_stages * HopperTile::note_bytes,
                     1024);
   }
 
-  const HopperArguments& arguments_;
+  const HopperArguments::Plain& arguments_;
   uint32_t memory_;
 };
 

@@ -9,50 +9,65 @@ namespace gatefuse::cuda {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// One warp, with eight lanes for each warpgroup's boxes. It writes nothing, so it may start early.
+// One warp. It writes nothing, so it may start early. Copies beyond what the memory can serve would only queue
+// up, and every load, store and instruction fetch of the multiprocessor would wait behind them.
 template <class Format>
-__device__ __forceinline__ void load_weights(const HopperArguments& arguments, const Pipeline& pipeline) {
+__device__ __forceinline__ void load_weights(const HopperArguments& all, const Pipeline& pipeline, uint64_t* clock) {
+  const HopperArguments::Plain& arguments = all.plain;
   const Boxes& boxes = arguments.boxes;
-  const int group = threadIdx.x / 8;
-  if (threadIdx.x < 2) prefetch_map(arguments.maps[threadIdx.x]);
+  if (threadIdx.x < boxes.panels) prefetch_map(all.maps[threadIdx.x]);
   if (!arguments.tiles.early) await_previous_kernel(nullptr);
-  const uint64_t policy = cache_policy(boxes.read_once);
-  const int box_rows = HopperTile::group_rows / boxes.count;
+  const uint64_t policy = boxes.read_once ? read_once_policy() : normal_policy();
   const int end = arguments.tiles.weights.spans * Chunk<Format>::per_span * Chunk<Format>::bytes;
-  Ring ring = pipeline.weights(group);
+  Ring ring = pipeline.weights(Chunk<Format>::pitch, 0, 1);
+Ring oldest = ring;
+int under_way = 0;
   WorkList list(arguments);
-  for (Work next = list.next(); next.tile.count != 0;) {
-    const bool takes_part = group < next.groups;
-    const int row = (next.first_group + group) * box_rows;
-    const int expert = next.tile.expert;
+  Work next = list.next();
+  TRACE(2, threadIdx.x == 0 && next.tile.count != 0)
+  while (__shfl_sync(all_lanes, next.tile.count, 0) != 0) {
+    const int expert = __shfl_sync(all_lanes, next.tile.expert, 0);
+    const int first_group = __shfl_sync(all_lanes, next.first_group, 0);
+    const int groups = __shfl_sync(all_lanes, next.groups, 0);
     next = list.next();
 #pragma unroll 1
     for (int offset = 0; offset < end; offset += Chunk<Format>::bytes) {
-      if (takes_part) {
-        ring.await_empty();
-        if (threadIdx.x % 8 == 0) arrive_and_expect(ring.full(), boxes.count * boxes.bytes);
-      }
-      __syncwarp();
-      if (!takes_part) continue;
 #pragma unroll 1
-      for (int box = threadIdx.x % 8; box < boxes.count; box += 8) {
-        const int start = (box & ((1 << boxes.period_bits) - 1)) * boxes.row_bytes + offset;
-        copy_box(ring.stage() + box * boxes.stride, arguments.maps[box >> boxes.period_bits],
-                 int3{start / 16 * 8, row, expert}, ring.full(), policy);
+      for (int group = 0; group < HopperTile::groups; ++group, ring.advance()) {
+        ring.await_empty();
+        const int most = group < groups ? boxes.stages_under_way * (groups <= 2 ? 2 : 1) : INT_MAX;
+        for (; under_way >= min(most, HopperTile::groups * arguments.tiles.weight_stages); --under_way, oldest.advance()) oldest.await_full();
+        ++under_way;
+        if (elect_one()) {
+          arrive_and_expect(ring.full(), group < groups ? HopperTile::group_rows * Chunk<Format>::pitch : 0);
+          uint32_t to = ring.stage();
+#pragma unroll
+          for (int panel = 0; panel < 2; ++panel) {
+            if (group >= groups || panel >= boxes.panels) break;
+            uint32_t start = offset;
+#pragma unroll 1
+            for (int box = Chunk<Format>::aligned ? 1 : 1 << boxes.period_bits; box > 0; --box, to += boxes.bytes, start += boxes.row_bytes) {
+              copy_box(to, all.maps[panel], int3{static_cast<int>(start / 16 * 8), (first_group + group) * boxes.rows, expert}, ring.full(), policy);
+            }
+          }
+        }
+        __syncwarp();
       }
-      ring.advance();
     }
   }
+  TRACE(6, threadIdx.x == 0)
 }
 
-// One warp, which looks up each token's input, scale and output.
-__device__ __forceinline__ void plan_work(const HopperArguments& arguments, const Pipeline& pipeline) {
+__device__ __forceinline__ int source_position(int token) { return (token & ~31) + token % 8 * 4 + token / 8 % 4; }
+
+// One warp, which looks up each token's input and output.
+__device__ __forceinline__ void plan_work(const HopperArguments::Plain& arguments, const Pipeline& pipeline) {
   const int lane = threadIdx.x % 32;
   if (!arguments.tiles.early) await_previous_kernel(nullptr);
   Ring ring = pipeline.notes();
   WorkList list(arguments);
   Work work = list.next();
-  if (arguments.tiles.early) await_previous_kernel(nullptr);
+  
   for (bool more = true; more; ring.advance()) {
     constexpr int passes = HopperTile::most_tokens / 32;
     Slot slots[passes];
@@ -63,18 +78,19 @@ __device__ __forceinline__ void plan_work(const HopperArguments& arguments, cons
     if (lane == 0) notes.work = work;
     more = work.tile.count != 0;
     work = list.next();
-    float scales[passes];
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
-      const int source = list.schedule.activation_row(slots[pass]);
-      scales[pass] = arguments.tiles.x.scales[source];
-      notes.sources[32 * pass + lane % 8 * 4 + lane / 8] = source;
+      notes.sources[source_position(32 * pass + lane)] = list.schedule.activation_row(slots[pass]);
       notes.tokens.offsets[32 * pass + lane] = list.schedule.output_offset(slots[pass]);
     }
-#pragma unroll
-    for (int pass = 0; pass < passes; ++pass) notes.tokens.scales[32 * pass + lane] = scales[pass];
     arrive(ring.full());
   }
+}
+
+__device__ __forceinline__ const void* multiply_add_wide(uint32_t index, uint32_t stride, const void* base) {
+  const void* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
+  return address;
 }
 
 // Thread (r, p) = (thread / 8, thread % 8) copies piece p of row r of every octet.
@@ -82,42 +98,44 @@ template <int quarters>
 __device__ __forceinline__ void gather_tile(const Activations& x, Ring& ring, uint32_t sources, int count) {
   const int row = threadIdx.x % gather_threads / 8;
   const int piece = threadIdx.x % 8;
-  const uint32_t row_bytes = 2 * x.row_values;
-  const char* from = reinterpret_cast<const char*>(x.values) + piece * 16;
+  const auto* from = reinterpret_cast<const uint4*>(x.values) + piece;
+const auto row_at = [&](uint32_t source) { return reinterpret_cast<const uint4*>(multiply_add_wide(source, 2 * x.row_values, from)); };
+  sources += 16 * row;
 #pragma unroll 1
-  for (int stages = row_bytes / (quarters * quarter_bytes); stages > 0; --stages) {
+  for (int stages = x.row_values / (quarters * 64); stages > 0; --stages, from += quarters * 8) {
+    uint4 next = read_shared_128(fresh(sources));
+    uint32_t to = ring.stage() + row * quarter_bytes + (piece ^ row) * 16;
+    uint32_t next_sources = sources;
     ring.await_empty();
-    const uint32_t to = ring.stage() + row * quarter_bytes + (piece ^ row) * 16;
+    // Kept as a loop, whose few registers the compiler need not recompute.
+#pragma unroll 1
+    for (int left = count - row; left > 0; left -= 32, to += 32 * quarters * quarter_bytes) {
+      const uint4* rows[4] = {row_at(next.x), row_at(next.y), row_at(next.z), row_at(next.w)};
+      if constexpr (quarters != 4) next = read_shared_128(next_sources += 128);
 #pragma unroll
-    for (int pass = 0; pass < 4 / quarters; ++pass) {
-      const uint4 four = read_shared_128(fresh(sources) + 128 * pass + 16 * row);
-      const uint32_t rows[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int octet = 4 * pass + i;
-        if (8 * octet + row >= count) continue;
-#pragma unroll
-        for (int quarter = 0; quarter < quarters; ++quarter) {
-          copy_16_async(to + (octet * quarters + quarter) * 8 * quarter_bytes,
-                        from + uint64_t{rows[i]} * row_bytes + quarter * quarter_bytes);
-        }
+      for (int i = 0; i < 4 * quarters; ++i) {
+        if (8 * (i / quarters) < left) copy_16_async(to + i * 8 * quarter_bytes, rows[i / quarters] + i % quarters * 8);
       }
     }
     arrive_after_copies(ring.full());
     ring.advance();
-    from += quarters * quarter_bytes;
   }
 }
 
 // Two warps.
-__device__ __forceinline__ void gather_activations(const HopperArguments& arguments,
+__device__ __forceinline__ void gather_activations(const HopperArguments::Plain& arguments,
                                                    const Pipeline& pipeline) {
   await_previous_kernel(nullptr);
   Ring ring = pipeline.activations();
   for (Ring notes = pipeline.notes();; notes.release()) {
     notes.await_full();
-    const int count = shared_object<WorkNotes>(notes.stage()).work.tile.count;
+    auto& work = shared_object<WorkNotes>(notes.stage());
+    const int count = work.work.tile.count;
     if (count == 0) break;
+#pragma unroll 1
+    for (int token = threadIdx.x % gather_threads; token < count; token += gather_threads) {
+      copy_4_async(shared_address(work.tokens.scales + token), arguments.tiles.x.scales + work.sources[source_position(token)]);
+    }
     const uint32_t sources = notes.stage() + offsetof(WorkNotes, sources);
     const int quarters = stage_quarters(count, HopperTile::most_tokens);
     if (quarters == 4) {

@@ -39,23 +39,29 @@ __device__ __forceinline__ void start_product(float* sums, const uint32_t* left,
 
 #undef GATEFUSE_PRODUCT
 
-// Keeps the compiler from moving the making of these registers past this point.
-__device__ __forceinline__ void settle(uint32_t (&left)[16]) {
-  asm volatile("" : GATEFUSE_SIXTEEN("+r", left, 0)::"memory");
+// Of tokens whose octets lie `octet_bytes` apart. Adding n to it moves it on by 16n bytes.
+__device__ __forceinline__ uint64_t tokens_descriptor(uint32_t address, int octet_bytes) {
+  return swizzled_descriptor(address) + (static_cast<uint64_t>(octet_bytes - 1024) / 16 << 32);
 }
 
-// Starts sums += left (64 x 64) times a quarter of the tokens, whose octets lie `octet_bytes` apart.
-template <int tokens, int octet_bytes>
-__device__ __forceinline__ void start_quarter(float* sums, const uint32_t (&left)[16], uint32_t right) {
-  const uint64_t descriptor = swizzled_descriptor(right) + (uint64_t{(octet_bytes - 1024) / 16} << 32);
+// Keeps the compiler from putting off the making of these registers.
+template <int registers>
+__device__ __forceinline__ void settle(uint32_t (&left)[registers]) {
+#pragma unroll
+  for (int i = 0; i < registers; i += 4) asm volatile("" : GATEFUSE_FOUR("+r", left, i)::"memory");
+}
+
+// Starts sums += left times some neighbouring steps of the tokens.
+template <int tokens, int registers>
+__device__ __forceinline__ void start_products(float* sums, const uint32_t (&left)[registers], uint64_t right) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (int step = 0; step < 4; ++step) start_product<tokens>(sums, left + 4 * step, descriptor + 2 * step);
+  for (int step = 0; step < registers / 4; ++step) start_product<tokens>(sums, left + 4 * step, right + 2 * step);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 template <int tokens>
-__device__ __forceinline__ void await_quarter(float* sums) {
+__device__ __forceinline__ void await_products(float* sums) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
   for (int i = 0; i < tokens / 2; i += 8) asm volatile("" : GATEFUSE_EIGHT(i)::"memory");

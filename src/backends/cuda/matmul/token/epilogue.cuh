@@ -1,4 +1,4 @@
-// What the token kernel does with the sums of its 16 rows. Lane 8s + g has row g of side s.
+// What the token kernel does with the sums of its strips. Thread 16r + 8s + g has row g of side s of strip r.
 #pragma once
 
 #include "backends/cuda/matmul/token/arguments.h"
@@ -6,8 +6,10 @@
 
 namespace gatefuse::cuda {
 
-__device__ __forceinline__ int lane_row(const Epilogue& epilogue, int first_row) {
-  return first_row + threadIdx.x % (epilogue.gated ? warp_pairs : 2 * warp_pairs);
+__device__ __forceinline__ int thread_row(const TokenArguments& arguments, int first_row) {
+  const int strip = threadIdx.x / (2 * warp_pairs);
+  if (strip >= arguments.rounds.strips) return INT_MAX;
+  return first_row + strip * arguments.strip_rows + (threadIdx.x & (arguments.strip_rows - 1));
 }
 
 // The residual and the shared expert's share of one output.
@@ -22,11 +24,11 @@ __device__ __forceinline__ float load_addend(const Combination& combination, int
   return addend;
 }
 
-// By the first 16 threads. `out` is the row of the output.
+// By whole warps. `out` is the row of the output.
 __device__ __forceinline__ void finish_rows(const TokenArguments& arguments, const Choices& chosen, int slots,
                                             char* out, int row, float sum, float addend) {
   const Epilogue& epilogue = arguments.epilogue;
-  const int side = threadIdx.x / warp_pairs;
+  const int side = threadIdx.x / warp_pairs % 2;
   const bool exists = row < epilogue.out.columns;
   const View& bias = epilogue.biases[side];
   if (bias.data != nullptr && exists) {
@@ -36,7 +38,7 @@ __device__ __forceinline__ void finish_rows(const TokenArguments& arguments, con
     }
   }
   if (epilogue.gated) {
-    const float up = __shfl_xor_sync(0xFFFFU, sum, warp_pairs);
+    const float up = __shfl_xor_sync(all_lanes, sum, warp_pairs);
     with_activation(epilogue.activation, [&](auto activate) { sum = activate(sum, up); });
     if (side == 1) return;
   } else if (arguments.combines) {

@@ -1,9 +1,9 @@
 // The matmul for a token or a few, built for latency: no sort, and no pass over the activations.
 //
-// A block computes 16 rows for one slot or, if it combines, for all slots of one token. It copies their
-// weights at once, and rounds its activations while they travel. Each warp takes a few spans of one slot,
-// and they add up at the end. The eight columns of the right operand hold eight parts of the token's span, so
-// that a lane loads just 8 activations; each product is kept for one column.
+// A block computes some strips of 16 rows for one slot or, if it combines, for all slots of one token. Its last
+// warp routes the token and starts the copies of the weights. Meanwhile each other warp rounds a few spans of
+// one slot's activations, which it keeps in registers. The eight columns of the right operand hold eight parts
+// of a span, so that a lane loads just 8 activations; each product is kept for one column.
 #pragma once
 
 #include "backends/cuda/matmul/decode_chunk.cuh"
@@ -17,16 +17,18 @@ namespace gatefuse::cuda {
 
 // By one warp: the index in the bank, or -1, and the weight of each of the block's slots.
 __device__ __forceinline__ void list_slots(const TokenArguments& arguments, int token, int first_choice,
-                                           int slots, Choices& routed, Choices& chosen) {
+                                           int slots, float* scores, Choices& routed, Choices& chosen) {
   const RoutingArguments& routing = arguments.routing;
   const bool routes = routing.logits.data != nullptr;
   if (routes) {
     const auto* logits = reinterpret_cast<const float*>(routing.logits.row(token));
-    select_among_few(routing, routed, [&](int expert) { return __ldcg(logits + expert); });
+    select_among_few(routing, scores, routed, [&](int expert) { return __ldcg(logits + expert); });
+__syncwarp();
+if (arguments.combines) weigh_choices(routing, scores, routed);
   }
   const View& weights = arguments.combination.weights;
 #pragma unroll 1
-  for (int slot = threadIdx.x; slot < slots; slot += 32) {
+  for (int slot = threadIdx.x % 32; slot < slots; slot += 32) {
     const int choice = first_choice + slot;
     float weight = 1;
     if (arguments.combines)
@@ -76,10 +78,10 @@ __device__ __forceinline__ float2 multiply_span(uint2 rows, int values, const Sp
   float2 sum{};
 #pragma unroll 1
   for (int chunk = 0; chunk < Shape::per_span; ++chunk) {
-    decode_chunk(
+    decode_chunk<4>(
         {rows.x + chunk * Shape::bytes, rows.y + chunk * Shape::bytes}, values - chunk * Shape::values,
         ranges, [](float, float) {},
-        [&](int quarter, const uint32_t(&left)[16]) {
+        [&](int first_step, const uint32_t(&left)[16]) {
           float products[2][4] = {};
 #pragma unroll
           for (int step = 0; step < 4; ++step) {
@@ -87,7 +89,7 @@ __device__ __forceinline__ float2 multiply_span(uint2 rows, int values, const Sp
                          right.words[step % 2 * 2 + 1]);
           }
           // Columns 2 * quarter and the next are those that hold this quarter's activations.
-          if (threadIdx.x % 4 == chunk + quarter) {
+          if (threadIdx.x % 4 == chunk + first_step / 4) {
             sum = {(products[0][0] + products[1][1]) * ranges.inverse(0),
                    (products[0][2] + products[1][3]) * ranges.inverse(1)};
           }
@@ -96,114 +98,148 @@ __device__ __forceinline__ float2 multiply_span(uint2 rows, int values, const Sp
   return sum;
 }
 
-#define STAMP(n)                                                      \
-  if (arguments.stamp == n && clock != nullptr && threadIdx.x == 0) { \
-    unsigned long long t;                                             \
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t));             \
-    atomicMax((unsigned long long*)clock, t);                         \
+#define STAMP(n, condition) if (clock != nullptr && (condition)) { uint64_t t_; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t_)::"memory"); memory.stamps[n] = t_; }
+struct TokenMemory {
+ uint64_t stamps[16];
+  uint64_t landed[most_parcels];
+  Choices routed;
+  Choices chosen;
+  float sums[most_token_sums * 2 * warp_pairs];  // [strip][member][row]; at first, the scores of the experts
+};
+
+// One warp's share of one round.
+template <class Format>
+__device__ __forceinline__ void multiply_round(const Round<Format>& round, Rounds::Role role, int spans,
+                                               const SpanOperand (&operands)[most_warp_spans], int done,
+                                               TokenMemory& memory, uint64_t* clock) {
+  const Rounds& rounds = round.arguments.rounds;
+  const int lane = threadIdx.x % 32;
+  const int slot = round.first_slot + role.slot;
+  const int expert = spans > 0 ? memory.chosen.ids[slot] : -1;
+  const float weight = expert >= 0 ? memory.chosen.weights[slot] : 0.0F;
+#pragma unroll 1
+  for (int strip = role.team; strip < rounds.strips; strip += rounds.teams) {
+    const uint32_t skipped = role.first_span * Round<Format>::span_bytes;
+    uint2 rows{round.address(strip, role.slot, expert, 0, lane / 4) + skipped,
+               round.address(strip, role.slot, expert, 1, lane / 4) + skipped};
+    int values = round.arguments.weights.columns - (round.first_span + role.first_span) * span_values;
+    if (rounds.bulk) await_phase(shared_address(memory.landed + strip * rounds.slots + role.slot), done % 2);
+    STAMP(5, threadIdx.x == 0 && strip == 0 && done == 0)
+    STAMP(6, lane == 0 && role.member == 0 && strip == rounds.strips - 1 )
+    float2 total{};
+    SpanOperand operand = operands[0];
+#pragma unroll 1
+    for (int span = 0; span < (expert >= 0 ? spans : 0); ++span) {
+      const float2 sum = multiply_span<Format>(rows, values, operand);
+      total = {fmaf(sum.x, operand.scale, total.x), fmaf(sum.y, operand.scale, total.y)};
+      rows = {rows.x + Round<Format>::span_bytes, rows.y + Round<Format>::span_bytes};
+      values -= span_values;
+      static_assert(most_warp_spans == 3);
+      operand = span == 0 ? operands[1] : operands[2];
+      STAMP(7, threadIdx.x == 0 && strip == 0 && span == 0 && done == 0)
+    }
+    // Even lanes keep the first side and odd lanes the second.
+    const bool is_even = lane % 2 == 0;
+    float sum = (is_even ? total.x : total.y) + __shfl_xor_sync(all_lanes, is_even ? total.y : total.x, 1);
+    sum += __shfl_xor_sync(all_lanes, sum, 2);
+    float& kept = memory.sums[(strip * rounds.team_warps + role.member) * 2 * warp_pairs + lane % 2 * warp_pairs + lane / 4];
+    if (lane % 4 < 2) kept = fmaf(sum, weight, done == 0 ? 0.0F : kept);
   }
+}
 
 template <class Format>
-__global__ __launch_bounds__(most_token_warps * 32,
-                             2) void token_kernel(const __grid_constant__ TokenArguments arguments,
-                                                  uint64_t* clock) {
+__global__ __launch_bounds__((most_token_warps + 1) * 32, 2) void token_kernel(
+    const __grid_constant__ TokenArguments arguments, uint64_t* clock) {
   extern __shared__ __align__(16) float dynamic_memory[];
-  __shared__ Choices routed;
-  __shared__ Choices chosen;
-  __shared__ float warp_sums[most_token_warps][2 * warp_pairs];
-  __shared__ uint64_t landed;
+  __shared__ TokenMemory memory;
+  const Rounds& rounds = arguments.rounds;
   const int lane = threadIdx.x % 32;
   const int warp = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
-  const int warps = blockDim.x / 32;
-  const bool is_bulk = arguments.rounds.bulk;
-
   // Slots vary fastest, so that those which share an expert read it at the same time, and once from memory.
-  const int slots = arguments.combines ? arguments.slots.top_k : 1;
   const int first_choice = blockIdx.x;
   const int token = blockIdx.y;
-  const int first_row =
-      arguments.first_row + blockIdx.z * (arguments.epilogue.gated ? warp_pairs : 2 * warp_pairs);
-  Round<Format> round(arguments, chosen.ids, slots, first_row, shared_address(dynamic_memory));
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  if (threadIdx.x == 0) {
-    initialize_barrier(shared_address(&landed), 1);
-    publish_barriers();
-  }
-#endif
-  if (!arguments.early) await_previous_kernel(clock);
-  STAMP(1)
-  if (warp == 0) list_slots(arguments, token, first_choice, slots, routed, chosen);
-  STAMP(2)
+  const int slots = arguments.combines ? arguments.slots.top_k : 1;
+  const int first_row = (arguments.first_strip + blockIdx.z * rounds.strips) * arguments.strip_rows;
+  Round<Format> round{arguments, memory.chosen.ids, slots, first_row, shared_address(dynamic_memory)};
+  STAMP(0, threadIdx.x == 0)
+  touch_arguments(arguments);
 
+  if (warp == rounds.teams * rounds.team_warps) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if (lane < rounds.strips * rounds.slots) initialize_barrier(shared_address(memory.landed + lane), 2 << round.row_bits());
+    publish_barriers();
+#endif
+    if (!arguments.early) await_previous_kernel(nullptr);
+    list_slots(arguments, token, first_choice, slots, memory.sums, memory.routed, memory.chosen);
+    STAMP(2, lane == 0)
+    uint32_t parity = 1;
+do {
+      synchronize_block();
+      if (!rounds.bulk) {
+        synchronize_block();
+        continue;
+      }
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+      round.copy_in_bulk(shared_address(memory.landed), parity ^= 1);
+#endif
+      STAMP(3, lane == 0)
+    } while (round.advance());
+    synchronize_block();
+    if (arguments.routing.logits.data != nullptr && arguments.combines && first_row == 0) {
+      await_previous_kernel(nullptr);
+      write_choices(arguments.routing.ids, arguments.routing.weights, token, memory.routed);
+    }
+    return;
+  }
+
+  const Rounds::Role role = rounds.roles[warp];
   const int offset =
       group_of(Chunk<Format>::order, lane / 8, lane % 4) * formats::group_values + lane / 4 % 2 * 8;
+  const int row = thread_row(arguments, first_row);
   float addend = 0;
-  float2 total{};
-  uint32_t done = 0;
+  int done = 0;
   do {
-    if (done != 0 || !is_bulk) __syncthreads();
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    if (is_bulk && warp == 0) round.copy_in_bulk(shared_address(&landed));
-#endif
-    if (!is_bulk) round.copy_in_pieces();
-    const auto share = round.share(warp, lane / 4);
-    const char* x_row = arguments.x.row(token, first_choice + share.slot);
-    const int first = share.first_span * span_values + offset;
-    if (done == 0 && arguments.early) await_previous_kernel(clock);
+    const int spans = role.slot < round.slots() ? min(round.spans() - role.first_span, rounds.warp_spans) : 0;
+    const char* x_row = arguments.x.row(token, first_choice + round.first_slot + role.slot);
+    const int first = (round.first_span + role.first_span) * span_values + offset;
+    // A block that starts early has its weights under way before it waits.
+    const auto begin_round = [&] {
+      synchronize_block();
+      if (!rounds.bulk) round.copy_in_pieces();
+    };
+    const bool copies_first = arguments.early || done != 0;
+    if (copies_first) begin_round();
+    if (done == 0) await_previous_kernel(clock);
+    STAMP(1, threadIdx.x == 0 && done == 0)
 
     float4 x[2 * most_warp_spans];
-    load_spans(arguments.x, x_row, first, share.spans, x);
-    if (done == 0 && warp == 0)
-      addend = load_addend(arguments.combination, token, lane_row(arguments.epilogue, first_row));
+    load_spans(arguments.x, x_row, first, spans, x);
+    if (done == 0 && arguments.combines) addend = load_addend(arguments.combination, token, row);
     SpanOperand operands[most_warp_spans];
 #pragma unroll
-    for (int i = 0; i < most_warp_spans; ++i) {
-      if (i < 2 || share.spans > 2) operands[i] = round_span(x + 2 * i);
+    for (int i = 0; i < most_warp_spans; ++i) operands[i] = round_span(x + 2 * i);
+    STAMP(4, threadIdx.x == 0 && done == 0 && operands[0].scale != 0)
+    if (!copies_first) begin_round();
+    if (!rounds.bulk) {
+      await_copies<0>();
+      synchronize_block();
     }
-    STAMP(3)
+    multiply_round(round, role, spans, operands, done, memory, clock);
+  ++done;
+} while (round.advance());
 
-    if (!is_bulk) await_copies<0>();
-    __syncthreads();
-    const int expert = share.spans > 0 ? chosen.ids[share.slot] : -1;
-    const uint2 rows = round.addresses(share, expert, lane / 4);
-    if (is_bulk) await_phase(shared_address(&landed), done % 2);
-    STAMP(4)
-    if (expert >= 0) {
-      float2 slot_total{};
+  synchronize_block();
+  STAMP(8, threadIdx.x == 0)
+  if (2 * warp >= rounds.strips) return;
+  const float* sums = memory.sums + min(threadIdx.x / 16, rounds.strips - 1) * rounds.team_warps * 16 + threadIdx.x % 16;
+float sum = 0;
 #pragma unroll
-      for (int i = 0; i < most_warp_spans; ++i) {
-        if (i != 0 && i >= share.spans) break;
-        const uint32_t skip = i * Round<Format>::span_bytes;
-        const float2 sum = multiply_span<Format>(
-            {rows.x + skip, rows.y + skip}, arguments.weights.columns - (share.first_span + i) * span_values,
-            operands[i]);
-        slot_total = {fmaf(sum.x, operands[i].scale, slot_total.x),
-                      fmaf(sum.y, operands[i].scale, slot_total.y)};
-      }
-      const float weight = chosen.weights[share.slot];
-      total = {fmaf(slot_total.x, weight, total.x), fmaf(slot_total.y, weight, total.y)};
-    }
-    ++done;
-  } while (round.advance());
-
-  // Even lanes keep the first side and odd lanes the second.
-  float sum =
-      (lane % 2 == 0 ? total.x : total.y) + __shfl_xor_sync(all_lanes, lane % 2 == 0 ? total.y : total.x, 1);
-  sum += __shfl_xor_sync(all_lanes, sum, 2);
-  if (lane % 4 < 2) warp_sums[warp][lane % 2 * warp_pairs + lane / 4] = sum;
-  __syncthreads();
-  STAMP(5)
-  if (warp != 0) return;
-  if (lane < 2 * warp_pairs) {
-    sum = 0;
-#pragma unroll 4
-    for (int i = 0; i < warps; ++i) sum += warp_sums[i][lane];
-    finish_rows(arguments, chosen, slots, arguments.epilogue.out.row(token, first_choice),
-                lane_row(arguments.epilogue, first_row), sum, addend);
+for (int member = 0; member < most_token_warps; ++member) {
+    if (member < rounds.team_warps) sum += sums[member * 2 * warp_pairs];
   }
-  if (arguments.routing.logits.data != nullptr && arguments.combines && first_row == 0)
-    write_choices(arguments.routing.ids, arguments.routing.weights, token, routed);
-  STAMP(6)
+  finish_rows(arguments, memory.chosen, slots, arguments.epilogue.out.row(token, first_choice), row, sum, addend);
+  STAMP(9, threadIdx.x == 0)
+  if (clock != nullptr && threadIdx.x == 0) { const uint32_t b = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x; if (b < 255) for (int n = 0; n < 10; ++n) clock[16 + b * 16 + n] = memory.stamps[n]; }
 }
 
 }  // namespace gatefuse::cuda

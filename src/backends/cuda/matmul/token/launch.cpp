@@ -9,17 +9,19 @@ namespace gatefuse::cuda {
 namespace {
 
 // The size of equal parts of `count`, none larger than `most`.
-int even_part(int count, int most) { return divide_up(count, divide_up(count, most)); }
+int even_part(int count, int most) { return divide_up(count, divide_up(count, std::max(most, 1))); }
 
-Rounds plan_rounds(const Gpu& gpu, const Weights& weights, int span_bytes, int slots, int most_bytes,
-                   int warp_spans) {
-  const int most_units =
-      std::clamp(most_bytes / (2 * warp_pairs * span_bytes), 1, most_token_warps * warp_spans);
+struct Allowance {
+  int bytes;
+  int strips;
+  int warps;
+  int warp_spans;
+};
+
+Rounds plan_rounds(const Weights& weights, int span_bytes, int slots, const Allowance& most) {
   Rounds rounds{};
-  rounds.spans = even_part(weights.spans, most_units);
-  rounds.warp_spans = even_part(rounds.spans, warp_spans);
-  rounds.slot_warps = divide_up(rounds.spans, rounds.warp_spans);
-  rounds.warp_reciprocal = divide_up(1 << 8, rounds.slot_warps);
+  rounds.spans = even_part(weights.spans, std::min(most.bytes / (2 * warp_pairs * span_bytes),
+                                                   most_token_warps * most_warp_spans));
   const bool whole_rows = rounds.spans == weights.spans;
   rounds.packed = whole_rows && weights.whole_pieces && weights.sides[0].stride == weights.row_bytes &&
                   weights.sides[1].stride == weights.row_bytes;
@@ -27,11 +29,28 @@ Rounds plan_rounds(const Gpu& gpu, const Weights& weights, int span_bytes, int s
   rounds.pitch = rounds.packed ? static_cast<int>(weights.row_bytes)
                                : round_up(rounds.spans * span_bytes + 15 - 32, 64) + 32;
   rounds.panel_bytes = round_up(warp_pairs * rounds.pitch + 15, 16);
-  const int most_slots = std::min({most_units / weights.spans, most_token_warps / rounds.slot_warps,
-                                   std::max(most_bytes / (2 * rounds.panel_bytes), 1)});
-  rounds.slots = whole_rows ? even_part(slots, most_slots) : 1;
-  rounds.bulk = gpu.warpgroups && weights.whole_pieces && tune("BULK", 1);
-  rounds.read_once = tune("TOKEN_ONCE", 1);
+  const int room = most.bytes / (2 * rounds.panel_bytes);
+
+  const int fewest_slot_warps = divide_up(rounds.spans, most_warp_spans);
+  rounds.slots = whole_rows ? even_part(slots, std::min(room, most_token_warps / fewest_slot_warps)) : 1;
+  rounds.strips = whole_rows && rounds.slots == slots
+                      ? std::clamp(std::min(std::min(room, most_parcels) / slots, most.strips), 1, most_strips)
+                      : 1;
+  rounds.warp_spans =
+      divide_up(rounds.spans, std::min(divide_up(rounds.spans, most.warp_spans), most_token_warps / rounds.slots));
+  const int slot_warps = divide_up(rounds.spans, rounds.warp_spans);
+  rounds.slot_reciprocal = divide_up(1 << 12, rounds.slots);
+rounds.team_warps = rounds.slots * slot_warps;
+  rounds.strips = std::min(rounds.strips, most_token_sums / rounds.team_warps);
+rounds.teams = std::clamp(most.warps / rounds.team_warps, 1, rounds.strips);
+  // A warp finishes two strips.
+  rounds.strips = std::min(rounds.strips, 2 * rounds.teams * rounds.team_warps);
+  for (int warp = 0; warp < rounds.teams * rounds.team_warps; ++warp) {
+    const int member = warp % rounds.team_warps;
+    rounds.roles[warp] = {static_cast<uint8_t>(warp / rounds.team_warps), static_cast<uint8_t>(member),
+                          static_cast<uint8_t>(member / slot_warps),
+                          static_cast<uint8_t>(member % slot_warps * rounds.warp_spans)};
+  }
   return rounds;
 }
 
@@ -43,26 +62,35 @@ void launch_token_matmul(Launcher& launcher, const Banks& banks, const Tensor& o
   const MatmulKernels kernels = kernels_of(banks.first.type);
   arguments.weights = weights_of(banks, warp_pairs, 1);
   arguments.epilogue = epilogue_of(banks, out);
+  arguments.strip_rows = banks.up ? warp_pairs : 2 * warp_pairs;
   const Slots& slots = arguments.slots;
-  const int block_rows = banks.up ? warp_pairs : 2 * warp_pairs;
-  const int row_blocks = divide_up(banks.rows(), block_rows);
+  const int strips = divide_up(banks.rows(), arguments.strip_rows);
   const int choices = arguments.combines ? 1 : slots.top_k;
-  const bool has_few_blocks = int64_t{row_blocks} * slots.tokens * choices <= 2 * gpu.multiprocessors;
+  const int block_slots = arguments.combines ? slots.top_k : 1;
 
-  // Blocks hide each other's waits. A lone one must have all its weights under way at once.
-  const int most_bytes = tune(arguments.combines ? "DOWN_KB" : "UP_KB", has_few_blocks ? 82 : 41) * 1024;
-  arguments.rounds = plan_rounds(
-      gpu, arguments.weights, kernels.span_bytes, arguments.combines ? slots.top_k : 1, most_bytes,
-      tune(arguments.combines ? "DOWN_UNITS" : "UP_UNITS", arguments.combines ? 3 : 2));
-  const int warps = arguments.rounds.slots * arguments.rounds.slot_warps;
-  arguments.stamp = tune(arguments.combines ? "DOWN_STAMP" : "UP_STAMP", 0);
-  // The last row may end within a span, whose rest is read and ignored.
-  const size_t shared_bytes = 2 * arguments.rounds.slots * arguments.rounds.panel_bytes + kernels.span_bytes;
+  // If all weights fit the GPU's shared memory beside the next kernel's, each multiprocessor gets one block.
+  // Otherwise several small blocks hide each other's waits.
+  const int lone_bytes = std::min(109 * 1024, static_cast<int>(gpu.shared_bytes) - 6 * 1024);
+  const int share = divide_up(strips, std::max(gpu.multiprocessors / (slots.tokens * choices), 1));
+  const bool is_lone = share == 1 || 2 * warp_pairs * arguments.weights.row_bytes * share * block_slots <= lone_bytes;
+  Allowance most = is_lone ? Allowance{lone_bytes, share, most_token_warps, 2} : Allowance{42 * 1024, share, 4, 2};
+  const bool d = arguments.combines;
+  most.bytes = tune(d ? "DOWN_KB" : "UP_KB", most.bytes / 1024) * 1024;
+  most.warps = tune(d ? "DOWN_WARPS" : "UP_WARPS", most.warps);
+  most.warp_spans = tune(d ? "DOWN_UNITS" : "UP_UNITS", d ? 3 : 2);
+  
+  Rounds& rounds = arguments.rounds = plan_rounds(arguments.weights, kernels.span_bytes, block_slots, most);
+  rounds.bulk = gpu.warpgroups && arguments.weights.whole_pieces;
+  rounds.parcels_under_way = std::max(1, tune(d ? "DOWN_PACE" : "UP_PACE", is_lone ? (d ? 14 : 38) : (d ? 14 : 19)) * 1024 / (2 * rounds.panel_bytes));
+// The last row may end within a span, whose rest is read and ignored.
+  size_t shared_bytes = 2 * rounds.strips * rounds.slots * rounds.panel_bytes + kernels.span_bytes;
+  if (is_lone && arguments.early && gpu.warpgroups && tune("PAD", 1)) shared_bytes = std::max<size_t>(shared_bytes, 110 * 1024);
 
+  const int row_blocks = divide_up(strips, rounds.strips);
   for (int first = 0; first < row_blocks; first += UINT16_MAX) {
-    arguments.first_row = first * block_rows;
+    arguments.first_strip = first * rounds.strips;
     const dim3 blocks(choices, slots.tokens, std::min(row_blocks - first, UINT16_MAX));
-    launcher.launch(kernels.token, {blocks, 32 * warps, shared_bytes}, arguments);
+    launcher.launch(kernels.token, {blocks, 32 * (rounds.teams * rounds.team_warps + 1), shared_bytes}, arguments);
   }
 }
 

@@ -1,4 +1,4 @@
-// Brings one round of a token block's weights into shared memory.
+// Brings one round of a token block's weights into shared memory, as [strip][slot][panel][row].
 #pragma once
 
 #include "backends/cuda/matmul/token/arguments.h"
@@ -8,121 +8,124 @@
 namespace gatefuse::cuda {
 
 template <class Format>
-class Round {
- public:
+struct Round {
   static constexpr int span_bytes = Chunk<Format>::per_span * Chunk<Format>::bytes;
 
-  // `experts` has one entry for each of the block's slots, negative for an empty one.
-  __device__ __forceinline__ Round(const TokenArguments& arguments, const int* experts, int slots,
-                                   int first_row, uint32_t memory)
-      : weights_(arguments.weights),
-        rounds_(arguments.rounds),
-        experts_(experts),
-        all_slots_(slots),
-        first_row_(first_row),
-        memory_(memory) {}
+  const TokenArguments& arguments;
+  const int* experts;  // of the block's slots; negative for an empty one
+  int all_slots;
+  int first_row;
+  uint32_t memory;
+  int first_slot = 0;
+  int first_span = 0;
 
   __device__ __forceinline__ bool advance() {
-    first_span_ += rounds_.spans;
-    if (first_span_ < weights_.spans) return true;
-    first_span_ = 0;
-    first_slot_ += rounds_.slots;
-    return first_slot_ < all_slots_;
+    first_span += arguments.rounds.spans;
+    if (first_span < arguments.weights.spans) return true;
+    first_span = 0;
+    first_slot += arguments.rounds.slots;
+    return first_slot < all_slots;
   }
 
-  // One warp's share of the round. `spans` is 0 or less if it has none.
-  struct Share {
-    int slot;
-    int first_span;
-    int spans;
-    uint32_t address;  // of its first span in the first panel's row `row`, before any shift
-  };
-  __device__ __forceinline__ Share share(int warp, int row) const {
-    const int slot = warp * rounds_.warp_reciprocal >> 8;
-    const int span = (warp - slot * rounds_.slot_warps) * rounds_.warp_spans;
-    const int spans = min(min(rounds_.spans, weights_.spans - first_span_) - span, rounds_.warp_spans);
-    return {first_slot_ + slot, first_span_ + span, slot < slots() ? spans : 0,
-            memory_ + 2 * slot * rounds_.panel_bytes + row * rounds_.pitch + span * span_bytes};
+  __device__ __forceinline__ int row_bits() const { return arguments.rounds.packed ? 0 : 3; }
+__device__ __forceinline__ int slots() const { return min(arguments.rounds.slots, all_slots - first_slot); }
+  __device__ __forceinline__ int spans() const {
+    return min(arguments.rounds.spans, arguments.weights.spans - first_span);
   }
 
-  // Where the share starts in that row of both panels.
-  __device__ __forceinline__ uint2 addresses(Share share, int expert, int row) const {
-    const auto shift = [&](int side) {
-      return Chunk<Format>::aligned ? 0 : shift_of(source(expert, side, rounds_.packed ? 0 : row));
-    };
-    return {share.address + shift(0), share.address + rounds_.panel_bytes + shift(1)};
+  // Where a row's part of the round starts in shared memory. The slot counts from the round's first.
+  __device__ __forceinline__ uint32_t address(int strip, int slot, int expert, int side, int row) const {
+    const uint32_t start = place(strip, slot, side, row);
+    if constexpr (Chunk<Format>::aligned) return start;
+    return start + shift_of(source(strip, expert, side, arguments.rounds.packed ? 0 : row));
   }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  // By one warp. The barrier's phase ends when all has landed.
-  __device__ __forceinline__ void copy_in_bulk(uint32_t barrier) const {
-    const uint64_t policy = cache_policy(rounds_.read_once);
-    for_each_run(threadIdx.x, 32, [&](uint32_t to, const char* from, int bytes) {
-      const int shift = shift_of(from);
-      expect_bytes(barrier, round_up(shift + bytes, 16));
-      copy_bulk(to, from - shift, round_up(shift + bytes, 16), barrier, policy);
-    });
-    __syncwarp();
-    arrive_if(threadIdx.x == 0, barrier);
+  // By one warp. A parcel's barrier counts its runs. Copies beyond what the memory can serve would only queue
+  // up, and every load, store and instruction fetch of the multiprocessor would wait behind them.
+  __device__ __forceinline__ void copy_in_bulk(uint32_t barriers, uint32_t parity) const {
+    const uint64_t policy = read_once_policy();
+    const int parcels = arguments.rounds.strips * arguments.rounds.slots;
+    const int batch = 16 >> row_bits();
+#pragma unroll 1
+    for (int first = 0; first < parcels; first += batch) {
+      const Run own = run((2 * first << row_bits()) + threadIdx.x % 32);
+      const int shift = shift_of(own.from);
+      const int bytes = own.bytes > 0 ? round_up(shift + own.bytes, 16) : 0;
+      const uint32_t barrier = barriers + 8 * own.parcel;
+#pragma unroll 1
+      for (int parcel = first; parcel < min(first + batch, parcels); ++parcel) {
+        const int earlier = parcel - arguments.rounds.parcels_under_way;
+        if (earlier >= 0) await_phase(barriers + 8 * earlier, parity);
+        if (own.parcel == parcel) {
+          arrive_and_expect(barrier, bytes);
+          if (bytes > 0) copy_bulk(own.to, own.from - shift, bytes, barrier, policy);
+        }
+        __syncwarp();
+      }
+    }
   }
 #endif
 
-  // By all threads, as one group of asynchronous copies.
+  // By all warps that multiply, as one group of asynchronous copies.
   __device__ __forceinline__ void copy_in_pieces() const {
     const int lane = threadIdx.x % 32;
-    for_each_run(threadIdx.x / 32, blockDim.x / 32, [&](uint32_t to, const char* from, int bytes) {
-      if (weights_.whole_pieces) {
-        const int shift = shift_of(from);
+    const int runs = 2 * arguments.rounds.strips * slots() << row_bits();
+#pragma unroll 1
+    for (int index = threadIdx.x / 32; index < runs; index += blockDim.x / 32 - 1) {
+      const Run own = run(index);
+      if (own.bytes <= 0) continue;
+      if (arguments.weights.whole_pieces) {
+        const int shift = shift_of(own.from);
 #pragma unroll 2
-        for (int i = 16 * lane; i < shift + bytes; i += 512) stream_16_async(to + i, from - shift + i);
+        for (int i = 16 * lane; i < shift + own.bytes; i += 512) stream_16_async(own.to + i, own.from - shift + i);
       } else {
 #pragma unroll 2
-        for (int i = lane; i < bytes; i += 32) write_shared_8(to + i, from[i]);
+        for (int i = lane; i < own.bytes; i += 32) write_shared_8(own.to + i, own.from[i]);
       }
-    });
+    }
     commit_copies();
   }
 
  private:
-  __device__ __forceinline__ int slots() const { return min(rounds_.slots, all_slots_ - first_slot_); }
+  __device__ __forceinline__ uint32_t place(int strip, int slot, int side, int row) const {
+    const Rounds& rounds = arguments.rounds;
+    return memory + (2 * (strip * rounds.slots + slot) + side) * rounds.panel_bytes + row * rounds.pitch;
+  }
 
-  __device__ __forceinline__ const char* source(int expert, int side, int row) const {
-    const Side& rows = weights_.sides[side];
-    return rows.data + expert * rows.expert_stride + (first_row_ + row) * rows.stride +
-           int64_t{first_span_} * span_bytes;
+  __device__ __forceinline__ const char* source(int strip, int expert, int side, int row) const {
+    const Side& rows = arguments.weights.sides[side];
+    return rows.data + expert * rows.expert_stride +
+           (first_row + strip * arguments.strip_rows + row) * rows.stride + int64_t{first_span} * span_bytes;
   }
 
   // A run keeps its offset from a multiple of 16, unless it is copied byte by byte.
   __device__ __forceinline__ int shift_of(const char* from) const {
-    return weights_.whole_pieces ? static_cast<int>(reinterpret_cast<uintptr_t>(from) & 15) : 0;
+    return arguments.weights.whole_pieces ? static_cast<int>(reinterpret_cast<uintptr_t>(from) & 15) : 0;
   }
 
-  // Calls copy(to, from, bytes) for every `step`th run of neighbouring bytes.
-  template <class Copy>
-  __device__ __forceinline__ void for_each_run(int first, int step, Copy copy) const {
-    const int row_bits = rounds_.packed ? 0 : 3;
+  // Neighbouring bytes of the weights: a panel or a row. `bytes` is 0 or less for one that does not exist.
+  struct Run {
+    int parcel;
+    uint32_t to;
+    const char* from;
+    int bytes;
+  };
+  __device__ __forceinline__ Run run(int index) const {
+    const Rounds& rounds = arguments.rounds;
+    const Weights& weights = arguments.weights;
+    const int row = index & ((1 << row_bits()) - 1);
+    const int side = (index >> row_bits()) % 2;
+    const int parcel = index >> row_bits() >> 1;
+    const int strip = parcel * rounds.slot_reciprocal >> 12;
+    const int slot = parcel - strip * rounds.slots;
+    const int expert = slot < slots() ? experts[first_slot + slot] : -1;
+    const int rows = min(weights.sides[side].rows - first_row - strip * arguments.strip_rows, warp_pairs);
     const auto bytes = static_cast<int>(
-        min(weights_.row_bytes - int64_t{first_span_} * span_bytes, int64_t{rounds_.spans * span_bytes}));
-#pragma unroll 1
-    for (int run = first; run < 2 * slots() << row_bits; run += step) {
-      const int panel = run >> row_bits;
-      const int row = run - (panel << row_bits);
-      const int expert = experts_[first_slot_ + panel / 2];
-      const int rows = min(weights_.sides[panel % 2].rows - first_row_, warp_pairs);
-      if (expert < 0 || row >= rows) continue;
-      copy(memory_ + panel * rounds_.panel_bytes + row * rounds_.pitch, source(expert, panel % 2, row),
-           rounds_.packed ? rows * bytes : bytes);
-    }
+        min(weights.row_bytes - int64_t{first_span} * span_bytes, int64_t{rounds.spans * span_bytes}));
+    return {parcel, place(strip, slot, side, row), source(strip, expert, side, row),
+            expert < 0 || row >= rows ? 0 : rounds.packed ? rows * bytes : bytes};
   }
-
-  const Weights& weights_;
-  const Rounds& rounds_;
-  const int* experts_;
-  int all_slots_;
-  int first_row_;
-  uint32_t memory_;
-  int first_slot_ = 0;
-  int first_span_ = 0;
 };
 
 }  // namespace gatefuse::cuda

@@ -1,0 +1,99 @@
+// Faster unpacks for the two formats that most files are made of. They give the general decoder's operands.
+#pragma once
+
+#include "backends/cuda/matmul/row_decoder.cuh"
+#include "formats/q4_k.h"
+#include "formats/q6_k.h"
+
+namespace gatefuse::cuda {
+
+// (word & mask) | other, which the compiler would make two instructions.
+__device__ __forceinline__ uint32_t mask_and_merge(uint32_t word, uint32_t mask, uint32_t other) {
+  uint32_t merged;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(merged) : "r"(word), "r"(mask), "r"(other));
+  return merged;
+}
+
+// All four multipliers at once, and high nibbles left in place.
+template <>
+class RowDecoder<formats::Q4_K, true> {
+ public:
+  __device__ __forceinline__ RowDecoder(uint32_t address, int j, int /*values*/)
+      : address_(address + 16 + (j & 2) * 32 + (j & 1) * 16) {
+    const uint4 header = read_shared_128(address);
+    const auto six_bits = [&](uint32_t word, uint32_t low_nibbles) {
+      return j < 2 ? word & 0x3F3F3F3FU : mask_and_merge(low_nibbles, 0x0F0F0F0FU, word >> 2 & 0x30303030U);
+    };
+    const uint32_t multipliers = six_bits(header.y, header.w);
+    const uint32_t minimum_multipliers = six_bits(header.z, header.w >> 4);
+    const half2 factors = bit_cast<half2>(header.x);
+    const half2 eight_scales = __hmul2_rn(__low2half2(factors), __float2half2_rn(8));
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const auto two_of = [&](uint32_t bytes) {
+        return __hsub2(bit_cast<half2>(__byte_perm(bytes, twice_1024, i == 0 ? 0x5150 : 0x5352)),
+                       bit_cast<half2>(twice_1024));
+      };
+      scales_[i] = __hmul2_rn(two_of(multipliers), __low2half2(factors));
+      // The value of code 8, with the rounding error of the minimum taken back out.
+      const half2 minimum = __hmul2_rn(two_of(minimum_multipliers), __high2half2(factors));
+      const half2 error = __hfma2(two_of(minimum_multipliers), __hneg2(__high2half2(factors)), minimum);
+      offsets_[i] = __hadd2(__hfma2(two_of(multipliers), eight_scales, __hneg2(minimum)), error);
+    }
+  }
+
+  __device__ __forceinline__ void begin(int quarter, float /*factor*/) {
+    if (quarter % 2 == 0) codes_ = bit_cast<formats::WordCodes>(read_shared_128(address_ + quarter * 16));
+  }
+
+  __device__ __forceinline__ uint32_t operand(int quarter, int index) const {
+    const bool is_high = quarter % 2 == 1;
+    const half2 scale = is_high ? __high2half2(scales_[quarter / 2]) : __low2half2(scales_[quarter / 2]);
+    const half2 offset = is_high ? __high2half2(offsets_[quarter / 2]) : __low2half2(offsets_[quarter / 2]);
+    // In an f16 from 64 on, bit 4 counts 1.
+    const uint32_t base = is_high ? 0x54005400U : twice_1024;
+    const uint32_t mask = is_high ? 0x00F000F0U : 0x000F000FU;
+    const uint32_t biased = mask_and_merge(codes_.words[index / 2] >> (index % 2 * 8), mask, base);
+    const half2 centred = __hsub2(bit_cast<half2>(biased), bit_cast<half2>(base | (mask & 0x00880088U)));
+    return bit_cast<uint32_t>(__hfma2(centred, scale, offset));
+  }
+
+ private:
+  uint32_t address_;
+  half2 scales_[2];
+  half2 offsets_[2];
+  formats::WordCodes codes_;
+};
+
+// The high bits are read once for all four quarters, and one shift both aligns a word and picks its nibbles.
+template <>
+class RowDecoder<formats::Q6_K, true> {
+ public:
+  __device__ __forceinline__ RowDecoder(uint32_t address, int j, int /*values*/)
+      : nibbles_(address + (j & 2) * 32 + (j & 1) * 16),
+        multipliers_(address + 192 + (j & 2) * 4 + (j & 1)),
+        block_scale_(half_to_float(read_shared_16(address + 208))),
+        high_bits_(read_unaligned(address + 128 + j * 16, 0, 0)) {}
+
+  __device__ __forceinline__ void begin(int quarter, float /*factor*/) {
+    low_bits_ = read_unaligned(nibbles_, quarter % 2 * 32, quarter / 2 * 4);
+    scale_ = __float2half2_rn(block_scale_ * static_cast<int8_t>(read_shared_8(multipliers_ + 2 * quarter)));
+  }
+
+  __device__ __forceinline__ uint32_t operand(int quarter, int index) const {
+    const uint32_t high = high_bits_.words[index / 2];
+    const uint32_t codes = mask_and_merge(quarter == 3 ? high >> 2 : high << (4 - 2 * quarter), 0x30303030U,
+                                          low_bits_.words[index / 2] & 0x0F0F0F0FU);
+    return bit_cast<uint32_t>(__hmul2(two_codes(codes, index % 2, formats::Q6_K::zero), scale_));
+  }
+
+ private:
+  uint32_t nibbles_;
+  uint32_t multipliers_;
+  float block_scale_;
+  formats::WordCodes high_bits_;
+  formats::WordCodes low_bits_;
+  half2 scale_;
+};
+
+}  // namespace gatefuse::cuda
