@@ -1,5 +1,6 @@
 # Gets what is missing, then calls CMake. See docs/building.md.
 CUDA ?= auto
+VULKAN ?= auto
 BUILD := build/release
 PREFIX ?= /usr/local
 ARGS := moe
@@ -11,7 +12,10 @@ TESTS := OFF
 
 build:
 	@scripts/require build $(if $(filter ON,$(TESTS)),test)
+	@$(if $(filter OFF off 0,$(VULKAN)),,scripts/require vulkan $(if $(filter ON,$(TESTS)),vulkan-test) \
+		$(if $(filter auto,$(VULKAN)),|| echo 'Going on without them; they are only for Vulkan.' >&2))
 	@scripts/configure '$(CUDA)' --preset release -B '$(BUILD)' -DGATEFUSE_TESTS=$(TESTS) \
+		-DGATEFUSE_VULKAN='$(VULKAN)' $(if $(GLSLC),-DGATEFUSE_GLSLC='$(GLSLC)') \
 		$(if $(filter ON,$(TESTS)),-DPython3_EXECUTABLE='$(CURDIR)/$(VENV)/bin/python') $(CMAKE_FLAGS)
 	@cmake --build '$(BUILD)' $(if $(JOBS),--parallel $(JOBS))
 

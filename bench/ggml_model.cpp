@@ -42,7 +42,8 @@ ggml_backend_dev_t find_ggml_device(const DeviceInfo& ours) {
   };
   ggml_log_set(log_trouble, nullptr);
   if (ggml_backend_dev_count() == 0) ggml_backend_load_all();
-  const std::string wanted = ours.host_memory ? "CPU" : "CUDA" + ours.name.substr(ours.name.find(':') + 1);
+  const std::string kind = ours.name.starts_with("vulkan") ? "Vulkan" : "CUDA";
+  const std::string wanted = ours.host_memory ? "CPU" : kind + ours.name.substr(ours.name.find(':') + 1);
   ggml_backend_dev_t device = ggml_backend_dev_by_name(wanted.c_str());
   if (device == nullptr) fail(Status::unsupported, "this build of ggml has no device ", wanted);
   return device;

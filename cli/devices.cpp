@@ -12,9 +12,12 @@ void print_device(const DeviceInfo& device, bool is_default) {
   std::vector<std::string> facts;
   if (device.host_memory && device.threads > 0) facts.push_back(count_text(device.threads, "thread"));
   if (device.memory_bytes != 0) facts.push_back(bytes_text(device.memory_bytes) + " of memory");
-  if (device.cache_bytes != 0) facts.push_back(bytes_text(device.cache_bytes) + " of cache");
+  if (device.cache_bytes != 0 && !device.cache_is_assumed)
+    facts.push_back(bytes_text(device.cache_bytes) + " of cache");
   if (!facts.empty()) print_field("", joined(facts));
   print_field("", "kernels: " + joined(device.kernel_sets));
+  if (!device.kernel_set_reason.empty())
+    print_field("", join_text("uses ", device.kernel_set, " (", device.kernel_set_reason, ")"));
 }
 
 int list_devices() {

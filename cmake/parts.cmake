@@ -15,7 +15,7 @@ target_include_directories(gatefuse_settings INTERFACE ${PROJECT_SOURCE_DIR}/src
                                                        ${PROJECT_BINARY_DIR}/generated)
 target_compile_options(gatefuse_settings INTERFACE
                        $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow -Wno-missing-field-initializers>)
-target_link_libraries(gatefuse_settings INTERFACE Threads::Threads)
+target_link_libraries(gatefuse_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
 # gatefuse_part(NAME SOURCES...) makes the target gatefuse_NAME, whose objects go into the library.
 function(gatefuse_part name)

@@ -87,8 +87,33 @@ typedef struct gf_device_info {
 
 /* The names of the devices present, best first. They live as long as the library. */
 GF_API gf_status gf_device_list(const char* const** names, size_t* count);
-/* `name` is "cpu", "cuda", "cuda:1" or "reference"; null or "auto" is the best. `options` may be null. */
+/* `name` is "cpu", "cuda", "vulkan" or "reference", with an optional index as in "cuda:1". Null or "auto" is
+ * the best one. `options` may be null. */
 GF_API gf_status gf_device_open(const char* name, const gf_device_options* options, gf_device** device);
+
+/* Features that an engine has enabled beyond bufferDeviceAddress, which it must. Each allows a kernel set. */
+enum {
+  GF_VULKAN_DOT = 1,   /* shaderIntegerDotProduct */
+  GF_VULKAN_MATRIX = 2 /* cooperativeMatrix, shaderFloat16, vulkanMemoryModel, vulkanMemoryModelDeviceScope,
+                          subgroupSizeControl and computeFullSubgroups */
+};
+
+typedef struct gf_vulkan_handles {
+  uint64_t size;
+  void* instance;                       /* a VkInstance of Vulkan 1.2 or later */
+  void* physical_device;                /* VkPhysicalDevice */
+  void* device;                         /* VkDevice */
+  void* queue;                          /* a VkQueue that can compute */
+  uint32_t queue_family;                /* the index of its family */
+  uint32_t features;                    /* GF_VULKAN_* */
+  void (*get_instance_proc_addr)(void); /* vkGetInstanceProcAddr, cast; null takes the system loader's */
+} gf_vulkan_handles;
+
+/* Works on an engine's own Vulkan device, which must outlive it. A tensor's data is then a buffer's device
+ * address. Calls submit to the queue, so no other thread may use that during one. */
+GF_API gf_status gf_device_open_vulkan(const gf_vulkan_handles* handles, const gf_device_options* options,
+                                       gf_device** device);
+
 /* Also releases the memory and streams that were made through it. Wait for queued work first. */
 GF_API void gf_device_close(gf_device* device);
 GF_API gf_status gf_device_describe(const gf_device* device, gf_device_info* info);
@@ -126,6 +151,16 @@ GF_API gf_status gf_query(const gf_device* device, const gf_operator* call, gf_p
 /* Queues the call on the stream; on the CPU it is done on return. It allocates no device memory and never
  * waits for a GPU, so a CUDA graph can capture it. The structs are not kept. `execution` may be null. */
 GF_API gf_status gf_run(gf_device* device, const gf_operator* call, const gf_execution* execution);
+
+typedef struct gf_recording gf_recording;
+
+/* Checks and records a chain of calls that share one workspace, and runs nothing. On CUDA the stream must not
+ * be null. The addresses are kept, and what they hold may change between replays. */
+GF_API gf_status gf_record(gf_device* device, const gf_operator* const* calls, size_t count,
+                           const gf_execution* execution, gf_recording** recording);
+/* Queues the whole chain on its stream, as one command buffer or CUDA graph. */
+GF_API gf_status gf_replay(gf_recording* recording);
+GF_API void gf_recording_close(gf_recording* recording);
 
 /* ---- GGUF files ---- */
 

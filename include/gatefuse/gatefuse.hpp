@@ -47,6 +47,13 @@ class Device {
     handle_.reset(device, gf_device_close);
   }
 
+  explicit Device(const gf_vulkan_handles& handles,
+                  const gf_device_options& options = GF_INIT(gf_device_options)) {
+    gf_device* device = nullptr;
+    check(gf_device_open_vulkan(&handles, &options, &device));
+    handle_.reset(device, gf_device_close);
+  }
+
   static std::vector<std::string> list() {
     const char* const* names = nullptr;
     size_t count = 0;
@@ -99,6 +106,19 @@ class Device {
     execution.workspace = workspace;
     execution.workspace_bytes = workspace_bytes;
     check(gf_run(get(), &call.op, &execution));
+  }
+  // The result replays the calls.
+  std::function<void()> record(const std::vector<const gf_operator*>& calls, void* workspace,
+                               size_t workspace_bytes, void* stream = nullptr) const {
+    auto execution = GF_INIT(gf_execution);
+    execution.stream = stream;
+    execution.workspace = workspace;
+    execution.workspace_bytes = workspace_bytes;
+    gf_recording* recording = nullptr;
+    check(gf_record(get(), calls.data(), calls.size(), &execution, &recording));
+    return [held = std::shared_ptr<gf_recording>(recording, gf_recording_close)] {
+      check(gf_replay(held.get()));
+    };
   }
 
  private:

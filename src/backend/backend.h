@@ -7,7 +7,8 @@ namespace gatefuse {
 
 struct Census {
   int devices = 0;
-  std::string reason;  // why there are none
+  std::string reason;     // why there are none
+  bool emulated = false;  // all are software, which is opened only by name
 };
 
 struct Backend {

@@ -19,14 +19,16 @@ struct DeviceOptions {
 };
 
 struct DeviceInfo {
-  std::string name;         // "cpu", "cuda:0" or "reference"
+  std::string name;         // "cpu", "cuda:0", "vulkan:0" or "reference"
   std::string description;  // the hardware
   bool host_memory = true;  // whether operators take ordinary host pointers
   int threads = 0;
   size_t memory_bytes = 0;
   size_t cache_bytes = 0;                // the last level
+  bool cache_is_assumed = false;         // the device does not say, so benchmarks allow for a large one
   std::string kernel_set;                // the one in use
   std::vector<std::string> kernel_sets;  // all that this hardware runs, the default first
+  std::string kernel_set_reason;         // why that is the default, where it is not plain
 };
 
 struct Plan {

@@ -20,6 +20,18 @@ struct DeviceNames {
   }
 };
 
+DeviceOptions import_options(const gf_device_options* options) {
+  const auto given =
+      read_options(options, offsetof(gf_device_options, kernel_set) + sizeof(char*), "options");
+  if (given.threads < 0) fail(Status::invalid_argument, "threads: expected 0 or more, got ", given.threads);
+  return {given.threads, given.kernel_set != nullptr ? given.kernel_set : ""};
+}
+
+void* required_handle(void* handle, const char* name) {
+  if (handle == nullptr) fail(Status::invalid_argument, name, ": expected a Vulkan handle, got null");
+  return handle;
+}
+
 // Checks a copy's arguments.
 Device& copier(gf_device* device, const void* to, const void* from, size_t bytes) {
   if (bytes != 0 && (to == nullptr || from == nullptr)) {
@@ -63,11 +75,26 @@ gf_status gf_device_list(const char* const** names, size_t* count) {
 gf_status gf_device_open(const char* name, const gf_device_options* options, gf_device** device) {
   return guard([&] {
     required(device, "device") = nullptr;
-    const auto given =
-        read_options(options, offsetof(gf_device_options, kernel_set) + sizeof(char*), "options");
-    if (given.threads < 0) fail(Status::invalid_argument, "threads: expected 0 or more, got ", given.threads);
-    const DeviceOptions chosen{given.threads, given.kernel_set != nullptr ? given.kernel_set : ""};
-    *device = new gf_device{open_device(name != nullptr ? name : "", chosen)};
+    *device = new gf_device{open_device(name != nullptr ? name : "", import_options(options))};
+  });
+}
+
+gf_status gf_device_open_vulkan(const gf_vulkan_handles* handles, const gf_device_options* options,
+                                gf_device** device) {
+  return guard([&] {
+    required(device, "device") = nullptr;
+    const auto given = read_sized<gf_vulkan_handles>(handles, required(handles, "handles").size, "handles");
+    if (given.features > (GF_VULKAN_DOT | GF_VULKAN_MATRIX))
+      fail(Status::unsupported, "features: a bit is set that gatefuse ", gf_version(), " does not have");
+    const vulkan::EngineHandles own{reinterpret_cast<vulkan::Loader>(given.get_instance_proc_addr),
+                                    required_handle(given.instance, "instance"),
+                                    required_handle(given.physical_device, "physical_device"),
+                                    required_handle(given.device, "device"),
+                                    required_handle(given.queue, "queue"),
+                                    given.queue_family,
+                                    (given.features & GF_VULKAN_DOT) != 0,
+                                    (given.features & GF_VULKAN_MATRIX) != 0};
+    *device = new gf_device{adopt_vulkan_device(own, import_options(options))};
   });
 }
 

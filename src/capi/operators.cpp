@@ -316,6 +316,12 @@ Operation import_call(const gf_operator* call) {
   }
 }
 
+Execution import_execution(const gf_execution* execution) {
+  const auto given =
+      read_options(execution, offsetof(gf_execution, workspace_bytes) + sizeof(size_t), "execution");
+  return {given.stream, given.workspace, given.workspace_bytes};
+}
+
 }  // namespace
 
 gf_moe_layer to_c(const MoeLayer& layer) {
@@ -339,10 +345,29 @@ gf_status gf_query(const gf_device* device, const gf_operator* call, gf_plan* pl
 }
 
 gf_status gf_run(gf_device* device, const gf_operator* call, const gf_execution* execution) {
+  return guard(
+      [&] { required(device, "device").device->run(import_call(call), import_execution(execution)); });
+}
+
+struct gf_recording {
+  std::shared_ptr<Device> device;  // released last
+  Replay replay;
+};
+
+gf_status gf_record(gf_device* device, const gf_operator* const* calls, size_t count,
+                    const gf_execution* execution, gf_recording** recording) {
   return guard([&] {
-    const auto given =
-        read_options(execution, offsetof(gf_execution, workspace_bytes) + sizeof(size_t), "execution");
-    required(device, "device")
-        .device->run(import_call(call), {given.stream, given.workspace, given.workspace_bytes});
+    required(recording, "recording") = nullptr;
+    const std::shared_ptr<Device>& owner = required(device, "device").device;
+    if (count != 0) required(calls, "calls");
+    std::vector<Operation> operations;
+    for (size_t i = 0; i < count; ++i) operations.push_back(import_call(calls[i]));
+    *recording = new gf_recording{owner, owner->record(operations, import_execution(execution))};
   });
 }
+
+gf_status gf_replay(gf_recording* recording) {
+  return guard([&] { required(recording, "recording").replay(); });
+}
+
+void gf_recording_close(gf_recording* recording) { delete recording; }

@@ -1,5 +1,6 @@
 #include "devices/devices.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "backends/cpu/cpu_backend.h"
@@ -9,7 +10,10 @@
 namespace gatefuse {
 namespace {
 
-std::array<Backend, 3> backends() {
+[[maybe_unused]] constexpr const char* without_vulkan =
+    "this build has no Vulkan back end; install glslc and the Vulkan headers, and build again";
+
+std::array<Backend, 4> backends() {
 #ifdef GATEFUSE_WITH_CUDA
   const Backend gpu = cuda::backend();
 #else
@@ -18,7 +22,12 @@ std::array<Backend, 3> backends() {
   };
   const Backend gpu{"cuda", not_built, nullptr};
 #endif
-  return {gpu, cpu::backend(), reference::backend()};
+#ifdef GATEFUSE_WITH_VULKAN
+  const Backend any_gpu = vulkan::backend();
+#else
+  const Backend any_gpu{"vulkan", [] { return Census{0, without_vulkan}; }, nullptr};
+#endif
+  return {gpu, any_gpu, cpu::backend(), reference::backend()};
 }
 
 int device_index(std::string_view name) {
@@ -37,6 +46,7 @@ int device_index(std::string_view name) {
 std::vector<BackendCensus> survey_backends() {
   std::vector<BackendCensus> survey;
   for (const Backend& backend : backends()) survey.push_back({backend.name, backend.census()});
+  std::ranges::stable_partition(survey, [](const BackendCensus& found) { return !found.census.emulated; });
   return survey;
 }
 
@@ -45,9 +55,10 @@ std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& 
   std::string known = "auto";
   for (const Backend& backend : backends()) {
     known += join_text(", ", backend.name);
-    if (automatic ? backend.census().devices == 0 : name.substr(0, name.find(':')) != backend.name) continue;
+    if (!automatic && name.substr(0, name.find(':')) != backend.name) continue;
     const int index = device_index(name);
     const Census census = backend.census();
+    if (automatic && (census.devices == 0 || census.emulated)) continue;
     if (census.devices == 0) fail(Status::unsupported, "device '", name, "': ", census.reason);
     if (index >= census.devices) {
       fail(Status::invalid_argument, "device '", name, "': expected an index below ", census.devices);
@@ -55,6 +66,15 @@ std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& 
     return backend.open(index, options);
   }
   fail(Status::invalid_argument, "device: expected one of ", known, ", got '", name, "'");
+}
+
+std::unique_ptr<Device> adopt_vulkan_device([[maybe_unused]] const vulkan::EngineHandles& handles,
+                                            [[maybe_unused]] const DeviceOptions& options) {
+#ifdef GATEFUSE_WITH_VULKAN
+  return vulkan::adopt_device(handles, options);
+#else
+  fail(Status::unsupported, without_vulkan);
+#endif
 }
 
 }  // namespace gatefuse

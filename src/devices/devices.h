@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "backend/backend.h"
+#include "backends/vulkan/vulkan_backend.h"
 
 namespace gatefuse {
 
@@ -15,8 +16,11 @@ struct BackendCensus {
 // Every back end, best first, including those that have no device here or were not built.
 std::vector<BackendCensus> survey_backends();
 
-// `name` is a back end with an optional index: "cpu", "cuda", "cuda:1" or "reference".
-// "auto" or an empty name opens the best device present.
+// `name` is a back end with an optional index: "cpu", "cuda", "cuda:1", "vulkan" or "reference".
+// "auto" or an empty name opens the best device present, which is never a GPU in software.
 std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options = {});
+
+std::unique_ptr<Device> adopt_vulkan_device(const vulkan::EngineHandles& handles,
+                                            const DeviceOptions& options);
 
 }  // namespace gatefuse

@@ -1,0 +1,53 @@
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/shaders)
+set(index 0)
+foreach(format IN LISTS GATEFUSE_FORMATS)
+  string(TOLOWER ${format} name)
+  string(APPEND format_includes "#include \"formats/${name}.glsl\"\n")
+  string(APPEND format_applications "apply(${index}, ${name}) ")
+  math(EXPR index "${index} + 1")
+endforeach()
+configure_file(shaders/format_list.glsl.in ${generated}/format_list.glsl @ONLY)
+
+# Shaders are not optimized here: they cover all formats, and the driver optimizes the one that is used.
+set(glslc ${GATEFUSE_GLSLC} --target-env=vulkan1.2 -Werror -I${CMAKE_CURRENT_SOURCE_DIR}/shaders -I${generated})
+
+# Adds the shaders of a faster set to the list `shaders`, if the compiler knows the set's extension.
+function(gatefuse_shader_set extension)
+  file(WRITE ${generated}/probe.comp "#version 450\n#extension ${extension} : require\nvoid main() {}\n")
+  execute_process(COMMAND ${glslc} ${generated}/probe.comp -o ${generated}/probe.spv
+                  RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
+  if(failed)
+    message(STATUS "${GATEFUSE_GLSLC} lacks ${extension}, so the Vulkan back end goes without: ${ARGN}")
+  else()
+    set(shaders ${shaders} ${ARGN} PARENT_SCOPE)
+  endif()
+endfunction()
+
+set(shaders attention_float attention_merge combine copy decode gated norm prepare rope route sort tile_float token)
+list(TRANSFORM shaders REPLACE ".+" "${generated}/\\0.spv" OUTPUT_VARIABLE baseline)
+set_property(GLOBAL PROPERTY GATEFUSE_BASELINE_SHADERS ${baseline})
+gatefuse_shader_set(GL_EXT_integer_dot_product tile_dot)
+gatefuse_shader_set(GL_KHR_cooperative_matrix attention_matrix tile_matrix)
+
+file(GLOB includes CONFIGURE_DEPENDS shaders/*.glsl shaders/*.h shaders/formats/*.glsl)
+foreach(name IN LISTS shaders)
+  set(source ${CMAKE_CURRENT_SOURCE_DIR}/shaders/${name}.comp)
+  add_custom_command(OUTPUT ${generated}/${name}.inc ${generated}/${name}.spv
+                     COMMAND ${glslc} ${source} -mfmt=c -o ${generated}/${name}.inc
+                     COMMAND ${glslc} ${source} -o ${generated}/${name}.spv
+                     DEPENDS ${source} ${includes} ${generated}/format_list.glsl
+                     COMMENT "Compiling the shader ${name}" VERBATIM)
+  list(APPEND compiled ${generated}/${name}.inc)
+  string(APPEND entries "static constexpr uint32_t ${name}[] =\n#include \"${name}.inc\"\n;\n"
+                        "if (name == \"${name}\") return ${name};\n")
+endforeach()
+file(CONFIGURE OUTPUT ${generated}/shader_list.inc CONTENT "${entries}" @ONLY)
+add_custom_target(gatefuse_shaders DEPENDS ${compiled})
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+gatefuse_part(vulkan ${sources})
+add_dependencies(gatefuse_vulkan gatefuse_shaders)
+target_include_directories(gatefuse_vulkan PRIVATE ${generated})
+target_include_directories(gatefuse_vulkan SYSTEM PUBLIC ${GATEFUSE_VULKAN_HEADERS})
+# None of this code is hot, and it compiles in half the time.
+target_compile_options(gatefuse_vulkan PRIVATE $<$<CONFIG:Release,RelWithDebInfo>:-O1>)

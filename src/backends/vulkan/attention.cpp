@@ -1,0 +1,147 @@
+// Chooses the attention kernel and how its keys are split. The host knows the shapes, but not a cache's
+// lengths.
+#include <algorithm>
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <numbers>
+
+#include "backends/vulkan/operators.h"
+
+namespace gatefuse::vulkan {
+namespace {
+
+constexpr int64_t filling_groups = 512;  // enough workgroups for a large GPU
+constexpr int64_t most_splits = 64;
+constexpr int64_t invariant_splits = 8;
+constexpr int64_t most_partial_rows = 32768;  // more items than fit take turns
+
+struct Tile {
+  Kernel kernel;
+  uint32_t rows;
+  uint32_t keys;
+  double speed;  // relative to f32 arithmetic
+};
+
+// The type of 16-bit keys and values that can be read 16 bytes at a time, and otherwise F32.
+Type aligned_type(const Tensor& k, const Tensor& v) {
+  return alignment_of(k) == 16 && alignment_of(v) == 16 ? k.type : Type::f32;
+}
+
+Tile matrix_tile(const Capabilities& capabilities, uint32_t size, Type aligned) {
+  const MatrixShape& shape = capabilities.matrix;
+  constexpr uint32_t threads = 128;
+  uint32_t rows = std::min<uint32_t>(threads / shape.subgroup * shape.m, 64);
+  uint32_t keys = capabilities.software ? 16 : 64;
+  const auto shared_bytes = [&] {
+    return 16 * (std::max(rows, 2 * keys) * (size / 8 + 1) + rows * std::max(keys / 8 + 1, shape.n / 4 + 1)) +
+           rows * 8 + 64;
+  };
+  while (shared_bytes() > capabilities.shared_bytes) (rows > 2 * keys || keys == 16 ? rows : keys) /= 2;
+  Kernel kernel =
+      make_kernel("attention_matrix", threads,
+                  {size, shape.m, shape.n, shape.k, rows / shape.m, keys, static_cast<uint32_t>(aligned)});
+  kernel.subgroup = shape.subgroup;
+  return {kernel, rows, keys, 8};
+}
+
+Tile choose_tile(const Launcher& launcher, const Tensor& k, const Tensor& v, bool few_rows) {
+  const uint32_t size = std::bit_ceil(std::max(narrow(k.columns()), 64U));
+  if (launcher.set == KernelSet::matrix) return matrix_tile(launcher.capabilities, size, aligned_type(k, v));
+  constexpr uint32_t threads = 128;
+  const uint32_t quads = size <= 128 ? 32 : 64;
+  const uint32_t rows = few_rows || launcher.capabilities.shared_bytes < 32768 ? 8 : 16;
+  return {make_kernel("attention_float", threads, {rows, quads, aligned_type(k, v) == Type::f16}), rows,
+          threads, 0.5};
+}
+
+AttentionArguments arguments_for(const Launcher& launcher, const Tensor& q, const Tensor& k, const Tensor& v,
+                                 const Tensor& out, const AttentionOptions& options) {
+  const double scale = options.scale_for(q.columns()) * std::numbers::log2e;
+  narrow(q.shape[1] * q.shape[2]);
+  return {.q = launcher.view(q),
+          .k = launcher.view(k),
+          .v = launcher.view(v),
+          .result = launcher.view(out),
+          .tokens = narrow(q.shape[1]),
+          .capacity = narrow(k.shape[1]),
+          .slot_count = narrow(k.shape[0]),
+          .window = narrow(k.shape[1]),
+          .kv_heads = narrow(k.shape[2]),
+          .group = narrow(q.shape[2] / k.shape[2]),
+          // Below 1e-20, no score within range changes a weight.
+          .scale = static_cast<float>(std::clamp<double>(std::abs(scale), 1e-20, FLT_MAX)),
+          .query_sign = scale < 0 ? -1.0F : 1.0F,
+          .out_scale = 1};
+}
+
+const char* queue_attention(Launcher& launcher, AttentionArguments arguments, int64_t batch, const Tensor& k,
+                            const Tensor& v, bool invariant) {
+  const int64_t rows = int64_t{arguments.tokens} * arguments.group;
+  const int64_t sequences = std::max(arguments.sequences, 1U);
+  const Tile tile = choose_tile(launcher, k, v, invariant || rows <= 8 * sequences);
+  // A cache's list leaves room for a partial tile of each sequence, and of the tokens before them.
+  arguments.tiles = narrow(arguments.cached != 0 ? rows / tile.rows + arguments.sequences + 1
+                                                 : divide_up<int64_t>(rows, tile.rows));
+  arguments.tile_rows = tile.rows;
+  const int64_t heads = batch * arguments.kv_heads;
+  const int64_t items = narrow(heads * arguments.tiles);
+
+  const int64_t reach = std::min<int64_t>(arguments.capacity, int64_t{arguments.window} + arguments.tokens);
+  const int64_t busy_items = heads * std::max(divide_up<int64_t>(rows, tile.rows), sequences);
+  const int64_t splits =
+      invariant
+          ? invariant_splits
+          : std::clamp<int64_t>(std::min(filling_groups / busy_items, reach / tile.keys / 2), 1, most_splits);
+  arguments.splits = splits;
+
+  // The room is the same whichever way is taken, so that it also serves fewer tokens.
+  const int64_t row_bound = std::min(heads * (rows + 64 * (sequences + 1)), most_partial_rows);
+  const int64_t partial_rows =
+      !invariant && arguments.capacity < 64 ? 0 : std::min(row_bound * most_splits, most_partial_rows);
+  const Wide partials = address_of(launcher.arena.take<float>(partial_rows * k.columns()));
+  const Wide summaries = address_of(launcher.arena.take<float>(partial_rows * 2));
+  int64_t turn_items = items;
+  if (splits > 1) {
+    arguments.partials = partials;
+    arguments.summaries = summaries;
+    turn_items = partial_rows / splits / tile.rows;
+  }
+  constexpr uint32_t merge_threads = 128;
+  const double work =
+      4.0 * tile.rows * arguments.k.columns * static_cast<double>(reach / splits + tile.keys) / tile.speed;
+  for (int64_t first = 0; first < items; first += turn_items) {
+    const int64_t count = std::min(turn_items, items - first);
+    arguments.first_item = first;
+    launcher.launch(tile.kernel, arguments, count * splits, work);
+    if (splits == 1) continue;
+    launcher.launch(make_kernel("attention_merge", merge_threads), arguments,
+                    count * divide_up(tile.rows * arguments.k.columns / 4, merge_threads),
+                    merge_threads * 4 * value_work * arguments.splits);
+  }
+  return launcher.set == KernelSet::matrix ? "matrix" : "f32";
+}
+
+}  // namespace
+
+const char* queue(Launcher& launcher, const Attention& call) {
+  AttentionArguments arguments = arguments_for(launcher, call.q, call.k, call.v, call.out, call.options);
+  arguments.causal = call.causal;
+  arguments.out_scale = call.out_scale;
+  return queue_attention(launcher, arguments, call.q.shape[0], call.k, call.v, call.options.batch_invariant);
+}
+
+const char* queue(Launcher& launcher, const CachedAttention& call) {
+  AttentionArguments arguments = arguments_for(launcher, call.q.repeat(0, 1), call.k_cache, call.v_cache,
+                                               call.out.repeat(0, 1), call.options);
+  arguments.sinks = launcher.view(call.sinks);
+  arguments.starts = launcher.view(call.query_starts).data;
+  arguments.lengths = launcher.view(call.key_lengths).data;
+  arguments.slots = launcher.view(call.slots).data;
+  arguments.cached = arguments.causal = 1;
+  arguments.sequences = narrow(call.slots.shape[0]);
+  if (call.window > 0 && call.window < arguments.window) arguments.window = call.window;
+  return queue_attention(launcher, arguments, 1, call.k_cache, call.v_cache, call.options.batch_invariant);
+}
+
+}  // namespace gatefuse::vulkan

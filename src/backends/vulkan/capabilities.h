@@ -1,0 +1,26 @@
+// What choosing a kernel needs to know of a device.
+#pragma once
+
+#include <cstdint>
+
+namespace gatefuse::vulkan {
+
+enum class KernelSet { baseline, dot, matrix };
+
+// A cooperative product of m x k and k x n f16 values, in subgroups of this size.
+struct MatrixShape {
+  uint32_t m = 0;
+  uint32_t n = 0;
+  uint32_t k = 0;
+  uint32_t subgroup = 0;
+};
+
+// The defaults are the least that Vulkan allows.
+struct Capabilities {
+  uint32_t most_threads = 128;
+  uint32_t shared_bytes = 16384;
+  bool software = false;  // where small kernels compile much faster, and are no slower
+  MatrixShape matrix;
+};
+
+}  // namespace gatefuse::vulkan

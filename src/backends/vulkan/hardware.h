@@ -1,0 +1,36 @@
+// What a physical device offers, and what of it this build can use.
+#pragma once
+
+#include <string>
+
+#include "backends/vulkan/api.h"
+#include "backends/vulkan/capabilities.h"
+
+namespace gatefuse::vulkan {
+
+struct Hardware {
+  Hardware(const Api& api, VkPhysicalDevice physical);
+
+  bool is_software() const { return properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU; }
+  size_t memory_bytes() const;
+  // Creates a device with one queue, and with the features of every set that has no obstacle.
+  Owned<VkDevice> create_device(const Api& api) const;
+
+  VkPhysicalDevice handle;
+  VkPhysicalDeviceProperties properties{};
+  VkPhysicalDeviceMemoryProperties memory{};
+  std::vector<VkQueueFamilyProperties> queue_families;
+  uint32_t queue_family = 0;
+  std::string description;
+  Capabilities capabilities;
+  VkDeviceSize largest_buffer = 0;
+  bool portability_subset = false;
+  bool fast_dot = false;  // dot products are instructions, and not emulated
+
+  // Each is empty if there is none.
+  std::string obstacle;
+  std::string dot_obstacle;
+  std::string matrix_obstacle;
+};
+
+}  // namespace gatefuse::vulkan

@@ -1,0 +1,228 @@
+#include "backends/vulkan/matmul.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "backends/vulkan/operators.h"
+
+namespace gatefuse::vulkan {
+namespace {
+
+constexpr int64_t most_token_kernel_tokens = 16;
+constexpr uint32_t fewest_tile_tokens = 16;
+constexpr int64_t precise_part_values = 256;
+
+struct Tile {
+  Kernel kernel;
+  uint32_t rows;
+  uint32_t shared_bytes;  // or a little more
+  double speed;           // relative to f32 arithmetic
+};
+
+Tile matrix_tile(const MatrixShape& shape, uint32_t tokens) {
+  const uint32_t step_runs = tokens <= 32 ? 4 : 2;
+  constexpr uint32_t threads = 256;
+  const uint32_t rows = threads / step_runs;
+  const uint32_t subgroups = threads / shape.subgroup;
+  const uint32_t row_subgroups = std::min(subgroups / (tokens >= 32 ? 2 : 1), rows / shape.n);
+  const uint32_t token_subgroups = std::min(subgroups / row_subgroups, tokens / shape.m);
+  Kernel kernel = make_kernel("tile_matrix", threads,
+                              {tokens, shape.m, shape.n, shape.k, row_subgroups, token_subgroups});
+  kernel.constants[14] = step_runs;
+  kernel.subgroup = shape.subgroup;
+  return {kernel, rows, (rows + tokens) * (step_runs * 4 + 1) * 16 + 2048, 8};
+}
+
+Tile tile_of(const Capabilities& capabilities, uint32_t form, uint32_t tokens) {
+  if (form == form_halves) return matrix_tile(capabilities.matrix, tokens);
+  if (form == form_bytes)
+    return {make_kernel("tile_dot", 128, {tokens}), 64, std::max((64 + tokens) * 7, tokens * 17) * 16 + 512,
+            2};
+  return {make_kernel("tile_float", 64, {tokens}), 64, std::max((64 + tokens) * 9, tokens * 17) * 16 + 512,
+          1};
+}
+
+// The tokens of a tile. All forms of a kernel set take the same, since they share one sort.
+uint32_t tile_tokens_for(const Launcher& launcher, int64_t slots, int64_t experts) {
+  const bool matrices = launcher.set == KernelSet::matrix;
+  // Loads scatter around their mean, and a second tile costs more than a wider one.
+  const int64_t load = experts == 1 ? slots : divide_up(slots * 150, experts * 100);
+  uint32_t tokens = std::bit_ceil(
+      static_cast<uint32_t>(std::clamp<int64_t>(load, fewest_tile_tokens, matrices ? 128 : 32)));
+  while (tile_of(launcher.capabilities, matrices ? form_halves : form_floats, tokens).shared_bytes >
+         launcher.capabilities.shared_bytes)
+    tokens /= 2;
+  return tokens;
+}
+
+int64_t most_tiles(const Slots& slots, uint32_t tile_tokens) {
+  const int64_t count = int64_t{slots.tokens} * slots.top_k;
+  return count / tile_tokens + std::min<int64_t>(slots.experts + 1, count);
+}
+
+}  // namespace
+
+Matmul::Matmul(Launcher& launcher, bool tiles, const Arithmetic& arithmetic, int64_t tokens,
+               const Tensor& ids, int64_t experts, int64_t first_expert)
+    : launcher_(launcher),
+      tiles_(tiles),
+      arithmetic_(arithmetic),
+      routed_(ids),
+      slots_{launcher.view(ids), narrow(tokens), narrow(ids ? ids.columns() : 1), narrow(first_expert),
+             narrow(experts)} {}
+
+bool Matmul::needs_tiles(const Arithmetic& arithmetic, int64_t tokens, int64_t top_k, const Tensor& weight) {
+  if (arithmetic.batch_invariant || tokens > most_token_kernel_tokens || weight.shape[0] == 0) return true;
+  if (tokens <= 2) return false;
+  if (weight.rank == 3) return tokens * top_k * 100 > weight.shape[0] * 75;
+  return tokens > 8 || tokens * weight.shape[0] > 65536;  // few rows would make too few tiles
+}
+
+uint32_t Matmul::form_for(Type weight) const {
+  if (!tiles_ || launcher_.set == KernelSet::baseline) return form_floats;
+  if (launcher_.set == KernelSet::matrix) return form_halves;
+  return arithmetic_.precision == Precision::fast && !is_float(weight) ? form_bytes : form_floats;
+}
+
+const char* Matmul::kernel_name(Type weight) const {
+  constexpr std::array names{"tile (f32)", "tile (matrix)", "tile (dot)"};
+  return tiles_ ? names.at(form_for(weight)) : "token";
+}
+
+Tensor Matmul::take_slots(int64_t columns) const {
+  return launcher_.arena.take(Type::f32, {slots_.tokens, slots_.top_k, columns});
+}
+
+void Matmul::sort() {
+  if (!tiles_ || !routed_ || sorted_.tile_tokens != 0) return;
+  const int64_t count = int64_t{slots_.tokens} * slots_.top_k;
+  const uint32_t tile_tokens = tile_tokens_for(launcher_, count, std::max(slots_.experts, 1U));
+  sorted_ = {.slots = slots_,
+             .order = address_of(launcher_.arena.take<uint32_t>(count)),
+             .tiles = address_of(launcher_.arena.take<uint32_t>(4 * most_tiles(slots_, fewest_tile_tokens))),
+             .tile_tokens = tile_tokens,
+             .tile_count = narrow(most_tiles(slots_, tile_tokens))};
+  launcher_.launch(make_kernel("sort", launcher_.threads_for(count > 2048 ? 1024 : 128, 1024)), sorted_,
+                   slots_.experts + 1, static_cast<double>(count) * value_work);
+}
+
+MatmulArguments Matmul::arguments_for(const Activations::Operand& input, const Banks& banks,
+                                      const Tensor& out) const {
+  return {.x = launcher_.view(input.rows),
+          .factors = launcher_.view(input.factors),
+          .first = launcher_.view(with_rank(banks.first, 3)),
+          .second = launcher_.view(with_rank(banks.second, 3)),
+          .first_bias = launcher_.view(banks.first_bias),
+          .second_bias = launcher_.view(banks.second_bias),
+          .result = launcher_.view(out),
+          .slots = slots_,
+          .gating = gating_of(banks.activation),
+          .order = sorted_.order,
+          .tiles = sorted_.tiles,
+          .row_bytes = narrow(banks.first.row_bytes()),
+          .parts = 1};
+}
+
+void Matmul::launch_tokens(const Activations& input, const Banks& banks, const Tensor& out,
+                           const Combination& combination) {
+  MatmulArguments arguments = arguments_for({}, banks, out);
+  input.describe(launcher_, arguments);
+  arguments.combination = combination;
+  constexpr uint32_t lanes = 8;
+  const uint32_t thread_rows = is_float(banks.first.type)      ? (banks.second ? 2 : 1)
+                               : combination.weights.data != 0 ? 2
+                                                               : 4;
+  const uint32_t threads = launcher_.threads_for(256, 256);
+  const bool combined = arguments.combination.weights.data != 0;
+  const uint32_t choices = combined ? slots_.top_k : 1;
+  const int64_t units = int64_t{slots_.tokens} * (combined ? 1 : slots_.top_k);
+  const auto outputs = [&](uint32_t parts) {
+    return threads / lanes / parts * thread_rows / (banks.second ? 2 : 1);
+  };
+  const auto row_blocks = [&](uint32_t parts) { return divide_up(arguments.result.columns, outputs(parts)); };
+
+  // Rows are cut into more parts only to fill the GPU, since each part's sums must be added up.
+  const uint32_t chunks = divide_up(arguments.first.columns, lanes * run_values) * choices;
+  uint32_t& parts = arguments.parts;
+  while (parts < chunks && parts < threads / lanes / 4 &&
+         (arithmetic_.batch_invariant || units * row_blocks(parts) * threads < 65536)) {
+    parts *= 2;
+  }
+  const uint32_t window_runs = chunks > 8 && launcher_.capabilities.shared_bytes >= 40000 ? 192 : 64;
+  Kernel kernel = make_kernel("token", threads, {thread_rows, window_runs});
+  set_format(kernel, banks.first, banks.second);
+  launcher_.launch(kernel, arguments, units * row_blocks(parts),
+                   16.0 * outputs(parts) * choices * arguments.first.columns);
+}
+
+void Matmul::launch_tiles(MatmulArguments arguments, const Banks& banks, uint32_t form) {
+  uint32_t tile_tokens = routed_ ? sorted_.tile_tokens : tile_tokens_for(launcher_, slots_.tokens, 1);
+  if (!routed_ && form != form_halves) tile_tokens = std::min<uint32_t>(tile_tokens, 32);
+  Tile tile = tile_of(launcher_.capabilities, form, tile_tokens);
+  set_format(tile.kernel, banks.first, banks.second);
+  if (form == form_halves) tile.kernel.constants[15] = arithmetic_.precision == Precision::fast;
+  arguments.row_blocks = divide_up(arguments.result.columns, tile.rows / (banks.second ? 2 : 1));
+  const int64_t tiles = routed_ ? sorted_.tile_count : divide_up(slots_.tokens, tile_tokens);
+  launcher_.launch(tile.kernel, arguments, tiles * arguments.parts * arguments.row_blocks,
+                   2.0 * tile.rows * tile_tokens * arguments.first.columns / arguments.parts / tile.speed);
+}
+
+void Matmul::multiply(Activations& input, const Banks& banks, const Tensor& out) {
+  if (banks.second && banks.second.type != banks.first.type) {
+    const auto alone = [&](const Tensor& bank, const Tensor& bias) {
+      const Tensor products = take_slots(out.columns());
+      multiply(input, {bank, bias}, products);
+      return out.rank == 3 ? products : products.select(1, 0);
+    };
+    queue(launcher_, GatedActivation{.gate = alone(banks.first, banks.first_bias),
+                                     .up = alone(banks.second, banks.second_bias),
+                                     .out = out,
+                                     .activation = banks.activation});
+  } else if (tiles_) {
+    sort();
+    const uint32_t form = form_for(banks.first.type);
+    launch_tiles(arguments_for(input.in_form(launcher_, form), banks, out), banks, form);
+  } else {
+    launch_tokens(input, banks, out);
+  }
+}
+
+void Matmul::multiply_and_combine(Activations& input, const Banks& banks, const Combination& combination,
+                                  const Tensor& out) {
+  if (tiles_) {
+    const Tensor rows = take_slots(out.columns());
+    launcher_.begin_stage("round");
+    input.in_form(launcher_, form_for(banks.first.type));
+    launcher_.begin_stage("down");
+    multiply(input, banks, rows);
+    launcher_.begin_stage("combine");
+    launch_combine(launcher_, rows, slots_, combination, out);
+    return;
+  }
+  launch_tokens(input, banks, out, combination);
+}
+
+Tensor Matmul::multiply_precisely(Activations& input, const Tensor& weight) {
+  // A router has few rows, so only cutting them gives enough tiles.
+  const int64_t parts = tiles_ ? std::clamp<int64_t>(weight.columns() / precise_part_values, 1, 8) : 1;
+  const Tensor out = launcher_.arena.take(Type::f32, {slots_.tokens, parts, weight.shape[0]});
+  if (tiles_) {
+    MatmulArguments arguments = arguments_for(input.in_form(launcher_, form_floats), {weight}, out);
+    arguments.parts = parts;
+    launch_tiles(arguments, {weight}, form_floats);
+  } else {
+    launch_tokens(input, {weight}, out);
+  }
+  return out;
+}
+
+void launch_combine(Launcher& launcher, const Tensor& rows, const Slots& slots,
+                    const Combination& combination, const Tensor& out) {
+  constexpr uint32_t threads = 128;
+  const CombineArguments arguments{launcher.view(rows), launcher.view(out), slots, combination,
+                                   divide_up(narrow(out.columns()), threads * 4)};
+  launcher.launch(make_kernel("combine", threads), arguments, int64_t{slots.tokens} * arguments.row_blocks,
+                  threads * 4 * value_work * slots.top_k);
+}
+
+}  // namespace gatefuse::vulkan

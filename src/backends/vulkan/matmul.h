@@ -1,0 +1,60 @@
+// Matmuls over the slots of one batch. A dense matmul is a routed one with one expert and no ids.
+#pragma once
+
+#include "backends/vulkan/activations.h"
+#include "ops/arithmetic.h"
+
+namespace gatefuse::vulkan {
+
+// Weights [E, N, K] or [N, K]. With a second bank, the first is the gate.
+struct Banks {
+  Tensor first;
+  Tensor first_bias;
+  Tensor second;
+  Tensor second_bias;
+  Activation activation;
+};
+
+class Matmul {
+ public:
+  // `ids` is [T, k], or left out for dense work.
+  Matmul(Launcher& launcher, bool tiles, const Arithmetic& arithmetic, int64_t tokens, const Tensor& ids = {},
+         int64_t experts = 1, int64_t first_expert = 0);
+
+  // The token kernel reads an expert once for each of its slots, and the tile kernel once for all.
+  static bool needs_tiles(const Arithmetic& arithmetic, int64_t tokens, int64_t top_k, const Tensor& weight);
+
+  const char* kernel_name(Type weight) const;
+  // The form in which the kernel for these weights takes activations.
+  uint32_t form_for(Type weight) const;
+  // Room for one row a slot, as [T, k, columns].
+  Tensor take_slots(int64_t columns) const;
+  void sort();
+
+  // `out` is [T, k, N], or [T, N] for dense work.
+  void multiply(Activations& input, const Banks& banks, const Tensor& out);
+  // `out` is [T, N].
+  void multiply_and_combine(Activations& input, const Banks& banks, const Combination& combination,
+                            const Tensor& out);
+  // Dense, and in f32 throughout. The result is [T, parts, N], to be summed over its parts.
+  Tensor multiply_precisely(Activations& input, const Tensor& weight);
+
+ private:
+  MatmulArguments arguments_for(const Activations::Operand& input, const Banks& banks,
+                                const Tensor& out) const;
+  void launch_tokens(const Activations& input, const Banks& banks, const Tensor& out,
+                     const Combination& combination = {});
+  void launch_tiles(MatmulArguments arguments, const Banks& banks, uint32_t form);
+
+  Launcher& launcher_;
+  bool tiles_;
+  Arithmetic arithmetic_;
+  bool routed_;
+  Slots slots_;
+  SortArguments sorted_{};
+};
+
+void launch_combine(Launcher& launcher, const Tensor& rows, const Slots& slots,
+                    const Combination& combination, const Tensor& out);
+
+}  // namespace gatefuse::vulkan

@@ -1,0 +1,87 @@
+#include "backends/vulkan/memory.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace gatefuse::vulkan {
+namespace {
+
+// The staging buffer holds two pieces, so that the host works on one while the device copies the other.
+constexpr size_t piece_bytes = size_t{4} << 20;
+
+}  // namespace
+
+VkDeviceAddress Memory::allocate(size_t bytes) {
+  Allocation allocation(connection_, Purpose::tensors, bytes);
+  const VkDeviceAddress address = allocation.address();
+  const std::lock_guard lock(mutex_);
+  allocations_.emplace(address, std::move(allocation));
+  return address;
+}
+
+void Memory::release(VkDeviceAddress address) noexcept {
+  queue_.drain();
+  const std::lock_guard lock(mutex_);
+  allocations_.erase(address);
+}
+
+const Allocation* Memory::find(VkDeviceAddress address, size_t bytes) const {
+  const std::lock_guard lock(mutex_);
+  auto after = allocations_.upper_bound(address);
+  if (after == allocations_.begin()) return nullptr;
+  const Allocation& allocation = (--after)->second;
+  const size_t offset = address - allocation.address();
+  return offset <= allocation.bytes() && bytes <= allocation.bytes() - offset ? &allocation : nullptr;
+}
+
+// The copier gets a piece's place on the device and in the staging buffer, its offset and its size. It starts
+// the piece, and returns what finishes it.
+template <class Copier>
+void Memory::copy_in_pieces(VkDeviceAddress address, size_t bytes, const Copier& copier) {
+  if (bytes == 0) return;
+  const Allocation* allocation = find(address, bytes);
+  if (allocation == nullptr) {
+    fail(Status::invalid_argument, "vulkan: copy: expected ", bytes,
+         " bytes within memory that this device allocated, got another address");
+  }
+  const std::lock_guard lock(staging_mutex_);
+  if (!staging_) staging_.emplace(connection_, Purpose::staging, 2 * piece_bytes);
+  std::function<void()> finish_previous = [] {};
+  try {
+    for (size_t done = 0, half = 0; done < bytes; half ^= 1) {
+      const Allocation::Place place = allocation->place(address - allocation->address() + done);
+      const size_t size = std::min({piece_bytes, place.bytes_left, bytes - done});
+      std::exchange(finish_previous, copier(place, staging_->place(half * piece_bytes), done, size))();
+      done += size;
+    }
+    finish_previous();
+  } catch (...) {
+    queue_.drain();  // the next copy must find the staging buffer idle
+    throw;
+  }
+}
+
+void Memory::upload(VkDeviceAddress to, const std::byte* from, size_t bytes) {
+  copy_in_pieces(to, bytes, [&](const auto& place, const auto& staged, size_t offset, size_t size) {
+    std::memcpy(staging_->mapped() + staged.offset, from + offset, size);
+    return [this, ticket = submit_copy(staged, place, size)] { queue_.wait(ticket); };
+  });
+}
+
+void Memory::download(std::byte* to, VkDeviceAddress from, size_t bytes) {
+  copy_in_pieces(from, bytes, [&](const auto& place, const auto& staged, size_t offset, size_t size) {
+    return [=, this, ticket = submit_copy(place, staged, size)] {
+      queue_.wait(ticket);
+      std::memcpy(to + offset, staging_->mapped() + staged.offset, size);
+    };
+  });
+}
+
+Ticket Memory::submit_copy(const Allocation::Place& from, const Allocation::Place& to, size_t bytes) {
+  const std::shared_ptr<Commands> commands = queue_.spare_commands();
+  commands->record_copy(from, to, bytes);
+  return queue_.submit(commands);
+}
+
+}  // namespace gatefuse::vulkan

@@ -1,0 +1,157 @@
+// The matmul and MoE operators as sequences of launches.
+
+#include "backends/vulkan/matmul.h"
+#include "backends/vulkan/operators.h"
+
+namespace gatefuse::vulkan {
+namespace {
+
+Banks banks_of(const GateUp& gate_up) {
+  return {gate_up.gate, gate_up.gate_bias, gate_up.up, gate_up.up_bias, gate_up.activation};
+}
+
+// `logits` is [T, E], or [T, parts, E].
+void launch_route(Launcher& launcher, const Route& call, const Tensor& logit_bias) {
+  constexpr uint32_t threads = 128;
+  constexpr uint32_t other_shared_bytes = 1536;
+  const Routing& routing = call.routing;
+  const uint32_t experts = narrow(call.logits.columns());
+  // Groups of one expert cannot change the choice.
+  const uint32_t groups = narrow(routing.groups) == experts ? 1 : routing.groups;
+  const uint32_t capacity = round_up(round_up(experts, 8U) + round_up(groups, 8U), 1024U + 128);
+  if (capacity * 4 + other_shared_bytes > launcher.capabilities.shared_bytes)
+    fail(Status::unsupported, "vulkan: this device has too little shared memory to route among ", experts,
+         " experts");
+  const RouteArguments arguments{.logits = launcher.view(call.logits),
+                                 .logit_bias = launcher.view(logit_bias),
+                                 .bias = launcher.view(routing.bias),
+                                 .ids = launcher.view(call.ids),
+                                 .weights = launcher.view(call.weights),
+                                 .parts = narrow(call.logits.rank == 3 ? call.logits.shape[1] : 1),
+                                 .top_k = narrow(routing.top_k),
+                                 .normalized = routing.normalize,
+                                 .sigmoid = routing.score == Score::sigmoid,
+                                 .groups = groups,
+                                 .top_groups = narrow(routing.top_groups),
+                                 .scale = routing.scale};
+  launcher.launch(make_kernel("route", threads, {capacity}), arguments, call.logits.shape[0],
+                  4.0 * experts * experts);
+}
+
+const char* queue_routed(Launcher& launcher, const Arithmetic& arithmetic, const Tensor& x,
+                         const Banks& banks, const Tensor& ids, const Tensor& out) {
+  const bool tiles = Matmul::needs_tiles(arithmetic, x.shape[0], ids ? ids.columns() : 1, banks.first);
+  Matmul matmul(launcher, tiles, arithmetic, x.shape[0], ids, ids ? banks.first.shape[0] : 1);
+  Activations input(x);
+  matmul.multiply(input, banks, out);
+  return matmul.kernel_name(banks.first.type);
+}
+
+void queue_experts(Launcher& launcher, Matmul& matmul, Activations& input, const Experts& experts,
+                   const Combination& combination, const Tensor& out) {
+  launcher.begin_stage("sort");
+  matmul.sort();
+  launcher.begin_stage("gate/up");
+  const Tensor products = matmul.take_slots(experts.ffn_size());
+  matmul.multiply(input, banks_of(experts.gate_up), products);
+  launcher.begin_stage("down");
+  Activations hidden(products);
+  matmul.multiply_and_combine(hidden, {experts.down, experts.down_bias}, combination, out);
+}
+
+void queue_shared_expert(Launcher& launcher, const MoeLayer& call, bool tiles, Activations& input,
+                         Combination& combination) {
+  const SharedExpert& shared = call.weights.shared;
+  const int64_t tokens = call.x.shape[0];
+  launcher.begin_stage("shared expert");
+  Matmul matmul(launcher, tiles, call.arithmetic, tokens);
+  const Tensor products = matmul.take_slots(shared.down.columns());
+  const Tensor out = matmul.take_slots(call.x.columns());
+  matmul.multiply(input, {shared.gate, {}, shared.up, {}, call.weights.experts.gate_up.activation}, products);
+  if (shared.router) {
+    launcher.alongside();
+    Matmul one_row(launcher, false, call.arithmetic, tokens);
+    combination.shared_gate = launcher.view(one_row.multiply_precisely(input, shared.router.repeat(0, 1)));
+  }
+  Activations hidden(products);
+  matmul.multiply(hidden, {shared.down}, out);
+  combination.shared_rows = launcher.view(out);
+}
+
+}  // namespace
+
+const char* queue(Launcher& launcher, const Linear& call) {
+  return queue_routed(launcher, call.arithmetic, call.x, {call.weight, call.bias}, {}, call.out);
+}
+
+const char* queue(Launcher& launcher, const ExpertMatmul& call) {
+  return queue_routed(launcher, call.arithmetic, call.x, {call.weight, call.bias}, call.ids, call.out);
+}
+
+const char* queue(Launcher& launcher, const ExpertGateUp& call) {
+  return queue_routed(launcher, call.arithmetic, call.x, banks_of(call.gate_up), call.ids, call.out);
+}
+
+const char* queue(Launcher& launcher, const Route& call) {
+  launch_route(launcher, call, {});
+  return "route";
+}
+
+const char* queue(Launcher& launcher, const Combine& call) {
+  const Slots slots{
+      .tokens = narrow(call.slots.shape[0]), .top_k = narrow(call.slots.shape[1]), .experts = 1};
+  launch_combine(launcher, call.slots, slots,
+                 {launcher.view(call.weights),
+                  launcher.view(call.shared),
+                  launcher.view(column_of(call.shared_gate)),
+                  {},
+                  1},
+                 call.out);
+  return "combine";
+}
+
+const char* queue(Launcher& launcher, const MoeExperts& call) {
+  const Experts& experts = call.experts;
+  const int64_t tokens = call.x.shape[0];
+  const bool tiles = Matmul::needs_tiles(call.arithmetic, tokens, call.ids.columns(), experts.down);
+  Matmul matmul(launcher, tiles, call.arithmetic, tokens, call.ids, experts.count(), experts.first_expert);
+  Activations input(call.x);
+  queue_experts(launcher, matmul, input, experts, {.weights = launcher.view(call.weights), .scale = 1},
+                call.out);
+  return matmul.kernel_name(experts.gate_up.gate.type);
+}
+
+const char* queue(Launcher& launcher, const MoeLayer& call) {
+  const MoeWeights& layer = call.weights;
+  const Experts& experts = layer.experts;
+  const int64_t tokens = call.x.shape[0];
+  const int top_k = layer.routing.top_k;
+  const Tensor ids = call.chosen_ids ? call.chosen_ids : launcher.arena.take(Type::i32, {tokens, top_k});
+  const Tensor weights =
+      call.chosen_weights ? call.chosen_weights : launcher.arena.take(Type::f32, {tokens, top_k});
+  const bool tiles = Matmul::needs_tiles(call.arithmetic, tokens, top_k, experts.down);
+  Matmul matmul(launcher, tiles, call.arithmetic, tokens, ids, experts.count(), experts.first_expert);
+
+  Activations input(call.x, call.norm_weight, call.eps);
+  const bool router_tiles = call.arithmetic.batch_invariant || tokens > 32;
+  launcher.begin_stage("norm + router");
+  if (tiles) {
+    input.in_form(launcher, matmul.form_for(experts.gate_up.gate.type), router_tiles);
+    if (!router_tiles) launcher.alongside();
+  }
+  const Tensor logits =
+      Matmul(launcher, router_tiles, call.arithmetic, tokens).multiply_precisely(input, layer.router);
+  launcher.begin_stage("top-k");
+  launch_route(launcher, {logits, layer.routing, ids, weights}, layer.router_bias);
+
+  Combination combination{.weights = launcher.view(weights), .scale = 1};
+  if (layer.shared.gate) queue_shared_expert(launcher, call, tiles, input, combination);
+  if (call.is_block()) {
+    combination.residual = launcher.view(call.x);
+    combination.scale = call.residual_scale;
+  }
+  queue_experts(launcher, matmul, input, experts, combination, call.out);
+  return matmul.kernel_name(experts.gate_up.gate.type);
+}
+
+}  // namespace gatefuse::vulkan

@@ -1,0 +1,103 @@
+#include "backends/vulkan/queue.h"
+
+namespace gatefuse::vulkan {
+namespace {
+
+// Each may hold an allocation, of which a driver need allow no more than 4096.
+constexpr size_t most_unfinished = 256;
+
+}  // namespace
+
+std::shared_ptr<Commands> Queue::spare_commands() {
+  {
+    const std::lock_guard lock(mutex_);
+    retire();
+  }
+  std::unique_lock lock(spares_mutex_);
+  if (spare_commands_.empty()) spare_commands_.push_back(std::make_unique<Commands>(connection_, pipelines_));
+  Commands* commands = spare_commands_.back().release();
+  spare_commands_.pop_back();
+  lock.unlock();
+  return {commands, [this](Commands* returned) {
+            const std::lock_guard returning(spares_mutex_);
+            spare_commands_.emplace_back(returned);
+          }};
+}
+
+Ticket Queue::spare_fence() {
+  const Api& api = connection_.api;
+  std::unique_lock lock(spares_mutex_);
+  if (spare_fences_.empty()) {
+    fences_.push_back(connection_.create(api.CreateFence, api.DestroyFence,
+                                         {VK_STRUCTURE_TYPE_FENCE_CREATE_INFO}, "make a fence"));
+    spare_fences_.push_back(fences_.back().get());
+  }
+  VkFence fence = spare_fences_.back();
+  check(api.ResetFences(connection_.device, 1, &fence), "reuse a fence");
+  spare_fences_.pop_back();
+  lock.unlock();
+  return {fence, [this](VkFence returned) {
+            const std::lock_guard returning(spares_mutex_);
+            spare_fences_.push_back(returned);
+          }};
+}
+
+Ticket Queue::submit(const std::shared_ptr<Commands>& commands) {
+  const std::lock_guard lock(mutex_);
+  Ticket ticket;
+  for (const VkCommandBuffer& buffer : commands->buffers()) {
+    retire();
+    ticket = spare_fence();
+    const VkSubmitInfo info{
+        .sType = VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1, .pCommandBuffers = &buffer};
+    check_device(connection_.api.QueueSubmit(connection_.queue, 1, &info, ticket.get()), "queue work");
+    unfinished_.push_back({ticket, commands});
+  }
+  return ticket;
+}
+
+void Queue::wait(const Ticket& ticket) {
+  while (ticket && !is_done(ticket, UINT64_MAX)) continue;
+}
+
+void Queue::wait_for_all() {
+  std::unique_lock lock(mutex_);
+  const Ticket last = unfinished_.empty() ? nullptr : unfinished_.back().ticket;
+  lock.unlock();
+  wait(last);
+  lock.lock();
+  retire();
+}
+
+void Queue::drain() noexcept {
+  const std::lock_guard lock(mutex_);
+  for (const Submission& submission : unfinished_) {
+    VkFence fence = submission.ticket.get();
+    if (connection_.api.WaitForFences(connection_.device, 1, &fence, VK_TRUE, UINT64_MAX) ==
+        VK_ERROR_DEVICE_LOST)
+      lost_ = true;
+  }
+  unfinished_.clear();
+}
+
+// A driver need not keep reporting a loss, but the results stay undefined.
+void Queue::check_device(VkResult result, const char* action) {
+  if (result == VK_ERROR_DEVICE_LOST) lost_ = true;
+  check(lost_ ? VK_ERROR_DEVICE_LOST : result, action);
+}
+
+bool Queue::is_done(const Ticket& ticket, uint64_t nanoseconds) {
+  VkFence fence = ticket.get();
+  const VkResult result = connection_.api.WaitForFences(connection_.device, 1, &fence, VK_TRUE, nanoseconds);
+  check_device(result, "finish the queued work");
+  return result == VK_SUCCESS;
+}
+
+void Queue::retire() {
+  check_device(VK_SUCCESS, "go on");
+  while (!unfinished_.empty() &&
+         is_done(unfinished_.front().ticket, unfinished_.size() < most_unfinished ? 0 : UINT64_MAX))
+    unfinished_.pop_front();
+}
+
+}  // namespace gatefuse::vulkan

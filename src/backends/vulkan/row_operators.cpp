@@ -1,0 +1,152 @@
+// The operators that make one pass over their rows.
+#include <algorithm>
+#include <bit>
+
+#include "backends/vulkan/operators.h"
+
+namespace gatefuse::vulkan {
+namespace {
+
+int64_t quads_of(const Tensor& tensor) { return divide_up(tensor.columns(), int64_t{4}); }
+
+// How many threads of a workgroup share one row of this many pieces.
+uint32_t lanes_for(int64_t pieces, uint32_t threads) {
+  return std::bit_ceil(static_cast<uint32_t>(std::min<int64_t>(pieces, threads)));
+}
+
+void queue_decode(Launcher& launcher, const Tensor& packed, const Tensor& ids, const Tensor& out) {
+  constexpr uint32_t threads = 64;
+  const Tensor weight = with_rank(packed, 4);
+  const int64_t runs = divide_up<int64_t>(out.columns(), run_values);
+  const uint32_t lanes = lanes_for(runs, threads);
+  const DecodeArguments arguments{.weight = launcher.view(weight),
+                                  .ids = launcher.view(ids),
+                                  .result = launcher.view(with_rank(out, 4)),
+                                  .middle = narrow(weight.shape[1]),
+                                  .inner = narrow(weight.shape[2]),
+                                  .rows = narrow(out.rows()),
+                                  .row_bytes = narrow(weight.row_bytes()),
+                                  .lanes = lanes,
+                                  .row_blocks = narrow(divide_up<int64_t>(runs, lanes))};
+  Kernel kernel = make_kernel("decode", threads);
+  set_format(kernel, weight);
+  launcher.launch(kernel, arguments, divide_up<int64_t>(out.rows(), threads / lanes) * arguments.row_blocks,
+                  threads * run_values * value_work);
+}
+
+// `from` is [T, inner, columns].
+void queue_copy(Launcher& launcher, const Tensor& from, const Tensor& to, const Tensor& slots = {},
+                const Tensor& positions = {}) {
+  constexpr uint32_t threads = 128;
+  const CopyArguments arguments{.from = launcher.view(from),
+                                .to = launcher.view(to),
+                                .slots = launcher.view(slots),
+                                .positions = launcher.view(positions),
+                                .inner = narrow(from.shape[1]),
+                                .slot_count = narrow(to.shape[0]),
+                                .capacity = narrow(to.shape[1]),
+                                .row_blocks = divide_up(narrow(from.shape[1] * quads_of(from)), threads)};
+  launcher.launch(make_kernel("copy", threads), arguments, from.shape[0] * arguments.row_blocks,
+                  threads * 4 * value_work);
+}
+
+}  // namespace
+
+const char* queue(Launcher& launcher, const Dequantize& call) {
+  queue_decode(launcher, call.weight, {}, call.out);
+  return "decode";
+}
+
+const char* queue(Launcher& launcher, const GatherRows& call) {
+  queue_decode(launcher, call.weight, call.ids, call.out);
+  return "decode";
+}
+
+const char* queue(Launcher& launcher, const SplitQkv& call) {
+  for (const auto& [from, to] : call.copies()) {
+    queue_copy(launcher, from.repeat(1, 1), to.repeat(1, 1));
+    launcher.alongside();
+  }
+  return "copy";
+}
+
+const char* queue(Launcher& launcher, const KvAppend& call) {
+  queue_copy(launcher, call.k, call.k_cache, call.slots, call.positions);
+  launcher.alongside();
+  queue_copy(launcher, call.v, call.v_cache, call.slots, call.positions);
+  return "copy";
+}
+
+const char* queue(Launcher& launcher, const GatedActivation& call) {
+  constexpr uint32_t threads = 128;
+  const GatedArguments arguments{.gate = launcher.view(call.gate),
+                                 .up = launcher.view(call.up),
+                                 .gate_bias = launcher.view(call.gate_bias),
+                                 .up_bias = launcher.view(call.up_bias),
+                                 .result = launcher.view(call.out),
+                                 .gating = gating_of(call.activation),
+                                 .inner = narrow(call.out.rank == 3 ? call.out.shape[1] : 1),
+                                 .row_blocks = divide_up(narrow(quads_of(call.out)), threads),
+                                 .scale = call.out_scale};
+  launcher.launch(make_kernel("gated", threads), arguments, call.out.rows() * arguments.row_blocks,
+                  threads * 8 * value_work);
+  return "gated";
+}
+
+const char* queue(Launcher& launcher, const ResidualNorm& call) {
+  const NormArguments arguments{.x = launcher.view(call.x),
+                                .y = launcher.view(call.y),
+                                .result = launcher.view(call.out),
+                                .weight = launcher.view(call.weight),
+                                .rows = launcher.view(call.rows),
+                                .multiplier = launcher.view(call.uses_gate() ? call.gate : call.layer_scale),
+                                .scale = launcher.view(call.scale),
+                                .shift = launcher.view(call.shift),
+                                .bias = launcher.view(call.bias),
+                                .gated = call.uses_gate(),
+                                .table_rows = narrow(call.table_rows()),
+                                .eps = call.eps,
+                                .out_scale = call.out_scale};
+  const uint32_t threads = launcher.threads_for(quads_of(call.x) / 2, 512);
+  const uint32_t kept_quads = std::min(threads * 4, launcher.capabilities.shared_bytes / 32);
+  launcher.launch(make_kernel("norm", threads, {kept_quads}), arguments, call.x.rows(),
+                  4 * value_work * arguments.x.columns);
+  return "norm";
+}
+
+const char* queue(Launcher& launcher, const QkNormRope& call) {
+  constexpr uint32_t threads = 128;
+  static_assert(largest_rotary_head <= threads * 8);
+  const auto table = [&](const Tensor& tensor) {
+    View view = launcher.view(tensor);
+    view.stride1 = QkNormRope::pair_stride(tensor);
+    return view;
+  };
+  for (const QkNormRope::Part& part : call.parts()) {
+    const Tensor& heads = part.heads;
+    const uint32_t lanes = lanes_for(divide_up<int64_t>(heads.columns(), 8), threads);
+    const RopeArguments arguments{.heads = launcher.view(heads),
+                                  .bias = launcher.view(part.bias),
+                                  .weight = launcher.view(part.weight),
+                                  .cosines = table(call.cos),
+                                  .sines = table(call.sin),
+                                  .positions = launcher.view(call.positions),
+                                  .tokens = narrow(heads.shape[1]),
+                                  .count = narrow(heads.shape[2]),
+                                  .total = narrow(heads.rows()),
+                                  .lanes = lanes,
+                                  .table_rows = narrow(call.cos.shape[0]),
+                                  .pairs = narrow(part.pairs),
+                                  .interleaved = call.interleaved,
+                                  .normalized = part.norm,
+                                  .eps = call.eps,
+                                  .bias_scale = call.bias_scale,
+                                  .scale = part.scale};
+    launcher.launch(make_kernel("rope", threads), arguments, divide_up(arguments.total, threads / lanes),
+                    threads * 16 * value_work);
+    launcher.alongside();
+  }
+  return "rope";
+}
+
+}  // namespace gatefuse::vulkan

@@ -1,0 +1,228 @@
+// The arguments of every shader, in the common subset of C++ and GLSL. Shaders read them from a uniform
+// buffer, whose layout is C++'s as long as there are no arrays and no bools.
+#ifndef GATEFUSE_VULKAN_ARGUMENTS_H
+#define GATEFUSE_VULKAN_ARGUMENTS_H
+
+#ifdef __cplusplus
+#include <cstdint>
+#define STRUCT struct alignas(16)
+namespace gatefuse::vulkan {
+using uint = uint32_t;
+using Wide = uint64_t;
+#else
+#define STRUCT struct
+#define Wide uvec2  // an address or a stride; 64-bit integers are an optional feature
+#endif
+
+const uint run_values = 32;  // what a thread decodes at a time
+
+// How a tile kernel wants its activations.
+const uint form_floats = 0;
+const uint form_halves = 1;  // scaled by a power of two a row; each four in the order 0, 2, 1, 3
+const uint form_bytes = 2;   // for each run: 32 codes, their scale, the sums of both halves, and padding
+
+// An argument that was left out has address 0.
+STRUCT View {
+  Wide data;
+  Wide stride0;
+  Wide stride1;
+  Wide stride2;
+  uint type;
+  uint columns;
+};
+
+// Without ids, each token has one slot, on expert 0.
+STRUCT Slots {
+  View ids;
+  uint tokens;
+  uint top_k;
+  uint first_expert;
+  uint experts;
+};
+
+STRUCT Gating {
+  uint kind;
+  float gate_cap;
+  float up_cap;
+  float limit;
+  float alpha;
+};
+
+// residual + scale * (the weighted sum of a token's slots + logistic(shared_gate) * shared_rows)
+STRUCT Combination {
+  View weights;
+  View shared_rows;
+  View shared_gate;  // [T, 1]
+  View residual;
+  float scale;
+};
+
+STRUCT MatmulArguments {
+  View x;        // [T, k, K]
+  View factors;  // [T, k, 1], which undo the scaling of form_halves
+  View norm_weight;
+  View first;   // [E, N, K]
+  View second;  // the up bank, if first is the gate
+  View first_bias;
+  View second_bias;
+  View result;  // [T, k, N], or [T, N] with a combination, or [T, parts, N] from tiles
+  Slots slots;
+  Gating gating;
+  Combination combination;
+  Wide order;  // the slots, sorted by expert
+  Wide tiles;  // expert, first place in the order, count, and padding
+  uint row_bytes;
+  uint row_blocks;   // workgroups that share the N rows
+  uint parts;        // into which K is cut
+  uint plain_input;  // x and the norm's weight are f32, aligned to 16 bytes, and in whole runs
+  float eps;
+};
+
+STRUCT PrepareArguments {
+  View x;  // [T, inner, K]
+  View norm_weight;
+  View floats;  // dense rows, padded with zeros; optional
+  View rounded;
+  View factors;
+  uint inner;
+  uint padded_runs;
+  float eps;
+};
+
+STRUCT SortArguments {
+  Slots slots;
+  Wide order;
+  Wide tiles;
+  uint tile_tokens;
+  uint tile_count;
+};
+
+STRUCT RouteArguments {
+  View logits;  // [T, parts, E], to be summed over the parts
+  View logit_bias;
+  View bias;
+  View ids;
+  View weights;
+  uint parts;
+  uint top_k;
+  uint normalized;
+  uint sigmoid;
+  uint groups;
+  uint top_groups;
+  float scale;
+};
+
+STRUCT CombineArguments {
+  View rows;  // [T, k, H]
+  View result;
+  Slots slots;
+  Combination combination;
+  uint row_blocks;
+};
+
+STRUCT DecodeArguments {
+  View weight;  // [any, middle, inner, K], or [inner, K] with ids
+  View ids;
+  View result;
+  uint middle;
+  uint inner;
+  uint rows;
+  uint row_bytes;
+  uint lanes;  // threads that share a row
+  uint row_blocks;
+};
+
+// With slots, row t of `from` goes to to[slots[t], positions[t]].
+STRUCT CopyArguments {
+  View from;  // [T, inner, columns]
+  View to;
+  View slots;
+  View positions;
+  uint inner;
+  uint slot_count;
+  uint capacity;
+  uint row_blocks;
+};
+
+STRUCT GatedArguments {
+  View gate;  // [T, inner, N]
+  View up;
+  View gate_bias;
+  View up_bias;
+  View result;
+  Gating gating;
+  uint inner;
+  uint row_blocks;
+  float scale;
+};
+
+STRUCT NormArguments {
+  View x;
+  View y;
+  View result;
+  View weight;
+  View rows;
+  View multiplier;  // the gate, or the layer scale with a stride of 0
+  View scale;
+  View shift;
+  View bias;
+  uint gated;
+  uint table_rows;
+  float eps;
+  float out_scale;
+};
+
+STRUCT RopeArguments {
+  View heads;  // [B, T, count, size]
+  View bias;
+  View weight;
+  View cosines;  // [rows, pairs, 1]
+  View sines;
+  View positions;  // [B, T]
+  uint tokens;
+  uint count;
+  uint total;  // of heads
+  uint lanes;  // threads that share a head
+  uint table_rows;
+  uint pairs;
+  uint interleaved;
+  uint normalized;
+  float eps;
+  float bias_scale;
+  float scale;
+};
+
+STRUCT AttentionArguments {
+  View q;  // [B, T, heads, size]
+  View k;  // [B or slots, capacity, kv_heads, size]
+  View v;
+  View result;
+  View sinks;
+  Wide starts;  // these three are 0 without a cache
+  Wide lengths;
+  Wide slots;
+  Wide partials;   // [items, splits, tile_rows, size]; 0 if keys are not split
+  Wide summaries;  // [items, splits, tile_rows]: the peak score and the sum of the weights
+  uint cached;
+  uint causal;
+  uint sequences;
+  uint tokens;
+  uint capacity;
+  uint slot_count;
+  uint window;
+  uint kv_heads;
+  uint group;
+  uint tiles;  // for each batch entry and key head
+  uint tile_rows;
+  uint splits;
+  uint first_item;
+  float scale;  // positive, and for powers of two
+  float query_sign;
+  float out_scale;
+};
+
+#undef STRUCT
+#ifdef __cplusplus
+}  // namespace gatefuse::vulkan
+#endif
+#endif

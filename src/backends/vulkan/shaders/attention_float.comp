@@ -1,0 +1,131 @@
+// Attention in f32, for any device. A block has one key for each thread, which scores it against all rows.
+// For the values, a thread takes four columns of all rows, and every nth key.
+#version 450
+#include "attention_items.glsl"
+
+layout(constant_id = 2) const uint tile_rows = 8;
+layout(constant_id = 3) const uint most_quads = 64;   // of a head
+layout(constant_id = 4) const bool aligned_halves = false;
+
+const uint row_quads = tile_rows / 4;
+const uint row_threads = threads / tile_rows;
+
+shared vec4 queries[tile_rows * most_quads];
+shared vec4 weights[row_quads * threads];  // [four rows, key]
+shared float row_parts[threads];
+shared float peaks[tile_rows];
+shared float rescales[tile_rows];
+shared int ends[tile_rows];
+
+vec4 load_cached(View view, Wide row, uint quad) {
+  return aligned_halves ? unpack_halves(Pairs(row).at[quad]) : load_quad(view, row, quad);
+}
+
+void score_key(Item item, uint key, out float scores[tile_rows]) {
+  [[unroll]] for (uint row = 0; row < tile_rows; ++row) scores[row] = 0;
+  const Wide source = row_of(arguments.k, item.slot, min(key, item.keys - 1), item.kv_head);
+  for (uint quad = 0; quad < arguments.q.columns / 4; ++quad) {
+    const vec4 k = load_cached(arguments.k, source, quad);
+    [[unroll]] for (uint row = 0; row < tile_rows; ++row) {
+      const vec4 q = queries[quad * tile_rows + row];
+      [[unroll]] for (uint i = 0; i < 4; ++i) scores[row] = fma(q[i], k[i], scores[row]);
+    }
+  }
+  [[unroll]] for (uint row = 0; row < tile_rows; ++row) {
+    if (uint(ends[row] - 1 - int(key)) >= arguments.window) scores[row] = hidden_score;
+  }
+}
+
+void share(float values[tile_rows]) {
+  [[unroll]] for (uint i = 0; i < row_quads; ++i) {
+    weights[i * threads + thread_index()] = vec4(values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]);
+  }
+  barrier();
+}
+
+// The maximum or the sum of each row of what was shared, for the first tile_rows threads.
+float reduce_rows(bool maximum) {
+  const uint row = thread_index() % tile_rows;
+  float result = maximum ? hidden_score : 0;
+  for (uint key = thread_index() / tile_rows; key < threads; key += row_threads) {
+    const float value = weights[row / 4 * threads + key][row % 4];
+    result = maximum ? max(result, value) : result + value;
+  }
+  row_parts[thread_index()] = result;
+  barrier();
+  for (uint i = 1; thread_index() < tile_rows && i < row_threads; ++i) {
+    const float value = row_parts[i * tile_rows + row];
+    result = maximum ? max(result, value) : result + value;
+  }
+  return result;
+}
+
+void main() {
+  const Item item = find_item(group_index() / arguments.splits);
+  if (item.rows == 0) return;
+  const uint quads = arguments.q.columns / 4;
+  for (uint index = thread_index(); index < tile_rows * quads; index += threads) {
+    const uint row = index / quads;
+    queries[index % quads * tile_rows + row] = arguments.query_sign * load_quad(arguments.q, head_row(arguments.q, item, row), index % quads);
+  }
+  if (thread_index() < tile_rows) {
+    peaks[thread_index()] = no_peak;
+    ends[thread_index()] = end_of(item, thread_index());
+  }
+  barrier();
+
+  const uint quad = thread_index() % quads;
+  const uint parts = threads / quads;
+  const uint part = thread_index() / quads;
+  vec4 sums[tile_rows];
+  float totals[tile_rows];
+  [[unroll]] for (uint row = 0; row < tile_rows; ++row) {
+    sums[row] = vec4(0);
+    totals[row] = 0;
+  }
+  const uvec2 blocks = blocks_of(item, group_index() % arguments.splits, threads);
+  for (uint block = blocks.x; block < blocks.y; block += arguments.splits) {
+    float scores[tile_rows];
+    score_key(item, block * threads + thread_index(), scores);
+    share(scores);
+    const float largest = reduce_rows(true);
+    if (thread_index() < tile_rows) {
+      const float peak = max(peaks[thread_index()], largest);
+      rescales[thread_index()] = exp2((peaks[thread_index()] - peak) * arguments.scale);
+      peaks[thread_index()] = peak;
+    }
+    barrier();
+    [[unroll]] for (uint row = 0; row < tile_rows; ++row) {
+      scores[row] = exp2((scores[row] - peaks[row]) * arguments.scale);
+      totals[row] = fma(totals[row], rescales[row], scores[row]);
+      sums[row] *= rescales[row];
+    }
+    share(scores);
+    const uint keys = part < parts ? min(threads, ends[tile_rows - 1] - block * threads) : 0;
+    for (uint key = part; key < keys; key += parts) {
+      const vec4 v = load_cached(arguments.v, row_of(arguments.v, item.slot, block * threads + key, item.kv_head), quad);
+      [[unroll]] for (uint i = 0; i < row_quads; ++i) {
+        const vec4 four = weights[i * threads + key];
+        [[unroll]] for (uint j = 0; j < 4; ++j) sums[4 * i + j] = fma(vec4(four[j]), v, sums[4 * i + j]);
+      }
+    }
+    barrier();
+  }
+
+  share(totals);
+  const float total = reduce_rows(false);
+  if (thread_index() < tile_rows) rescales[thread_index()] = total;
+  // The parts add up their sums in turn, where the queries were.
+  for (uint turn = 0; turn < parts; ++turn) {
+    if (part == turn) {
+      [[unroll]] for (uint row = 0; row < tile_rows; ++row) {
+        queries[row * quads + quad] = turn == 0 ? sums[row] : queries[row * quads + quad] + sums[row];
+      }
+    }
+    barrier();
+  }
+  for (uint index = thread_index(); index < item.rows * quads; index += threads) {
+    const uint row = index / quads;
+    finish(item, row, index % quads, queries[index], vec2(peaks[row], rescales[row]));
+  }
+}

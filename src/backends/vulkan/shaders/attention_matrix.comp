@@ -1,0 +1,231 @@
+// Attention on cooperative matrices. Each subgroup owns matrix_m rows, and all share the keys and values.
+//
+// Which thread holds which element of a matrix is not known, so a row's maximum is costly. The weights are
+// therefore relative to an old peak, which is raised only when a score passes it by far, and a product with
+// ones sums them.
+#version 450
+#include "matrix_extensions.glsl"
+
+#include "attention_items.glsl"
+#include "matrices.glsl"
+
+layout(constant_id = 2) const uint head_size = 128;  // padded
+layout(constant_id = 6) const uint row_subgroups = 4;
+layout(constant_id = 7) const uint block_keys = 64;
+// The type of 16-bit keys and values that are aligned to 16 bytes, and otherwise type_f32.
+layout(constant_id = 8) const uint aligned_type = 1;
+
+const float peak_slack = 8;  // weights stay below 2^8
+
+const uint tile_rows = row_subgroups * matrix_m;
+const uint row_entries = head_size / 8;
+const uint pitch = row_entries + 1;
+const uint first_value_entry = block_keys * pitch;
+const uint operand_entries = (tile_rows > 2 * block_keys ? tile_rows : 2 * block_keys) * pitch;
+// After the keys and values, each subgroup has room for its weights, or for one matrix of floats.
+const uint float_pitch = matrix_n / 4 + 1;
+const uint weight_pitch = block_keys / 8 + 1;
+const uint own_entries = matrix_m * (weight_pitch > float_pitch ? weight_pitch : float_pitch);
+shared uvec4 scratch[operand_entries + row_subgroups * own_entries];
+shared vec2 summaries[tile_rows];
+
+const uint pass_keys = threads / row_entries;  // head_size is a power of two
+const uint loads = block_keys / pass_keys;
+const uint key_matrices = block_keys / matrix_n;
+const uint size_matrices = head_size / matrix_n;
+
+uvec4 loaded[loads];
+LeftMatrix queries[head_size / matrix_k];
+SumMatrix sums[size_matrices];
+SumMatrix totals;
+SumMatrix peaks;
+float own_peak = no_peak;  // of the row with this thread's number in the subgroup
+
+// lavapipe's subgroups are in step anyway, and it takes their barriers for the workgroup's.
+void sync_subgroup() {
+  if (!in_software) subgroupBarrier();
+  subgroupMemoryBarrierShared();
+}
+
+uint own_entry() { return operand_entries + gl_SubgroupID * own_entries; }
+uint own_row_entry() { return own_entry() + gl_SubgroupInvocationID * float_pitch; }
+
+uvec2 to_halves(vec4 values) { return uvec2(packFloat2x16(f16vec2(values.xy)), packFloat2x16(f16vec2(values.zw))); }
+
+uvec4 load_halves(View view, Wide row, uint entry, float factor) {
+  return uvec4(to_halves(factor * load_quad(view, row, 2 * entry)), to_halves(factor * load_quad(view, row, 2 * entry + 1)));
+}
+
+// Keys past the end repeat the last one, so that what lies beyond it cannot leak.
+Wide key_row(View view, Item item, uint key) { return row_of(view, item.slot, min(key, item.keys - 1), item.kv_head); }
+
+// Columns past the end repeat the last ones: they meet queries of 0, or are not stored.
+void start_loading(View view, Item item, uint block) {
+  if (aligned_type == type_f32) return;
+  const uint entry = min(thread_index() % row_entries, view.columns / 8 - 1);
+  const uint first_key = block * block_keys + thread_index() / row_entries;
+  if (block * block_keys + loads * pass_keys <= item.keys) {
+    Wide address = advance(key_row(view, item, first_key), entry * 16);
+    const Wide step = advance(Wide(0), view.stride1, pass_keys);
+    [[unroll]] for (uint i = 0; i < loads; ++i) {
+      loaded[i] = InputQuads(address).at[0];
+      address = advance(address + Wide(0, step.y), step.x);
+    }
+  } else {
+    [[unroll]] for (uint i = 0; i < loads; ++i) loaded[i] = InputQuads(key_row(view, item, first_key + i * pass_keys)).at[entry];
+  }
+}
+
+void finish_loading(View view, Item item, uint block, uint first_entry) {
+  if (aligned_type == type_f32) {
+    [[dont_unroll]] for (uint index = thread_index(); index < block_keys * row_entries; index += threads) {
+      const Wide row = key_row(view, item, block * block_keys + index / row_entries);
+      scratch[first_entry + index / row_entries * pitch + index % row_entries] = load_halves(view, row, index % row_entries, 1);
+    }
+  } else {
+    [[unroll]] for (uint i = 0; i < loads; ++i) {
+      uvec4 bits = loaded[i];
+      if (aligned_type != type_f16) bits = uvec4(to_halves(unpack_bfloats(bits.xy)), to_halves(unpack_bfloats(bits.zw)));
+      scratch[first_entry + (i * pass_keys + thread_index() / row_entries) * pitch + thread_index() % row_entries] = bits;
+    }
+  }
+  barrier();
+}
+
+// The matrix whose row r, which thread r gives, is first + step * column.
+SumMatrix matrix_of_rows(float first, float step) {
+  sync_subgroup();
+  for (uint i = 0; gl_SubgroupInvocationID < matrix_m && i < matrix_n / 4; ++i) {
+    scratch[own_row_entry() + i] = floatBitsToUint(first + step * (4 * i + vec4(0, 1, 2, 3)));
+  }
+  sync_subgroup();
+  SumMatrix matrix;
+  coopMatLoad(matrix, scratch, own_entry(), float_pitch, by_rows);
+  sync_subgroup();
+  return matrix;
+}
+
+void spill(SumMatrix matrix) {
+  sync_subgroup();
+  coopMatStore(matrix, scratch, own_entry(), float_pitch, by_rows);
+  sync_subgroup();
+}
+
+// Each row decides for itself, so that its bits do not depend on its neighbours.
+void raise_peaks(SumMatrix largest) {
+  spill(largest);
+  float peak = own_peak;
+  for (uint i = 0; gl_SubgroupInvocationID < matrix_m && i < matrix_n / 4; ++i) {
+    peak = max(peak, largest_of(uintBitsToFloat(scratch[own_row_entry() + i])));
+  }
+  if ((peak - own_peak) * arguments.scale > peak_slack) own_peak = peak;
+  const SumMatrix raised = matrix_of_rows(own_peak, 0);
+  SumMatrix rescales = peaks - raised;
+  [[unroll]] for (int i = 0; i < rescales.length(); ++i) rescales[i] = exp2(rescales[i] * arguments.scale);
+  peaks = raised;
+  totals = totals * rescales;
+  [[unroll]] for (uint j = 0; j < size_matrices; ++j) sums[j] = sums[j] * rescales;
+}
+
+// `ends` are those of the subgroup's first and last row, relative to the block.
+void weigh_keys(ivec2 ends, int own_end) {
+  SumMatrix scores[key_matrices];
+  [[unroll]] for (uint j = 0; j < key_matrices; ++j) scores[j] = SumMatrix(0);
+  [[unroll]] for (uint i = 0; i < head_size / matrix_k + hidden_zero; ++i) {
+    [[unroll]] for (uint j = 0; j < key_matrices; ++j) {
+      RightMatrix keys;
+      coopMatLoad(keys, scratch, j * matrix_n * pitch + i * matrix_k / 8, pitch, by_columns);
+      scores[j] = coopMatMulAdd(queries[i], keys, scores[j]);
+    }
+  }
+  if (ends.x < int(block_keys) || ends.y > int(arguments.window)) {
+    const int bound = int(block_keys);
+    const SumMatrix to_end = matrix_of_rows(clamp(own_end, 0, bound), -1);
+    const SumMatrix to_start = matrix_of_rows(clamp(max(own_end, 0) - int(arguments.window), 0, bound), -1);
+    [[unroll]] for (uint j = 0; j < key_matrices; ++j) {
+      [[unroll]] for (int i = 0; i < to_end.length(); ++i) {
+        if (to_end[i] <= j * matrix_n || to_start[i] > j * matrix_n) scores[j][i] = hidden_score;
+      }
+    }
+  }
+  SumMatrix largest = scores[0];
+  float excess = 0;
+  [[unroll]] for (int i = 0; i < largest.length(); ++i) {
+    [[unroll]] for (uint j = 1; j < key_matrices; ++j) largest[i] = max(largest[i], scores[j][i]);
+    excess = max(excess, largest[i] - peaks[i]);
+  }
+  if (subgroupAny(excess * arguments.scale > peak_slack)) raise_peaks(largest);
+  [[unroll]] for (uint j = 0; j < key_matrices; ++j) {
+    [[unroll]] for (int i = 0; i < largest.length(); ++i) scores[j][i] = exp2((scores[j][i] - peaks[i]) * arguments.scale);
+    coopMatStore(HalfSumMatrix(scores[j]), scratch, own_entry() + j * matrix_n / 8, weight_pitch, by_rows);
+  }
+}
+
+void add_values() {
+  [[unroll]] for (uint i = 0; i < block_keys / matrix_k + hidden_zero; ++i) {
+    LeftMatrix weights;
+    coopMatLoad(weights, scratch, own_entry() + i * matrix_k / 8, weight_pitch, by_rows);
+    totals = coopMatMulAdd(weights, RightMatrix(1), totals);
+    [[unroll]] for (uint j = 0; j < size_matrices; ++j) {
+      RightMatrix values;
+      coopMatLoad(values, scratch, first_value_entry + i * matrix_k * pitch + j * matrix_n / 8, pitch, by_rows);
+      sums[j] = coopMatMulAdd(weights, values, sums[j]);
+    }
+  }
+}
+
+void store_rows(Item item, uint first_row) {
+  spill(totals);
+  if (gl_SubgroupInvocationID < matrix_m) {
+    summaries[first_row + gl_SubgroupInvocationID] = vec2(own_peak, uintBitsToFloat(scratch[own_row_entry()].x));
+  }
+  const uint quads = matrix_n / 4;
+  [[dont_unroll]] for (uint pass = 0; pass * matrix_n < arguments.q.columns; ++pass) {
+    [[unroll]] for (uint j = 0; j < size_matrices; ++j) {
+      if (j == pass) spill(sums[j]);
+    }
+    for (uint index = gl_SubgroupInvocationID; index < matrix_m * quads; index += gl_SubgroupSize) {
+      const uint row = first_row + index / quads;
+      const uint quad = pass * quads + index % quads;
+      if (row >= item.rows || quad * 4 >= arguments.q.columns) continue;
+      finish(item, row, quad, uintBitsToFloat(scratch[own_entry() + index / quads * float_pitch + index % quads]), summaries[row]);
+    }
+  }
+}
+
+void main() {
+  const Item item = find_item(group_index() / arguments.splits);
+  if (item.rows == 0) return;
+  const uvec2 blocks = blocks_of(item, group_index() % arguments.splits, block_keys);
+  const uint first_row = gl_SubgroupID * matrix_m;
+  const bool has_rows = first_row < item.rows;
+  if (blocks.x < blocks.y) {
+    start_loading(arguments.k, item, blocks.x);
+    for (uint index = thread_index(); index < divide_up(item.rows, matrix_m) * matrix_m * row_entries; index += threads) {
+      const uint row = index / row_entries;
+      scratch[row * pitch + index % row_entries] = load_halves(arguments.q, head_row(arguments.q, item, row), index % row_entries, arguments.query_sign);
+    }
+    barrier();
+    [[unroll]] for (uint i = 0; i < head_size / matrix_k; ++i) {
+      coopMatLoad(queries[i], scratch, (has_rows ? first_row : 0) * pitch + i * matrix_k / 8, pitch, by_rows);
+    }
+    barrier();
+  }
+  [[unroll]] for (uint j = 0; j < size_matrices; ++j) sums[j] = SumMatrix(0);
+  totals = SumMatrix(0);
+  peaks = SumMatrix(no_peak);
+
+  const ivec2 ends = ivec2(end_of(item, first_row), end_of(item, first_row + matrix_m - 1));
+  const int own_end = end_of(item, first_row + gl_SubgroupInvocationID);
+  for (uint block = blocks.x; block < blocks.y; block += arguments.splits) {
+    const int first_key = int(block * block_keys);
+    const bool sees_block = has_rows && first_key < ends.y;
+    finish_loading(arguments.k, item, block, 0);
+    start_loading(arguments.v, item, block);
+    if (sees_block) weigh_keys(ends - first_key, own_end - first_key);
+    finish_loading(arguments.v, item, block, first_value_entry);
+    start_loading(arguments.k, item, min(block + arguments.splits, blocks.y - 1));
+    if (sees_block) add_values();
+  }
+  if (has_rows) store_rows(item, first_row);
+}

@@ -1,0 +1,148 @@
+// The interface between weight formats and shaders.
+//
+// A thread decodes a run of 32 values in two steps, so that other work can hide the loads. The include of
+// the format NAME defines both:
+//
+//   void NAME_fetch(Block block, uint run, inout Fetched fetched)    says which bytes the run needs
+//   void NAME_unpack(Fetched fetched, uint run, inout Run result)    turns them into codes and scales
+//
+// `run` counts within the block. What a format's C++ header states arrives as constants.
+
+layout(constant_id = 8) const uint format = 0;
+// 16, 4 or 1: what the address of every block is a multiple of, and so of every span of 16 bytes or more.
+layout(constant_id = 9) const uint alignment = 1;
+layout(constant_id = 10) const uint block_runs = 1;
+layout(constant_id = 11) const uint block_bytes = 1;  // of a run, for a float format
+layout(constant_id = 12) const uint code_zero = 0;
+layout(constant_id = 13) const uint format_flags = 0;
+const bool quantized = (format_flags & 1) != 0;
+const bool has_minimum = (format_flags & 2) != 0;
+const bool split_scales = (format_flags & 4) != 0;  // the halves of a run have scales of their own
+const bool wide_range = (format_flags & 8) != 0;
+
+struct Block {
+  Wide row;  // rounded down to 16 bytes
+  uint start;
+  uint row_end;
+};
+
+// Up to 32 bytes, as the aligned pieces that hold them. Few wide loads are much faster than many narrow ones.
+struct Span {
+  uvec4 first, second, third;
+  uint lead;  // bytes before the span
+};
+
+struct Fetched {
+  Span a, b, c, d;
+};
+
+// A quantized format gives codes, one to a byte, and for each half of the run a scale and a minimum:
+// value = scale * (code - zero) - minimum. A float format gives values.
+struct Run {
+  uvec4 codes[2];
+  vec2 scale;
+  vec2 minimum;
+  vec4 values[8];
+};
+
+// `bytes` is at most 32. A span of 2 bytes lies at an even offset. Every piece holds a byte of the row.
+Span fetch(Block block, uint offset, uint bytes) {
+  const uint start = block.start + offset;
+  Span span = Span(uvec4(0), uvec4(0), uvec4(0), 0);
+  if (bytes <= 2) {
+    span.first.x = InputWords(block.row).at[start / 4];
+    span.lead = start % 4;
+  } else if (alignment == 16 && bytes % 16 == 0) {
+    span.first = InputQuads(block.row).at[start / 16];
+    if (bytes > 16) span.second = InputQuads(block.row).at[start / 16 + 1];
+  } else {
+    const uint last = (min(start + bytes, block.row_end) - 1) / 16;
+    span.first = InputQuads(block.row).at[min(start / 16, last)];
+    if (bytes > 16) span.second = InputQuads(block.row).at[min(start / 16 + 1, last)];
+    span.third = InputQuads(block.row).at[last];
+    if (bytes <= 16) span.second = span.third;
+    span.lead = start % 16 & (alignment == 4 && bytes >= 16 ? 12 : 15);
+  }
+  return span;
+}
+
+// 16 of these 32 bytes.
+uvec4 skip_lead(uvec4 first, uvec4 second, uint lead) {
+  const bool two_words = (lead & 8) != 0;
+  uvec4 words = two_words ? uvec4(first.zw, second.xy) : first;
+  uvec2 rest = two_words ? second.zw : second.xy;
+  const bool one_word = (lead & 4) != 0;
+  words = one_word ? uvec4(words.yzw, rest.x) : words;
+  const uvec4 following = uvec4(words.yzw, one_word ? rest.y : rest.x);
+  const uint shift = lead % 4 * 8;
+  return (words >> shift) | ((following << 1) << (31 - shift));
+}
+
+// Bytes 0 to 15 and 16 to 31 of a span. What follows its end is undefined.
+uvec4 low_bytes(Span span) { return skip_lead(span.first, span.second, span.lead); }
+uvec4 high_bytes(Span span) { return skip_lead(span.second, span.third, span.lead); }
+// Of a span of 1 or 2 bytes.
+uint short_field(Span span) { return span.first.x >> (span.lead * 8); }
+float half_field(Span span) { return unpackHalf2x16(short_field(span)).x; }
+
+// In each byte, `width` bits from bit `from` on.
+uvec4 field(uvec4 bytes, uint from, uint width) { return (bytes >> from) & (((1u << width) - 1) * 0x01010101u); }
+
+// The low 16 bits, one to a byte.
+uvec4 spread(uint bits) { return (((uvec4(bits) >> uvec4(0, 4, 8, 12)) & 15) * 0x00204081u) & 0x01010101u; }
+
+// Replaces 4-bit codes by the bytes of a table.
+uvec4 look_up(uvec4 codes, uvec4 table) {
+  uvec4 result = uvec4(0);
+  [[unroll]] for (uint shift = 0; shift < 32; shift += 8) {
+    const uvec4 code = codes >> shift;
+    const bvec4 odd = notEqual(code & 4, uvec4(0));
+    const uvec4 entries = mix(mix(table.xxxx, table.yyyy, odd), mix(table.zzzz, table.wwww, odd),
+                              notEqual(code & 8, uvec4(0)));
+    result |= ((entries >> ((code & 3) * 8)) & 255) << shift;
+  }
+  return result;
+}
+
+#include "format_list.glsl"
+
+Fetched fetch_run(Wide row, uint row_bytes, uint run) {
+  const uint lead = alignment == 16 ? 0 : row.x & 15;
+  const Block block = Block(Wide(row.x - lead, row.y), lead + run / block_runs * block_bytes, lead + row_bytes);
+  Fetched fetched;
+#define FETCH(index, name) if (format == index) name##_fetch(block, run % block_runs, fetched);
+  FOR_EACH_FORMAT(FETCH)
+  return fetched;
+}
+
+// Values past the end of a row are 0.
+Run unpack_run(Fetched fetched, uint columns, uint run) {
+  Run result;
+  result.minimum = vec2(0);
+#define UNPACK(index, name) if (format == index) name##_unpack(fetched, run % block_runs, result);
+  FOR_EACH_FORMAT(UNPACK)
+  if (!quantized && alignment != 16) {
+    [[unroll]] for (uint quad = 0; quad < 8; ++quad) {
+      const uvec4 column = run * run_values + quad * 4 + uvec4(0, 1, 2, 3);
+      result.values[quad] = mix(vec4(0), result.values[quad], lessThan(column, uvec4(columns)));
+    }
+  }
+  return result;
+}
+
+// Four codes as 1 + code / 1024, which takes no conversion from integers. Those are slow on many GPUs.
+vec4 raised_codes(uint codes) {
+  return unpack_halves((uvec2(codes, codes >> 8) & 0x00FF00FFu) | 0x3C003C00u).xzyw;
+}
+
+const uint raised_zero_bits = 0x3F800000u + (code_zero << 13);
+float raised_zero() { return uintBitsToFloat(raised_zero_bits); }
+
+// code - zero, exactly.
+vec4 centred_codes(uint codes) { return raised_codes(codes) * 1024 - float(1024 + code_zero); }
+
+vec4 decoded_quad(Run run, uint quad) {
+  if (!quantized) return run.values[quad];
+  const vec4 scaled = run.scale[quad / 4] * centred_codes(run.codes[quad / 4][quad % 4]);
+  return has_minimum ? scaled - run.minimum[quad / 4] : scaled;
+}

@@ -1,0 +1,15 @@
+// What becomes of a matmul's sums: biases, the activation of a gate and an up value, and the store.
+
+bool is_gated() { return given(arguments.second); }
+
+// An empty slot gives zeros, whatever the sums.
+void finish_slot(uint token, uint choice, uint expert, uint quad, vec4 first, vec4 second) {
+  vec4 values = vec4(0);
+  if (expert < arguments.slots.experts) {
+    values = first + load_quad_or(0, arguments.first_bias, expert, quad);
+    if (is_gated()) {
+      values = activate(arguments.gating, values, second + load_quad_or(0, arguments.second_bias, expert, quad));
+    }
+  }
+  store_quad(arguments.result, row_of(arguments.result, token, choice), quad, values);
+}

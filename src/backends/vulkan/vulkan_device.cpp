@@ -1,0 +1,163 @@
+#include "backends/vulkan/vulkan_device.h"
+
+#include "backends/vulkan/operators.h"
+
+namespace gatefuse::vulkan {
+namespace {
+
+// Lists the sets, the default first, and says why.
+void list_kernel_sets(const Hardware& hardware, DeviceInfo& info) {
+  std::vector<std::string> slower;
+  std::string reasons;
+  const auto consider = [&](const char* name, const std::string& obstacle, bool fast, const char* merit) {
+    if (obstacle.empty()) (fast ? info.kernel_sets : slower).emplace_back(name);
+    const std::string reason = !obstacle.empty() ? obstacle : fast ? merit : "the device only emulates it";
+    if (info.kernel_sets.empty() || info.kernel_sets.front() == name)
+      reasons += join_text(reasons.empty() ? "" : "; ", info.kernel_sets.empty() ? "not " : "", name, ", as ",
+                           reason);
+  };
+  consider("matrix", hardware.matrix_obstacle, !hardware.is_software(),
+           "the device has cooperative matrices");
+  consider("dot", hardware.dot_obstacle, hardware.fast_dot, "the device has 8-bit dot products");
+  info.kernel_sets.emplace_back("baseline");
+  info.kernel_sets.insert(info.kernel_sets.end(), slower.begin(), slower.end());
+  info.kernel_set_reason = reasons;
+}
+
+// All streams are the one queue, in the order of the calls.
+class VulkanDevice final : public Device {
+ public:
+  VulkanDevice(std::shared_ptr<Context> context, std::string name, const DeviceOptions& options)
+      : context_(std::move(context)), hardware_(context_->connection.hardware) {
+    info_.name = std::move(name);
+    info_.description = hardware_.description;
+    info_.host_memory = false;
+    info_.memory_bytes = hardware_.memory_bytes();
+    info_.cache_bytes = size_t{64} << 20;
+    info_.cache_is_assumed = true;
+    list_kernel_sets(hardware_, info_);
+    choose_kernel_set(info_, {0, options.kernel_set});
+    if (info_.kernel_set == "dot") set_ = KernelSet::dot;
+    if (info_.kernel_set == "matrix") set_ = KernelSet::matrix;
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+
+  Handle allocate(size_t bytes) override {
+    if (bytes == 0) return {};
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a device address
+    return {reinterpret_cast<void*>(context_->memory.allocate(bytes)),
+            [context = context_](void* memory) { context->memory.release(address_of(memory)); }};
+  }
+
+  void upload(void* device_memory, const void* host_memory, size_t bytes, void* /*stream*/) override {
+    context_->memory.upload(address_of(device_memory), static_cast<const std::byte*>(host_memory), bytes);
+  }
+
+  void download(void* host_memory, const void* device_memory, size_t bytes, void* /*stream*/) override {
+    context_->memory.download(static_cast<std::byte*>(host_memory), address_of(device_memory), bytes);
+  }
+
+  void synchronize(void* /*stream*/) override { context_->queue.wait_for_all(); }
+
+  Replay record(std::span<const Operation> operations, const Execution& execution) override {
+    // The context is declared first, so that it outlives the commands.
+    struct Recording {
+      std::shared_ptr<Context> context;
+      std::shared_ptr<Commands> commands;
+    };
+    const Recording recording{context_,
+                              std::make_shared<Commands>(context_->connection, context_->pipelines)};
+    recording.commands->record(launches_of(operations, execution));
+    return [recording] { recording.context->queue.submit(recording.commands); };
+  }
+
+  std::vector<StageTime> profile(std::span<const Operation> operations, const Execution& execution) override {
+    const uint32_t clock_bits = hardware_.queue_families[hardware_.queue_family].timestampValidBits;
+    if (clock_bits == 0) return Device::profile(operations, execution);
+    const Connection& connection = context_->connection;
+    const std::vector<Launch> launches = launches_of(operations, execution);
+    std::vector<uint64_t> ticks(launches.size() + 1);
+    const Owned<VkQueryPool> clock =
+        connection.create(connection.api.CreateQueryPool, connection.api.DestroyQueryPool,
+                          {.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
+                           .queryType = VK_QUERY_TYPE_TIMESTAMP,
+                           .queryCount = static_cast<uint32_t>(ticks.size())},
+                          "make a clock");
+    const auto commands = std::make_shared<Commands>(connection, context_->pipelines);
+    commands->record(launches, clock.get());
+    context_->queue.submit(commands);
+    context_->queue.wait_for_all();
+    check(connection.api.GetQueryPoolResults(connection.device, clock.get(), 0, ticks.size(),
+                                             ticks.size() * sizeof(uint64_t), ticks.data(), sizeof(uint64_t),
+                                             VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
+          "read the clock");
+    std::vector<StageTime> stages;
+    for (size_t i = 0; i < launches.size(); ++i) {
+      const uint64_t elapsed = (ticks[i + 1] - ticks[i]) & (UINT64_MAX >> (64 - clock_bits));
+      add_stage_time(stages, launches[i].stage,
+                     static_cast<double>(elapsed) * hardware_.properties.limits.timestampPeriod * 1e-9);
+    }
+    return stages;
+  }
+
+ protected:
+  Plan plan_checked(const Operation& operation) const override {
+    Launcher planner(hardware_.capabilities, set_, {});
+    const char* kernel = queue_any(planner, operation);
+    return {planner.arena.bytes(), kernel};
+  }
+
+  void run_checked(const Operation& operation, const Execution& execution) override {
+    const std::vector<Launch> launches = launches_of(operation, execution);
+    const std::shared_ptr<Commands> commands = context_->queue.spare_commands();
+    commands->record(launches);
+    context_->queue.submit(commands);
+  }
+
+ private:
+  static const char* queue_any(Launcher& launcher, const Operation& operation) {
+    launcher.begin_stage(operation_name(operation));
+    return std::visit([&](const auto& arguments) { return queue(launcher, arguments); }, operation);
+  }
+
+  std::vector<Launch> launches_of(const Operation& operation, const Execution& execution) const {
+    // A stray address would cost the device. Only an engine knows where its own buffers lie.
+    const auto inspect = [&](const Tensor& view) {
+      const Extent span = extent(view);
+      if (context_->connection.own_device &&
+          context_->memory.find(address_of(view.data) + span.begin, span.end - span.begin) == nullptr) {
+        fail(Status::invalid_argument, operation_name(operation), ": ", view, ": expected memory that ",
+             info_.name, " allocated, got another address");
+      }
+    };
+    Launcher launcher(hardware_.capabilities, set_, Arena(execution.workspace), inspect);
+    queue_any(launcher, operation);
+    if (const size_t bytes = launcher.arena.bytes(); bytes != 0)
+      inspect(Tensor::dense(execution.workspace, Type::i8, {static_cast<int64_t>(bytes)}));
+    return std::move(launcher.launches);
+  }
+
+  std::vector<Launch> launches_of(std::span<const Operation> operations, const Execution& execution) const {
+    std::vector<Launch> all;
+    for (const Operation& operation : operations) {
+      if (!admit(operation, execution)) continue;
+      for (Launch& launch : launches_of(operation, execution)) all.push_back(std::move(launch));
+    }
+    return all;
+  }
+
+  std::shared_ptr<Context> context_;
+  const Hardware& hardware_;
+  DeviceInfo info_;
+  KernelSet set_ = KernelSet::baseline;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> make_device(std::shared_ptr<Context> context, std::string name,
+                                    const DeviceOptions& options) {
+  return std::make_unique<VulkanDevice>(std::move(context), std::move(name), options);
+}
+
+}  // namespace gatefuse::vulkan

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "backend/backend.h"
+#include "backends/vulkan/memory.h"
+
+namespace gatefuse::vulkan {
+
+// All that belongs to one logical device. Devices with different kernel sets share it, and so their memory.
+struct Context {
+  explicit Context(Connection opened) : connection(std::move(opened)) {}
+
+  Connection connection;
+  Pipelines pipelines{connection};
+  Queue queue{connection, pipelines};
+  Memory memory{connection, queue};
+};
+
+std::unique_ptr<Device> make_device(std::shared_ptr<Context> context, std::string name,
+                                    const DeviceOptions& options);
+
+}  // namespace gatefuse::vulkan

@@ -1,0 +1,82 @@
+// The conformance cases under the validation layers. A software device takes seconds to compile each
+// pipeline, so these are subsets, and each keeps one device for all its cases. `gatefuse check` runs them
+// all.
+#include "conformance/conformance.h"
+
+#include "mock_driver.h"
+
+namespace gatefuse::vulkan {
+namespace {
+
+class VulkanConformance : public VulkanTest {
+ protected:
+  // The cases share a device's pipelines as long as it stays open.
+  static void expect_passes(const std::string& kernel_set,
+                            std::initializer_list<conformance::Options> selections) {
+    const Opener opener = make_opener();
+    const auto device = opener({});
+    if (std::ranges::count(device->info().kernel_sets, kernel_set) == 0) {
+      ASSERT_FALSE(is_required(kernel_set)) << device->info().kernel_set_reason;
+      GTEST_SKIP() << device->info().kernel_set_reason;
+    }
+    for (conformance::Options options : selections) {
+      options.kernel_set = kernel_set;
+      for (const conformance::Result& result : conformance::run(opener, options).results)
+        EXPECT_TRUE(result.passed) << result.name << " (" << result.kernel << "): " << result.detail;
+    }
+  }
+};
+
+TEST_F(VulkanConformance, BaselineMatmuls) {
+  expect_passes("baseline", {{.filter = "moe_", .small = true},
+                             {.filter = "expert_", .small = true},
+                             {.filter = "linear/", .small = true},
+                             {.filter = "/bank-4GiB/"},
+                             {.filter = "/ids-"},
+                             {.filter = "/many-slots/"},
+                             {.filter = "linear/range-"}});
+}
+
+TEST_F(VulkanConformance, BaselineOthers) {
+  expect_passes("baseline", {{.filter = "route/"},
+                             {.filter = "combine/"},
+                             {.filter = "dequantize/"},
+                             {.filter = "gather_rows/"},
+                             {.filter = "residual_norm/", .small = true},
+                             {.filter = "qk_norm_rope/", .small = true},
+                             {.filter = "gated_activation/", .small = true},
+                             {.filter = "split_qkv/", .small = true},
+                             {.filter = "kv_append/", .small = true},
+                             {.filter = "attention/", .small = true}});
+}
+
+TEST_F(VulkanConformance, Dot) {
+  expect_passes(
+      "dot", {{.filter = "expert_gate_up/formats/", .small = true}, {.filter = "moe_layer/like-deepseek/"}});
+}
+
+TEST_F(VulkanConformance, Matrix) {
+  expect_passes("matrix", {{.filter = "expert_gate_up/formats/", .small = true},
+                           {.filter = "linear/range-tiny-weights/MXFP4"},
+                           {.filter = "cached_attention/", .small = true}});
+}
+
+TEST_F(VulkanConformance, OnTheSmallestDevice) {
+  constexpr uint32_t most_groups = 3;
+  driver.change_properties = [](VkPhysicalDeviceProperties& properties) {
+    properties.limits.maxComputeWorkGroupCount[0] = most_groups;
+    properties.limits.maxComputeWorkGroupInvocations = 128;
+    properties.limits.maxComputeSharedMemorySize = 16384;
+    properties.limits.maxStorageBufferRange = 4096;
+  };
+  driver.largest_buffer = 5000;
+  expect_passes("baseline", {{.filter = "moe_experts/replay/", .small = true},
+                             {.filter = "moe_layer/batches/", .small = true},
+                             {.filter = "residual_norm/", .small = true},
+                             {.filter = "cached_attention/outside/", .small = true}});
+  EXPECT_EQ(driver.most_groups, most_groups);
+  EXPECT_LE(driver.most_buffer_bytes, driver.largest_buffer);
+}
+
+}  // namespace
+}  // namespace gatefuse::vulkan
