@@ -159,7 +159,7 @@ TEST_P(Workspace, NeverShrinksAndGrowsLinearlyWithTokens) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Devices, Workspace, testing::Values("cpu", "cuda"),
+INSTANTIATE_TEST_SUITE_P(Devices, Workspace, testing::Values("cpu", "cuda", "vulkan"),
                          [](const auto& test) { return test.param; });
 
 }  // namespace

@@ -152,6 +152,21 @@ TEST_F(CApi, EveryListedDeviceHoldsMemory) {
   }
 }
 
+TEST_F(CApi, ARecordingRunsOnlyWhenReplayed) {
+  const auto replay = device_.record({&call_.op}, nullptr, 0);
+  EXPECT_EQ(out_, Pair{});
+  bias_ = 200;
+  replay();
+  EXPECT_EQ(out_, (Pair{212, 234}));
+
+  call_.out.shape[0] = 1;
+  const gf_operator* calls = &call_.op;
+  gf_recording* recording = nullptr;
+  expect_status(gf_record(device_.get(), &calls, 1, nullptr, &recording), GF_INVALID_ARGUMENT, "linear: out");
+  expect_status(gf_record(device_.get(), nullptr, 1, nullptr, &recording), GF_INVALID_ARGUMENT, "calls");
+  expect_status(gf_replay(recording), GF_INVALID_ARGUMENT, "recording");
+}
+
 TEST_F(CApi, KnowsTypesAndItsVersion) {
   EXPECT_EQ(gf_version(), join_text(GF_VERSION_MAJOR, ".", GF_VERSION_MINOR, ".", GF_VERSION_PATCH));
   EXPECT_STREQ(gf_type_name(GF_Q6_K), "Q6_K");

@@ -75,13 +75,13 @@ def library(library_path):
 
 
 @pytest.fixture(
-    params=[("reference", None), ("cpu", None), ("cpu", b"portable"), ("cuda", None)],
-    ids=["reference", "cpu", "portable", "cuda"],
+    params=[("reference", None), ("cpu", None), ("cpu", b"portable"), ("cuda", None), ("vulkan", None)],
+    ids=["reference", "cpu", "portable", "cuda", "vulkan"],
 )
 def opened(request, library):
     names, count = c.POINTER(c.c_char_p)(), c.c_size_t()
     assert library.gf_device_list(c.byref(names), c.byref(count)) == 0
-    if request.param[0] == "cuda" and b"cuda:0" not in names[: count.value]:
+    if request.param[0] not in {name.decode().split(":")[0] for name in names[: count.value]}:
         pytest.skip("no GPU")
     device = Device(library, *request.param)
     yield device

@@ -23,11 +23,12 @@ function(gatefuse_shader_set extension)
   endif()
 endfunction()
 
-set(shaders attention_float attention_merge combine copy decode gated norm prepare rope route sort tile_float token)
+set(shaders attention_float attention_merge combine copy decode gated norm prepare probe_float probe_memory rope route
+            sort tile_float token)
 list(TRANSFORM shaders REPLACE ".+" "${generated}/\\0.spv" OUTPUT_VARIABLE baseline)
 set_property(GLOBAL PROPERTY GATEFUSE_BASELINE_SHADERS ${baseline})
-gatefuse_shader_set(GL_EXT_integer_dot_product tile_dot)
-gatefuse_shader_set(GL_KHR_cooperative_matrix attention_matrix tile_matrix)
+gatefuse_shader_set(GL_EXT_integer_dot_product probe_dot tile_dot)
+gatefuse_shader_set(GL_KHR_cooperative_matrix attention_matrix probe_matrix tile_matrix)
 
 file(GLOB includes CONFIGURE_DEPENDS shaders/*.glsl shaders/*.h shaders/formats/*.glsl)
 foreach(name IN LISTS shaders)

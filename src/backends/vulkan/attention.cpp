@@ -30,7 +30,7 @@ Type aligned_type(const Tensor& k, const Tensor& v) {
 
 Tile matrix_tile(const Capabilities& capabilities, uint32_t size, Type aligned) {
   const MatrixShape& shape = capabilities.matrix;
-  constexpr uint32_t threads = 128;
+  const uint32_t threads = 128;
   uint32_t rows = std::min<uint32_t>(threads / shape.subgroup * shape.m, 64);
   uint32_t keys = capabilities.software ? 16 : 64;
   const auto shared_bytes = [&] {

@@ -133,7 +133,7 @@ Hardware::Hardware(const Api& api, VkPhysicalDevice physical) : handle(physical)
   // A queue without graphics leaves the display alone.
   queue_families = list_of<VkQueueFamilyProperties>(
       [&](auto... list) { api.GetPhysicalDeviceQueueFamilyProperties(physical, list...); });
-  const auto merit = [](const VkQueueFamilyProperties& family) {
+  const auto merit = [](const VkQueueFamilyProperties& family) -> int {
     if ((family.queueFlags & VK_QUEUE_COMPUTE_BIT) == 0) return 0;
     return (family.queueFlags & VK_QUEUE_GRAPHICS_BIT) == 0 ? 3 : 2;
   };

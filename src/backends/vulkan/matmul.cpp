@@ -21,7 +21,7 @@ struct Tile {
 
 Tile matrix_tile(const MatrixShape& shape, uint32_t tokens) {
   const uint32_t step_runs = tokens <= 32 ? 4 : 2;
-  constexpr uint32_t threads = 256;
+  const uint32_t threads = 256;
   const uint32_t rows = threads / step_runs;
   const uint32_t subgroups = threads / shape.subgroup;
   const uint32_t row_subgroups = std::min(subgroups / (tokens >= 32 ? 2 : 1), rows / shape.n);

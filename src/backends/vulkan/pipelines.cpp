@@ -32,7 +32,7 @@ VkPipeline Pipelines::find(const Kernel& kernel) {
 Owned<VkPipeline> Pipelines::compile(const Kernel& kernel) const {
   const Api& api = connection_.api;
   const std::string action = join_text("compile the shader ", kernel.shader);
-  const std::span<const uint32_t> code = shader_code(kernel.shader);
+  std::span<const uint32_t> code = shader_code(kernel.shader);
   const Owned<VkShaderModule> shader =
       connection_.create(api.CreateShaderModule, api.DestroyShaderModule,
                          {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,

@@ -1,6 +1,7 @@
 #include "backends/vulkan/vulkan_device.h"
 
 #include "backends/vulkan/operators.h"
+#include "backends/vulkan/probes.h"
 
 namespace gatefuse::vulkan {
 namespace {
@@ -36,7 +37,7 @@ class VulkanDevice final : public Device {
     info_.cache_bytes = size_t{64} << 20;
     info_.cache_is_assumed = true;
     list_kernel_sets(hardware_, info_);
-    choose_kernel_set(info_, {0, options.kernel_set});
+    choose_kernel_set(info_, options);
     if (info_.kernel_set == "dot") set_ = KernelSet::dot;
     if (info_.kernel_set == "matrix") set_ = KernelSet::matrix;
   }
@@ -61,15 +62,7 @@ class VulkanDevice final : public Device {
   void synchronize(void* /*stream*/) override { context_->queue.wait_for_all(); }
 
   Replay record(std::span<const Operation> operations, const Execution& execution) override {
-    // The context is declared first, so that it outlives the commands.
-    struct Recording {
-      std::shared_ptr<Context> context;
-      std::shared_ptr<Commands> commands;
-    };
-    const Recording recording{context_,
-                              std::make_shared<Commands>(context_->connection, context_->pipelines)};
-    recording.commands->record(launches_of(operations, execution));
-    return [recording] { recording.context->queue.submit(recording.commands); };
+    return record_launches(launches_of(operations, execution));
   }
 
   std::vector<StageTime> profile(std::span<const Operation> operations, const Execution& execution) override {
@@ -101,6 +94,12 @@ class VulkanDevice final : public Device {
     return stages;
   }
 
+  Limits measure_limits() override {
+    return vulkan::measure_limits(*this, hardware_.capabilities, set_, [&](std::span<const Launch> launches) {
+      return record_launches(launches);
+    });
+  }
+
  protected:
   Plan plan_checked(const Operation& operation) const override {
     Launcher planner(hardware_.capabilities, set_, {});
@@ -116,6 +115,18 @@ class VulkanDevice final : public Device {
   }
 
  private:
+  Replay record_launches(std::span<const Launch> launches) const {
+    // The context is declared first, so that it outlives the commands.
+    struct Recording {
+      std::shared_ptr<Context> context;
+      std::shared_ptr<Commands> commands;
+    };
+    const Recording recording{context_,
+                              std::make_shared<Commands>(context_->connection, context_->pipelines)};
+    recording.commands->record(launches);
+    return [recording] { recording.context->queue.submit(recording.commands); };
+  }
+
   static const char* queue_any(Launcher& launcher, const Operation& operation) {
     launcher.begin_stage(operation_name(operation));
     return std::visit([&](const auto& arguments) { return queue(launcher, arguments); }, operation);

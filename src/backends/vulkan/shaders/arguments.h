@@ -221,6 +221,18 @@ STRUCT AttentionArguments {
   float out_scale;
 };
 
+const uint probe_fill = 0;
+const uint probe_read = 1;
+const uint probe_copy = 2;
+const uint probe_loads = 4;     // of 16 bytes, by each thread
+const uint probe_round = 64;    // instructions of a thread
+const uint probe_products = 4;  // of matrices, in a round
+
+STRUCT ProbeArguments {
+  Wide data;
+  uint count;  // of rounds, or of the 16 bytes before a copy's target
+};
+
 #undef STRUCT
 #ifdef __cplusplus
 }  // namespace gatefuse::vulkan
