@@ -136,10 +136,10 @@ conformance::Verdict AttentionWorkload::check(int64_t samples) {
     const Tensor q = q_.view().slice(0, sequence, 1).slice(1, query, 1).slice(2, head, 1);
     const HostTensor got(out_.type, {1, shape_.size});
     device_.download(got.data(), out_.at(sequence, query, head), got.bytes(), nullptr);
-    verdict.merge(conformance::compare(join_text("out at ", sequence, ", ", query, ", ", head, " ").c_str(),
-                                       got.view(),
-                                       reference::evaluate(Attention{q, keys_of(k_), keys_of(v_)}),
-                                       conformance::Heads{.kv = shape_.type, .q = shape_.query_type}.tolerance()));
+    verdict.merge(
+        conformance::compare(join_text("out at ", sequence, ", ", query, ", ", head, " ").c_str(), got.view(),
+                             reference::evaluate(Attention{q, keys_of(k_), keys_of(v_)}),
+                             conformance::Heads{.kv = shape_.type, .q = shape_.query_type}.tolerance()));
   }
   return verdict;
 }

@@ -31,6 +31,20 @@ def test_every_shape_makes_a_valid_call(gatefuse, operator, shape, kind):
     assert f"{operator} of {shape}, {kind}" in gatefuse.output("bench", operator, *options)
 
 
+@pytest.mark.parametrize(
+    ("operator", "kind", "tokens"),
+    [
+        ("residual_norm", "f16", 3200),
+        ("gated_activation", "bf16", 1200),
+        ("split_qkv", "f32", 1200),
+        ("kv_append", "f16", 2400),
+    ],
+)
+def test_outputs_that_bypass_the_cache_are_right(gatefuse, operator, kind, tokens):
+    options = ("--device", "cpu", "--type", kind, "--tokens", tokens, "--seconds", 0)
+    assert gatefuse.json("bench", operator, *options)[0]["passed"]
+
+
 def test_bad_options_are_named(gatefuse):
     assert "--shape" in gatefuse.error("bench", "split_qkv", "--shape", "olmoe", code=2)
     assert "--type" in gatefuse.error("bench", "split_qkv", "--type", "q4_k", code=2)

@@ -12,7 +12,8 @@ namespace gatefuse::cpu {
 struct Row {
   std::byte* data = nullptr;  // null for an argument that was left out
   Type type = Type::f32;
-  int64_t next = 0;  // the bytes to the next token's row, which kernels prefetch
+  int64_t next = 0;             // the bytes to the next token's row, which kernels prefetch
+  bool bypasses_cache = false;  // for an output that starts on a cache line, and is too large to stay
 };
 
 // x += multiplier (y + bias); out = (rms(x) weight (1 + scale) + shift) out_scale.

@@ -11,6 +11,23 @@ Row row_of(const Tensor& tensor, int64_t index = 0) {
   return tensor ? Row{tensor.at(index), tensor.type, tensor.strides[0]} : Row{};
 }
 
+// One of an output's `rows` rows. It bypasses the cache if the output is too large to stay there.
+Row output_row(Row row, int64_t rows, int64_t columns) {
+  constexpr int64_t fewest_bytes = int64_t{32} << 20;
+  constexpr int64_t shortest_row = 4096;  // each ends with a fence
+  const int64_t bytes = row.data != nullptr ? row_bytes(row.type, columns) : 0;
+  row.bypasses_cache = bytes >= shortest_row && rows * bytes >= fewest_bytes &&
+                       reinterpret_cast<uintptr_t>(row.data) % 64 == 0;
+  return row;
+}
+
+// An output that replaces an input is in the cache already.
+Row output_row(const Tensor& out, int64_t index, const Tensor& first_input, const Tensor& second_input) {
+  const Row row = row_of(out, index);
+  if (!out || out.data == first_input.data || out.data == second_input.data) return row;
+  return output_row(row, out.shape[0], out.columns());
+}
+
 bool is_within(int64_t index, int64_t count) { return index >= 0 && index < count; }
 
 void read_angles(const Tensor& table, int64_t position, float* values) {
@@ -28,7 +45,8 @@ void append(const Context& context, const Tensor& values, int64_t token, const T
   const int64_t step = joined ? values.shape[1] : 1;
   for (int64_t head = 0; head < values.shape[1]; head += step) {
     context.kernels.rows->copy({values.at(token, head), values.type, values.strides[0]},
-                               {cache.at(slot, position, head), cache.type, cache.strides[1]},
+                               output_row({cache.at(slot, position, head), cache.type, cache.strides[1]},
+                                          values.shape[0], step * values.columns()),
                                step * values.columns());
   }
 }
@@ -52,7 +70,7 @@ void execute(Context& context, const ResidualNorm& operation) {
          .weight = row_of(operation.weight),
          .scale = table_row(operation.scale),
          .shift = table_row(operation.shift),
-         .out = row_of(operation.out, token),
+         .out = output_row(operation.out, token, x, operation.y),
          .columns = x.columns(),
          .eps = operation.eps,
          .y_scale = gated && !exists ? NAN : 1,
@@ -107,7 +125,8 @@ void execute(Context& context, const GatedActivation& operation) {
     context.kernels.rows->activate(
         operation.activation,
         {row_of(operation.gate, token), row_of(operation.up, token), row_of(operation.gate_bias),
-         row_of(operation.up_bias), row_of(out, token), out.columns(), operation.out_scale});
+         row_of(operation.up_bias), output_row(out, token, operation.gate, operation.up), out.columns(),
+         operation.out_scale});
   });
 }
 
@@ -116,7 +135,9 @@ void execute(Context& context, const SplitQkv& operation) {
   const auto copies = operation.copies();
   context.for_rows(operation.qkv.rows(), operation.qkv.columns(), [&](int64_t token) {
     for (const auto& [from, to] : copies) {
-      if (to.columns() != 0) context.kernels.rows->copy(row_of(from, token), row_of(to, token), to.columns());
+      if (to.columns() != 0)
+        context.kernels.rows->copy(row_of(from, token),
+                                   output_row(row_of(to, token), to.shape[0], to.columns()), to.columns());
     }
   });
 }

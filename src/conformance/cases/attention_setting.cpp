@@ -29,7 +29,9 @@ std::string Heads::text() const {
 }
 
 // Beside BF16 queries and values, the weights may be rounded to BF16 too.
-Tolerance Heads::tolerance() const { return {general_tolerance + (q == Type::bf16 && kv == Type::bf16 ? 0x1p-9 : 0)}; }
+Tolerance Heads::tolerance() const {
+  return {general_tolerance + (q == Type::bf16 && kv == Type::bf16 ? 0x1p-9 : 0)};
+}
 
 void fill_with(const Tensor& view, double value) {
   transform(view, [value](double, int64_t) { return value; });

@@ -102,6 +102,13 @@ void add_gated_activation_cases(Cases& cases) {
             {kind, packing, Target::own, more, more, more});
       }
     }
+    // A CPU has a loop of its own for rows of one 16-bit type.
+    for (const Type type : {Type::f16, Type::bf16}) {
+      for (const bool more : {false, true}) {
+        add(cases, {.label = "one-type", .tokens = 4, .columns = 1000, .input = type, .output = type},
+            {kind, Packing::gate_first, more ? Target::gate : Target::own, more, more, more});
+      }
+    }
   }
   for (int draw = 0; draw < 32; ++draw) {
     const Setting setting = random_row_setting(random, draw);

@@ -102,6 +102,11 @@ void add_residual_norm_cases(Cases& cases) {
       add(cases, {.label = "modes", .tokens = 9, .ids = Ids::outside}, update | norm | rows);
     }
   }
+  // A CPU has loops of their own for rows of one 16-bit type.
+  for (const Type type : {Type::f16, Type::bf16}) {
+    for (const Mode mode : {diffusion, vision})
+      add(cases, {.label = "one-type", .tokens = 3, .columns = 12292, .input = type, .output = type}, mode);
+  }
   synthetic::Random random(21);
   for (int index = 0; index < 40; ++index) {
     const Setting setting = random_row_setting(random, index);

@@ -8,7 +8,7 @@ namespace {
 
 // A last vector may reach past its head.
 constexpr int padded_size = largest_rotary_head + lanes;
-// Heads whose norms are computed side by side, since each is a long chain of dependent steps.
+// One head alone is a long chain of dependent steps, in short loops.
 constexpr int batch = 4;
 
 struct Factors {
@@ -39,86 +39,99 @@ void fold(const HeadRows& rows, float* __restrict own, float* __restrict other) 
   save(Floats{}, other + 2 * pairs);
 }
 
-// Of the next token's head, this much is asked for while reading, and the rest while writing.
+// Heads that go through each step together. A batch that is short repeats its last head.
 template <class Head>
-GATEFUSE_INLINE int first_half(const HeadRows& rows) {
-  return round_up(rows.size * Head::bytes / 2, 64);
-}
+struct Batch {
+  std::byte* data[batch];
+  const std::byte* biases[batch];
+  Floats inverses[batch];
+  float (*values)[padded_size + 256];  // the padding keeps the heads in different sets of the cache
 
-// Gives the sums of squares of the lanes.
-template <class Head>
-GATEFUSE_INLINE Floats read_head(const HeadRows& rows, int64_t head, float* __restrict values) {
-  const std::byte* data = rows.heads.data + head * rows.stride;
-  prefetch_bytes(data, rows.heads.next, first_half<Head>(rows));
-  Floats squares{};
-  const auto keep = [&](int64_t first, Floats vector) GATEFUSE_LAMBDA {
-    save(vector, values + first);
-    squares += vector * vector;
-  };
-  if (rows.bias.data == nullptr) {
-    for_steps<4 * lanes>(0, rows.size, [&](int64_t start, int length) GATEFUSE_LAMBDA {
-      for_steps<lanes>(0, length, [&](int64_t first, int count) GATEFUSE_LAMBDA {
-        keep(start + first, Head::read(data, start + first, count));
-      });
-    });
-  } else {
-    const std::byte* bias = rows.bias.data + head * rows.bias_stride;
-    with_stored(rows.bias.type, [&](auto stored) GATEFUSE_LAMBDA {
+  template <class Visit>
+  GATEFUSE_INLINE static void each(const Visit& visit) {
+#pragma GCC unroll 4
+    for (int i = 0; i < batch; ++i) visit(i);
+  }
+
+  // Half of the next token's heads is asked for while reading, and the rest while writing.
+  GATEFUSE_INLINE void prefetch(const HeadRows& rows, int half) const {
+    for (int line = 64 * half; line < rows.size * Head::bytes; line += 128)
+      each([&](int i) GATEFUSE_LAMBDA { prefetch_bytes(data[i], rows.heads.next + line, 64); });
+  }
+
+  GATEFUSE_INLINE void read(const HeadRows& rows) {
+    prefetch(rows, 0);
+    Floats squares[batch] = {};
+    const auto keep = [&](const auto& biased) GATEFUSE_LAMBDA {
       for_steps<lanes>(0, rows.size, [&](int64_t first, int count) GATEFUSE_LAMBDA {
-        keep(first, multiply_add(stored.read(bias, first, count), broadcast(rows.bias_scale),
-                                 Head::read(data, first, count)));
+        each([&](int i) GATEFUSE_LAMBDA {
+          const Floats vector = biased(Head::read(data[i], first, count), i, first, count);
+          save(vector, values[i] + first);
+          squares[i] = multiply_add(vector, vector, squares[i]);
+        });
+      });
+    };
+    if (rows.bias.data == nullptr) {
+      keep([](Floats vector, int, int64_t, int) GATEFUSE_LAMBDA { return vector; });
+    } else {
+      with_stored(rows.bias.type, [&](auto stored) GATEFUSE_LAMBDA {
+        keep([&](Floats vector, int i, int64_t first, int count) GATEFUSE_LAMBDA {
+          return multiply_add(stored.read(biases[i], first, count), broadcast(rows.bias_scale), vector);
+        });
+      });
+    }
+    each([&](int i) GATEFUSE_LAMBDA {
+      inverses[i] = broadcast(rows.norm ? inverse_rms(squares[i], rows.size, rows.eps) : 1.0F);
+    });
+  }
+
+  GATEFUSE_INLINE void write(const HeadRows& rows, const Factors& factors) const {
+    prefetch(rows, 1);
+    // partner(address) gives the values that those at the address turn with.
+    const auto turn = [&](int begin, int end, const auto& partner) GATEFUSE_LAMBDA {
+      for_steps<lanes>(begin, end, [&](int64_t first, int count) GATEFUSE_LAMBDA {
+        const auto own = load<Floats>(factors.own + first);
+        const auto other = load<Floats>(factors.other + first);
+        each([&](int i) GATEFUSE_LAMBDA {
+          const float* from = values[i] + first;
+          Head::write(multiply_add(load<Floats>(from), own, partner(from) * other) * inverses[i], data[i],
+                      first, count);
+        });
+      });
+    };
+    const int pairs = rows.pairs;
+    for_steps<lanes>(2 * pairs, rows.size, [&](int64_t first, int count) GATEFUSE_LAMBDA {
+      const auto own = load<Floats>(factors.own + first);
+      each([&](int i) GATEFUSE_LAMBDA {
+        Head::write(load<Floats>(values[i] + first) * own * inverses[i], data[i], first, count);
       });
     });
+    if (rows.interleaved) {
+      turn(0, 2 * pairs,
+           [](const float* from) GATEFUSE_LAMBDA { return swap_neighbours(load<Floats>(from)); });
+      return;
+    }
+    for (int half = 0; half < 2; ++half) {
+      turn(half * pairs, (half + 1) * pairs,
+           [&](const float* from) GATEFUSE_LAMBDA { return load<Floats>(from + (1 - 2 * half) * pairs); });
+    }
   }
-  return squares;
-}
-
-template <class Head>
-GATEFUSE_INLINE void write_head(const HeadRows& rows, const Factors& factors, const float* values,
-                                float inverse, std::byte* data) {
-  const auto turn = [&](int64_t first, int count, Floats own, Floats partner) GATEFUSE_LAMBDA {
-    const Floats turned =
-        multiply_add(own, load<Floats>(factors.own + first), partner * load<Floats>(factors.other + first));
-    Head::write(turned * inverse, data, first, count);
-  };
-  prefetch_bytes(data, rows.heads.next + first_half<Head>(rows),
-                 rows.size * Head::bytes - first_half<Head>(rows));
-  const int pairs = rows.pairs;
-  if (rows.interleaved) {
-    for_steps<lanes>(0, 2 * pairs, [&](int64_t first, int count) GATEFUSE_LAMBDA {
-      const auto both = load<Floats>(values + first);
-      turn(first, count, both, swap_neighbours(both));
-    });
-  } else {
-    for_steps<lanes>(0, pairs, [&](int64_t first, int count) GATEFUSE_LAMBDA {
-      const auto low = load<Floats>(values + first);
-      const auto high = load<Floats>(values + first + pairs);
-      turn(first, count, low, high);
-      turn(first + pairs, count, high, low);
-    });
-  }
-  for_steps<lanes>(2 * pairs, rows.size, [&](int64_t first, int count) GATEFUSE_LAMBDA {
-    Head::write(load<Floats>(values + first) * load<Floats>(factors.own + first) * inverse, data, first,
-                count);
-  });
-}
+};
 
 template <class Head>
 void prepare_as(const HeadRows& arguments, const Factors& factors) {
   const HeadRows rows = arguments;
-  // The padding keeps the heads of a batch in different sets of the cache.
   alignas(Floats) float values[batch][padded_size + 256];
   for (auto& head : values) save(Floats{}, head + rows.size);
   for (int64_t first = 0; first < rows.count; first += batch) {
-    const int64_t count = lesser<int64_t>(batch, rows.count - first);
-    float inverses[batch];
-    for (int64_t i = 0; i < count; ++i) {
-      const Floats squares = read_head<Head>(rows, first + i, values[i]);
-      inverses[i] = rows.norm ? inverse_rms(squares, rows.size, rows.eps) : 1;
-    }
-    for (int64_t i = 0; i < count; ++i) {
-      write_head<Head>(rows, factors, values[i], inverses[i], rows.heads.data + (first + i) * rows.stride);
-    }
+    Batch<Head> heads{.values = values};
+    heads.each([&](int i) GATEFUSE_LAMBDA {
+      const int64_t head = lesser<int64_t>(first + i, rows.count - 1);
+      heads.data[i] = rows.heads.data + head * rows.stride;
+      heads.biases[i] = rows.bias.data + (rows.bias.data != nullptr ? head * rows.bias_stride : 0);
+    });
+    heads.read(rows);
+    heads.write(rows, factors);
   }
 }
 

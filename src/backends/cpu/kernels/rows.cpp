@@ -75,6 +75,16 @@ GATEFUSE_INLINE void write(const Run& run, const Row& row, int64_t first, int co
   count == run_values ? write_whole(run, row, first) : write_part(run, row, first, count);
 }
 
+GATEFUSE_INLINE void write_output(const Run& run, const Row& row, int64_t first, int count) {
+  if (!row.bypasses_cache || count != run_values) return write(run, row, first, count);
+  with_stored(row.type, [&, data = row.data](auto stored) GATEFUSE_LAMBDA {
+    alignas(Floats) std::byte bytes[run_values * stored.bytes];
+#pragma GCC unroll 4
+    for (int i = 0; i < run_vectors; ++i) stored.write(run.vectors[i], bytes, i * lanes);
+    copy_past_cache<sizeof(bytes)>(bytes, data + first * stored.bytes);
+  });
+}
+
 // Asks for the run that lies `ahead` bytes after the one at `first`.
 GATEFUSE_INLINE void prefetch(const Row& row, int64_t first, int64_t ahead) {
   if (row.type == Type::f32) {
@@ -84,12 +94,28 @@ GATEFUSE_INLINE void prefetch(const Row& row, int64_t first, int64_t ahead) {
   }
 }
 
+// Of those that are present.
+template <class... Each>
+GATEFUSE_INLINE bool have_type(Type type, const Each&... rows) {
+  return ((rows.data == nullptr || rows.type == type) && ...);
+}
+
 // The updated x waits for its norm on the stack. What lies beyond this is computed twice.
 constexpr int64_t kept_values = 8192;
 
+// With a `known` type for the activations and F32 tables, the compiler drops every test of a type.
+template <Type... known>
+GATEFUSE_INLINE NormRows with_types(NormRows rows) {
+  ((rows.x.type = rows.y.type = rows.out.type = known), ...);
+  if (sizeof...(known) != 0)
+    rows.bias.type = rows.multiplier.type = rows.weight.type = rows.scale.type = rows.shift.type = Type::f32;
+  return rows;
+}
+
 // Memory stays busy through both passes: the first asks for out and the next y, the second for the next x.
+template <Type... known>
 Floats update(const NormRows& arguments, int64_t begin, bool writes, Run* __restrict kept) {
-  const NormRows rows = arguments;
+  const NormRows rows = with_types<known...>(arguments);
   Run squares{};
   for_steps<run_values>(
       begin, lesser(begin + kept_values, rows.columns), [&](int64_t first, int count) GATEFUSE_LAMBDA {
@@ -103,15 +129,16 @@ Floats update(const NormRows& arguments, int64_t begin, bool writes, Run* __rest
           if (writes) write(x, rows.x, first, count);
         }
         if (rows.out.data == nullptr) return prefetch(rows.x, first, rows.x.next);
-        prefetch(rows.out, first, 0);
+        if (!rows.out.bypasses_cache) prefetch(rows.out, first, 0);
         squares = multiply_add_runs(x, x, squares);
         *kept++ = x;
       });
   return (squares.vectors[0] + squares.vectors[1]) + (squares.vectors[2] + squares.vectors[3]);
 }
 
+template <Type... known>
 void normalize(const NormRows& arguments, int64_t begin, float inverse, const Run* __restrict kept) {
-  const NormRows rows = arguments;
+  const NormRows rows = with_types<known...>(arguments);
   for_steps<run_values>(
       begin, lesser(begin + kept_values, rows.columns), [&](int64_t first, int count) GATEFUSE_LAMBDA {
         prefetch(rows.x, first, rows.x.next);
@@ -120,24 +147,34 @@ void normalize(const NormRows& arguments, int64_t begin, float inverse, const Ru
         if (rows.scale.data != nullptr)
           out = out * map([](Floats scale) { return scale + 1.0F; }, read(rows.scale, first, count));
         if (rows.shift.data != nullptr) out = out + read(rows.shift, first, count);
-        write(out * rows.out_scale, rows.out, first, count);
+        write_output(out * rows.out_scale, rows.out, first, count);
       });
+}
+
+template <Type... known>
+void residual_norm_as(const NormRows& rows, Run* kept) {
+  const bool normalizes = rows.out.data != nullptr;
+  Floats squares{};
+  for (int64_t begin = kept_values; begin < rows.columns; begin += kept_values) {
+    squares += update<known...>(rows, begin, !normalizes, kept);
+  }
+  squares += update<known...>(rows, 0, true, kept);
+  if (!normalizes) return;
+  const float inverse = inverse_rms(squares, rows.columns, rows.eps);
+  for (int64_t begin = 0; begin < rows.columns; begin += kept_values) {
+    if (begin != 0) update<known...>(rows, begin, true, kept);
+    normalize<known...>(rows, begin, inverse, kept);
+  }
+  finish_output(rows.out);
 }
 
 void residual_norm(const NormRows& rows) {
   Run kept[kept_values / run_values];
-  const bool normalizes = rows.out.data != nullptr;
-  Floats squares{};
-  for (int64_t begin = kept_values; begin < rows.columns; begin += kept_values) {
-    squares += update(rows, begin, !normalizes, kept);
+  if (have_type(Type::f32, rows.bias, rows.multiplier, rows.weight, rows.scale, rows.shift)) {
+    if (have_type(Type::f16, rows.x, rows.y, rows.out)) return residual_norm_as<Type::f16>(rows, kept);
+    if (have_type(Type::bf16, rows.x, rows.y, rows.out)) return residual_norm_as<Type::bf16>(rows, kept);
   }
-  squares += update(rows, 0, true, kept);
-  if (!normalizes) return;
-  const float inverse = inverse_rms(squares, rows.columns, rows.eps);
-  for (int64_t begin = 0; begin < rows.columns; begin += kept_values) {
-    if (begin != 0) update(rows, begin, true, kept);
-    normalize(rows, begin, inverse, kept);
-  }
+  residual_norm_as<>(rows, kept);
 }
 
 // How far ahead a single pass prefetches, in values.
@@ -149,13 +186,61 @@ GATEFUSE_INLINE void prefetch_ahead(const Row& row, int64_t first, int64_t colum
   ahead < columns ? prefetch(row, ahead, 0) : prefetch(row, ahead - columns, row.next);
 }
 
+GATEFUSE_INLINE void prefetch_ahead(const GatedRows& rows, int64_t first) {
+  prefetch_ahead(rows.gate, first, rows.columns);
+  prefetch_ahead(rows.up, first, rows.columns);
+  if (!rows.out.bypasses_cache) prefetch_ahead(rows.out, first, rows.columns);
+}
+
+// Rows of one 16-bit type bring too few bytes to hide the arithmetic. Gives the count of columns done.
+template <ActivationKind kind, Type type>
+int64_t activate_shorts(const Activation& activation, const GatedRows& arguments) {
+  constexpr int vectors = 2 * run_vectors;
+  GatedRows rows = arguments;
+  rows.gate.type = rows.up.type = rows.out.type = type;
+  const auto read_biased = [](const Row& row, const Row& bias, int64_t first, Floats* values)
+                               GATEFUSE_LAMBDA {
+                                 Run run = read_whole(row, first);
+                                 if (__builtin_expect(bias.data != nullptr, 0))
+                                   run = run + read_whole({bias.data, Type::f32}, first);
+#pragma GCC unroll 4
+                                 for (int i = 0; i < run_vectors; ++i) values[i] = run.vectors[i];
+                               };
+  int64_t first = 0;
+  for (; first + 2 * run_values <= rows.columns; first += 2 * run_values) {
+    Floats gates[vectors];
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; ++half) {
+      prefetch_ahead(rows, first + half * run_values);
+      read_biased(rows.gate, rows.gate_bias, first + half * run_values, gates + half * run_vectors);
+    }
+    gate_factors<true>(kind, activation, gates);
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; ++half) {
+      Floats ups[run_vectors];
+      read_biased(rows.up, rows.up_bias, first + half * run_values, ups);
+      up_factors(kind, activation, ups);
+      for_each_vector(ups, [&](int i) GATEFUSE_LAMBDA {
+        return ups[i] * rows.out_scale * gates[half * run_vectors + i];
+      });
+      write_output({{ups[0], ups[1], ups[2], ups[3]}}, rows.out, first + half * run_values, run_values);
+    }
+  }
+  return first;
+}
+
 template <ActivationKind kind>
 void activate_as(const Activation& activation, const GatedRows& arguments) {
   const GatedRows rows = arguments;
-  for_steps<run_values>(0, rows.columns, [&](int64_t first, int count) GATEFUSE_LAMBDA {
-    prefetch_ahead(rows.gate, first, rows.columns);
-    prefetch_ahead(rows.up, first, rows.columns);
-    prefetch_ahead(rows.out, first, rows.columns);
+  const auto all_are = [&](Type type) {
+    return have_type(type, rows.gate, rows.up, rows.out) &&
+           have_type(Type::f32, rows.gate_bias, rows.up_bias);
+  };
+  const int64_t done = all_are(Type::f16)    ? activate_shorts<kind, Type::f16>(activation, arguments)
+                       : all_are(Type::bf16) ? activate_shorts<kind, Type::bf16>(activation, arguments)
+                                             : 0;
+  for_steps<run_values>(done, rows.columns, [&](int64_t first, int count) GATEFUSE_LAMBDA {
+    prefetch_ahead(rows, first);
     Run gate = read(rows.gate, first, count);
     Run up = read(rows.up, first, count);
     if (rows.gate_bias.data != nullptr) gate = gate + read(rows.gate_bias, first, count);
@@ -164,8 +249,9 @@ void activate_as(const Activation& activation, const GatedRows& arguments) {
     Floats gates[] = {gate.vectors[0], gate.vectors[1], gate.vectors[2], gate.vectors[3]};
     Floats ups[] = {up.vectors[0], up.vectors[1], up.vectors[2], up.vectors[3]};
     apply_gates(kind, activation, gates, ups);
-    write(Run{{gates[0], gates[1], gates[2], gates[3]}} * rows.out_scale, rows.out, first, count);
+    write_output(Run{{gates[0], gates[1], gates[2], gates[3]}} * rows.out_scale, rows.out, first, count);
   });
+  finish_output(rows.out);
 }
 
 void activate(const Activation& activation, const GatedRows& rows) {
@@ -183,13 +269,22 @@ void activate(const Activation& activation, const GatedRows& rows) {
 
 void copy(Row from, Row to, int64_t columns) {
   if (from.type == to.type) {
-    memcpy(to.data, from.data, columns * value_bytes(to));
+    constexpr int line = 64;
+    const int64_t bytes = columns * value_bytes(to);
+    int64_t done = 0;
+    for (; to.bypasses_cache && done + line <= bytes; done += line) {
+      prefetch_bytes(from.data, from.next + done, line);
+      copy_past_cache<line>(from.data + done, to.data + done);
+    }
+    memcpy(to.data + done, from.data + done, bytes - done);
+    finish_output(to);
     return;
   }
   for_steps<run_values>(0, columns, [&](int64_t first, int count) GATEFUSE_LAMBDA {
     prefetch_ahead(from, first, columns);
-    write(read(from, first, count), to, first, count);
+    write_output(read(from, first, count), to, first, count);
   });
+  finish_output(to);
 }
 
 }  // namespace

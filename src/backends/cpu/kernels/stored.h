@@ -1,6 +1,10 @@
 // Vectors in rows of F32, F16 or BF16.
 #pragma once
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include "backends/cpu/kernels/vectors.h"
 #include "backends/cpu/row_kernels.h"
 
@@ -71,6 +75,25 @@ GATEFUSE_INLINE void prefetch_bytes(const std::byte* data, int64_t offset, int b
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie outside every object
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + offset + line));
   }
+}
+
+// An ordinary store first reads its line from memory. `to` is a multiple of 16.
+template <int bytes>
+GATEFUSE_INLINE void copy_past_cache(const std::byte* from, std::byte* to) {
+#ifdef __SSE2__
+#pragma GCC unroll 16
+  for (int i = 0; i < bytes; i += 16)
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + i), load<__m128i>(from + i));
+#else
+  memcpy(to, from, bytes);
+#endif
+}
+
+// Orders such stores before whatever tells another thread of them.
+GATEFUSE_INLINE void finish_output([[maybe_unused]] const Row& row) {
+#ifdef __SSE2__
+  if (row.bypasses_cache) _mm_sfence();
+#endif
 }
 
 GATEFUSE_INLINE int value_bytes(const Row& row) { return row.type == Type::f32 ? 4 : 2; }
