@@ -7,7 +7,7 @@ ARGS := moe
 VENV := build/venv
 TESTS := OFF
 
-.PHONY: build run test install clean
+.PHONY: build run test test-library test-package install clean
 .NOTPARALLEL:
 
 build:
@@ -23,9 +23,22 @@ run: build
 	'$(BUILD)/bin/gatefuse' $(ARGS)
 
 test:
+	@scripts/require package
+	@$(MAKE) --no-print-directory test-library test-package TESTS=ON
+
+# The wheel holds the library too, and ccache saves compiling it twice.
+test-library test-package: export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+test-library test-package: export CMAKE_CUDA_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+test-library test-package: export CCACHE_BASEDIR := $(CURDIR)
+
+test-library:
 	@scripts/python-tools $(VENV) tests/requirements.txt
 	@$(MAKE) --no-print-directory build TESTS=ON
 	ctest --test-dir '$(BUILD)' --output-on-failure --no-tests=error --parallel $(or $(JOBS),$$(nproc 2>/dev/null || echo 2)) $(CTEST_FLAGS)
+
+test-package: build
+	@scripts/require package
+	@scripts/test-package $(VENV) '$(BUILD)' $(PYTEST_FLAGS)
 
 install: build
 	cmake --install '$(BUILD)' --prefix '$(PREFIX)'

@@ -1,6 +1,9 @@
-find_package(CLI11 2.1 REQUIRED)
-find_package(fmt 8 REQUIRED)
-find_package(nlohmann_json 3.10 REQUIRED)
+# A wheel's build has found or fetched them already.
+if(NOT SKBUILD)
+  find_package(CLI11 2.1 REQUIRED)
+  find_package(fmt 8 REQUIRED)
+  find_package(nlohmann_json 3.10 REQUIRED)
+endif()
 
 # None of this code is hot, and the libraries' templates take far longer to compile at a higher level.
 add_compile_options($<$<CONFIG:Release,RelWithDebInfo>:-O1>)

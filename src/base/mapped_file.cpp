@@ -26,6 +26,9 @@ struct Descriptor {
   fail(Status::io_error, printable(path), ": cannot ", action, ": ", reason);
 }
 
+size_t page_bytes() { return sysconf(_SC_PAGESIZE); }
+size_t place_in_page(const std::byte* address) { return reinterpret_cast<uintptr_t>(address) % page_bytes(); }
+
 }  // namespace
 
 MappedFile::MappedFile(const std::string& path) {
@@ -40,14 +43,29 @@ MappedFile::MappedFile(const std::string& path) {
   }
   const auto size = static_cast<size_t>(status.st_size);
   if (size == 0) return;
-  void* memory = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.number, 0);
-  // Some file systems in user space offer only private mappings.
-  if (memory == MAP_FAILED) memory = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.number, 0);
+  // Pages that are only read are shared with the file's cache all the same, and need no swap space.
+  void* memory = mmap(nullptr, size, PROT_READ, MAP_PRIVATE | MAP_NORESERVE, file.number, 0);
   if (memory == MAP_FAILED) fail_with_errno(path, "map");
   memory_ = {static_cast<std::byte*>(memory), Unmap{size}};
 }
 
 void MappedFile::Unmap::operator()(std::byte* memory) const { munmap(memory, size); }
+
+void allow_private_writes(std::span<const std::byte> range) {
+  if (range.empty()) return;
+  const size_t before = place_in_page(range.data());
+  auto* start = const_cast<std::byte*>(range.data()) - before;
+  if (mprotect(start, before + range.size(), PROT_READ | PROT_WRITE) != 0) {
+    fail(Status::out_of_memory, "cannot make a mapping writable: ", std::generic_category().message(errno));
+  }
+}
+
+void release_mapped_pages(std::span<const std::byte> range) {
+  const size_t skipped = (page_bytes() - place_in_page(range.data())) % page_bytes();
+  if (range.size() <= skipped) return;
+  const size_t whole = (range.size() - skipped) / page_bytes() * page_bytes();
+  madvise(const_cast<std::byte*>(range.data()) + skipped, whole, MADV_DONTNEED);
+}
 
 bool path_exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 

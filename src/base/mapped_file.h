@@ -24,6 +24,11 @@ class MappedFile {
   std::unique_ptr<std::byte, Unmap> memory_{nullptr, Unmap{0}};
 };
 
+// For ranges of a MappedFile. Writes go to copies of the pages and never to the file. Releasing takes the
+// range's whole pages out of the process's memory, and any writes with them; the next read maps them again.
+void allow_private_writes(std::span<const std::byte> range);
+void release_mapped_pages(std::span<const std::byte> range);
+
 // Whether anything is at the path, following links.
 bool path_exists(const std::string& path);
 

@@ -10,17 +10,24 @@
 namespace gatefuse {
 namespace {
 
+// How to build again with a back end.
+#ifdef GATEFUSE_BUILT_BY_PIP
+#define REBUILD(BACKEND)                                                      \
+  "run in gatefuse's source folder: pip install --force-reinstall --no-deps " \
+  "--config-settings=cmake.define.GATEFUSE_" #BACKEND "=ON ."
+#else
+#define REBUILD(BACKEND) "build with `make " #BACKEND "=ON` or -DGATEFUSE_" #BACKEND "=ON"
+#endif
+
+[[maybe_unused]] constexpr const char* without_cuda = "this build has no CUDA back end; " REBUILD(CUDA);
 [[maybe_unused]] constexpr const char* without_vulkan =
-    "this build has no Vulkan back end; install glslc and the Vulkan headers, and build again";
+    "this build has no Vulkan back end; with glslc and the Vulkan headers installed, " REBUILD(VULKAN);
 
 std::array<Backend, 4> backends() {
 #ifdef GATEFUSE_WITH_CUDA
   const Backend gpu = cuda::backend();
 #else
-  const auto not_built = [] {
-    return Census{0, "this build has no CUDA back end; build with `make CUDA=ON` or -DGATEFUSE_CUDA=ON"};
-  };
-  const Backend gpu{"cuda", not_built, nullptr};
+  const Backend gpu{"cuda", [] { return Census{0, without_cuda}; }, nullptr};
 #endif
 #ifdef GATEFUSE_WITH_VULKAN
   const Backend any_gpu = vulkan::backend();

@@ -1,0 +1,139 @@
+"""The steps of a Mixture-of-Experts layer.
+
+Ids are int32 or int64 [T, k]. An id outside the bank is an empty slot, which gives exact zeros.
+"""
+
+# mypy: no-warn-return-any
+
+from gatefuse._call import run
+from gatefuse._options import Activation, ActivationKind, AnyArray, Device, DType, Precision, SameArray, Score
+from gatefuse._packed import Packed
+
+
+def route(
+    logits: SameArray,
+    top_k: int,
+    *,
+    normalize: bool = True,
+    score: Score = "softmax",
+    bias: AnyArray | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+    device: Device | None = None,
+) -> tuple[SameArray, SameArray]:
+    """Chooses experts from logits [T, E]. Gives int32 ids [T, k], best first, and their float32 weights.
+
+    Experts are ranked by their score plus `bias` [E], and a tie goes to the lower id. With `groups`, only the
+    `top_groups` groups whose two best members sum highest take part. The weights are the scores without the
+    bias, over their sum if `normalize`, times `scale`.
+    """
+    arguments = {
+        "logits": logits, "top_k": top_k, "normalize": normalize, "score": score, "bias": bias,
+        "groups": groups, "top_groups": top_groups, "scale": scale, "device": device,
+    }  # fmt: skip
+    return run("route", logits, arguments)
+
+
+def expert_matmul(
+    x: SameArray,
+    w: Packed | AnyArray,
+    ids: AnyArray,
+    bias: AnyArray | None = None,
+    *,
+    precision: Precision = "fast",
+    batch_invariant: bool = False,
+    out: SameArray | None = None,
+    out_dtype: DType | None = None,
+    device: Device | None = None,
+) -> SameArray:
+    """`w[e] @ x + bias[e]` for each e of `ids` [T, k], as [T, k, N].
+
+    `x` is [T, K], shared by a token's slots, or [T, k, K]. `w` is [E, N, K] and `bias` [E, N].
+    """
+    arguments = {
+        "x": x, "w": w, "ids": ids, "bias": bias, "precision": precision, "batch_invariant": batch_invariant,
+        "out": out, "out_dtype": out_dtype, "device": device,
+    }  # fmt: skip
+    return run("expert_matmul", x, arguments)
+
+
+def expert_gate_up(
+    x: SameArray,
+    gate: Packed | AnyArray,
+    up: Packed | AnyArray,
+    ids: AnyArray,
+    *,
+    activation: ActivationKind | Activation = "swiglu",
+    gate_bias: AnyArray | None = None,
+    up_bias: AnyArray | None = None,
+    precision: Precision = "fast",
+    batch_invariant: bool = False,
+    out: SameArray | None = None,
+    out_dtype: DType | None = None,
+    device: Device | None = None,
+) -> SameArray:
+    """`activation(gate[e] @ x + gate_bias[e], up[e] @ x + up_bias[e])` for each e of `ids`, as [T, k, N].
+
+    `gate` and `up` are [E, N, K], and may be the halves of one merged bank.
+    """
+    arguments = {
+        "x": x, "gate": gate, "up": up, "ids": ids, "activation": activation, "gate_bias": gate_bias,
+        "up_bias": up_bias, "precision": precision, "batch_invariant": batch_invariant, "out": out,
+        "out_dtype": out_dtype, "device": device,
+    }  # fmt: skip
+    return run("expert_gate_up", x, arguments)
+
+
+def combine(
+    slots: SameArray,
+    weights: AnyArray,
+    *,
+    shared: AnyArray | None = None,
+    shared_gate: AnyArray | None = None,
+    out: SameArray | None = None,
+    out_dtype: DType | None = None,
+    device: Device | None = None,
+) -> SameArray:
+    """Sums slots [T, k, H] by weights [T, k] to [T, H], and adds `sigmoid(shared_gate[t]) * shared[t]`.
+
+    Without `shared_gate` [T], `shared` [T, H] has weight 1.
+    """
+    arguments = {
+        "slots": slots, "weights": weights, "shared": shared, "shared_gate": shared_gate, "out": out,
+        "out_dtype": out_dtype, "device": device,
+    }  # fmt: skip
+    return run("combine", slots, arguments)
+
+
+def moe_experts(
+    x: SameArray,
+    gate: Packed | AnyArray,
+    up: Packed | AnyArray,
+    down: Packed | AnyArray,
+    ids: AnyArray,
+    weights: AnyArray,
+    *,
+    activation: ActivationKind | Activation = "swiglu",
+    first_expert: int = 0,
+    gate_bias: AnyArray | None = None,
+    up_bias: AnyArray | None = None,
+    down_bias: AnyArray | None = None,
+    precision: Precision = "fast",
+    batch_invariant: bool = False,
+    out: SameArray | None = None,
+    out_dtype: DType | None = None,
+    device: Device | None = None,
+) -> SameArray:
+    """Gate/up, down and combine in one call, from x [T, H] to [T, H].
+
+    `gate` and `up` are [E, ffn, H], and `down` is [E, H, ffn]. With `first_expert`, they hold only the
+    experts from that id on, so that the results of several ranges add up to the whole. `out` may be `x`.
+    """
+    arguments = {
+        "x": x, "gate": gate, "up": up, "down": down, "ids": ids, "weights": weights,
+        "activation": activation, "first_expert": first_expert, "gate_bias": gate_bias, "up_bias": up_bias,
+        "down_bias": down_bias, "precision": precision, "batch_invariant": batch_invariant, "out": out,
+        "out_dtype": out_dtype, "device": device,
+    }  # fmt: skip
+    return run("moe_experts", x, arguments)

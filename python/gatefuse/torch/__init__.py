@@ -1,0 +1,51 @@
+"""gatefuse for PyTorch: custom ops, modules with packed weights, whole models and expert parallelism.
+
+The operators here are those of `gatefuse`. They call the kernels directly in eager mode, and become the
+custom ops of `torch.ops.gatefuse` under torch.compile, torch.export and any other tracing.
+"""
+
+from importlib.util import find_spec as _find_spec
+
+if _find_spec("torch") is None:
+    raise ImportError("gatefuse.torch needs PyTorch; add it with: pip install 'torch>=2.11'")
+
+from gatefuse._matmul import dequantize, gather_rows, linear
+from gatefuse._moe import combine, expert_gate_up, expert_matmul, moe_experts, route
+from gatefuse._transformer import (
+    attention,
+    cached_attention,
+    gated_activation,
+    kv_append,
+    qk_norm_rope,
+    residual_norm,
+    split_qkv,
+)
+from gatefuse.torch._model import load_gguf
+from gatefuse.torch._modules import PackedEmbedding, PackedExperts, PackedLinear, PackedMoE
+from gatefuse.torch._ops import fused_moe
+from gatefuse.torch._parallel import ExpertParallelMoE
+
+__all__ = [
+    "ExpertParallelMoE",
+    "PackedEmbedding",
+    "PackedExperts",
+    "PackedLinear",
+    "PackedMoE",
+    "attention",
+    "cached_attention",
+    "combine",
+    "dequantize",
+    "expert_gate_up",
+    "expert_matmul",
+    "fused_moe",
+    "gated_activation",
+    "gather_rows",
+    "kv_append",
+    "linear",
+    "load_gguf",
+    "moe_experts",
+    "qk_norm_rope",
+    "residual_norm",
+    "route",
+    "split_qkv",
+]

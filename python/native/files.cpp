@@ -1,0 +1,128 @@
+#include "files.h"
+
+#include "model/load.h"
+#include "view.h"
+
+namespace gatefuse::python {
+namespace {
+
+struct File {
+  std::shared_ptr<const gguf::File> file;
+
+  explicit File(const nb::bytes& path) {
+    const std::string name(path.c_str(), path.size());
+    without_gil([&] {
+      file = std::make_shared<gguf::File>(name);
+      // PyTorch knows no read-only tensors, and a write to one must not end the process.
+      for (const gguf::TensorInfo& tensor : file->tensors()) allow_private_writes(mapped(tensor));
+    });
+  }
+
+  static std::span<const std::byte> mapped(const gguf::TensorInfo& tensor) {
+    return {tensor.data, tensor.bytes.value_or(0)};
+  }
+
+  template <class Item>
+  static const Item& item(std::span<const Item> items, size_t index) {
+    if (index >= items.size()) throw nb::index_error();
+    return items[index];
+  }
+
+  // The tensor's bytes, which keep the file open, and the number of its type.
+  nb::object packed(const Tensor& tensor) const {
+    if (!tensor) return nb::none();
+    View view{tensor.at(), find_element("uint8"), tensor.rank, tensor.shape, tensor.strides};
+    view.shape[view.rank - 1] = tensor.row_bytes();
+    view.strides[view.rank - 1] = 1;
+    view.owner = file;
+    return nb::make_tuple(view, static_cast<int>(tensor.type));
+  }
+};
+
+nb::object to_python(const gguf::Value& value) {
+  if (value.type() == gguf::ValueType::array) {
+    nb::list elements;
+    for (const gguf::Value& element : value.elements()) elements.append(to_python(element));
+    return elements;
+  }
+  if (const auto text = value.text()) return decoded(*text);
+  if (const auto flag = value.boolean()) return nb::bool_(*flag);
+  if (const auto integer = value.integer()) return nb::int_(*integer);
+  if (const auto integer = value.unsigned_integer()) return nb::int_(*integer);
+  return nb::float_(value.number().value_or(0));
+}
+
+// By the names of moe_layer's arguments.
+nb::dict moe_layer(const File& file, int layer) {
+  const model::MoeBlock block = model::load_moe_block(*file.file, layer);
+  const MoeWeights& weights = block.weights;
+  const GateUp& pair = weights.experts.gate_up;
+  nb::dict found;
+  for (const auto& [name, tensor] : {std::pair{"router", &weights.router},
+                                     {"router_bias", &weights.router_bias},
+                                     {"bias", &weights.routing.bias},
+                                     {"gate", &pair.gate},
+                                     {"up", &pair.up},
+                                     {"down", &weights.experts.down},
+                                     {"gate_bias", &pair.gate_bias},
+                                     {"up_bias", &pair.up_bias},
+                                     {"down_bias", &weights.experts.down_bias},
+                                     {"shared_gate", &weights.shared.gate},
+                                     {"shared_up", &weights.shared.up},
+                                     {"shared_down", &weights.shared.down},
+                                     {"shared_router", &weights.shared.router},
+                                     {"norm_weight", &block.norm_weight}}) {
+    found[name] = file.packed(*tensor);
+  }
+  const Activation& activation = pair.activation;
+  found["activation"] = nb::make_tuple(
+      std::array{"swiglu", "situ", "swiglu_clamped", "geglu"}.at(static_cast<size_t>(activation.kind)),
+      activation.gate_cap, activation.up_cap, activation.limit, activation.alpha);
+  found["top_k"] = weights.routing.top_k;
+  found["normalize"] = weights.routing.normalize;
+  found["score"] = weights.routing.score == Score::softmax ? "softmax" : "sigmoid";
+  found["groups"] = weights.routing.groups;
+  found["top_groups"] = weights.routing.top_groups;
+  found["scale"] = weights.routing.scale;
+  found["eps"] = block.eps;
+  found["residual_scale"] = block.residual_scale;
+  return found;
+}
+
+}  // namespace
+
+void define_file(nb::module_& module) {
+  nb::class_<File>(module, "File")
+      .def(nb::init<const nb::bytes&>())
+      .def("keys",
+           [](const File& file) {
+             nb::list keys;
+             for (const gguf::Entry& entry : file.file->metadata()) keys.append(decoded(entry.key));
+             return keys;
+           })
+      .def("value", [](const File& file,
+                       size_t index) { return to_python(File::item(file.file->metadata(), index).value); })
+      .def("tensor_names",
+           [](const File& file) {
+             nb::list names;
+             for (const gguf::TensorInfo& tensor : file.file->tensors()) names.append(decoded(tensor.name));
+             return names;
+           })
+      .def("tensor",
+           [](const File& file, size_t index) {
+             return file.packed(file.file->view(File::item(file.file->tensors(), index)));
+           })
+      .def("release",
+           [](const File& file, size_t index) {
+             release_mapped_pages(File::mapped(File::item(file.file->tensors(), index)));
+           })
+      .def("moe_layers",
+           [](const File& file) {
+             nb::list layers;
+             for (const int layer : model::moe_layers(*file.file)) layers.append(layer);
+             return layers;
+           })
+      .def("moe_layer", &moe_layer);
+}
+
+}  // namespace gatefuse::python

@@ -1,0 +1,221 @@
+"""A call of each operator with no option at its default, and its result in plain NumPy."""
+
+from dataclasses import dataclass, field
+
+import gguf
+import numpy as np
+from model_files import random_weights
+from numpy_moe import logistic, row_errors
+
+import gatefuse
+
+T, H, F, E, K = 5, 256, 288, 6, 2
+EXACT = {"precision": "exact", "batch_invariant": True}
+
+
+@dataclass
+class Call:
+    operator: str
+    arguments: dict
+    results: list
+    changed: dict = field(default_factory=dict)
+
+    def convert(self, convert):
+        """The arguments as copies in another library."""
+
+        def converted(value):
+            if isinstance(value, gatefuse.Packed):
+                return gatefuse.packed(converted(value.data), value.type)
+            return convert(value.copy()) if isinstance(value, np.ndarray) else value
+
+        return {name: converted(value) for name, value in self.arguments.items()}
+
+    def check(self, arguments, returned, to_numpy=np.asarray):
+        returned = [] if returned is None else returned if isinstance(returned, tuple) else [returned]
+        pairs = list(zip(returned, self.results, strict=True))
+        for name, before in self.arguments.items():
+            if name in self.changed:
+                pairs.append((arguments[name], self.changed[name]))
+            elif isinstance(before, np.ndarray):
+                np.testing.assert_array_equal(to_numpy(arguments[name]), before, err_msg=name)
+        for actual, expected in pairs:
+            assert_close(to_numpy(actual), expected)
+
+
+def assert_close(actual, expected, tolerance=3e-3):
+    assert actual.shape == expected.shape
+    if expected.dtype.kind == "i":
+        np.testing.assert_array_equal(actual, expected)
+        return
+    is_zero = ~expected.any(axis=-1)
+    assert not actual[is_zero].any()
+    assert row_errors(actual[~is_zero].astype(np.float64), expected[~is_zero]).max(initial=0) <= tolerance
+
+
+rng = np.random.default_rng(0)
+
+
+def floats(*shape):
+    return rng.standard_normal(shape, dtype=np.float32)
+
+
+def weights(name, *shape):
+    """Packed weights, and their values as PyPI's gguf decodes them."""
+    data = random_weights(rng, name, shape, shape[-1] ** -0.5)
+    return gatefuse.packed(data, name), gguf.dequantize(data, gguf.GGMLQuantizationType[name]).astype(float)
+
+
+def rms(x, eps):
+    return x / np.sqrt((x.astype(float) ** 2).mean(axis=-1, keepdims=True) + eps)
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def clamped(gate, up, limit=1.5, alpha=1.2):
+    gate = np.minimum(gate, limit)
+    return gate * logistic(alpha * gate) * (np.clip(up, -limit, limit) + 1)
+
+
+def slot_products(x, values, ids, bias):
+    x = np.broadcast_to(x[:, None], (*ids.shape, x.shape[1])) if x.ndim == 2 else x
+    return np.einsum("tsk,tsnk->tsn", x, values[ids % len(values)]) + bias[ids % len(values)]
+
+
+def matrix_calls():
+    w, values = weights("Q4_K", F, H)
+    x, bias, ids = floats(T, H), floats(F), np.array([3, F, 0, -1])
+    yield Call("dequantize", {"w": w}, [values])
+    yield Call("gather_rows", {"w": w, "ids": ids}, [values[ids % F] * (ids % F == ids)[:, None]])
+    options = {"out_dtype": "float16", **EXACT}
+    yield Call("linear", {"x": x, "w": w, "bias": bias, **options}, [x @ values.T + bias])
+
+
+def route_call():
+    logits, bias = floats(T, 8), floats(8) / 4
+    scores = logistic(logits.astype(float))
+    groups = (scores + bias).reshape(T, 4, 2)
+    stays = groups.sum(axis=2).argsort(axis=1).argsort(axis=1) >= 2
+    ids = np.argsort(-np.where(stays[..., None], groups, -np.inf).reshape(T, 8), axis=1)[:, :3]
+    options = {"normalize": False, "score": "sigmoid", "groups": 4, "top_groups": 2, "scale": 2.5}
+    results = [ids, 2.5 * np.take_along_axis(scores, ids, axis=1)]
+    return Call("route", {"logits": logits, "top_k": 3, "bias": bias, **options}, results)
+
+
+def expert_calls():
+    (gate, gates), (up, ups), (down, downs) = (
+        weights("Q4_K", E, F, H),
+        weights("Q6_K", E, F, H),
+        weights("Q8_0", E, H, F),
+    )
+    x, shares = floats(T, H), floats(T, K)
+    ids = np.array([[0, 5], [2, 2], [-1, 4], [1, E], [3, 0]], np.int32)
+    filled = (ids % E == ids)[..., None]
+    biases = {"gate_bias": floats(E, F), "up_bias": floats(E, F)}
+    gate_values = slot_products(x, gates, ids, biases["gate_bias"])
+    gated = clamped(gate_values, slot_products(x, ups, ids, biases["up_bias"]))
+    activation = gatefuse.Activation("swiglu_clamped", limit=1.5, alpha=1.2)
+    pair = {"x": x, "gate": gate, "up": up, "ids": ids, "activation": activation, **biases, **EXACT}
+    single = {"x": x, "w": gate, "ids": ids, "bias": biases["gate_bias"], **EXACT}
+    yield Call("expert_matmul", single, [gate_values * filled])
+    yield Call("expert_gate_up", pair, [gated * filled])
+
+    down_bias = floats(E, H)
+    whole = (slot_products(gated, downs, ids, down_bias) * filled * shares[..., None]).sum(axis=1)
+    rest = {"down": down, "down_bias": down_bias, "weights": shares, "ids": ids + 3, "first_expert": 3}
+    yield Call("moe_experts", pair | rest, [whole])
+
+    slots, shared, logit = floats(T, K, H), floats(T, H), floats(T)
+    combined = (slots * shares[..., None]).sum(axis=1) + logistic(logit)[:, None] * shared
+    yield Call(
+        "combine", {"slots": slots, "weights": shares, "shared": shared, "shared_gate": logit}, [combined]
+    )
+
+
+def residual_calls():
+    x, y, weight, rows = floats(T, H), floats(T, H), floats(H), np.array([2, 0, 1, 1, 2], np.int32)
+    gate, scale, shift = floats(3, 3, H)
+    norm = {"weight": weight, "eps": 0.5, "rows": rows, "scale": scale, "shift": shift, "out_scale": 0.25}
+
+    def normed(values):
+        return (rms(values, 0.5) * weight * (1 + scale[rows]) + shift[rows]) * 0.25
+
+    updated = x + gate[rows] * y
+    yield Call("residual_norm", {"x": x, "y": y, "gate": gate, **norm}, [normed(updated)], {"x": updated})
+    yield Call("residual_norm", {"x": x, **norm}, [normed(x)])
+    scaled = {"x": x, "y": y, "norm": False, "bias": gate[0], "layer_scale": weight}
+    yield Call("residual_norm", scaled, [], {"x": x + weight * (y + gate[0])})
+
+
+def rotation_call():
+    heads = {"q": floats(T, 4, 64), "k": floats(T, 2, 64), "v": floats(T, 2, 64)}
+    biases = {f"{name}_bias": floats(*values.shape[1:]) for name, values in heads.items()}
+    scales = {"q_weight": floats(64), "k_weight": floats(64)}
+    angles, positions = floats(9, 24), np.array([8, 0, 3, 3, 1], np.int32)
+    changed = {name: values + 0.5 * biases[f"{name}_bias"] for name, values in heads.items()}
+    for name, factor in (("q", 0.3), ("k", 1)):
+        values = rms(changed[name], 0.1) * scales[f"{name}_weight"] * factor
+        turned = (values[..., 0:48:2] + 1j * values[..., 1:48:2]) * np.exp(1j * angles[positions])[:, None]
+        values[..., 0:48:2], values[..., 1:48:2] = turned.real, turned.imag
+        changed[name] = values
+    options = {"eps": 0.1, "q_scale": 0.3, "bias_scale": 0.5, "interleaved": True, "positions": positions}
+    tables = {"cos": np.cos(angles), "sin": np.sin(angles)}
+    return Call("qk_norm_rope", heads | tables | biases | scales | options, [], changed)
+
+
+def copy_calls():
+    gate, up, gate_bias, up_bias = floats(T, F), floats(T, F), floats(F), floats(F)
+    first, second = gate + gate_bias, up + up_bias
+    situ = 2 * np.tanh(first / 2) * logistic(first) * 3 * np.tanh(second / 3)
+    options = {"kind": gatefuse.Activation("situ", gate_cap=2, up_cap=3), "out_scale": 0.5}
+    arrays = {"gate": gate, "up": up, "gate_bias": gate_bias, "up_bias": up_bias}
+    yield Call("gated_activation", arrays | options, [situ * 0.5])
+    widths = {"q_width": 160, "k_width": 96, "v_width": 32}
+    yield Call("split_qkv", {"qkv": gate, **widths}, np.split(gate, [160, 256], axis=1))
+
+    caches, new = {"k_cache": floats(2, 7, 2, 64), "v_cache": floats(2, 7, 2, 64)}, floats(2, 3, 2, 64)
+    places = {"slots": np.array([1, 0, 1], np.int32), "positions": np.array([6, 2, 0], np.int32)}
+    changed = {name: cache.copy() for name, cache in caches.items()}
+    for cache, values in zip(changed.values(), new, strict=True):
+        cache[places["slots"], places["positions"]] = values
+    yield Call("kv_append", caches | places | {"k": new[0], "v": new[1]}, [], changed)
+
+
+def attend(q, k, v, scale, window=None, sinks=None):
+    """One causal sequence."""
+    k, v = (np.repeat(values, q.shape[1] // k.shape[1], axis=1).astype(float) for values in (k, v))
+    age = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
+    scores = np.where(
+        (age >= 0) & (age < (window or len(k))), scale * np.einsum("qhd,khd->hqk", q, k), -np.inf
+    )
+    sink = np.broadcast_to(-np.inf if sinks is None else sinks[:, None, None], (*scores.shape[:2], 1))
+    return np.einsum("hqk,khd->qhd", softmax(np.concatenate([scores, sink], axis=2))[..., :-1], v)
+
+
+def attention_calls():
+    q, (k, v), sinks = floats(2, T, 4, 64), floats(2, 2, 9, 2, 64), floats(4)
+    options = {"causal": True, "scale": 0.2, "out_scale": 2.0, "batch_invariant": True}
+    expected = 2 * np.stack([attend(*sequence, 0.2) for sequence in zip(q, k, v, strict=True)])
+    yield Call("attention", {"q": q, "k": k, "v": v, **options}, [expected])
+
+    lists = {"query_starts": [0, 2], "key_lengths": [9, 4], "slots": [1, 0]}
+    arrays = {"q": q[0], "k_cache": k, "v_cache": v} | {name: np.int32(ids) for name, ids in lists.items()}
+    parts = [attend(q[0, :2], k[1], v[1], 0.2, 3, sinks), attend(q[0, 2:], k[0, :4], v[0, :4], 0.2, 3, sinks)]
+    yield Call(
+        "cached_attention", arrays | {"scale": 0.2, "window": 3, "sinks": sinks}, [np.concatenate(parts)]
+    )
+
+
+CALLS = [
+    *matrix_calls(),
+    route_call(),
+    *expert_calls(),
+    *residual_calls(),
+    rotation_call(),
+    *copy_calls(),
+    *attention_calls(),
+]
+NAMES = [call.operator for call in CALLS]
+BY_NAME = {call.operator: call for call in reversed(CALLS)}

@@ -1,0 +1,71 @@
+"""The guide's examples, the example programs and the benchmarks."""
+
+import inspect
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+from whole_models import RECIPES, with_vocabulary, write_whole_model
+
+import gatefuse
+import gatefuse.torch
+
+ROOT = Path(__file__).parents[2]
+GUIDE = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+
+
+def test_the_guide_runs_and_prints_what_its_comments_say(tmp_path, monkeypatch):
+    write_whole_model(tmp_path / "model.gguf", RECIPES["qwen3moe"], with_vocabulary)
+    monkeypatch.chdir(tmp_path)
+    # In place of what torchrun would set up.
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    join, alone = dist.init_process_group, {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    monkeypatch.setattr(dist, "init_process_group", lambda *given, **more: join(*given, **more, **alone))
+
+    lines, checked = GUIDE.splitlines(), []
+
+    def checked_print(*values):
+        if comment := lines[inspect.currentframe().f_back.f_lineno - 1].partition("  # ")[2]:
+            assert " ".join(map(str, values)) == comment
+            checked.append(comment)
+
+    names = {"print": checked_print, "__name__": __name__}
+    for block in re.finditer(r"^```python\n(.*?)^```", GUIDE, re.DOTALL | re.MULTILINE):
+        code = "\n" * GUIDE.count("\n", 0, block.start(1)) + block[1]
+        exec(compile(code, ROOT / "docs/python.md", "exec"), names)
+    assert len(checked) == len(re.findall(r"^ *print\(.*  # ", GUIDE, re.MULTILINE)) > 0
+
+
+def test_the_guide_names_all_that_is_public():
+    for name in {*gatefuse.__all__, *gatefuse.torch.__all__}:
+        assert re.search(rf"`(gatefuse\.)?{name}\b", GUIDE), name
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("examples/diffusion_block.py", r"standard deviation is \d\.\d\d"),
+        ("bench/versus_torch_block.py --shape 256 2 256 --tokens 9 --seconds 0 --eager-only", r"\n +9 +\d"),
+        ("bench/versus_transformers_experts.py --shape 8 256 256 --tokens 2 --seconds 0", r"grouped_mm +\d"),
+        ("bench/python_model.py --random 1 --experts 8 --vocabulary 64 --tokens 2", r"\d times the file's"),
+        ("bench/python_overhead.py --rounds 1 LIBRARY", r"moe_experts: C .*PyTorch \+"),
+    ],
+)
+def test_a_program_runs(command, expected, torch_device, monkeypatch, capsys):
+    """The comparisons check their own results."""
+    script, *arguments = command.split()
+    if "LIBRARY" in arguments:
+        arguments[-1] = os.environ.get("GATEFUSE_LIBRARY") or pytest.skip("GATEFUSE_LIBRARY is not set")
+    monkeypatch.setattr(sys, "argv", [script, *arguments, "--device", torch_device])
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    try:
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+    finally:
+        gatefuse.set_threads(0)
+    assert re.search(expected, capsys.readouterr().out)

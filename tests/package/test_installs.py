@@ -1,0 +1,60 @@
+"""Each way to install gives a package and a command that work outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gatefuse
+
+ROOT = Path(__file__).parents[2]
+PROGRAM = """
+import gatefuse, numpy
+print(gatefuse.__file__)
+print(gatefuse.route(numpy.float32([[1, 3, 2]]), 2)[0])
+print(gatefuse.devices())
+"""
+
+pytestmark = pytest.mark.skipif("GATEFUSE_DIST" not in os.environ, reason="run by `make test-package`")
+
+
+def output(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def source(way, folder):
+    if way in ("whl", "tar.gz"):
+        return next(Path(os.environ["GATEFUSE_DIST"]).glob(f"*.{way}"))
+    # A copy, so that git sees what is not yet committed, and the build leaves nothing in the checkout.
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".git", "build", ".*_cache", ".venv"))
+    if way == "folder":
+        return folder
+    author = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*author, "commit", "--message=Source"]):
+        output("git", *command, cwd=folder)
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.mark.parametrize("way", ["whl", "tar.gz", "folder", "git"])
+def test_an_install_works_with_numpy_alone(tmp_path, way):
+    prefix = tmp_path / "environment"
+    venv.create(prefix, symlinks=True)
+    # The tests' own build tools serve, so this needs no network, and ccache knows their headers.
+    options = ["--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir", "--ignore-installed"]
+    target = source(way, tmp_path / "source")
+    output(sys.executable, "-m", "pip", "install", *options, "--prefix", prefix, target)
+    shutil.rmtree(tmp_path / "source", ignore_errors=True)
+    packages = next(prefix.glob("lib/python*/site-packages"))
+    for part in Path(np.__file__).parents[1].glob("numpy*"):
+        (packages / part.name).symlink_to(part)
+
+    lines = output(prefix / "bin/python", "-I", "-c", PROGRAM, cwd=tmp_path).splitlines()
+    assert lines == [str(packages / "gatefuse/__init__.py"), "[[1 2]]", str(gatefuse.devices())]
+    assert gatefuse.__version__ in output(prefix / "bin/gatefuse", "--version", cwd=tmp_path)
