@@ -35,7 +35,7 @@ class CudaDevice final : public Device {
     const bool is_general = info_.kernel_set == "general";
     gpu_.multiprocessors = properties.multiProcessorCount;
     gpu_.warpgroups = code.warpgroups && !is_general;
-    gpu_.dependent_launch = code.dependent_launch && (gpu_.warpgroups || !code.warpgroups) && tune("PDL", 1);
+    gpu_.dependent_launch = code.dependent_launch && (gpu_.warpgroups || !code.warpgroups);
     gpu_.shared_bytes = gpu_.warpgroups ? properties.sharedMemPerBlockOptin : general_shared_bytes;
     gpu_.prefers_token_kernel = info_.kernel_set == "token";
   }
@@ -80,33 +80,18 @@ class CudaDevice final : public Device {
     for (const Operation& operation : operations) {
       if (admit(operation, execution)) queue_any(counter, operation);
     }
-    std::vector<uint64_t> clocks(4096 * (timeline.stages.size() + 1));
+    std::vector<uint64_t> clocks(timeline.stages.size() + 1);
     const Handle memory = allocate(clocks.size() * sizeof(uint64_t));
     timeline = {static_cast<uint64_t*>(memory.get()), {}};
     const Handle stream = create_stream();
-upload(memory.get(), clocks.data(), clocks.size() * 8, stream.get());
-synchronize(execution.stream);
+    synchronize(execution.stream);
     const Replay replay =
         capture(operations, {stream.get(), execution.workspace, execution.workspace_bytes}, &timeline);
     replay();
     download(clocks.data(), memory.get(), clocks.size() * sizeof(uint64_t), stream.get());
     std::vector<StageTime> stages;
-if (getenv("DUMP")) { //TUNE
-  const size_t per = (timeline.stages.size() - 1) / operations.size(), first = per * (operations.size() / 2 + tune("DUMP", 0));
-  for (size_t i = first; i <= first + per; ++i) {
-    printf("  %-14s %6.2f:", timeline.stages[i], (clocks[4096 * i] - clocks[4096 * first]) * 1e-3);
-    for (int n = 0; n < 16; ++n) {
-      std::vector<double> v;
-      for (int b = 0; b < 255; ++b) if (auto t = clocks[4096 * i + 16 + 16 * b + n]) v.push_back(int64_t(t - clocks[4096 * i]) * 1e-3);
-      std::sort(v.begin(), v.end());
-      if (!v.empty()) printf(" [%d] %.1f/%.1f/%.1f", n, v[0], v[v.size() / 2], v.back());
-    }
-    puts("");
-  }
-  unsetenv("DUMP");
-}
-for (size_t i = 0; i + 1 < clocks.size() / 4096; ++i) {
-      add_stage_time(stages, timeline.stages[i], static_cast<double>(clocks[4096 * (i + 1)] - clocks[4096 * i]) * 1e-9);
+    for (size_t i = 0; i + 1 < clocks.size(); ++i) {
+      add_stage_time(stages, timeline.stages[i], static_cast<double>(clocks[i + 1] - clocks[i]) * 1e-9);
     }
     return stages;
   }

@@ -32,16 +32,11 @@ size_t allow_all_shared_memory(const void* kernel, bool wants_cache) {
 
 }  // namespace
 
-int tune(const char* name, int fallback) {
-  const char* value = getenv(name);
-  return value != nullptr ? atoi(value) : fallback;
-}
-
 void Launcher::launch_untyped(const void* kernel, const Grid& grid, const void* arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
   uint64_t* clock = nullptr;
   if (timeline_ != nullptr) {
-    if (launches_) clock = timeline_->clocks + 4096 * timeline_->stages.size();
+    if (launches_) clock = timeline_->clocks + timeline_->stages.size();
     timeline_->stages.push_back(stage_);
   }
   if (!launches_) return;

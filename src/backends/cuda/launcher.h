@@ -71,6 +71,4 @@ class Launcher {
   const char* stage_ = "";
 };
 
-int tune(const char* name, int fallback);
-
 }  // namespace gatefuse::cuda

@@ -27,9 +27,9 @@ struct RowRanges {
   }
 };
 
-// Calls multiply(first_step, operands) with the left operands of `steps` products, of which a quarter has four, and before that
-// rescale(first, second) if a row's range grows. `rows` are the addresses of this lane's two rows in shared
-// memory. Only their first `values` count, and the others decode as 0.
+// Calls multiply(first_step, operands) with the left operands of `steps` products, of which a quarter has
+// four, and before that rescale(first, second) if a row's range grows. `rows` are the addresses of this
+// lane's two rows in shared memory. Only their first `values` count, and the others decode as 0.
 template <int steps, class Format, class Rescale, class Multiply>
 __device__ __forceinline__ void decode_chunk(uint2 rows, int values, RowRanges<Format>& ranges,
                                              Rescale rescale, Multiply multiply) {

@@ -8,7 +8,9 @@ namespace gatefuse::cuda {
 // One thread's position in a ring.
 class Ring {
  public:
-  __device__ __forceinline__ Ring(uint32_t barriers, uint32_t memory, int stages, int stage_bytes, int step = 1) : barriers_(barriers), memory_(memory), stages_(stages), stage_bytes_(stage_bytes), step_(step) {}
+  __device__ __forceinline__ Ring(uint32_t barriers, uint32_t memory, int stages, int stage_bytes,
+                                  int step = 1)
+      : barriers_(barriers), memory_(memory), stages_(stages), stage_bytes_(stage_bytes), step_(step) {}
 
   __device__ __forceinline__ void initialize(int stage, int writers, int readers) const {
     initialize_barrier(barriers_ + 16 * stage, writers);
@@ -38,7 +40,7 @@ class Ring {
   uint32_t memory_;
   int stages_;
   int stage_bytes_;
-int step_;
+  int step_;
   int stage_ = 0;
   uint32_t parity_ = 0;
 };

@@ -1,7 +1,7 @@
 // Turns one lane's share of a staged chunk into f16 operands of the matrix units.
 //
-// After begin(quarter), the lane's group is operands 0 to 7. Values (a, b, c, d) of each four become (a, c) and (b, d), since masks
-// separate a word's even bytes from its odd ones at no cost.
+// After begin(quarter), the lane's group is operands 0 to 7. Values (a, b, c, d) of each four become (a, c)
+// and (b, d), since masks separate a word's even bytes from its odd ones at no cost.
 #pragma once
 
 #include "backends/cuda/access.cuh"
@@ -9,7 +9,6 @@
 #include "backends/cuda/matmul/layout.h"
 #include "backends/cuda/ptx/shared_memory.cuh"
 #include "formats/plain_block.h"
-
 
 namespace gatefuse::cuda {
 
@@ -77,7 +76,8 @@ class RowDecoder {
     const formats::Scales scales = scales_of(quarter);
     const float step = scales.scale * scales.multiplier;
     scale_ = __float2half2_rn(step * factor);
-    offset_ = __float2half2_rn((step * (middle - Format::zero) - scales.minimum * scales.minimum_multiplier) * factor);
+    offset_ = __float2half2_rn((step * (middle - Format::zero) - scales.minimum * scales.minimum_multiplier) *
+                               factor);
   }
 
   __device__ __forceinline__ uint32_t operand(int /*quarter*/, int index) const {
@@ -109,9 +109,9 @@ class RowDecoder {
   uint32_t address_;
   int j_;
   int values_;
-formats::WordCodes codes_;
-half2 scale_;
-half2 offset_;
+  formats::WordCodes codes_;
+  half2 scale_;
+  half2 offset_;
 };
 
 template <class Format>
@@ -151,7 +151,7 @@ class RowDecoder<Format, false> {
 
  private:
   typename Format::Bits bits_[formats::group_values];
-float factor_;
+  float factor_;
 };
 
 }  // namespace gatefuse::cuda

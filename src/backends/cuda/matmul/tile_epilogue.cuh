@@ -39,8 +39,8 @@ __device__ __forceinline__ void take_batch(const float* sums, int index, Batch& 
 
 // Stores pack(first, second) of the lane's tokens. `left` counts the tile's tokens from the lane's first on.
 template <class Pack>
-__device__ __forceinline__ void store_batch(const Batch& batch, char* const (&to)[2 * batch_octets], int offset,
-                                            int left, Pack pack) {
+__device__ __forceinline__ void store_batch(const Batch& batch, char* const (&to)[2 * batch_octets],
+                                            int offset, int left, Pack pack) {
 #pragma unroll
   for (int i = 0; i < 2 * batch_octets; ++i) {
     const auto value = pack(batch[i / 2 * 4 + i % 2], batch[i / 2 * 4 + i % 2 + 2]);
@@ -89,7 +89,8 @@ __device__ __forceinline__ void finish_tile(const Epilogue& epilogue, const floa
   for (int side = 0; side < 2; ++side) {
     const View& bias = epilogue.biases[side];
     if (bias.data != nullptr)
-      biases[side] = load(bias.row(expert), bias.type, min(epilogue.gated ? row : row + side, bias.columns - 1));
+      biases[side] =
+          load(bias.row(expert), bias.type, min(epilogue.gated ? row : row + side, bias.columns - 1));
   }
   char* column = out.data + int64_t{row} * (out.type == Type::f32 ? 4 : 2);
   const int sides = epilogue.gated || (!out.vectors && row + 1 == out.columns) ? 1 : 2;

@@ -13,6 +13,9 @@ namespace gatefuse::cuda {
 namespace {
 
 constexpr int longest_period = 8;
+constexpr int bytes_under_way = 54 * 1024;  // of weights, to one multiprocessor
+// Up to this many tokens an expert, weights are read once and had better not stay in L2.
+constexpr int most_load_of_one_tile = 20;
 
 int period_of(const Tensor& bank) { return static_cast<int>(16 / std::gcd<int64_t>(bank.strides[1], 16)); }
 
@@ -28,8 +31,10 @@ bool has_boxes(const Tensor& bank) {
       (bank.strides[0] % 16 != 0 || bank.strides[0] < expert_bytes || bank.strides[0] >= stride_limit))
     return false;
   const int period = period_of(bank);
-  return period == 1 || (!kernels_of(bank.type).aligned && bank.strides[1] == bank.row_bytes() &&
-                         period <= longest_period && kernels_of(bank.type).pitch * HopperTile::group_rows / 2 / period % 128 == 0 && bank.shape[1] % period == 0);
+  return period == 1 ||
+         (!kernels_of(bank.type).aligned && bank.strides[1] == bank.row_bytes() && period <= longest_period &&
+          kernels_of(bank.type).pitch * HopperTile::group_rows / 2 / period % 128 == 0 &&
+          bank.shape[1] % period == 0);
 }
 
 bool uses_hopper(const Gpu& gpu, const Banks& banks) {
@@ -99,7 +104,7 @@ CUtensorMap map_of(const Tensor& bank, int pitch, int box_rows) {
   return tensor_map<3>(
       bank.data, {Size(period * bank.row_bytes() / 2), Size(bank.shape[1] / period), Size(bank.shape[0])},
       {Size(period * bank.strides[1]), Size(expert_stride)}, {cuuint32_t(pitch / 2), cuuint32_t(box_rows), 1},
-      CU_TENSOR_MAP_SWIZZLE_NONE, CUtensorMapL2promotion(tune("PROMOTE", 2)));
+      CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& tiles) {
@@ -113,8 +118,13 @@ void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& 
   HopperArguments all{};
   HopperArguments::Plain& arguments = all.plain;
   const int stage_bytes = HopperTile::group_rows * kernels.pitch;
-  arguments.boxes = {panels, std::countr_zero(static_cast<unsigned>(period)), box_rows, box_rows * kernels.pitch,
-                     static_cast<int>(tiles.weights.row_bytes), divide_up(tune("PACE", 36) * 1024, stage_bytes), load <= tune("ONCE", 20)};
+  arguments.boxes = {panels,
+                     std::countr_zero(static_cast<unsigned>(period)),
+                     box_rows,
+                     box_rows * kernels.pitch,
+                     static_cast<int>(tiles.weights.row_bytes),
+                     divide_up(bytes_under_way, stage_bytes),
+                     load <= most_load_of_one_tile};
   for (int panel = 0; panel < panels && launcher.launches(); ++panel)
     all.maps[panel] = map_of(banks.side(panel), kernels.pitch, box_rows);
   arguments.tiles = tiles;
@@ -125,10 +135,11 @@ void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& 
   const int room = static_cast<int>(gpu.shared_bytes) - HopperTile::fixed_bytes;
   const int level_bytes = HopperTile::groups * stage_bytes;
   const int least_activation_stages = load <= 16 ? 3 : 5;
-  const int weight_stages = std::clamp(
-      (room - least_activation_stages * HopperTile::activation_bytes) / level_bytes, 2, tune("DEPTH", 4));
-  const int activation_stages = std::min(tune("STAGES", HopperTile::most_stages),
-                                         (room - weight_stages * level_bytes) / HopperTile::activation_bytes);
+  const int weight_stages =
+      std::clamp((room - least_activation_stages * HopperTile::activation_bytes) / level_bytes, 2,
+                 HopperTile::most_weight_stages);
+  const int activation_stages =
+      std::min(HopperTile::most_stages, (room - weight_stages * level_bytes) / HopperTile::activation_bytes);
   arguments.tiles.weight_stages = weight_stages;
   arguments.tiles.activation_stages = activation_stages;
   const size_t shared_bytes = HopperTile::fixed_bytes + weight_stages * level_bytes +
@@ -136,13 +147,14 @@ void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& 
   launcher.launch(
       kernels.hopper_tile,
       {persistent_blocks(gpu, arguments.tiles, banks.experts(), HopperTile::most_tokens, HopperTile::groups),
-       HopperTile::threads, shared_bytes}, all);
+       HopperTile::threads, shared_bytes},
+      all);
 }
 
 }  // namespace
 
 int most_tile_tokens(const Gpu& gpu, const Banks& banks) {
-  return uses_hopper(gpu, banks) ? tune("TILE", HopperTile::most_tokens) : GeneralTile::most_tokens;
+  return uses_hopper(gpu, banks) ? HopperTile::most_tokens : GeneralTile::most_tokens;
 }
 
 void launch_tile_matmul(Launcher& launcher, const Banks& banks, const Tensor& out, TileArguments arguments) {

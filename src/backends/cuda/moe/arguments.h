@@ -41,7 +41,9 @@ struct RoutingArguments {
   View weights;  // optional output
 
   GATEFUSE_INLINE bool has_few_experts() const { return logits.columns <= few_experts && groups == 1; }
-  size_t scratch_bytes() const { return (2 * static_cast<size_t>(std::max(logits.columns, few_experts)) + groups) * sizeof(float); }
+  size_t scratch_bytes() const {
+    return (2 * static_cast<size_t>(std::max(logits.columns, few_experts)) + groups) * sizeof(float);
+  }
 };
 
 // out = residual + scale (sum of weights times slots + logistic(shared_gate) shared)

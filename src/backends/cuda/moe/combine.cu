@@ -17,11 +17,9 @@ __global__ __launch_bounds__(threads) void combine_kernel(const __grid_constant_
   const int top_k = arguments.slots.top_k;
   const int token = blockIdx.x;
   const int index = 4 * (blockIdx.y * threads + threadIdx.x);
-  TRACE(0, threadIdx.x == 0)
-touch_arguments(arguments);
-await_previous_kernel(clock);
-TRACE(1, threadIdx.x == 0)
-float4 residual{};
+  touch_arguments(arguments);
+  await_previous_kernel(clock);
+  float4 residual{};
   if (combination.residual.data != nullptr)
     residual = load_four(combination.residual, combination.residual.row(token), index);
   float4 sum{};
@@ -47,7 +45,6 @@ float4 residual{};
                      shared_weight(combination, token));
   }
   store_four(arguments.out, arguments.out.row(token), index, add_scaled(residual, sum, combination.scale));
-TRACE(2, threadIdx.x == 0)
 }
 
 __global__ __launch_bounds__(threads) void finish_slots_kernel(

@@ -14,7 +14,7 @@ bool uses_tiles(const Gpu& gpu, const Arithmetic& arithmetic, int64_t tokens, in
                 int64_t experts) {
   if (arithmetic.batch_invariant || tokens > most_token_kernel_tokens || experts == 0) return true;
   if (gpu.prefers_token_kernel || tokens == 1) return false;
-  return tokens > tune("TOKEN_LIMIT", 4) || (tokens > 2 && tokens * top_k > experts);
+  return tokens > 8 || (tokens > 2 && tokens * top_k > experts);
 }
 
 const char* kernel_name(const Gpu& gpu, bool tiles) {
@@ -122,12 +122,15 @@ MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, bool tiles,
   const View shared_router = view_of(layer_weights.shared.router);
   MatmulInput input{{view_of(layer.x), view_of(layer.norm_weight), layer.eps}};
   const Tensor logits =
-      launcher.arena().take(Type::f32, {tokens, tiles ? divide_up(hidden, router_part_values) : 1, round_up(experts, 4)}).slice(2, 0, experts);
+      launcher.arena()
+          .take(Type::f32, {tokens, tiles ? divide_up(hidden, router_part_values) : 1, round_up(experts, 4)})
+          .slice(2, 0, experts);
   RoutingArguments routing = routing_of(layer_weights.routing, logits, ids, weights);
   routing.logit_bias = view_of(layer_weights.router_bias);
 
   if (tiles) {
-    launch_tile_router(launcher, {input.source, router, view_of(logits), tokens}, layer.arithmetic.batch_invariant);
+    launch_tile_router(launcher, {input.source, router, view_of(logits), tokens},
+                       layer.arithmetic.batch_invariant);
     launcher.begin_stage("top-k");
     PrepareArguments preparation = matmul.plan_preparation(input, layer_weights.experts.gate_up.gate.type);
     preparation.routing = routing;
@@ -141,7 +144,7 @@ MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, bool tiles,
       launcher,
       {input.source, router, shared_router, view_of(logits), column_of(shared_logit), view_of(normed)},
       tokens);
-  if (tokens <= tune("INLINE_LIMIT", 1) && routing.has_few_experts()) {
+  if (tokens == 1 && routing.has_few_experts()) {
     matmul.route_within(routing);
   } else {
     launcher.begin_stage("top-k");

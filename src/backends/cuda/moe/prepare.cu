@@ -19,9 +19,9 @@ __device__ __forceinline__ void route_token(const RoutingArguments& routing, int
 __global__ void route_kernel(const __grid_constant__ RoutingArguments routing, uint64_t* clock) {
   extern __shared__ __align__(16) float dynamic_memory[];
   touch_arguments(routing);
-await_previous_kernel(clock);
-stage_logits(routing, blockIdx.x, dynamic_memory);
-route_token(routing, blockIdx.x, 1.0F, dynamic_memory);
+  await_previous_kernel(clock);
+  stage_logits(routing, blockIdx.x, dynamic_memory);
+  route_token(routing, blockIdx.x, 1.0F, dynamic_memory);
 }
 
 // A thread makes the 16 operands of one product: four values from each of four groups. If the kernel routes,
@@ -35,17 +35,14 @@ __global__ __launch_bounds__(288) void prepare_kernel(const __grid_constant__ Pr
   const int token = blockIdx.x / arguments.choices;
   const char* row = input.x.row(token, blockIdx.x % arguments.choices);
   const int threads = blockDim.x - (routes ? 32 : 0);
-const int steps = out.row_values / 16;
+  const int steps = out.row_values / 16;
   const auto index = [&](int step, int j) {
     return step / 16 * span_values + group_of(out.order, step / 4 % 4, j) * formats::group_values +
            step % 4 * 4;
   };
-  TRACE(0, threadIdx.x == 0)
-if (arguments.releases_early) release_next_kernel();
-touch_arguments(arguments);
-await_previous_kernel(clock);
-TRACE(1, threadIdx.x == 0)
-
+  if (arguments.releases_early) release_next_kernel();
+  touch_arguments(arguments);
+  await_previous_kernel(clock);
 
   float3 sums{};  // the shared expert's logit, the squares, the peak
   float4 values[4];
@@ -63,19 +60,17 @@ TRACE(1, threadIdx.x == 0)
                          load_four(arguments.shared_router, arguments.shared_router.data, index(step, j)));
     }
   }
-  TRACE(2, threadIdx.x == 0 && sums.z != 0)
-sums = block_sums_and_peak(sums);
-  TRACE(3, threadIdx.x == 0)
-const float factor = norm_factor(input, sums.y);
+  sums = block_sums_and_peak(sums);
+  const float factor = norm_factor(input, sums.y);
   if (is_router) {
-route_token(arguments.routing, token, factor, dynamic_memory);
-TRACE(5, threadIdx.x == threads)
-return;
-}
-const Range range = Range::of(sums.z);
+    route_token(arguments.routing, token, factor, dynamic_memory);
+    return;
+  }
+  const Range range = Range::of(sums.z);
 
   // Backwards, since the last values are still in registers.
-  for (step -= threads; step >= 0; step -= threads) { if (step + threads < steps)
+  for (step -= threads; step >= 0; step -= threads) {
+    if (step + threads < steps)
       load_weighted(input, row, values, sums.y, [&](int j) { return index(step, j); });
     uint32_t words[8];
 #pragma unroll
@@ -89,11 +84,10 @@ const Range range = Range::of(sums.z);
     operands[1] = {words[4], words[5], words[6], words[7]};
   }
   if (threadIdx.x == 0) out.scales[blockIdx.x] = range.inverse() * factor;
-  TRACE(4, threadIdx.x == 0)
-if constexpr (routes) { if (threadIdx.x == 0 && arguments.shared_router.data != nullptr)
+  if constexpr (routes) {
+    if (threadIdx.x == 0 && arguments.shared_router.data != nullptr)
       *reinterpret_cast<float*>(arguments.shared_logit.row(token)) = sums.x * factor;
-    
-}
+  }
 }
 
 }  // namespace

@@ -32,7 +32,8 @@ __device__ __forceinline__ float finite_logit(float logit) {
 __device__ __forceinline__ float sigmoid_score(float logit) { return __frcp_rn(1 + expf(-logit)); }
 
 // By one warp: fills in the weights that go with the ids.
-__device__ __forceinline__ void weigh_choices(const RoutingArguments& routing, const float* scores, Choices& choices) {
+__device__ __forceinline__ void weigh_choices(const RoutingArguments& routing, const float* scores,
+                                              Choices& choices) {
   const int lane = threadIdx.x % 32;
   __syncwarp();
   float chosen[2];

@@ -48,7 +48,7 @@ void RoutedMatmul::multiply_one_format(MatmulInput& input, const Banks& banks, c
     sort(banks);
     if (input.prepared.row_values == 0 || input.prepared.order != kernels_of(banks.first.type).order) {
       PrepareArguments preparation = plan_preparation(input, banks.first.type);
-      preparation.releases_early = early_ && tune("RELEASE", 1);
+      preparation.releases_early = early_;
       launch_prepare(launcher_, preparation, slots_.tokens);
       early_ = true;
     }

@@ -21,9 +21,8 @@ __global__ __launch_bounds__(token_router_threads) void token_router_kernel(
   prefetch_row(router, router_row, 0, INT_MAX, threadIdx.x, token_router_threads);
   if (blockIdx.x == 0)
     prefetch_row(input.norm_weight, input.norm_weight.data, 0, INT_MAX, threadIdx.x, token_router_threads);
-  TRACE(0, threadIdx.x == 0)
-touch_arguments(arguments);
-await_previous_kernel(clock);
+  touch_arguments(arguments);
+  await_previous_kernel(clock);
 
   constexpr int step = 4 * token_router_threads;
   float3 sums{};
@@ -34,16 +33,14 @@ await_previous_kernel(clock);
     load_weighted(input, input.x.row(token), values, sums.y, [&](int i) { return first + i * step; });
     sums.x = add_dot(add_dot(sums.x, values[0], weights[0]), values[1], weights[1]);
   }
-  TRACE(2, threadIdx.x == 0 && sums.x != 0)
-sums = block_sums_and_peak(sums);
+  sums = block_sums_and_peak(sums);
   const float factor = norm_factor(input, sums.y);
   if (threadIdx.x == 0) {
     reinterpret_cast<float*>(
         (is_shared ? arguments.shared_logit : arguments.logits).row(token))[is_shared ? 0 : blockIdx.x] =
         sums.x * factor;
   }
-  TRACE(3, threadIdx.x == 0)
-if (arguments.normed.data == nullptr) return;
+  if (arguments.normed.data == nullptr) return;
   // The first blocks share the writing.
   for (int first = 4 * threadIdx.x + blockIdx.x * step; first < input.x.columns; first += gridDim.x * step) {
     float4 weighted[1];
@@ -86,9 +83,8 @@ __global__ __launch_bounds__(128) void tile_router_kernel(
       prefetch_row(arguments.router, router_row(octet), start, start + values, j, 4);
     prefetch_row(input.norm_weight, input.norm_weight.data, start, start + values, threadIdx.x % 32, 32);
   }
-  TRACE(0, threadIdx.x == 0)
-touch_arguments(arguments);
-await_previous_kernel(clock);
+  touch_arguments(arguments);
+  await_previous_kernel(clock);
   if (first_expert >= experts) return;
 
   alignas(16) float sums[high][wide][4] = {};
@@ -128,7 +124,7 @@ await_previous_kernel(clock);
       }
     }
   }
-if constexpr (shares) {
+  if constexpr (shares) {
     __shared__ float4 of_warps[4][high * wide][32];
     auto* own = reinterpret_cast<float4*>(sums);
 #pragma unroll
@@ -137,11 +133,11 @@ if constexpr (shares) {
     if (warp != 0) return;
 #pragma unroll
     for (int i = high * wide; i < 4 * high * wide; ++i)
-      own[i % (high * wide)] = add_scaled(own[i % (high * wide)], of_warps[i / (high * wide)][i % (high * wide)][threadIdx.x], 1.0F);
+      own[i % (high * wide)] = add_scaled(own[i % (high * wide)],
+                                          of_warps[i / (high * wide)][i % (high * wide)][threadIdx.x], 1.0F);
   }
-  TRACE(3, threadIdx.x == 0 && sums[0][0][0] != 0)
 #pragma unroll
-for (int i = 0; i < high * wide * 4; ++i) {
+  for (int i = 0; i < high * wide * 4; ++i) {
     const int expert = first_expert + i / 4 / wide * 16 + i % 4 / 2 * 8 + g;
     const int token = first_token + i / 4 % wide * 8 + 2 * j + i % 2;
     if (expert < experts && token < arguments.tokens) {
@@ -153,9 +149,9 @@ for (int i = 0; i < high * wide * 4; ++i) {
 
 template <int high, int wide, int batch, bool shares>
 void launch_tiles(Launcher& launcher, const TileRouterArguments& arguments) {
-constexpr int warps = 4;
-  const int64_t blocks =
-      int64_t{divide_up(arguments.parts.columns, 16 * high * (shares ? 1 : warps))} * divide_up(arguments.tokens, 8 * wide);
+  constexpr int warps = 4;
+  const int64_t blocks = int64_t{divide_up(arguments.parts.columns, 16 * high * (shares ? 1 : warps))} *
+                         divide_up(arguments.tokens, 8 * wide);
   launcher.launch(tile_router_kernel<high, wide, batch, shares>,
                   {blocks_of(blocks, divide_up(arguments.router.columns, router_part_values)), 32 * warps},
                   arguments);
@@ -169,9 +165,9 @@ void launch_token_router(Launcher& launcher, const TokenRouterArguments& argumen
 }
 
 void launch_tile_router(Launcher& launcher, const TileRouterArguments& arguments, bool batch_invariant) {
-  if (arguments.tokens <= tune("ROUTER_SMALL", 32) && !batch_invariant) {
+  if (arguments.tokens <= 32 && !batch_invariant) {
     launch_tiles<1, 1, 4, true>(launcher, arguments);
-  } else if (arguments.tokens <= tune("ROUTER_SHARE", 256) && !batch_invariant) {
+  } else if (arguments.tokens <= 256 && !batch_invariant) {
     launch_tiles<1, 2, 4, true>(launcher, arguments);
   } else if (arguments.tokens <= 128) {
     launch_tiles<1, 1, 8, false>(launcher, arguments);

@@ -7,7 +7,8 @@
 namespace gatefuse::cuda {
 
 template <int owned, class Logit>
-__device__ __forceinline__ void rank_owned(const RoutingArguments& routing, float* scratch, Choices& choices, Logit logit) {
+__device__ __forceinline__ void rank_owned(const RoutingArguments& routing, float* scratch, Choices& choices,
+                                           Logit logit) {
   const int lane = threadIdx.x % 32;
   const int experts = routing.logits.columns;
   const auto expert = [&](int i) { return min(owned * lane + i, experts - 1); };
@@ -81,13 +82,13 @@ __device__ __forceinline__ void rank_owned(const RoutingArguments& routing, floa
 
 // `logit(expert)` lacks only its bias. It fills in the ids, and leaves `few_experts` scores in `scratch`.
 template <class Logit>
-__device__ __forceinline__ void select_among_few(const RoutingArguments& routing, float* scratch, Choices& choices, Logit logit) {
+__device__ __forceinline__ void select_among_few(const RoutingArguments& routing, float* scratch,
+                                                 Choices& choices, Logit logit) {
   if (routing.logits.columns <= few_experts / 2) {
     rank_owned<few_experts / 64>(routing, scratch, choices, logit);
   } else {
     rank_owned<few_experts / 32>(routing, scratch, choices, logit);
   }
-  
 }
 
 }  // namespace gatefuse::cuda

@@ -84,9 +84,10 @@ __device__ __forceinline__ void stage_logits(const RoutingArguments& routing, in
 __device__ __forceinline__ void select_experts(const RoutingArguments& routing, float logit_scale,
                                                float* scratch, Choices& choices) {
   if (routing.has_few_experts()) {
- select_among_few(routing, scratch + few_experts, choices, [&](int expert) { return scratch[expert] * logit_scale; });
- return weigh_choices(routing, scratch + few_experts, choices);
-}
+    select_among_few(routing, scratch + few_experts, choices,
+                     [&](int expert) { return scratch[expert] * logit_scale; });
+    return weigh_choices(routing, scratch + few_experts, choices);
+  }
   const int lane = threadIdx.x % 32;
   const int experts = routing.logits.columns;
   float* scores = scratch;
@@ -118,8 +119,8 @@ __device__ __forceinline__ void select_experts(const RoutingArguments& routing, 
   if (routing.groups > 1) keep_best_groups(routing, keys, keys + experts);
   take_largest(keys, experts, routing.top_k, [&](int rank, int expert) {
     if (lane == 0) choices.ids[rank] = expert;
-});
-weigh_choices(routing, scores, choices);
+  });
+  weigh_choices(routing, scores, choices);
 }
 
 }  // namespace gatefuse::cuda

@@ -67,9 +67,8 @@ __global__ __launch_bounds__(1024) void sort_kernel(const __grid_constant__ Sort
   for (int i = threadIdx.x; i < 2 * slots.experts; i += blockDim.x) counters[i] = 0;
   if (threadIdx.x < size_classes) class_tiles[lane] = class_placed[lane] = 0;
   __syncthreads();
-  TRACE(0, threadIdx.x == 0)
-touch_arguments(arguments);
-await_previous_kernel(clock);
+  touch_arguments(arguments);
+  await_previous_kernel(clock);
 
   const int all = slots.tokens * slots.top_k;
   const int begin = blockIdx.x * arguments.block_slots;
@@ -78,8 +77,7 @@ await_previous_kernel(clock);
   });
   __syncthreads();
 
-  TRACE(2, threadIdx.x == 0)
-const int share = divide_up(slots.experts, blockDim.x);
+  const int share = divide_up(slots.experts, blockDim.x);
   const int first_expert = threadIdx.x * share;
   const int end_expert = min(first_expert + share, slots.experts);
   int own = 0;
@@ -94,8 +92,7 @@ const int share = divide_up(slots.experts, blockDim.x);
   if (lane == 31) warp_totals[threadIdx.x / 32] = through;
   __syncthreads();
 
-  TRACE(3, threadIdx.x == 0)
-int offset = through - own + __reduce_add_sync(all_lanes, lane < threadIdx.x / 32 ? warp_totals[lane] : 0);
+  int offset = through - own + __reduce_add_sync(all_lanes, lane < threadIdx.x / 32 ? warp_totals[lane] : 0);
   if (blockIdx.x == 0 && threadIdx.x < 32) {
     const int tiles = __reduce_add_sync(all_lanes, class_tiles[lane]);
     if (lane == 0) *arguments.out.tile_count = tiles;
@@ -115,11 +112,9 @@ int offset = through - own + __reduce_add_sync(all_lanes, lane < threadIdx.x / 3
     }
   }
   __syncthreads();
-  TRACE(4, threadIdx.x == 0)
-for_each_slot(slots, begin, min(begin + arguments.block_slots, all), [&](int, Slot slot, int expert) {
-    arguments.out.slots[atomicAdd(cursors + expert, 1)] = slot; });
-TRACE(5, threadIdx.x == 0)
-
+  for_each_slot(slots, begin, min(begin + arguments.block_slots, all), [&](int, Slot slot, int expert) {
+    arguments.out.slots[atomicAdd(cursors + expert, 1)] = slot;
+  });
 }
 
 // For a slot or less a thread. The weights then set the pace, so experts and tiles may come in any order.
@@ -136,7 +131,8 @@ __global__ __launch_bounds__(1024) void short_sort_kernel(const __grid_constant_
   __syncthreads();
   await_previous_kernel(clock);
 
-  const int expert = slot.token < slots.tokens ? expert_in_bank(slots, load_id(ids, slots.ids.type, slot.choice)) : -1;
+  const int expert =
+      slot.token < slots.tokens ? expert_in_bank(slots, load_id(ids, slots.ids.type, slot.choice)) : -1;
   const int rank = expert >= 0 ? atomicAdd(counters + expert, 1) : 0;
   __syncthreads();
   if (const int count = threadIdx.x < slots.experts ? counters[threadIdx.x] : 0; count > 0) {
@@ -165,7 +161,8 @@ SortedSlots take_sorted_slots(Arena& arena, const Slots& slots) {
 void launch_sort(Launcher& launcher, const Slots& slots, int tile_tokens, const SortedSlots& sorted) {
   const int all = slots.tokens * slots.top_k;
   if (const int threads = round_up(std::max(all, slots.experts), 32); threads <= 1024) {
-    launcher.launch(short_sort_kernel, {blocks_of(1), threads, sizeof(int) * slots.experts}, SortArguments{slots, sorted, tile_tokens});
+    launcher.launch(short_sort_kernel, {blocks_of(1), threads, sizeof(int) * slots.experts},
+                    SortArguments{slots, sorted, tile_tokens});
     return;
   }
   const int blocks = std::min(divide_up(all, 1024), 64);

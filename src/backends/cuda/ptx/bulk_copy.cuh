@@ -23,7 +23,8 @@ __device__ __forceinline__ uint64_t normal_policy() {
 // True in one lane of the warp.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
-  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xFFFFFFFF;\nselp.u32 %0, 1, 0, one;\n}" : "=r"(elected));
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xFFFFFFFF;\nselp.u32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
   return elected != 0;
 }
 

@@ -20,17 +20,14 @@ __device__ __forceinline__ void await_previous_kernel(uint64_t* clock, uint32_t 
   }
 }
 
-#define TRACE(n, condition) if (clock != nullptr && (condition)) { const uint32_t block_ = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x; uint64_t t_; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t_)::"memory"); if (block_ < 255 ) clock[16 + block_ * 16 + n] = t_; }
-
 // Brings the arguments into the constant cache. Otherwise each of their lines would miss after the wait.
 template <class Arguments>
 __device__ __forceinline__ void touch_arguments(const Arguments& arguments) {
-#ifndef NO_TOUCH
   uint32_t mixed = 0;
 #pragma unroll
-  for (int i = 0; i < sizeof(Arguments) / 4; i += 8) mixed += reinterpret_cast<const uint32_t*>(&arguments)[i];
+  for (int i = 0; i < sizeof(Arguments) / 4; i += 8)
+    mixed += reinterpret_cast<const uint32_t*>(&arguments)[i];
   if (mixed == 0x9E3779B9U) __nanosleep(0);  // a use that the compiler cannot remove
-#endif
 }
 
 // Lets the next kernel start before this one has waited. What that kernel reads before its own wait must then

@@ -16,15 +16,16 @@ struct HopperTile {
   static constexpr int note_stages = 4;
   static constexpr int note_bytes = 16 * most_tokens + 32;
   static constexpr int activation_bytes = most_tokens * quarter_bytes;
-  static constexpr int most_stages = 8;  // of activations
-static constexpr int most_weight_stages = 4;  // of each warpgroup
+  static constexpr int most_stages = 8;         // of activations
+  static constexpr int most_weight_stages = 4;  // of each warpgroup
   // The barriers, the notes, and room to align the rings and to read a word past their end.
   static constexpr int barrier_bytes = (note_stages + most_stages + groups * most_weight_stages) * 16;
   static constexpr int fixed_bytes = barrier_bytes + note_stages * note_bytes + 1024 + 16;
 };
 
-// A warpgroup's rows come as one panel, or as a gate panel and an up panel. The copy engine needs strides that
-// are multiples of 16, so it sees 2^period_bits packed rows as one. A box takes one row of each such period.
+// A warpgroup's rows come as one panel, or as a gate panel and an up panel. The copy engine needs strides
+// that are multiples of 16, so it sees 2^period_bits packed rows as one. A box takes one row of each such
+// period.
 struct Boxes {
   int panels;
   int period_bits;

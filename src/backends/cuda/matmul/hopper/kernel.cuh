@@ -10,9 +10,6 @@
 
 namespace gatefuse::cuda {
 
-#ifndef STEPS4
-#define STEPS4 64
-#endif
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 // Where a lane's two rows lie in a stage of weights.
@@ -32,7 +29,8 @@ class LaneRows {
       const int row = gated ? pair(true) : 2 * pair(false) + side;
       const int residue = row & ((1 << period_bits) - 1);
       const int box = (gated ? side << period_bits : 0) + residue;
-      offsets_[side] = box * boxes.bytes + (row >> period_bits) * Chunk<Format>::pitch + residue * boxes.row_bytes % 16;
+      offsets_[side] =
+          box * boxes.bytes + (row >> period_bits) * Chunk<Format>::pitch + residue * boxes.row_bytes % 16;
     }
   }
 
@@ -55,7 +53,7 @@ __device__ __forceinline__ void multiply_tile(const Weights& matrix, const LaneR
   using Shape = Chunk<Format>;
   constexpr int quarters = stage_quarters(tokens, HopperTile::most_tokens);
   // One batch of steps is decoded while the one before it is multiplied, so the registers must hold two.
-  constexpr int steps = tokens <= STEPS4 ? 4 : 2;
+  constexpr int steps = tokens <= 64 ? 4 : 2;
 #pragma unroll
   for (int i = 0; i < tokens / 2; ++i) sums[i] = 0;
   int chunk = 0;
@@ -64,7 +62,7 @@ __device__ __forceinline__ void multiply_tile(const Weights& matrix, const LaneR
     // Where a step of this chunk lies in its stage of activations.
     const auto place = [&](int step) { return (chunk % Shape::per_span * 4 + step) % (4 * quarters); };
     weights.await_full();
-    
+
     decode_chunk<steps>(
         rows.addresses(weights.stage(), chunk),
         Format::quantized ? matrix.columns - chunk * Shape::values : Shape::values, ranges,
@@ -76,7 +74,9 @@ __device__ __forceinline__ void multiply_tile(const Weights& matrix, const LaneR
           if (step != 0) await_products<tokens>(sums);
           if (step != 0 && step % (4 * quarters) == 0) activations.release();
           if (place(step) == 0) activations.await_full();
-          start_products<tokens>(sums, left, tokens_descriptor(activations.stage(), quarters * 8 * quarter_bytes) + (place(step) / 4 * 64 + place(step) % 4 * 2));
+          start_products<tokens>(sums, left,
+                                 tokens_descriptor(activations.stage(), quarters * 8 * quarter_bytes) +
+                                     (place(step) / 4 * 64 + place(step) % 4 * 2));
         });
     // The compiler would serialize all products if any were under way at the end of the loop.
     await_products<tokens>(sums);
@@ -101,21 +101,20 @@ __device__ __forceinline__ void with_width(int count, Body body) {
 }
 
 template <class Format>
-__device__ __forceinline__ void multiply_tiles(const HopperArguments::Plain& arguments, const Pipeline& pipeline, uint64_t* clock) {
+__device__ __forceinline__ void multiply_tiles(const HopperArguments::Plain& arguments,
+                                               const Pipeline& pipeline) {
   const Epilogue& epilogue = arguments.tiles.epilogue;
   const Weights& matrix = arguments.tiles.weights;
   const int group = __shfl_sync(all_lanes, threadIdx.x / 128 - 1, 0);
   const LaneRows<Format> rows(arguments.boxes, epilogue.gated);
-bool first = true;
+
   Ring weights = pipeline.weights(Chunk<Format>::pitch, group, HopperTile::groups);
   Ring activations = pipeline.activations();
   for (Ring ring = pipeline.notes();; ring.release()) {
     ring.await_full();
     const auto& notes = shared_object<WorkNotes>(ring.stage());
     const int count = __shfl_sync(all_lanes, notes.work.tile.count, 0);
-    TRACE(7, threadIdx.x == 128 && count == 0)
-if (count == 0) return;
-if (first && clock != nullptr) { TRACE(3, threadIdx.x == 128) weights.await_full(); TRACE(4, threadIdx.x == 128) activations.await_full(); TRACE(5, threadIdx.x == 128) }
+    if (count == 0) return;
 
     if (group >= __shfl_sync(all_lanes, notes.work.groups, 0)) {
       const int quarters = stage_quarters(count, HopperTile::most_tokens);
@@ -135,13 +134,11 @@ if (first && clock != nullptr) { TRACE(3, threadIdx.x == 128) weights.await_full
     float sums[HopperTile::most_tokens / 2];
     RowRanges<Format> ranges;
     with_width<16, HopperTile::most_tokens>(count, [&](auto tokens) {
-      multiply_tile<Format, tokens.value>(matrix, rows, weights, activations, ranges, sums); });
-TRACE(8, threadIdx.x == 128 && first)
+      multiply_tile<Format, tokens.value>(matrix, rows, weights, activations, ranges, sums);
+    });
 
     finish_tile(epilogue, sums, ranges, notes.tokens, notes.work.tile.expert, count,
-                (notes.work.first_group + group) * HopperTile::group_rows / 2 + rows.pair( epilogue.gated));
-TRACE(9, threadIdx.x == 128 && first)
-first = false;
+                (notes.work.first_group + group) * HopperTile::group_rows / 2 + rows.pair(epilogue.gated));
   }
 }
 
@@ -154,9 +151,8 @@ __global__ __launch_bounds__(HopperTile::threads,
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(16) float dynamic_memory[];
   const Pipeline pipeline(arguments.plain, shared_address(dynamic_memory));
-TRACE(0, threadIdx.x == 0)
-touch_arguments(arguments.plain);
-const int warp = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
+  touch_arguments(arguments.plain);
+  const int warp = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
   if (elect_one()) {
     pipeline.initialize(warp);
     publish_barriers();
@@ -166,8 +162,7 @@ const int warp = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
   if (warp < 4) {
     give_up_registers<32>();
     if (warp == 0) {
-      TRACE(1, threadIdx.x == 0)
-load_weights<Format>(arguments, pipeline, clock);
+      load_weights<Format>(arguments, pipeline);
     } else if (warp == 1) {
       plan_work(arguments.plain, pipeline);
     } else {
@@ -176,7 +171,7 @@ load_weights<Format>(arguments, pipeline, clock);
   } else {
     claim_registers<112>();
     await_previous_kernel(clock, 128);
-    multiply_tiles<Format>(arguments.plain, pipeline, clock);
+    multiply_tiles<Format>(arguments.plain, pipeline);
   }
 #endif
 }

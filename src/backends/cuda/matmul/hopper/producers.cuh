@@ -9,10 +9,10 @@ namespace gatefuse::cuda {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// One warp. It writes nothing, so it may start early. Copies beyond what the memory can serve would only queue
-// up, and every load, store and instruction fetch of the multiprocessor would wait behind them.
+// One warp. It writes nothing, so it may start early. Copies beyond what the memory can serve would only
+// queue up, and every load, store and instruction fetch of the multiprocessor would wait behind them.
 template <class Format>
-__device__ __forceinline__ void load_weights(const HopperArguments& all, const Pipeline& pipeline, uint64_t* clock) {
+__device__ __forceinline__ void load_weights(const HopperArguments& all, const Pipeline& pipeline) {
   const HopperArguments::Plain& arguments = all.plain;
   const Boxes& boxes = arguments.boxes;
   if (threadIdx.x < boxes.panels) prefetch_map(all.maps[threadIdx.x]);
@@ -20,11 +20,10 @@ __device__ __forceinline__ void load_weights(const HopperArguments& all, const P
   const uint64_t policy = boxes.read_once ? read_once_policy() : normal_policy();
   const int end = arguments.tiles.weights.spans * Chunk<Format>::per_span * Chunk<Format>::bytes;
   Ring ring = pipeline.weights(Chunk<Format>::pitch, 0, 1);
-Ring oldest = ring;
-int under_way = 0;
+  Ring oldest = ring;
+  int under_way = 0;
   WorkList list(arguments);
   Work next = list.next();
-  TRACE(2, threadIdx.x == 0 && next.tile.count != 0)
   while (__shfl_sync(all_lanes, next.tile.count, 0) != 0) {
     const int expert = __shfl_sync(all_lanes, next.tile.expert, 0);
     const int first_group = __shfl_sync(all_lanes, next.first_group, 0);
@@ -36,7 +35,9 @@ int under_way = 0;
       for (int group = 0; group < HopperTile::groups; ++group, ring.advance()) {
         ring.await_empty();
         const int most = group < groups ? boxes.stages_under_way * (groups <= 2 ? 2 : 1) : INT_MAX;
-        for (; under_way >= min(most, HopperTile::groups * arguments.tiles.weight_stages); --under_way, oldest.advance()) oldest.await_full();
+        for (; under_way >= min(most, HopperTile::groups * arguments.tiles.weight_stages);
+             --under_way, oldest.advance())
+          oldest.await_full();
         ++under_way;
         if (elect_one()) {
           arrive_and_expect(ring.full(), group < groups ? HopperTile::group_rows * Chunk<Format>::pitch : 0);
@@ -46,8 +47,11 @@ int under_way = 0;
             if (group >= groups || panel >= boxes.panels) break;
             uint32_t start = offset;
 #pragma unroll 1
-            for (int box = Chunk<Format>::aligned ? 1 : 1 << boxes.period_bits; box > 0; --box, to += boxes.bytes, start += boxes.row_bytes) {
-              copy_box(to, all.maps[panel], int3{static_cast<int>(start / 16 * 8), (first_group + group) * boxes.rows, expert}, ring.full(), policy);
+            for (int box = Chunk<Format>::aligned ? 1 : 1 << boxes.period_bits; box > 0;
+                 --box, to += boxes.bytes, start += boxes.row_bytes) {
+              copy_box(to, all.maps[panel],
+                       int3{static_cast<int>(start / 16 * 8), (first_group + group) * boxes.rows, expert},
+                       ring.full(), policy);
             }
           }
         }
@@ -55,10 +59,11 @@ int under_way = 0;
       }
     }
   }
-  TRACE(6, threadIdx.x == 0)
 }
 
-__device__ __forceinline__ int source_position(int token) { return (token & ~31) + token % 8 * 4 + token / 8 % 4; }
+__device__ __forceinline__ int source_position(int token) {
+  return (token & ~31) + token % 8 * 4 + token / 8 % 4;
+}
 
 // One warp, which looks up each token's input and output.
 __device__ __forceinline__ void plan_work(const HopperArguments::Plain& arguments, const Pipeline& pipeline) {
@@ -67,7 +72,7 @@ __device__ __forceinline__ void plan_work(const HopperArguments::Plain& argument
   Ring ring = pipeline.notes();
   WorkList list(arguments);
   Work work = list.next();
-  
+
   for (bool more = true; more; ring.advance()) {
     constexpr int passes = HopperTile::most_tokens / 32;
     Slot slots[passes];
@@ -99,7 +104,9 @@ __device__ __forceinline__ void gather_tile(const Activations& x, Ring& ring, ui
   const int row = threadIdx.x % gather_threads / 8;
   const int piece = threadIdx.x % 8;
   const auto* from = reinterpret_cast<const uint4*>(x.values) + piece;
-const auto row_at = [&](uint32_t source) { return reinterpret_cast<const uint4*>(multiply_add_wide(source, 2 * x.row_values, from)); };
+  const auto row_at = [&](uint32_t source) {
+    return reinterpret_cast<const uint4*>(multiply_add_wide(source, 2 * x.row_values, from));
+  };
   sources += 16 * row;
 #pragma unroll 1
   for (int stages = x.row_values / (quarters * 64); stages > 0; --stages, from += quarters * 8) {
@@ -114,7 +121,8 @@ const auto row_at = [&](uint32_t source) { return reinterpret_cast<const uint4*>
       if constexpr (quarters != 4) next = read_shared_128(next_sources += 128);
 #pragma unroll
       for (int i = 0; i < 4 * quarters; ++i) {
-        if (8 * (i / quarters) < left) copy_16_async(to + i * 8 * quarter_bytes, rows[i / quarters] + i % quarters * 8);
+        if (8 * (i / quarters) < left)
+          copy_16_async(to + i * 8 * quarter_bytes, rows[i / quarters] + i % quarters * 8);
       }
     }
     arrive_after_copies(ring.full());
@@ -134,7 +142,8 @@ __device__ __forceinline__ void gather_activations(const HopperArguments::Plain&
     if (count == 0) break;
 #pragma unroll 1
     for (int token = threadIdx.x % gather_threads; token < count; token += gather_threads) {
-      copy_4_async(shared_address(work.tokens.scales + token), arguments.tiles.x.scales + work.sources[source_position(token)]);
+      copy_4_async(shared_address(work.tokens.scales + token),
+                   arguments.tiles.x.scales + work.sources[source_position(token)]);
     }
     const uint32_t sources = notes.stage() + offsetof(WorkNotes, sources);
     const int quarters = stage_quarters(count, HopperTile::most_tokens);

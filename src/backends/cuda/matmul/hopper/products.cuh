@@ -53,10 +53,12 @@ __device__ __forceinline__ void settle(uint32_t (&left)[registers]) {
 
 // Starts sums += left times some neighbouring steps of the tokens.
 template <int tokens, int registers>
-__device__ __forceinline__ void start_products(float* sums, const uint32_t (&left)[registers], uint64_t right) {
+__device__ __forceinline__ void start_products(float* sums, const uint32_t (&left)[registers],
+                                               uint64_t right) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (int step = 0; step < registers / 4; ++step) start_product<tokens>(sums, left + 4 * step, right + 2 * step);
+  for (int step = 0; step < registers / 4; ++step)
+    start_product<tokens>(sums, left + 4 * step, right + 2 * step);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

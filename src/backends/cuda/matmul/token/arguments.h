@@ -9,7 +9,7 @@ inline constexpr int most_token_warps = 12;  // that multiply
 inline constexpr int most_warp_spans = 3;    // in one round
 inline constexpr int most_strips = 8;
 inline constexpr int most_token_sums = 32;  // strips times the warps of a team
-inline constexpr int most_parcels = 16;  // a parcel is one strip of one slot
+inline constexpr int most_parcels = 16;     // a parcel is one strip of one slot
 inline constexpr int most_token_kernel_tokens = 16;
 
 // A strip is 16 rows, as two panels of 8. A block stages its weights in rounds: some strips of all its slots,
@@ -19,7 +19,7 @@ struct Rounds {
   int slots;
   int spans;
   int slot_reciprocal;  // parcel / slots = parcel * slot_reciprocal >> 12
-int teams;
+  int teams;
   int team_warps;
   struct Role {
     uint8_t team;
@@ -31,7 +31,7 @@ int teams;
   bool packed;  // a panel is copied in one piece, and not row by row
   int pitch;    // between rows in shared memory
   int panel_bytes;
-  bool bulk;  // by the copy engine
+  bool bulk;              // by the copy engine
   int parcels_under_way;  // at most, in bulk
 };
 
@@ -44,7 +44,7 @@ struct TokenArguments {
   bool early;     // the weights and the routing do not come from the kernel just before
   int strip_rows;
   int first_strip;  // of this launch
-  
+
   Epilogue epilogue;
   RoutingArguments routing;  // if it has logits, it takes the place of slots.ids and combination.weights
   Combination combination;

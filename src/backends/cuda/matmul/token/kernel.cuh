@@ -1,9 +1,9 @@
 // The matmul for a token or a few, built for latency: no sort, and no pass over the activations.
 //
-// A block computes some strips of 16 rows for one slot or, if it combines, for all slots of one token. Its last
-// warp routes the token and starts the copies of the weights. Meanwhile each other warp rounds a few spans of
-// one slot's activations, which it keeps in registers. The eight columns of the right operand hold eight parts
-// of a span, so that a lane loads just 8 activations; each product is kept for one column.
+// A block computes some strips of 16 rows for one slot or, if it combines, for all slots of one token. Its
+// last warp routes the token and starts the copies of the weights. Meanwhile each other warp rounds a few
+// spans of one slot's activations, which it keeps in registers. The eight columns of the right operand hold
+// eight parts of a span, so that a lane loads just 8 activations; each product is kept for one column.
 #pragma once
 
 #include "backends/cuda/matmul/decode_chunk.cuh"
@@ -23,8 +23,8 @@ __device__ __forceinline__ void list_slots(const TokenArguments& arguments, int 
   if (routes) {
     const auto* logits = reinterpret_cast<const float*>(routing.logits.row(token));
     select_among_few(routing, scores, routed, [&](int expert) { return __ldcg(logits + expert); });
-__syncwarp();
-if (arguments.combines) weigh_choices(routing, scores, routed);
+    __syncwarp();
+    if (arguments.combines) weigh_choices(routing, scores, routed);
   }
   const View& weights = arguments.combination.weights;
 #pragma unroll 1
@@ -98,9 +98,7 @@ __device__ __forceinline__ float2 multiply_span(uint2 rows, int values, const Sp
   return sum;
 }
 
-#define STAMP(n, condition) if (clock != nullptr && (condition)) { uint64_t t_; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t_)::"memory"); memory.stamps[n] = t_; }
 struct TokenMemory {
- uint64_t stamps[16];
   uint64_t landed[most_parcels];
   Choices routed;
   Choices chosen;
@@ -111,7 +109,7 @@ struct TokenMemory {
 template <class Format>
 __device__ __forceinline__ void multiply_round(const Round<Format>& round, Rounds::Role role, int spans,
                                                const SpanOperand (&operands)[most_warp_spans], int done,
-                                               TokenMemory& memory, uint64_t* clock) {
+                                               TokenMemory& memory) {
   const Rounds& rounds = round.arguments.rounds;
   const int lane = threadIdx.x % 32;
   const int slot = round.first_slot + role.slot;
@@ -124,8 +122,6 @@ __device__ __forceinline__ void multiply_round(const Round<Format>& round, Round
                round.address(strip, role.slot, expert, 1, lane / 4) + skipped};
     int values = round.arguments.weights.columns - (round.first_span + role.first_span) * span_values;
     if (rounds.bulk) await_phase(shared_address(memory.landed + strip * rounds.slots + role.slot), done % 2);
-    STAMP(5, threadIdx.x == 0 && strip == 0 && done == 0)
-    STAMP(6, lane == 0 && role.member == 0 && strip == rounds.strips - 1 )
     float2 total{};
     SpanOperand operand = operands[0];
 #pragma unroll 1
@@ -136,20 +132,21 @@ __device__ __forceinline__ void multiply_round(const Round<Format>& round, Round
       values -= span_values;
       static_assert(most_warp_spans == 3);
       operand = span == 0 ? operands[1] : operands[2];
-      STAMP(7, threadIdx.x == 0 && strip == 0 && span == 0 && done == 0)
     }
     // Even lanes keep the first side and odd lanes the second.
     const bool is_even = lane % 2 == 0;
     float sum = (is_even ? total.x : total.y) + __shfl_xor_sync(all_lanes, is_even ? total.y : total.x, 1);
     sum += __shfl_xor_sync(all_lanes, sum, 2);
-    float& kept = memory.sums[(strip * rounds.team_warps + role.member) * 2 * warp_pairs + lane % 2 * warp_pairs + lane / 4];
+    float& kept = memory.sums[(strip * rounds.team_warps + role.member) * 2 * warp_pairs +
+                              lane % 2 * warp_pairs + lane / 4];
     if (lane % 4 < 2) kept = fmaf(sum, weight, done == 0 ? 0.0F : kept);
   }
 }
 
 template <class Format>
-__global__ __launch_bounds__((most_token_warps + 1) * 32, 2) void token_kernel(
-    const __grid_constant__ TokenArguments arguments, uint64_t* clock) {
+__global__ __launch_bounds__((most_token_warps + 1) * 32,
+                             2) void token_kernel(const __grid_constant__ TokenArguments arguments,
+                                                  uint64_t* clock) {
   extern __shared__ __align__(16) float dynamic_memory[];
   __shared__ TokenMemory memory;
   const Rounds& rounds = arguments.rounds;
@@ -161,19 +158,18 @@ __global__ __launch_bounds__((most_token_warps + 1) * 32, 2) void token_kernel(
   const int slots = arguments.combines ? arguments.slots.top_k : 1;
   const int first_row = (arguments.first_strip + blockIdx.z * rounds.strips) * arguments.strip_rows;
   Round<Format> round{arguments, memory.chosen.ids, slots, first_row, shared_address(dynamic_memory)};
-  STAMP(0, threadIdx.x == 0)
   touch_arguments(arguments);
 
   if (warp == rounds.teams * rounds.team_warps) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    if (lane < rounds.strips * rounds.slots) initialize_barrier(shared_address(memory.landed + lane), 2 << round.row_bits());
+    if (lane < rounds.strips * rounds.slots)
+      initialize_barrier(shared_address(memory.landed + lane), 2 << round.row_bits());
     publish_barriers();
 #endif
     if (!arguments.early) await_previous_kernel(nullptr);
     list_slots(arguments, token, first_choice, slots, memory.sums, memory.routed, memory.chosen);
-    STAMP(2, lane == 0)
     uint32_t parity = 1;
-do {
+    do {
       synchronize_block();
       if (!rounds.bulk) {
         synchronize_block();
@@ -182,7 +178,6 @@ do {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
       round.copy_in_bulk(shared_address(memory.landed), parity ^= 1);
 #endif
-      STAMP(3, lane == 0)
     } while (round.advance());
     synchronize_block();
     if (arguments.routing.logits.data != nullptr && arguments.combines && first_row == 0) {
@@ -210,7 +205,6 @@ do {
     const bool copies_first = arguments.early || done != 0;
     if (copies_first) begin_round();
     if (done == 0) await_previous_kernel(clock);
-    STAMP(1, threadIdx.x == 0 && done == 0)
 
     float4 x[2 * most_warp_spans];
     load_spans(arguments.x, x_row, first, spans, x);
@@ -218,28 +212,26 @@ do {
     SpanOperand operands[most_warp_spans];
 #pragma unroll
     for (int i = 0; i < most_warp_spans; ++i) operands[i] = round_span(x + 2 * i);
-    STAMP(4, threadIdx.x == 0 && done == 0 && operands[0].scale != 0)
     if (!copies_first) begin_round();
     if (!rounds.bulk) {
       await_copies<0>();
       synchronize_block();
     }
-    multiply_round(round, role, spans, operands, done, memory, clock);
-  ++done;
-} while (round.advance());
+    multiply_round(round, role, spans, operands, done, memory);
+    ++done;
+  } while (round.advance());
 
   synchronize_block();
-  STAMP(8, threadIdx.x == 0)
   if (2 * warp >= rounds.strips) return;
-  const float* sums = memory.sums + min(threadIdx.x / 16, rounds.strips - 1) * rounds.team_warps * 16 + threadIdx.x % 16;
-float sum = 0;
+  const float* sums =
+      memory.sums + min(threadIdx.x / 16, rounds.strips - 1) * rounds.team_warps * 16 + threadIdx.x % 16;
+  float sum = 0;
 #pragma unroll
-for (int member = 0; member < most_token_warps; ++member) {
+  for (int member = 0; member < most_token_warps; ++member) {
     if (member < rounds.team_warps) sum += sums[member * 2 * warp_pairs];
   }
-  finish_rows(arguments, memory.chosen, slots, arguments.epilogue.out.row(token, first_choice), row, sum, addend);
-  STAMP(9, threadIdx.x == 0)
-  if (clock != nullptr && threadIdx.x == 0) { const uint32_t b = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x; if (b < 255) for (int n = 0; n < 10; ++n) clock[16 + b * 16 + n] = memory.stamps[n]; }
+  finish_rows(arguments, memory.chosen, slots, arguments.epilogue.out.row(token, first_choice), row, sum,
+              addend);
 }
 
 }  // namespace gatefuse::cuda

@@ -33,16 +33,17 @@ Rounds plan_rounds(const Weights& weights, int span_bytes, int slots, const Allo
 
   const int fewest_slot_warps = divide_up(rounds.spans, most_warp_spans);
   rounds.slots = whole_rows ? even_part(slots, std::min(room, most_token_warps / fewest_slot_warps)) : 1;
-  rounds.strips = whole_rows && rounds.slots == slots
-                      ? std::clamp(std::min(std::min(room, most_parcels) / slots, most.strips), 1, most_strips)
-                      : 1;
-  rounds.warp_spans =
-      divide_up(rounds.spans, std::min(divide_up(rounds.spans, most.warp_spans), most_token_warps / rounds.slots));
+  rounds.strips =
+      whole_rows && rounds.slots == slots
+          ? std::clamp(std::min(std::min(room, most_parcels) / slots, most.strips), 1, most_strips)
+          : 1;
+  rounds.warp_spans = divide_up(
+      rounds.spans, std::min(divide_up(rounds.spans, most.warp_spans), most_token_warps / rounds.slots));
   const int slot_warps = divide_up(rounds.spans, rounds.warp_spans);
   rounds.slot_reciprocal = divide_up(1 << 12, rounds.slots);
-rounds.team_warps = rounds.slots * slot_warps;
+  rounds.team_warps = rounds.slots * slot_warps;
   rounds.strips = std::min(rounds.strips, most_token_sums / rounds.team_warps);
-rounds.teams = std::clamp(most.warps / rounds.team_warps, 1, rounds.strips);
+  rounds.teams = std::clamp(most.warps / rounds.team_warps, 1, rounds.strips);
   // A warp finishes two strips.
   rounds.strips = std::min(rounds.strips, 2 * rounds.teams * rounds.team_warps);
   for (int warp = 0; warp < rounds.teams * rounds.team_warps; ++warp) {
@@ -72,25 +73,28 @@ void launch_token_matmul(Launcher& launcher, const Banks& banks, const Tensor& o
   // Otherwise several small blocks hide each other's waits.
   const int lone_bytes = std::min(109 * 1024, static_cast<int>(gpu.shared_bytes) - 6 * 1024);
   const int share = divide_up(strips, std::max(gpu.multiprocessors / (slots.tokens * choices), 1));
-  const bool is_lone = share == 1 || 2 * warp_pairs * arguments.weights.row_bytes * share * block_slots <= lone_bytes;
-  Allowance most = is_lone ? Allowance{lone_bytes, share, most_token_warps, 2} : Allowance{42 * 1024, share, 4, 2};
-  const bool d = arguments.combines;
-  most.bytes = tune(d ? "DOWN_KB" : "UP_KB", most.bytes / 1024) * 1024;
-  most.warps = tune(d ? "DOWN_WARPS" : "UP_WARPS", most.warps);
-  most.warp_spans = tune(d ? "DOWN_UNITS" : "UP_UNITS", d ? 3 : 2);
-  
+  const bool is_lone =
+      share == 1 || 2 * warp_pairs * arguments.weights.row_bytes * share * block_slots <= lone_bytes;
+  const int warp_spans = arguments.combines ? 3 : 2;
+  const Allowance most = is_lone ? Allowance{lone_bytes, share, most_token_warps, warp_spans}
+                                 : Allowance{42 * 1024, share, 4, warp_spans};
   Rounds& rounds = arguments.rounds = plan_rounds(arguments.weights, kernels.span_bytes, block_slots, most);
   rounds.bulk = gpu.warpgroups && arguments.weights.whole_pieces;
-  rounds.parcels_under_way = std::max(1, tune(d ? "DOWN_PACE" : "UP_PACE", is_lone ? (d ? 14 : 38) : (d ? 14 : 19)) * 1024 / (2 * rounds.panel_bytes));
-// The last row may end within a span, whose rest is read and ignored.
+  // A matmul that combines starts while the one before it still reads, so it takes less of the memory's
+  // queue.
+  const int kilobytes_under_way = arguments.combines ? (is_lone ? 21 : 14) : (is_lone ? 38 : 19);
+  rounds.parcels_under_way = std::max(1, kilobytes_under_way * 1024 / (2 * rounds.panel_bytes));
+  // The last row may end within a span, whose rest is read and ignored.
   size_t shared_bytes = 2 * rounds.strips * rounds.slots * rounds.panel_bytes + kernels.span_bytes;
-  if (is_lone && arguments.early && gpu.warpgroups && tune("PAD", 1)) shared_bytes = std::max<size_t>(shared_bytes, 110 * 1024);
+  // With less, two early blocks could share a multiprocessor and leave another idle.
+  if (is_lone && arguments.early && gpu.warpgroups) shared_bytes = std::max<size_t>(shared_bytes, 110 * 1024);
 
   const int row_blocks = divide_up(strips, rounds.strips);
   for (int first = 0; first < row_blocks; first += UINT16_MAX) {
     arguments.first_strip = first * rounds.strips;
     const dim3 blocks(choices, slots.tokens, std::min(row_blocks - first, UINT16_MAX));
-    launcher.launch(kernels.token, {blocks, 32 * (rounds.teams * rounds.team_warps + 1), shared_bytes}, arguments);
+    launcher.launch(kernels.token, {blocks, 32 * (rounds.teams * rounds.team_warps + 1), shared_bytes},
+                    arguments);
   }
 }
 

@@ -28,7 +28,7 @@ struct Round {
   }
 
   __device__ __forceinline__ int row_bits() const { return arguments.rounds.packed ? 0 : 3; }
-__device__ __forceinline__ int slots() const { return min(arguments.rounds.slots, all_slots - first_slot); }
+  __device__ __forceinline__ int slots() const { return min(arguments.rounds.slots, all_slots - first_slot); }
   __device__ __forceinline__ int spans() const {
     return min(arguments.rounds.spans, arguments.weights.spans - first_span);
   }
@@ -78,7 +78,8 @@ __device__ __forceinline__ int slots() const { return min(arguments.rounds.slots
       if (arguments.weights.whole_pieces) {
         const int shift = shift_of(own.from);
 #pragma unroll 2
-        for (int i = 16 * lane; i < shift + own.bytes; i += 512) stream_16_async(own.to + i, own.from - shift + i);
+        for (int i = 16 * lane; i < shift + own.bytes; i += 512)
+          stream_16_async(own.to + i, own.from - shift + i);
       } else {
 #pragma unroll 2
         for (int i = lane; i < own.bytes; i += 32) write_shared_8(own.to + i, own.from[i]);
@@ -124,7 +125,9 @@ __device__ __forceinline__ int slots() const { return min(arguments.rounds.slots
     const auto bytes = static_cast<int>(
         min(weights.row_bytes - int64_t{first_span} * span_bytes, int64_t{rounds.spans * span_bytes}));
     return {parcel, place(strip, slot, side, row), source(strip, expert, side, row),
-            expert < 0 || row >= rows ? 0 : rounds.packed ? rows * bytes : bytes};
+            expert < 0 || row >= rows ? 0
+            : rounds.packed           ? rows * bytes
+                                      : bytes};
   }
 };
 
