@@ -19,7 +19,7 @@ std::string routing_text(const MoeWeights& weights) {
 }
 
 const char* activation_name(ActivationKind kind) {
-  constexpr std::array names{"SwiGLU", "SiTU", "clamped SwiGLU", "GeGLU"};
+  constexpr std::array names{"SwiGLU", "SiTU", "clamped SwiGLU", "GeGLU", "GLU"};
   return names.at(static_cast<size_t>(kind));
 }
 

@@ -19,6 +19,8 @@ if(SKBUILD)
 endif()
 gatefuse_folder_part(gguf)
 gatefuse_folder_part(model)
+file(GLOB_RECURSE decoder_sources CONFIGURE_DEPENDS decoder/*.cpp)
+gatefuse_part(decoder ${decoder_sources})
 gatefuse_folder_part(capi)
 target_compile_definitions(gatefuse_capi PRIVATE GATEFUSE_VERSION="${PROJECT_VERSION}")
 

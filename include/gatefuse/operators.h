@@ -82,7 +82,8 @@ enum {
   GF_ACTIVATION_SWIGLU = 0,         /* g s(g) u */
   GF_ACTIVATION_SITU = 1,           /* gate_cap tanh(g / gate_cap) s(g) up_cap tanh(u / up_cap) */
   GF_ACTIVATION_SWIGLU_CLAMPED = 2, /* g s(alpha g) (u + 1), with g <= limit and |u| <= limit */
-  GF_ACTIVATION_GEGLU = 3           /* gelu(g) u, in the tanh form */
+  GF_ACTIVATION_GEGLU = 3, /* gelu(g) u, in the tanh form */
+GF_ACTIVATION_GLU = 4 /* s(g) u */
 };
 
 enum {
@@ -101,7 +102,9 @@ enum {
   GF_OP_SPLIT_QKV = 13,
   GF_OP_KV_APPEND = 14,
   GF_OP_ATTENTION = 15,
-  GF_OP_CACHED_ATTENTION = 16
+  GF_OP_CACHED_ATTENTION = 16,
+GF_OP_CAUSAL_CONV = 17,
+GF_OP_GATED_DELTA = 18
 };
 
 /* The start of every operator's struct. */
@@ -362,5 +365,39 @@ typedef struct gf_cached_attention {
   gf_tensor sinks; /* optional floats [heads]: one more logit in the denominator, which is not scaled */
 } gf_cached_attention;
 #define GF_CACHED_ATTENTION_INIT GF_OPERATOR_INIT(gf_cached_attention, GF_OP_CACHED_ATTENTION)
+
+/* out[t, c] = the sum over j of weight[c, j] x[t - (W - 1) + j, c], within each of S sequences. A sequence
+ * whose slot lies outside the state touches none, and gives zeros. Give each a slot of its own. */
+typedef struct gf_causal_conv {
+  gf_operator op;
+  gf_tensor x;       /* floats [T, C]: the sequences' tokens, end to end */
+  gf_tensor weight;  /* floats [C, W], with W from 2 to 8 */
+  gf_tensor state;   /* F32 [slots, W - 1, C], read and written: a sequence's last inputs, oldest first */
+  gf_tensor starts;  /* I32 [S], ascending; the last sequence ends at T */
+  gf_tensor slots;   /* I32 [S] */
+  gf_tensor lengths; /* optional I32 [S], with this call's tokens: a sequence with no others starts from 0 */
+  gf_tensor out;     /* floats [T, C] */
+  int32_t silu;      /* if not 0, each sum y becomes y s(y) */
+  int32_t reserved;
+} gf_causal_conv;
+#define GF_CAUSAL_CONV_INIT GF_OPERATOR_INIT(gf_causal_conv, GF_OP_CAUSAL_CONV)
+
+/* The gated delta rule, over sequences as above. With a head's state S, token by token:
+ *   k /= sqrt(|k|^2 + eps);  q /= sqrt((|q|^2 + eps) key_size)
+ *   S *= exp(decay_scale softplus(decay + decay_bias))
+ *   S += k (s(strength) (v - S^T k))^T;  out = S^T q */
+typedef struct gf_gated_delta {
+  gf_operator op;
+  gf_tensor q, k;                    /* floats [T, key_heads, key_size] */
+  gf_tensor v;                       /* floats [T, heads, value_size]; sizes are multiples of 16 up to 256 */
+  gf_tensor decay, strength;         /* floats [T, heads] */
+  gf_tensor decay_bias, decay_scale; /* floats [heads] */
+  gf_tensor state;                   /* F32 [slots, heads, key_size, value_size], read and written */
+  gf_tensor starts, slots, lengths;
+  gf_tensor out;       /* floats, shaped as v */
+  int32_t tiled_heads; /* if not 0, head h uses key head h % key_heads, and not h / (heads / key_heads) */
+  float eps;           /* 0 means 1e-6 */
+} gf_gated_delta;
+#define GF_GATED_DELTA_INIT GF_OPERATOR_INIT(gf_gated_delta, GF_OP_GATED_DELTA)
 
 #endif

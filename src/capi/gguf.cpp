@@ -1,3 +1,5 @@
+#include "capi/gguf.h"
+
 #include "capi/boundary.h"
 #include "capi/device.h"
 #include "capi/operators.h"
@@ -7,9 +9,7 @@
 using namespace gatefuse;
 using namespace gatefuse::capi;
 
-struct gf_gguf {
-  std::shared_ptr<const gguf::File> file;
-};
+
 
 struct gf_weights {
   std::shared_ptr<const gguf::File> file;  // null if the weights were uploaded

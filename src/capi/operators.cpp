@@ -264,6 +264,37 @@ void pair(auto& copy, gf_cached_attention& call, CachedAttention& own) {
   pair(copy, call, own.options);
 }
 
+void pair(auto& copy, auto& call, Sequences& own) {
+  PAIR(starts);
+  PAIR(slots);
+  PAIR(lengths);
+}
+
+void pair(auto& copy, gf_causal_conv& call, CausalConv& own) {
+  PAIR(x);
+  PAIR(weight);
+  PAIR(state);
+  PAIR(out);
+  PAIR(silu);
+  pair(copy, call, own.sequences);
+  copy.reserved(call.reserved);
+}
+
+void pair(auto& copy, gf_gated_delta& call, GatedDelta& own) {
+  PAIR(q);
+  PAIR(k);
+  PAIR(v);
+  PAIR(decay);
+  PAIR(strength);
+  PAIR(decay_bias);
+  PAIR(decay_scale);
+  PAIR(state);
+  PAIR(out);
+  PAIR(tiled_heads);
+  PAIR(eps);
+  pair(copy, call, own.sequences);
+}
+
 template <class Call, class Own>
 Operation import_as(const gf_operator& given) {
   auto call = read_sized<Call>(&given, given.size, Own::name);
@@ -308,6 +339,10 @@ Operation import_call(const gf_operator* call) {
       return import_as<gf_attention, Attention>(given);
     case GF_OP_CACHED_ATTENTION:
       return import_as<gf_cached_attention, CachedAttention>(given);
+case GF_OP_CAUSAL_CONV:
+return import_as<gf_causal_conv, CausalConv>(given);
+case GF_OP_GATED_DELTA:
+return import_as<gf_gated_delta, GatedDelta>(given);
     default:
       if (given.kind > 0)
         fail(Status::unsupported, "call: gatefuse ", gf_version(), " has no operator of kind ", given.kind);

@@ -1,7 +1,5 @@
 #include "model/architecture.h"
 
-#include "base/text.h"
-
 namespace gatefuse::model {
 namespace {
 
@@ -29,16 +27,6 @@ constexpr auto table = std::to_array<Architecture>({
 
 std::span<const Architecture> architectures() { return table; }
 
-const Architecture& architecture_of(const gguf::File& file) {
-  const auto name = file.text("general.architecture");
-  if (!name) fail(Status::bad_file, file.label(), ": the key 'general.architecture' is missing");
-  std::string known;
-  for (const Architecture& architecture : table) {
-    if (architecture.name == *name) return architecture;
-    known += join_text(known.empty() ? "" : ", ", architecture.name);
-  }
-  fail(Status::unsupported, file.label(), ": expected one of the architectures ", known, ", got ",
-       in_quotes(*name));
-}
+const Architecture& architecture_of(const gguf::File& file) { return find_architecture(file, table); }
 
 }  // namespace gatefuse::model

@@ -1,6 +1,7 @@
 // What a GGUF architecture fixes about its MoE layers. The rest comes from a file's keys and tensors.
 #pragma once
 
+#include "base/text.h"
 #include "gguf/file.h"
 #include "ops/activation.h"
 #include "ops/route.h"
@@ -25,8 +26,21 @@ struct Architecture {
   ActivationKind activation = ActivationKind::swiglu;
 };
 
+// The entry with the file's architecture as its name. Throws Status::unsupported, with the list, if there is none.
+template <class Entry, size_t count>
+const Entry& find_architecture(const gguf::File& file, const std::array<Entry, count>& table) {
+  const auto name = file.text("general.architecture");
+  if (!name) fail(Status::bad_file, file.label(), ": the key 'general.architecture' is missing");
+  std::string known;
+  for (const Entry& entry : table) {
+    if (entry.name == *name) return entry;
+    known += join_text(known.empty() ? "" : ", ", entry.name);
+  }
+  fail(Status::unsupported, file.label(), ": expected one of the architectures ", known, ", got ",
+       in_quotes(*name));
+}
+
 std::span<const Architecture> architectures();
-// Throws Status::unsupported, with the list, if the file's is not among them.
 const Architecture& architecture_of(const gguf::File& file);
 
 }  // namespace gatefuse::model

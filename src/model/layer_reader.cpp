@@ -8,11 +8,10 @@
 
 namespace gatefuse::model {
 
-LayerReader::LayerReader(const gguf::File& file, std::string_view architecture, int layer)
+LayerReader::LayerReader(const gguf::File& file, std::string_view architecture, std::optional<int> layer)
     : file_(file),
       key_prefix_(join_text(architecture, ".")),
-      tensor_prefix_(join_text("blk.", layer, ".")),
-      layer_(layer) {}
+      tensor_prefix_(layer ? join_text("blk.", *layer, ".") : ""), layer_(layer.value_or(0)) {}
 
 void LayerReader::refuse_key(const char* name, const std::string& reason) const {
   fail(Status::bad_file, file_.label(), ": key ", in_quotes(key(name)), reason);
@@ -47,6 +46,11 @@ float LayerReader::number(const char* name, std::optional<float> absent) const {
 
 bool LayerReader::boolean(const char* name, bool absent) const {
   return file_.boolean(key(name)).value_or(absent);
+}
+
+float LayerReader::multiplier(const char* name, float unused) const {
+const float value = number(name, 0);
+return value != 0 ? value : unused;
 }
 
 bool LayerReader::has(std::string_view name) const {
@@ -96,7 +100,7 @@ void LayerReader::refuse_unread(std::string_view prefix) const {
   for (const gguf::TensorInfo& tensor : file_.tensors()) {
     if (tensor.name.starts_with(start) && !read_.contains(tensor.name)) {
       fail(Status::unsupported, file_.label(), ": tensor ", in_quotes(tensor.name),
-           " belongs to a variant of this MoE layer that is not supported");
+           " belongs to a variant of the architecture that is not supported");
     }
   }
 }

@@ -13,6 +13,8 @@ struct MoeBlock {
   float eps = 1e-6F;
   float residual_scale = 1;
 
+size_t bytes() const;
+
   MoeLayer layer(const Tensor& x, const Tensor& out, Arithmetic arithmetic = {}) const {
     return {x, weights, out, arithmetic};
   }

@@ -5,11 +5,13 @@
 
 #include "ops/attention.h"
 #include "ops/cached_attention.h"
+#include "ops/causal_conv.h"
 #include "ops/combine.h"
 #include "ops/dequantize.h"
 #include "ops/expert_gate_up.h"
 #include "ops/expert_matmul.h"
 #include "ops/gated_activation.h"
+#include "ops/gated_delta.h"
 #include "ops/gather_rows.h"
 #include "ops/kv_append.h"
 #include "ops/linear.h"
@@ -24,7 +26,7 @@ namespace gatefuse {
 
 using Operation = std::variant<Dequantize, GatherRows, Linear, Route, ExpertMatmul, ExpertGateUp, Combine,
                                MoeExperts, MoeLayer, ResidualNorm, QkNormRope, GatedActivation, SplitQkv,
-                               KvAppend, Attention, CachedAttention>;
+                               KvAppend, Attention, CachedAttention, CausalConv, GatedDelta>;
 
 inline const char* operation_name(const Operation& operation) {
   return std::visit([](const auto& arguments) { return arguments.name; }, operation);

@@ -23,6 +23,10 @@ void execute(Context& context, const KvAppend& operation);
 void execute(Context& context, const Attention& operation);
 void execute(Context& context, const CachedAttention& operation);
 
+// recurrence.cpp
+void execute(Context& context, const CausalConv& operation);
+void execute(Context& context, const GatedDelta& operation);
+
 // route.cpp
 void execute(Context& context, const Route& operation);
 

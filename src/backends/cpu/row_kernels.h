@@ -48,11 +48,27 @@ struct GatedRows {
   float out_scale;
 };
 
+// One token of one head of the delta rule. The sizes are multiples of 16.
+struct DeltaStep {
+  std::byte* state;
+  int64_t stride;
+  float* q;  // these two get normalized
+  float* k;
+  float* values;  // v, and afterwards the result
+  int key_size;
+  int value_size;
+  float kept;
+  float strength;
+  float eps;
+};
+
 struct RowKernels {
   void (*residual_norm)(const NormRows& rows);
   void (*prepare_heads)(const HeadRows& rows);
   void (*activate)(const Activation& activation, const GatedRows& rows);
   void (*copy)(Row from, Row to, int64_t columns);  // bit for bit, if the types agree
+void (*add_products)(const float* first, const float* second, int count, float* sums);
+void (*advance_state)(const DeltaStep& step);
 };
 
 }  // namespace gatefuse::cpu

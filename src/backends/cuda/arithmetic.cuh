@@ -69,8 +69,9 @@ __device__ __forceinline__ float activate(const Activation& activation, float ga
     up = fabsf(up) > limit ? copysignf(limit, up) : up;
     return gate * logistic(activation.alpha * gate) * (up + 1);
   } else {
-    // (1 + tanh(z)) / 2 = logistic(2z)
-    return gate * logistic(gate * fmaf(gate * gate, 0.0713548163F, 1.5957691216F)) * up;
+    // GLU shares this copy of every epilogue. (1 + tanh(z)) / 2 = logistic(2z)
+const bool plain = activation.kind == ActivationKind::glu;
+return (plain ? 1 : gate) * logistic(plain ? gate : gate * fmaf(gate * gate, 0.0713548163F, 1.5957691216F)) * up;
   }
 }
 
@@ -82,7 +83,7 @@ __device__ __forceinline__ void with_activation(const Activation& activation, Bo
     body([&](float gate, float up) { return activate<Kind::swiglu>(activation, gate, up); });
   } else if (activation.kind == Kind::swiglu_clamped) {
     body([&](float gate, float up) { return activate<Kind::swiglu_clamped>(activation, gate, up); });
-  } else if (activation.kind == Kind::geglu) {
+  } else if (activation.kind != Kind::situ) {
     body([&](float gate, float up) { return activate<Kind::geglu>(activation, gate, up); });
   } else {
     body([&](float gate, float up) { return activate<Kind::situ>(activation, gate, up); });

@@ -49,7 +49,14 @@ class CudaDevice final : public Device {
     return {memory, [](void* pointer) { cudaFree(pointer); }};
   }
 
-  void upload(void* device_memory, const void* host_memory, size_t bytes, void* stream) override {
+  Handle allocate_staging(size_t bytes) override {
+const CurrentGpu current(index_);
+void* memory = nullptr;
+check(cudaMallocHost(&memory, bytes), join_text("pin ", bytes, " bytes").c_str());
+return {memory, [](void* pointer) { cudaFreeHost(pointer); }};
+}
+
+void upload(void* device_memory, const void* host_memory, size_t bytes, void* stream) override {
     copy(device_memory, host_memory, bytes, cudaMemcpyHostToDevice, stream);
   }
 
@@ -96,7 +103,15 @@ class CudaDevice final : public Device {
     return stages;
   }
 
-  Limits measure_limits() override {
+  size_t free_memory() const override {
+const CurrentGpu current(index_);
+size_t free = 0;
+size_t total = 0;
+check(cudaMemGetInfo(&free, &total), "query the memory");
+return free;
+}
+
+Limits measure_limits() override {
     const CurrentGpu current(index_);
     return measure_gpu_limits(*this, gpu_);
   }

@@ -21,5 +21,7 @@ const char* queue(Launcher& launcher, const SplitQkv& operation);
 const char* queue(Launcher& launcher, const KvAppend& operation);
 const char* queue(Launcher& launcher, const Attention& operation);
 const char* queue(Launcher& launcher, const CachedAttention& operation);
+const char* queue(Launcher& launcher, const CausalConv& operation);
+const char* queue(Launcher& launcher, const GatedDelta& operation);
 
 }  // namespace gatefuse::cuda

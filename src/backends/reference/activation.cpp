@@ -16,8 +16,10 @@ double gate_factor(const Activation& activation, double gate) {
       return gate * logistic(activation.alpha * gate);
     case ActivationKind::geglu:  // (1 + tanh(z)) / 2 is logistic(2 z), which does not cancel
       return gate * logistic(2 * std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * gate * gate * gate));
-    case ActivationKind::swiglu:
-      break;
+    case ActivationKind::glu:
+return logistic(gate);
+case ActivationKind::swiglu:
+break;
   }
   return gate * logistic(gate);
 }

@@ -36,6 +36,13 @@ Matrix evaluate(const GatedActivation& call);
 void perform(const SplitQkv& call);
 void perform(const KvAppend& call);
 
+struct Advanced {
+  Matrix out;
+  Matrix state;
+};
+Advanced evaluate(const CausalConv& call);
+Advanced evaluate(const GatedDelta& call);
+
 // The layer in its steps, so that a judge can try another choice at a near tie.
 struct RoutedTokens {
   Matrix x;

@@ -40,6 +40,14 @@ void compute(const QkNormRope& call) {
 void compute(const SplitQkv& call) { perform(call); }
 void compute(const KvAppend& call) { perform(call); }
 
+void store_advanced(const auto& call) {
+  const Advanced result = evaluate(call);
+  store(result.out, call.out);
+  store(result.state, call.state);
+}
+void compute(const CausalConv& call) { store_advanced(call); }
+void compute(const GatedDelta& call) { store_advanced(call); }
+
 class ReferenceDevice final : public Device {
  public:
   explicit ReferenceDevice(const DeviceOptions& options) { choose_kernel_set(info_, options); }

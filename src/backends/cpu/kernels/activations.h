@@ -88,7 +88,9 @@ GATEFUSE_INLINE void gate_factors(ActivationKind kind, const Activation& activat
   });
   logistic_divisors<coarse>(logits, divisors);
   if (kind == ActivationKind::situ) soft_caps(gate, activation.gate_cap);
-  for_each_vector(gate, [&](int i) GATEFUSE_LAMBDA { return gate[i] / divisors[i]; });
+  for_each_vector(gate, [&](int i) GATEFUSE_LAMBDA {
+    return (kind == ActivationKind::glu ? broadcast(1.0F) : gate[i]) / divisors[i];
+  });
 }
 
 template <int count>

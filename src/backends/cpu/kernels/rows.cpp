@@ -1,6 +1,7 @@
 // Kernels that stream through rows of any float types. They take a run of several vectors at a time, which
 // makes the tests for an argument's presence and type cheap.
 #include "backends/cpu/kernels/activations.h"
+#include "backends/cpu/kernels/recurrence.h"
 #include "backends/cpu/kernels/stored.h"
 
 namespace gatefuse::cpu::GATEFUSE_SET {
@@ -264,6 +265,8 @@ void activate(const Activation& activation, const GatedRows& rows) {
       return activate_as<ActivationKind::swiglu_clamped>(activation, rows);
     case ActivationKind::geglu:
       return activate_as<ActivationKind::geglu>(activation, rows);
+case ActivationKind::glu:
+return activate_as<ActivationKind::glu>(activation, rows);
   }
 }
 
@@ -289,6 +292,6 @@ void copy(Row from, Row to, int64_t columns) {
 
 }  // namespace
 
-extern const RowKernels row_kernels{residual_norm, prepare_heads, activate, copy};
+extern const RowKernels row_kernels{residual_norm, prepare_heads, activate, copy, add_products, advance_state};
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET

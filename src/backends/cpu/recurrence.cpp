@@ -1,0 +1,105 @@
+// The operators that carry a state from token to token. A task is one sequence's part of the state.
+#include <cstring>
+
+#include "backends/cpu/operators.h"
+#include "backends/cpu/row_kernels.h"
+
+namespace gatefuse::cpu {
+namespace {
+
+// Calls body(stretch, part) for every sequence that has tokens.
+template <class Body>
+void for_parts(const Context& context, const StretchList& stretches, int64_t parts, const Body& body) {
+  context.team->for_ranges(stretches.size() * parts, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const Stretch stretch = stretches[static_cast<int>(task / parts)];
+      if (stretch.first != stretch.end) body(stretch, task % parts);
+    }
+  });
+}
+
+void convolve(const Context& context, const CausalConv& call, const Stretch& stretch, int64_t first, int count) {
+  using Piece = float[piece_values];
+  const int width = call.width();
+  alignas(vector_alignment) Piece taps[widest_convolution];
+  alignas(vector_alignment) Piece inputs[widest_convolution];  // a ring
+  alignas(vector_alignment) Piece sums = {};
+  alignas(vector_alignment) Piece ones;
+  std::ranges::fill(ones, 1);
+  for (int channel = 0; channel < count; ++channel) {
+    float buffer[widest_convolution];
+    const float* row = context.view(call.weight, call.weight.at(first + channel), 0, width, buffer);
+    for (int tap = 0; tap < width; ++tap) taps[tap][channel] = row[tap];
+  }
+  for (int tap = 0; tap + 1 < width; ++tap) {
+    if (stretch.fresh) {
+      std::fill_n(inputs[tap], count, 0);
+    } else {
+      context.load(call.state, call.state.at(stretch.slot, tap), first, count, inputs[tap]);
+    }
+  }
+  int oldest = 0;
+  for (int token = stretch.first; token < stretch.end; ++token, oldest = (oldest + 1) % width) {
+    context.load(call.x, call.x.at(token), first, count, inputs[(oldest + width - 1) % width]);
+    std::fill_n(sums, count, 0);
+    for (int tap = 0; tap < width; ++tap)
+      context.kernels.rows->add_products(taps[tap], inputs[(oldest + tap) % width], count, sums);
+    if (call.silu) context.kernels.activate({}, ones, round_up(count, context.kernels.panel_rows), sums);
+    context.store(call.out, call.out.at(token), first, count, sums);
+  }
+  for (int tap = 0; tap + 1 < width; ++tap)
+    context.store(call.state, call.state.at(stretch.slot, tap), first, count, inputs[(oldest + tap) % width]);
+}
+
+void advance(const Context& context, const GatedDelta& call, const Stretch& stretch, int64_t head) {
+  const Tensor state = call.state.select(0, stretch.slot).select(0, head);
+  const auto key_size = static_cast<int>(call.q.columns());
+  const auto value_size = static_cast<int>(call.v.columns());
+  for (int row = 0; stretch.fresh && row < key_size; ++row) std::memset(state.at(row), 0, state.row_bytes());
+  const double bias = context.load_one(call.decay_bias, call.decay_bias.at(), head);
+  const double scale = context.load_one(call.decay_scale, call.decay_scale.at(), head);
+  const int64_t key_head = call.key_head(head);
+  float q[largest_delta_head];
+  float k[largest_delta_head];
+  float values[largest_delta_head];
+  for (int token = stretch.first; token < stretch.end; ++token) {
+    context.load(call.q, call.q.at(token, key_head), 0, key_size, q);
+    context.load(call.k, call.k.at(token, key_head), 0, key_size, k);
+    context.load(call.v, call.v.at(token, head), 0, value_size, values);
+    const double rate = context.load_one(call.decay, call.decay.at(token), head) + bias;
+    const double softplus = std::max(rate, 0.0) + std::log1p(std::exp(-std::abs(rate)));
+    const double strength = logistic(context.load_one(call.strength, call.strength.at(token), head));
+    context.kernels.rows->advance_state({state.at(), state.strides[0], q, k, values, key_size, value_size,
+                                         static_cast<float>(std::exp(scale * softplus)),
+                                         static_cast<float>(strength), call.eps});
+    context.store(call.out, call.out.at(token, head), 0, value_size, values);
+  }
+}
+
+void clear(const Tensor& rows, const Stretch& stretch) {
+  for (int token = stretch.first; token < stretch.end; ++token) std::memset(rows.at(token), 0, rows.row_bytes());
+}
+
+}  // namespace
+
+void execute(Context& context, const CausalConv& operation) {
+  if (context.planning()) return;
+  const int64_t channels = operation.x.columns();
+  for_parts(context, operation.stretches(), divide_up(channels, piece_values),
+            [&](const Stretch& stretch, int64_t piece) {
+              const int64_t first = piece * piece_values;
+              const auto count = static_cast<int>(std::min<int64_t>(piece_values, channels - first));
+              if (stretch.slot < 0) return clear(operation.out.slice(1, first, count), stretch);
+              convolve(context, operation, stretch, first, count);
+            });
+}
+
+void execute(Context& context, const GatedDelta& operation) {
+  if (context.planning()) return;
+  for_parts(context, operation.stretches(), operation.v.shape[1], [&](const Stretch& stretch, int64_t head) {
+    if (stretch.slot < 0) return clear(operation.out.select(1, head), stretch);
+    advance(context, operation, stretch, head);
+  });
+}
+
+}  // namespace gatefuse::cpu

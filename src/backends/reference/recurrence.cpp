@@ -1,0 +1,94 @@
+// The operators that carry a state from token to token.
+#include <algorithm>
+
+#include "backends/reference/operators.h"
+
+namespace gatefuse::reference {
+namespace {
+
+void clear_rows(Matrix& matrix, int64_t first, int64_t count) {
+  for (int64_t row = first; row < first + count; ++row) std::ranges::fill(matrix[row], Number{});
+}
+
+std::vector<double> normalized(std::span<const Number> head, double eps, double scale) {
+  double squares = eps;
+  for (const Number& number : head) squares += number.value * number.value;
+  std::vector<double> values;
+  for (const Number& number : head) values.push_back(number.value * scale / std::sqrt(squares));
+  return values;
+}
+
+double softplus(double value) { return std::max(value, 0.0) + std::log1p(std::exp(-std::abs(value))); }
+
+}  // namespace
+
+Advanced evaluate(const CausalConv& call) {
+  const Matrix x = load(call.x);
+  const Matrix weight = load(call.weight);
+  Advanced result{Matrix(x.rows(), x.columns()), load(call.state)};
+  const int64_t kept = call.width() - 1;
+  const StretchList stretches = call.stretches();
+  for (int index = 0; index < stretches.size(); ++index) {
+    const Stretch stretch = stretches[index];
+    if (stretch.slot < 0 || stretch.first == stretch.end) continue;
+    const int64_t oldest = stretch.slot * kept;
+    if (stretch.fresh) clear_rows(result.state, oldest, kept);
+    for (int64_t token = stretch.first; token < stretch.end; ++token) {
+      for (int64_t channel = 0; channel < x.columns(); ++channel) {
+        Number& sum = result.out[token][channel];
+        for (int64_t tap = 0; tap <= kept; ++tap) {
+          const Number& input = tap < kept ? result.state[oldest + tap][channel] : x[token][channel];
+          accumulate({&sum, 1}, weight[channel][tap].value, {&input, 1});
+        }
+        if (call.silu) sum.value *= logistic(sum.value);
+      }
+      for (int64_t tap = 1; tap < kept; ++tap) result.state.set_row(oldest + tap - 1, result.state[oldest + tap]);
+      result.state.set_row(oldest + kept - 1, x[token]);
+    }
+  }
+  return result;
+}
+
+Advanced evaluate(const GatedDelta& call) {
+  const Matrix q = load(call.q);
+  const Matrix k = load(call.k);
+  const Matrix v = load(call.v);
+  const Matrix decay = load(call.decay);
+  const Matrix decay_bias = load(call.decay_bias);
+  const Matrix decay_scale = load(call.decay_scale);
+  const Matrix strength = load(call.strength);
+  const int64_t heads = call.v.shape[1];
+  const int64_t size = q.columns();
+  Advanced result{Matrix(v.rows(), v.columns()), load(call.state)};
+
+  const auto advance = [&](int64_t token, int64_t head, int64_t first_row) {
+    const int64_t key_row = token * call.q.shape[1] + call.key_head(head);
+    const std::vector<double> key = normalized(k[key_row], call.eps, 1);
+    const std::vector<double> query = normalized(q[key_row], call.eps, 1 / std::sqrt(size));
+    const double kept =
+        std::exp(decay_scale[0][head].value * softplus(decay[token][head].value + decay_bias[0][head].value));
+    const std::span<const Number> value = v[token * heads + head];
+    std::vector<Number> correction(value.begin(), value.end());
+    for (int64_t i = 0; i < size; ++i) {
+      for (Number& number : result.state[first_row + i]) number = {number.value * kept, number.size * kept};
+      accumulate(correction, -key[i], result.state[first_row + i]);
+    }
+    for (int64_t i = 0; i < size; ++i) {
+      accumulate(result.state[first_row + i], key[i] * logistic(strength[token][head].value), correction);
+      accumulate(result.out[token * heads + head], query[i], result.state[first_row + i]);
+    }
+  };
+  const StretchList stretches = call.stretches();
+  for (int index = 0; index < stretches.size(); ++index) {
+    const Stretch stretch = stretches[index];
+    if (stretch.slot < 0 || stretch.first == stretch.end) continue;
+    for (int64_t head = 0; head < heads; ++head) {
+      const int64_t first_row = (stretch.slot * heads + head) * size;
+      if (stretch.fresh) clear_rows(result.state, first_row, size);
+      for (int64_t token = stretch.first; token < stretch.end; ++token) advance(token, head, first_row);
+    }
+  }
+  return result;
+}
+
+}  // namespace gatefuse::reference

@@ -1,0 +1,128 @@
+#include "gatefuse/model.h"
+
+#include "capi/boundary.h"
+#include "capi/device.h"
+#include "capi/gguf.h"
+#include "decoder/architectures.h"
+#include "decoder/decoder.h"
+
+using namespace gatefuse;
+using namespace gatefuse::capi;
+
+struct gf_model {
+  gf_model(std::shared_ptr<const gguf::File> source, std::shared_ptr<Device> owner, const decoder::Options& options)
+      : file(std::move(source)),
+        device(std::move(owner)),
+        decoder(decoder::read_model(*file), *device, options),
+        placement(decoder.placement().text(decoder.model(), device->info())) {
+    if (!device->info().host_memory && decoder.placement().host_layers == 0) file.reset();
+  }
+
+  std::shared_ptr<const gguf::File> file;  // null if all weights were uploaded
+  std::shared_ptr<Device> device;
+  decoder::Decoder decoder;
+  std::string placement;
+  mutable std::mutex turn;
+};
+
+namespace {
+
+decoder::Options options_of(const gf_model_options& given) {
+  if (given.cpu_expert_layers < GF_CPU_EXPERTS_NONE) {
+    fail(Status::invalid_argument, "cpu_expert_layers: expected a count or one of GF_CPU_EXPERTS_*, got ",
+         given.cpu_expert_layers);
+  }
+  decoder::Options options{.context = given.context,
+                           .sequences = given.sequences,
+                           .chunk_tokens = given.chunk_tokens,
+                           .device_budget = given.device_bytes,
+                           .threads = given.threads,
+                           .arithmetic = {static_cast<Precision>(given.precision), given.batch_invariant != 0}};
+  if (given.cpu_expert_layers != GF_CPU_EXPERTS_AUTO) options.host_layers = std::max(given.cpu_expert_layers, 0);
+  if (given.progress == nullptr) return options;
+  options.progress = [given](size_t done, size_t total) {
+    if (given.progress(given.user, done, total) != 0) fail(Status::invalid_argument, "progress: cancelled");
+  };
+  return options;
+}
+
+decoder::Feed feed_of(const gf_feed& given) {
+  if (given.count < 0) fail(Status::invalid_argument, "count: expected a count of tokens, got ", given.count);
+  if (given.count != 0) required(given.tokens, "tokens");
+  return {given.sequence,
+          {given.tokens, static_cast<size_t>(given.count)},
+          given.logit_rows,
+          given.logits,
+          {given.temperature, given.top_k, given.top_p != 0 ? given.top_p : 1, given.min_p, given.seed},
+          given.sampled};
+}
+
+template <class Model, class Body>
+gf_status in_turn(Model* model, const Body& body) {
+  return guard([&] {
+    const std::lock_guard lock(required(model, "model").turn);
+    body(model->decoder);
+  });
+}
+
+}  // namespace
+
+gf_status gf_model_open(const gf_gguf* file, gf_device* device, const gf_model_options* options, gf_model** model) {
+  return guard([&] {
+    required(model, "model") = nullptr;
+    const auto given = read_options(options, offsetof(gf_model_options, user) + sizeof(void*), "options");
+    *model = new gf_model(required(file, "file").file, required(device, "device").device, options_of(given));
+  });
+}
+
+void gf_model_close(gf_model* model) { delete model; }
+
+gf_status gf_model_describe(const gf_model* model, gf_model_info* info) {
+  return guard([&] {
+    const decoder::Decoder& own = required(model, "model").decoder;
+    const uint32_t size = required(info, "info").size;
+    write_sized(info,
+                {size, static_cast<int32_t>(own.model().vocabulary()), static_cast<int32_t>(own.model().layers.size()),
+                 own.model().trained_context, own.capacity().context, own.capacity().sequences,
+                 static_cast<int32_t>(own.placement().host_layers), own.is_recurrent() ? 1 : 0,
+                 own.placement().device_bytes(), own.model().architecture.c_str(), model->placement.c_str()},
+                size, "info");
+  });
+}
+
+gf_status gf_model_step(gf_model* model, const gf_feed* feeds, size_t count) {
+  return in_turn(model, [&](decoder::Decoder& decoder) {
+    std::vector<decoder::Feed> own;
+    for (size_t index = 0; index < count; ++index) {
+      // The caller's header decides how far apart the feeds are.
+      const size_t size = checked_size(required(feeds, "feeds").size, "feeds");
+      const auto given = read_sized<gf_feed>(reinterpret_cast<const std::byte*>(feeds) + index * size, size, "feeds");
+      if (given.size != size)
+        fail(Status::invalid_argument, "feeds: expected the size ", size, " in each, got ", given.size);
+      own.push_back(feed_of(given));
+    }
+    decoder.step(own);
+  });
+}
+
+gf_status gf_model_length(const gf_model* model, int32_t sequence, int32_t* length) {
+  return in_turn(model,
+                 [&](const decoder::Decoder& decoder) { required(length, "length") = decoder.length(sequence); });
+}
+
+gf_status gf_model_truncate(gf_model* model, int32_t sequence, int32_t length) {
+  return in_turn(model, [&](decoder::Decoder& decoder) { decoder.truncate(sequence, length); });
+}
+
+gf_status gf_model_save(gf_model* model, int32_t sequence, void* state, size_t capacity, size_t* bytes) {
+  return in_turn(model, [&](decoder::Decoder& decoder) {
+    required(bytes, "bytes") = decoder.saved_bytes(sequence);
+    if (state != nullptr) decoder.save(sequence, {static_cast<std::byte*>(state), capacity});
+  });
+}
+
+gf_status gf_model_restore(gf_model* model, int32_t sequence, const void* state, size_t bytes) {
+  return in_turn(model, [&](decoder::Decoder& decoder) {
+    decoder.restore(sequence, {&required(static_cast<const std::byte*>(state), "state"), bytes});
+  });
+}

@@ -1,0 +1,138 @@
+#include "decoder/program.h"
+
+namespace gatefuse::decoder {
+namespace {
+
+// [T, heads, size] out of the columns from `first` on, with a head every `step` of them.
+Tensor heads_in(const Tensor& panel, int64_t first, int64_t heads, int64_t size, int64_t step) {
+  Tensor view = panel.slice(1, first, size).repeat(1, heads);
+  view.strides[1] = row_bytes(panel.type, step);
+  return view;
+}
+
+// A dense buffer as rows of another length.
+Tensor recut(const Tensor& dense, int64_t columns) {
+  return Tensor::dense(dense.data, dense.type, {dense.rows() * dense.columns() / columns, columns});
+}
+
+}  // namespace
+
+Program::Program(const Model& model, const Buffers& buffers, Arithmetic arithmetic, StepShape shape)
+    : x(buffers.x.slice(0, 0, shape.tokens)),
+      model_(model),
+      buffers_(buffers),
+      arithmetic_(arithmetic),
+      shape_(shape),
+      normed_(buffers.normed.slice(0, 0, shape.tokens)) {}
+
+Tensor Program::indices(Index index) const {
+  return buffers_.indices.slice(0, shape_.offset(index), shape_.count(index));
+}
+
+Tensor Program::rows_of(const Tensor& buffer, int64_t columns) const {
+  return Tensor::dense(buffer.data, buffer.type, {shape_.tokens, columns});
+}
+
+void Program::embed() {
+  const bool scaled = model_.embedding_scale != 1;
+  operations.emplace_back(GatherRows{model_.embedding, indices(Index::ids), scaled ? normed_ : x});
+  if (!scaled) return;
+  operations.emplace_back(
+      Combine{.slots = normed_.repeat(1, 1), .weights = buffers_.embedding_scale.repeat(0, shape_.tokens), .out = x});
+}
+
+void Program::mix(size_t layer) {
+  const Layer& own = model_.layers[layer];
+  operations.emplace_back(ResidualNorm{.x = x, .out = normed_, .weight = own.norm, .eps = model_.eps});
+  const Tensor panel = rows_of(buffers_.panel, own.panel_width());
+  int64_t first = 0;
+  for (const auto& [weight, bias] : own.inputs) {
+    operations.emplace_back(Linear{normed_, weight, bias, panel.slice(1, first, weight.shape[0]), arithmetic_});
+    first += weight.shape[0];
+  }
+  const auto* delta = std::get_if<DeltaMixer>(&own.mixer);
+  const Tensor mixed = delta != nullptr ? recall(*delta, buffers_.states[layer], panel)
+                                        : attend(std::get<AttentionMixer>(own.mixer), buffers_.states[layer], panel);
+  operations.emplace_back(Linear{mixed, own.output.weight, own.output.bias, normed_, arithmetic_});
+  operations.emplace_back(ResidualNorm{
+      .x = x, .y = normed_, .layer_scale = model_.residual_scale != 1 ? buffers_.residual_scale : Tensor{}});
+}
+
+Tensor Program::attend(const AttentionMixer& mixer, const LayerState& caches, const Tensor& panel) {
+  const int64_t size = mixer.size;
+  const int64_t q_step = mixer.gated ? 2 * size : size;
+  const Tensor q = heads_in(panel, 0, mixer.heads, size, q_step);
+  const Tensor k = heads_in(panel, mixer.heads * q_step, mixer.kv_heads, size, size);
+  const Tensor v = heads_in(panel, mixer.heads * q_step + mixer.kv_heads * size, mixer.kv_heads, size, size);
+  operations.emplace_back(QkNormRope{.q = q,
+                                     .k = k,
+                                     .cos = buffers_.angles.select(1, 0),
+                                     .sin = buffers_.angles.select(1, 1),
+                                     .positions = indices(Index::positions),
+                                     .interleaved = model_.rotation.interleaved,
+                                     .norm = static_cast<bool>(mixer.q_norm),
+                                     .q_weight = mixer.q_norm,
+                                     .k_weight = mixer.k_norm,
+                                     .eps = model_.eps});
+  operations.emplace_back(
+      KvAppend{caches[0], caches[1], k, v, indices(Index::token_slots), indices(Index::positions)});
+  // With a gate, the rows get unused heads that face K and V, so that one stride reaches every head's gate.
+  const Tensor mixed = rows_of(buffers_.mixed, mixer.gated ? panel.columns() / 2 : mixer.heads * size);
+  operations.emplace_back(CachedAttention{q, caches[0], caches[1], indices(Index::starts), indices(Index::lengths),
+                                          indices(Index::slots), mixer.sinks,
+                                          heads_in(mixed, 0, mixer.heads, size, size), mixer.window,
+                                          {mixer.scale, arithmetic_.batch_invariant}});
+  if (mixer.gated) {
+    operations.emplace_back(GatedActivation{.gate = recut(panel, 2 * size).slice(1, size, size),
+                                            .up = recut(mixed, size),
+                                            .out = recut(mixed, size),
+                                            .activation = {ActivationKind::glu}});
+  }
+  return mixed.slice(1, 0, mixer.heads * size);
+}
+
+Tensor Program::recall(const DeltaMixer& mixer, const LayerState& states, const Tensor& panel) {
+  const Sequences sequences{indices(Index::starts), indices(Index::slots), indices(Index::lengths)};
+  const int64_t channels = mixer.channels();
+  const int64_t keys = mixer.key_heads * mixer.key_size;
+  const int64_t values = mixer.heads * mixer.value_size;
+  const Tensor convolved = rows_of(buffers_.convolved, channels);
+  const Tensor mixed = rows_of(buffers_.mixed, values);
+  operations.emplace_back(
+      CausalConv{panel.slice(1, 0, channels), mixer.convolution, states[0], sequences, convolved, true});
+  operations.emplace_back(
+      GatedDelta{.q = heads_in(convolved, 0, mixer.key_heads, mixer.key_size, mixer.key_size),
+                 .k = heads_in(convolved, keys, mixer.key_heads, mixer.key_size, mixer.key_size),
+                 .v = heads_in(convolved, 2 * keys, mixer.heads, mixer.value_size, mixer.value_size),
+                 .decay = panel.slice(1, channels + values, mixer.heads),
+                 .decay_bias = mixer.decay_bias,
+                 .decay_scale = mixer.decay_scale,
+                 .strength = panel.slice(1, channels + values + mixer.heads, mixer.heads),
+                 .state = states[1],
+                 .sequences = sequences,
+                 .out = heads_in(mixed, 0, mixer.heads, mixer.value_size, mixer.value_size),
+                 .tiled_heads = true,
+                 .eps = model_.eps});
+  const Tensor heads = recut(mixed, mixer.value_size);
+  operations.emplace_back(ResidualNorm{.x = heads, .out = heads, .weight = mixer.norm, .eps = model_.eps});
+  operations.emplace_back(GatedActivation{.gate = panel.slice(1, channels, values), .up = mixed, .out = mixed});
+  return mixed;
+}
+
+void Program::feed_forward(size_t layer) {
+  operations.emplace_back(model_.layers[layer].block.block(x, x, arithmetic_));
+}
+
+void Program::predict(int first, int count) {
+  const Tensor normed = normed_.slice(0, 0, count);
+  Tensor picked = x.slice(0, first, count);
+  if (shape_.outputs != shape_.tokens) {
+    operations.emplace_back(GatherRows{x, indices(Index::output_rows).slice(0, first, count), normed});
+    picked = normed;
+  }
+  operations.emplace_back(ResidualNorm{
+      .x = picked, .out = normed, .weight = model_.output_norm, .eps = model_.eps, .out_scale = model_.logit_scale});
+  operations.emplace_back(Linear{normed, model_.output, {}, buffers_.logits.slice(0, 0, count), arithmetic_});
+}
+
+}  // namespace gatefuse::decoder

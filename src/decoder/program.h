@@ -1,0 +1,36 @@
+// One pass through a model, as operators.
+#pragma once
+
+#include "decoder/buffers.h"
+#include "decoder/step_shape.h"
+
+namespace gatefuse::decoder {
+
+class Program {
+ public:
+  Program(const Model& model, const Buffers& buffers, Arithmetic arithmetic, StepShape shape);
+
+  // Each of these appends to `operations`.
+  void embed();
+  void mix(size_t layer);
+  void feed_forward(size_t layer);
+  // The logits of `count` of the outputs.
+  void predict(int first, int count);
+
+  std::vector<Operation> operations;
+  const Tensor x;
+
+ private:
+  Tensor attend(const AttentionMixer& mixer, const LayerState& caches, const Tensor& panel);
+  Tensor recall(const DeltaMixer& mixer, const LayerState& states, const Tensor& panel);
+  Tensor indices(Index index) const;
+  Tensor rows_of(const Tensor& buffer, int64_t columns) const;
+
+  const Model& model_;
+  const Buffers& buffers_;
+  Arithmetic arithmetic_;
+  StepShape shape_;
+  Tensor normed_;
+};
+
+}  // namespace gatefuse::decoder

@@ -1,0 +1,99 @@
+#include "decoder/runner.h"
+
+#include <utility>
+
+#include "devices/devices.h"
+
+namespace gatefuse::decoder {
+
+Runner::Runner(Model model, Device& device, const Capacity& capacity, const Placement& placement,
+               Arithmetic arithmetic, int threads, const Progress& progress)
+    : model_(std::move(model)),
+      device_(device),
+      arithmetic_(arithmetic),
+      host_layers_(placement.host_layers),
+      memory_(place_weights(model_, placement, device, progress)),
+      buffers_(model_, capacity,
+               [this](size_t bytes) { return memory_.emplace_back(device_.allocate(bytes)).get(); }),
+      stream_(device.create_stream()) {
+  upload_constants(buffers_, model_, device);
+  const size_t bytes = workspace_bytes(model_, capacity, arithmetic, device);
+  execution_ = {stream_.get(), memory_.emplace_back(device.allocate(bytes)).get(), bytes};
+  if (device.info().host_memory) return;
+  staging_ = device.allocate_staging(std::max(buffers_.logits.bytes(), host_layers_ != 0 ? buffers_.x.bytes() : 0));
+  if (host_layers_ == 0) return;
+  cpu_ = open_device("cpu", {threads});
+  for (const Layer& layer : std::span(model_.layers).first(host_layers_)) {
+    const Plan plan = cpu_->plan(layer.block.block(buffers_.x, buffers_.x, arithmetic));
+    cpu_workspace_bytes_ = std::max(cpu_workspace_bytes_, plan.workspace_bytes);
+  }
+  cpu_workspace_ = cpu_->allocate(cpu_workspace_bytes_);
+}
+
+std::function<void()> Runner::on_device(std::vector<Operation> operations, bool recorded) {
+  if (recorded) return device_.record(operations, execution_);
+  return [this, operations = std::move(operations)] {
+    for (const Operation& operation : operations) device_.run(operation, execution_);
+  };
+}
+
+std::function<void()> Runner::on_host(size_t layer, const Tensor& x) {
+  Tensor copy = x;
+  copy.data = staging_.get();
+  const Operation block = model_.layers[layer].block.block(copy, copy, arithmetic_);
+  return [this, x, copy, block] {
+    download(copy.at(), x);
+    cpu_->run(block, {nullptr, cpu_workspace_.get(), cpu_workspace_bytes_});
+    upload(x, copy.at());
+  };
+}
+
+// It includes as many outputs as fit the buffer.
+Runner::Pass Runner::build(const StepShape& shape, bool recorded) {
+  Pass pass;
+  Program program(model_, buffers_, arithmetic_, shape);
+  program.embed();
+  for (size_t layer = 0; layer < model_.layers.size(); ++layer) {
+    program.mix(layer);
+    // Nothing reads the last block's result unless logits are wanted.
+    if (shape.outputs == 0 && layer + 1 == model_.layers.size()) break;
+    if (layer < host_layers_) {
+      pass.push_back(on_device(std::exchange(program.operations, {}), recorded));
+      pass.push_back(on_host(layer, program.x));
+    } else {
+      program.feed_forward(layer);
+    }
+  }
+  program.predict(0, static_cast<int>(std::min<int64_t>(shape.outputs, buffers_.logits.shape[0])));
+  pass.push_back(on_device(std::move(program.operations), recorded));
+  return pass;
+}
+
+void Runner::run(const StepShape& shape, std::span<const int32_t> indices, const Receiver& receive) {
+  device_.upload(buffers_.indices.data, indices.data(), indices.size_bytes(), stream_.get());
+  if (shape.tokens == shape.sequences && shape.tokens == shape.outputs) {
+    Pass& pass = recordings_[shape.tokens];
+    if (pass.empty()) pass = build(shape, true);
+    for (const auto& part : pass) part();
+  } else {
+    for (const auto& part : build(shape, false)) part();
+  }
+  const auto most = static_cast<int>(buffers_.logits.shape[0]);
+  for (int first = 0; first < shape.outputs; first += most) {
+    const int count = std::min(most, shape.outputs - first);
+    if (first != 0) {
+      Program program(model_, buffers_, arithmetic_, shape);
+      program.predict(first, count);
+      on_device(std::move(program.operations), false)();
+    }
+    Tensor logits = buffers_.logits.slice(0, 0, count);
+    if (staging_) {
+      download(static_cast<std::byte*>(staging_.get()), logits);
+      logits.data = staging_.get();
+    }
+    receive(first, logits);
+  }
+  if (shape.outputs == 0) device_.synchronize(stream_.get());
+}
+
+}  // namespace gatefuse::decoder

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "ops/sequences.h"
+
+namespace gatefuse {
+
+inline constexpr int widest_convolution = 8;
+
+// out[t, c] = the sum over j of weight[c, j] x[t - (W - 1) + j, c], within each sequence. The state holds the
+// W - 1 inputs before a sequence's first token, oldest first, and afterwards its last W - 1.
+struct CausalConv {
+  static constexpr const char* name = "causal_conv";
+  Tensor x;       // floats [T, C]
+  Tensor weight;  // floats [C, W], with W from 2 to 8
+  Tensor state;   // f32 [slots, W - 1, C]
+  Sequences sequences;
+  Tensor out;         // floats [T, C]
+  bool silu = false;  // out = y logistic(y) of the sum y
+
+  int width() const { return static_cast<int>(weight.columns()); }
+  StretchList stretches() const { return sequences.stretches(x.shape[0], state.shape[0]); }
+  void check(Checker& checker) const;
+};
+
+}  // namespace gatefuse

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "ops/sequences.h"
+
+namespace gatefuse {
+
+inline constexpr int largest_delta_head = 256;
+inline constexpr int delta_head_step = 16;
+
+// The gated delta rule. Each head has a state S [key size, value size], and token by token:
+//   k /= sqrt(|k|^2 + eps);  q /= sqrt((|q|^2 + eps) key size)
+//   S *= exp(decay_scale softplus(decay + decay_bias))
+//   S += k (logistic(strength) (v - S^T k))^T;  out = S^T q
+struct GatedDelta {
+  static constexpr const char* name = "gated_delta";
+  Tensor q;            // floats [T, key_heads, key size]; both sizes are multiples of 16 up to 256
+  Tensor k;            // floats, shaped as q
+  Tensor v;            // floats [T, heads, value size]
+  Tensor decay;        // floats [T, heads]
+  Tensor decay_bias;   // floats [heads]
+  Tensor decay_scale;  // floats [heads]; negative in a trained model
+  Tensor strength;     // floats [T, heads]
+  Tensor state;        // f32 [slots, heads, key size, value size]
+  Sequences sequences;
+  Tensor out;  // floats, shaped as v
+  // Head h uses key head h % key_heads, as GGUF stores them, and not h / (heads / key_heads).
+  bool tiled_heads = false;
+  float eps = 1e-6F;
+
+  int64_t key_head(int64_t head) const {
+    return tiled_heads ? head % q.shape[1] : head / (v.shape[1] / q.shape[1]);
+  }
+  StretchList stretches() const { return sequences.stretches(q.shape[0], state.shape[0]); }
+  void check(Checker& checker) const;
+};
+
+}  // namespace gatefuse
