@@ -16,7 +16,7 @@ target_link_libraries(gatefuse_npy PUBLIC gatefuse_internal)
 add_library(gatefuse_cli_common STATIC
             command.cpp device_choice.cpp layer_text.cpp progress.cpp text.cpp timing.cpp
             chain/audit.cpp chain/chain.cpp chain/chain_choice.cpp chain/chain_run.cpp chain/shapes.cpp
-            chain/time_limit.cpp)
+            chain/time_limit.cpp whole_model/engine.cpp whole_model/generated.cpp whole_model/workload.cpp)
 target_include_directories(gatefuse_cli_common PUBLIC .)
 target_link_libraries(gatefuse_cli_common PUBLIC gatefuse_conformance nlohmann_json::nlohmann_json
                                           PRIVATE CLI11::CLI11 fmt::fmt-header-only)
@@ -25,7 +25,7 @@ set_source_files_properties(command.cpp PROPERTIES COMPILE_OPTIONS -O0
 
 add_executable(gatefuse_cli main.cpp bench_moe.cpp check.cpp devices.cpp inspect.cpp moe.cpp)
 target_sources(gatefuse_cli PRIVATE bench_rows.cpp rows/row_run.cpp rows/workloads.cpp)
-target_sources(gatefuse_cli PRIVATE attention/bench.cpp attention/workload.cpp)
+target_sources(gatefuse_cli PRIVATE attention/bench.cpp attention/workload.cpp whole_model/bench.cpp)
 target_link_libraries(gatefuse_cli PRIVATE gatefuse_cli_common gatefuse_npy)
 set_target_properties(gatefuse_cli PROPERTIES OUTPUT_NAME gatefuse)
 

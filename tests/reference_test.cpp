@@ -48,7 +48,7 @@ TEST_F(Reference, Activations) {
   expect_values(activate({ActivationKind::situ}, gate, up), {-0.525828896, -81.5235368});
   expect_values(activate({ActivationKind::swiglu_clamped}, gate, up), {-0.462612702, -41.9997188});
   expect_values(activate({ActivationKind::geglu}, gate, up), {-0.317616019, -270});
-//GLU
+  expect_values(activate({ActivationKind::glu}, gate, up), {0.537882843, -29.9962982});
 }
 
 TEST_F(Reference, SoftmaxRouting) {

@@ -79,7 +79,8 @@ GF_API gf_status gf_model_length(const gf_model* model, int32_t sequence, int32_
 GF_API gf_status gf_model_truncate(gf_model* model, int32_t sequence, int32_t length);
 
 /* Sets `bytes` to the size of the sequence's state and, unless `state` is null, writes it there. */
-GF_API gf_status gf_model_save(gf_model* model, int32_t sequence, void* state, size_t capacity, size_t* bytes);
+GF_API gf_status gf_model_save(gf_model* model, int32_t sequence, void* state, size_t capacity,
+                               size_t* bytes);
 /* Takes what any sequence of the same weights saved, on any device and with this or an earlier release. */
 GF_API gf_status gf_model_restore(gf_model* model, int32_t sequence, const void* state, size_t bytes);
 

@@ -82,8 +82,8 @@ enum {
   GF_ACTIVATION_SWIGLU = 0,         /* g s(g) u */
   GF_ACTIVATION_SITU = 1,           /* gate_cap tanh(g / gate_cap) s(g) up_cap tanh(u / up_cap) */
   GF_ACTIVATION_SWIGLU_CLAMPED = 2, /* g s(alpha g) (u + 1), with g <= limit and |u| <= limit */
-  GF_ACTIVATION_GEGLU = 3, /* gelu(g) u, in the tanh form */
-GF_ACTIVATION_GLU = 4 /* s(g) u */
+  GF_ACTIVATION_GEGLU = 3,          /* gelu(g) u, in the tanh form */
+  GF_ACTIVATION_GLU = 4             /* s(g) u */
 };
 
 enum {
@@ -103,8 +103,8 @@ enum {
   GF_OP_KV_APPEND = 14,
   GF_OP_ATTENTION = 15,
   GF_OP_CACHED_ATTENTION = 16,
-GF_OP_CAUSAL_CONV = 17,
-GF_OP_GATED_DELTA = 18
+  GF_OP_CAUSAL_CONV = 17,
+  GF_OP_GATED_DELTA = 18
 };
 
 /* The start of every operator's struct. */

@@ -75,8 +75,8 @@ class Device {
 
   // The defaults of these serve a device that works in host memory and finishes within run().
   virtual Handle allocate(size_t bytes);
-// Host memory that copies reach at their full speed.
-virtual Handle allocate_staging(size_t bytes) { return Device::allocate(bytes); }
+  // Host memory that copies reach at their full speed.
+  virtual Handle allocate_staging(size_t bytes) { return Device::allocate(bytes); }
   // Copies are ordered on the stream, and complete on return.
   virtual void upload(void* device_memory, const void* host_memory, size_t bytes, void* stream);
   virtual void download(void* host_memory, const void* device_memory, size_t bytes, void* stream);
@@ -88,8 +88,8 @@ virtual Handle allocate_staging(size_t bytes) { return Device::allocate(bytes); 
   // Runs the operations, and gives each stage's time summed over them, in order of first appearance.
   virtual std::vector<StageTime> profile(std::span<const Operation> operations, const Execution& execution);
   virtual Limits measure_limits();
-// What could be allocated now, as far as the device tells.
-virtual size_t free_memory() const { return info().memory_bytes; }
+  // What could be allocated now, as far as the device tells.
+  virtual size_t free_memory() const { return info().memory_bytes; }
 
  protected:
   // These get checked arguments with at least one output value, and a workspace of the planned size.

@@ -9,8 +9,6 @@
 using namespace gatefuse;
 using namespace gatefuse::capi;
 
-
-
 struct gf_weights {
   std::shared_ptr<const gguf::File> file;  // null if the weights were uploaded
   std::shared_ptr<Device> device;

@@ -10,7 +10,8 @@ using namespace gatefuse;
 using namespace gatefuse::capi;
 
 struct gf_model {
-  gf_model(std::shared_ptr<const gguf::File> source, std::shared_ptr<Device> owner, const decoder::Options& options)
+  gf_model(std::shared_ptr<const gguf::File> source, std::shared_ptr<Device> owner,
+           const decoder::Options& options)
       : file(std::move(source)),
         device(std::move(owner)),
         decoder(decoder::read_model(*file), *device, options),
@@ -32,13 +33,15 @@ decoder::Options options_of(const gf_model_options& given) {
     fail(Status::invalid_argument, "cpu_expert_layers: expected a count or one of GF_CPU_EXPERTS_*, got ",
          given.cpu_expert_layers);
   }
-  decoder::Options options{.context = given.context,
-                           .sequences = given.sequences,
-                           .chunk_tokens = given.chunk_tokens,
-                           .device_budget = given.device_bytes,
-                           .threads = given.threads,
-                           .arithmetic = {static_cast<Precision>(given.precision), given.batch_invariant != 0}};
-  if (given.cpu_expert_layers != GF_CPU_EXPERTS_AUTO) options.host_layers = std::max(given.cpu_expert_layers, 0);
+  decoder::Options options{
+      .context = given.context,
+      .sequences = given.sequences,
+      .chunk_tokens = given.chunk_tokens,
+      .device_budget = given.device_bytes,
+      .threads = given.threads,
+      .arithmetic = {static_cast<Precision>(given.precision), given.batch_invariant != 0}};
+  if (given.cpu_expert_layers != GF_CPU_EXPERTS_AUTO)
+    options.host_layers = std::max(given.cpu_expert_layers, 0);
   if (given.progress == nullptr) return options;
   options.progress = [given](size_t done, size_t total) {
     if (given.progress(given.user, done, total) != 0) fail(Status::invalid_argument, "progress: cancelled");
@@ -67,7 +70,8 @@ gf_status in_turn(Model* model, const Body& body) {
 
 }  // namespace
 
-gf_status gf_model_open(const gf_gguf* file, gf_device* device, const gf_model_options* options, gf_model** model) {
+gf_status gf_model_open(const gf_gguf* file, gf_device* device, const gf_model_options* options,
+                        gf_model** model) {
   return guard([&] {
     required(model, "model") = nullptr;
     const auto given = read_options(options, offsetof(gf_model_options, user) + sizeof(void*), "options");
@@ -82,8 +86,9 @@ gf_status gf_model_describe(const gf_model* model, gf_model_info* info) {
     const decoder::Decoder& own = required(model, "model").decoder;
     const uint32_t size = required(info, "info").size;
     write_sized(info,
-                {size, static_cast<int32_t>(own.model().vocabulary()), static_cast<int32_t>(own.model().layers.size()),
-                 own.model().trained_context, own.capacity().context, own.capacity().sequences,
+                {size, static_cast<int32_t>(own.model().vocabulary()),
+                 static_cast<int32_t>(own.model().layers.size()), own.model().trained_context,
+                 own.capacity().context, own.capacity().sequences,
                  static_cast<int32_t>(own.placement().host_layers), own.is_recurrent() ? 1 : 0,
                  own.placement().device_bytes(), own.model().architecture.c_str(), model->placement.c_str()},
                 size, "info");
@@ -96,7 +101,8 @@ gf_status gf_model_step(gf_model* model, const gf_feed* feeds, size_t count) {
     for (size_t index = 0; index < count; ++index) {
       // The caller's header decides how far apart the feeds are.
       const size_t size = checked_size(required(feeds, "feeds").size, "feeds");
-      const auto given = read_sized<gf_feed>(reinterpret_cast<const std::byte*>(feeds) + index * size, size, "feeds");
+      const auto given =
+          read_sized<gf_feed>(reinterpret_cast<const std::byte*>(feeds) + index * size, size, "feeds");
       if (given.size != size)
         fail(Status::invalid_argument, "feeds: expected the size ", size, " in each, got ", given.size);
       own.push_back(feed_of(given));
@@ -106,8 +112,8 @@ gf_status gf_model_step(gf_model* model, const gf_feed* feeds, size_t count) {
 }
 
 gf_status gf_model_length(const gf_model* model, int32_t sequence, int32_t* length) {
-  return in_turn(model,
-                 [&](const decoder::Decoder& decoder) { required(length, "length") = decoder.length(sequence); });
+  return in_turn(
+      model, [&](const decoder::Decoder& decoder) { required(length, "length") = decoder.length(sequence); });
 }
 
 gf_status gf_model_truncate(gf_model* model, int32_t sequence, int32_t length) {

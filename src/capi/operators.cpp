@@ -339,10 +339,10 @@ Operation import_call(const gf_operator* call) {
       return import_as<gf_attention, Attention>(given);
     case GF_OP_CACHED_ATTENTION:
       return import_as<gf_cached_attention, CachedAttention>(given);
-case GF_OP_CAUSAL_CONV:
-return import_as<gf_causal_conv, CausalConv>(given);
-case GF_OP_GATED_DELTA:
-return import_as<gf_gated_delta, GatedDelta>(given);
+    case GF_OP_CAUSAL_CONV:
+      return import_as<gf_causal_conv, CausalConv>(given);
+    case GF_OP_GATED_DELTA:
+      return import_as<gf_gated_delta, GatedDelta>(given);
     default:
       if (given.kind > 0)
         fail(Status::unsupported, "call: gatefuse ", gf_version(), " has no operator of kind ", given.kind);

@@ -29,7 +29,8 @@ Buffers::Buffers(const Model& model, const Capacity& capacity, const Allocate& a
     }
   }
   const int64_t tokens = capacity.chunk_tokens;
-  indices = take(Type::i32, {StepShape{capacity.chunk_tokens, capacity.sequences, capacity.chunk_tokens}.size()});
+  indices =
+      take(Type::i32, {StepShape{capacity.chunk_tokens, capacity.sequences, capacity.chunk_tokens}.size()});
   x = take(Type::f32, {tokens, model.hidden_size()});
   normed = take(Type::f32, {tokens, model.hidden_size()});
   panel = take(Type::f32, {tokens, panel_width});

@@ -8,7 +8,7 @@
 namespace gatefuse::decoder {
 
 struct Capacity {
-  int context = 0;       // the tokens of one sequence
+  int context = 0;  // the tokens of one sequence
   int sequences = 0;
   int chunk_tokens = 0;  // in one pass through the layers
 

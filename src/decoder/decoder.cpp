@@ -11,7 +11,8 @@ namespace {
 Capacity capacity_of(const Model& model, const DeviceInfo& device, const Options& options) {
   const Checker checker("model", Scrutiny::shapes);
   const auto setting = [&](const char* name, int given, int most, int fallback) {
-    checker.require(given >= 0 && given <= most, name, "expected 1 to ", most, ", or 0 for the default, got ", given);
+    checker.require(given >= 0 && given <= most, name, "expected 1 to ", most, ", or 0 for the default, got ",
+                    given);
     return given != 0 ? given : fallback;
   };
   options.arithmetic.check(checker);
@@ -20,7 +21,8 @@ Capacity capacity_of(const Model& model, const DeviceInfo& device, const Options
                     setting("sequences", options.sequences, 4096, 1)};
   // An expert's weights are read once for each chunk. Caches and memory set the upper end.
   const int chunk = setting("chunk_tokens", options.chunk_tokens, 1 << 16, device.host_memory ? 1024 : 4096);
-  capacity.chunk_tokens = static_cast<int>(std::min<int64_t>(chunk, int64_t{capacity.context} * capacity.sequences));
+  capacity.chunk_tokens =
+      static_cast<int>(std::min<int64_t>(chunk, int64_t{capacity.context} * capacity.sequences));
   return capacity;
 }
 
@@ -42,14 +44,15 @@ Decoder::Decoder(const Model& model, Device& device, const Options& options)
     : capacity_(capacity_of(model, device.info(), options)),
       placement_(plan_placement(model, capacity_, options.arithmetic, device, options.host_layers,
                                 options.device_budget)),
-      runner_(model, device, capacity_, placement_, options.arithmetic, options.threads,
-              options.progress ? options.progress : [](size_t, size_t) {}),
+      runner_(
+          model, device, capacity_, placement_, options.arithmetic, options.threads,
+          options.progress ? options.progress : [](size_t, size_t) {}),
       lengths_(capacity_.sequences),
       samplers_(sampler_threads(device.info(), capacity_, options.threads)) {}
 
 bool Decoder::is_recurrent() const {
-  return std::ranges::any_of(model().layers,
-                             [](const Layer& layer) { return std::holds_alternative<DeltaMixer>(layer.mixer); });
+  return std::ranges::any_of(
+      model().layers, [](const Layer& layer) { return std::holds_alternative<DeltaMixer>(layer.mixer); });
 }
 
 int Decoder::length(int sequence) const {
@@ -63,8 +66,8 @@ void Decoder::truncate(int sequence, int length) {
   if (length < 0 || length > old_length)
     fail(Status::invalid_argument, "length: expected 0 to the sequence's ", old_length, ", got ", length);
   if (length != 0 && length != old_length && is_recurrent()) {
-    fail(Status::unsupported, "length: a recurrent state cannot go back from ", old_length, " tokens to ", length,
-         "; restore a saved state, or start again from 0");
+    fail(Status::unsupported, "length: a recurrent state cannot go back from ", old_length, " tokens to ",
+         length, "; restore a saved state, or start again from 0");
   }
   lengths_[sequence] = length;
 }
@@ -77,14 +80,15 @@ void Decoder::check(std::span<const Feed> feeds) const {
     const int64_t count = std::ssize(feed.tokens);
     checker.require(!fed[feed.sequence], "sequence", "expected each one once, got ", feed.sequence, " twice");
     fed[feed.sequence] = true;
-    checker.require(held + count <= capacity_.context, "tokens", "expected at most ", capacity_.context - held,
-                    ", since the sequence holds ", held, " and the context ", capacity_.context, ", got ", count);
+    checker.require(held + count <= capacity_.context, "tokens", "expected at most ",
+                    capacity_.context - held, ", since the sequence holds ", held, " and the context ",
+                    capacity_.context, ", got ", count);
     for (const int32_t id : feed.tokens) {
       checker.require(id >= 0 && id < model().vocabulary(), "tokens", "expected ids from 0 to ",
                       model().vocabulary() - 1, ", got ", id);
     }
-    checker.require(feed.logit_rows >= 0 && feed.logit_rows <= count, "logit_rows", "expected 0 to the ", count,
-                    " tokens, got ", feed.logit_rows);
+    checker.require(feed.logit_rows >= 0 && feed.logit_rows <= count, "logit_rows", "expected 0 to the ",
+                    count, " tokens, got ", feed.logit_rows);
     checker.require(feed.logit_rows == 0 || feed.logits != nullptr, "logits", "expected a pointer, got null");
     if (feed.sampled == nullptr) continue;
     checker.require(count != 0, "tokens", "expected at least one to sample from, got none");
@@ -125,7 +129,9 @@ void Decoder::step(std::span<const Feed> feeds) {
 void Decoder::run(std::span<const Piece> pieces) {
   const int64_t vocabulary = model().vocabulary();
   std::array<std::vector<int32_t>, static_cast<size_t>(Index::end)> arrays;
-  const auto array = [&](Index index) -> std::vector<int32_t>& { return arrays.at(static_cast<size_t>(index)); };
+  const auto array = [&](Index index) -> std::vector<int32_t>& {
+    return arrays.at(static_cast<size_t>(index));
+  };
   std::vector<Output> outputs;
   int tokens = 0;
   for (const auto& [feed, first, count] : pieces) {
@@ -142,7 +148,8 @@ void Decoder::run(std::span<const Piece> pieces) {
       const bool samples = later == 0 && feed->sampled != nullptr;
       if (row < 0 && !samples) continue;
       array(Index::output_rows).push_back(tokens);
-      outputs.push_back({row >= 0 ? feed->logits + row * vocabulary : nullptr, samples ? feed : nullptr, length});
+      outputs.push_back(
+          {row >= 0 ? feed->logits + row * vocabulary : nullptr, samples ? feed : nullptr, length});
     }
   }
   const StepShape shape{tokens, static_cast<int>(pieces.size()), static_cast<int>(outputs.size())};

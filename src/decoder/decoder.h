@@ -39,7 +39,8 @@ class Decoder {
   const Placement& placement() const { return placement_; }
   bool is_recurrent() const;
 
-  // A call that is refused changes nothing. If the device fails midway, the sequences that were fed are emptied.
+  // A call that is refused changes nothing. If the device fails midway, the sequences that were fed are
+  // emptied.
   void step(std::span<const Feed> feeds);
 
   int length(int sequence) const;
@@ -49,6 +50,9 @@ class Decoder {
   size_t saved_bytes(int sequence) const;
   void save(int sequence, std::span<std::byte> bytes);
   void restore(int sequence, std::span<const std::byte> bytes);
+
+  // For benchmarks: runs the device's share of the last pass again, which spoils a recurrent state.
+  std::vector<StageTime> profile_last_pass() { return runner_.profile_last_pass(); }
 
  private:
   // The part of a feed that one pass takes.

@@ -90,8 +90,9 @@ void LayerBuilder::gated_delta() {
   require_step(reader, "ssm.state_size", mixer.key_size, delta_head_step, largest_delta_head);
   require_step(reader, "ssm.inner_size", mixer.value_size, delta_head_step, largest_delta_head);
   const int64_t values = mixer.heads * mixer.value_size;
-  layer_.inputs = {projection("attn_qkv", mixer.channels(), hidden_), projection("attn_gate", values, hidden_),
-                   projection("ssm_alpha", mixer.heads, hidden_), projection("ssm_beta", mixer.heads, hidden_)};
+  layer_.inputs = {projection("attn_qkv", mixer.channels(), hidden_),
+                   projection("attn_gate", values, hidden_), projection("ssm_alpha", mixer.heads, hidden_),
+                   projection("ssm_beta", mixer.heads, hidden_)};
   const int width = reader.integer("ssm.conv_kernel", 2, widest_convolution);
   mixer.convolution = reader.floats("ssm_conv1d.weight", {mixer.channels(), width}, Need::required);
   mixer.decay_bias = reader.floats("ssm_dt.bias", {mixer.heads}, Need::required);

@@ -66,7 +66,9 @@ class Uploader {
 
   // Neighbours of one type become one matmul.
   void move(std::vector<Projection>& inputs) {
-    const auto kind = [](const Projection& one) { return std::tuple(one.weight.type, one.bias.rank, one.bias.type); };
+    const auto kind = [](const Projection& one) {
+      return std::tuple(one.weight.type, one.bias.rank, one.bias.type);
+    };
     std::vector<Projection> merged;
     for (size_t first = 0, next = 0; first < inputs.size(); first = next) {
       std::vector<Tensor> weights;
@@ -95,14 +97,16 @@ class Uploader {
 }  // namespace
 
 std::string Placement::text(const Model& model, const DeviceInfo& device) const {
-  std::string text = join_text(device.name, ": ", size_text(device_weight_bytes), " of weights, ",
-                               size_text(state_bytes), " of cache and ", size_text(other_bytes), " of working memory");
+  std::string text =
+      join_text(device.name, ": ", size_text(device_weight_bytes), " of weights, ", size_text(state_bytes),
+                " of cache and ", size_text(other_bytes), " of working memory");
   if (host_layers == 0) return text;
   return join_text(text, "; cpu: the experts of ", host_layers, " of ", model.layers.size(), " layers, ",
                    size_text(host_weight_bytes));
 }
 
-size_t workspace_bytes(const Model& model, const Capacity& capacity, Arithmetic arithmetic, const Device& device) {
+size_t workspace_bytes(const Model& model, const Capacity& capacity, Arithmetic arithmetic,
+                       const Device& device) {
   const Buffers buffers(model, capacity, [](size_t) { return nullptr; });
   const int tokens = capacity.chunk_tokens;
   size_t bytes = 0;
@@ -131,7 +135,8 @@ Placement plan_placement(const Model& model, const Capacity& capacity, Arithmeti
   placement.other_bytes += workspace_bytes(model, capacity, arithmetic, device) - placement.state_bytes;
   placement.device_weight_bytes =
       model.embedding.bytes() + model.output_norm.bytes() + (is_tied(model) ? 0 : model.output.bytes());
-  for (const Layer& layer : model.layers) placement.device_weight_bytes += mixer_bytes(layer) + layer.block.bytes();
+  for (const Layer& layer : model.layers)
+    placement.device_weight_bytes += mixer_bytes(layer) + layer.block.bytes();
 
   const DeviceInfo& info = device.info();
   if (budget == 0) {
@@ -139,7 +144,8 @@ Placement plan_placement(const Model& model, const Capacity& capacity, Arithmeti
     budget = free == 0 ? SIZE_MAX : free - std::min(free / 4, reserved_bytes);
   }
   const auto wants_more = [&] {
-    return host_layers ? std::cmp_less(placement.host_layers, *host_layers) : placement.device_bytes() > budget;
+    return host_layers ? std::cmp_less(placement.host_layers, *host_layers)
+                       : placement.device_bytes() > budget;
   };
   while (!info.host_memory && placement.host_layers < model.layers.size() && wants_more()) {
     const size_t bytes = model.layers[placement.host_layers++].block.bytes();
@@ -153,7 +159,8 @@ Placement plan_placement(const Model& model, const Capacity& capacity, Arithmeti
          capacity.sequences, ")");
   };
   require_room(info.name, placement.device_bytes(), budget);
-  if (const size_t room = host_memory_bytes(); room != 0) require_room("cpu", placement.host_weight_bytes, room);
+  if (const size_t room = host_memory_bytes(); room != 0)
+    require_room("cpu", placement.host_weight_bytes, room);
   return placement;
 }
 

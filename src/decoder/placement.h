@@ -17,7 +17,8 @@ struct Placement {
 };
 
 // What a pass of any size needs.
-size_t workspace_bytes(const Model& model, const Capacity& capacity, Arithmetic arithmetic, const Device& device);
+size_t workspace_bytes(const Model& model, const Capacity& capacity, Arithmetic arithmetic,
+                       const Device& device);
 
 // Without `host_layers`, takes the fewest that make the rest fit. Allocates nothing, and throws
 // Status::out_of_memory with the sizes. A `budget` of 0 is the device's free memory.

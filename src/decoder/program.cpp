@@ -37,8 +37,8 @@ void Program::embed() {
   const bool scaled = model_.embedding_scale != 1;
   operations.emplace_back(GatherRows{model_.embedding, indices(Index::ids), scaled ? normed_ : x});
   if (!scaled) return;
-  operations.emplace_back(
-      Combine{.slots = normed_.repeat(1, 1), .weights = buffers_.embedding_scale.repeat(0, shape_.tokens), .out = x});
+  operations.emplace_back(Combine{
+      .slots = normed_.repeat(1, 1), .weights = buffers_.embedding_scale.repeat(0, shape_.tokens), .out = x});
 }
 
 void Program::mix(size_t layer) {
@@ -47,12 +47,14 @@ void Program::mix(size_t layer) {
   const Tensor panel = rows_of(buffers_.panel, own.panel_width());
   int64_t first = 0;
   for (const auto& [weight, bias] : own.inputs) {
-    operations.emplace_back(Linear{normed_, weight, bias, panel.slice(1, first, weight.shape[0]), arithmetic_});
+    operations.emplace_back(
+        Linear{normed_, weight, bias, panel.slice(1, first, weight.shape[0]), arithmetic_});
     first += weight.shape[0];
   }
   const auto* delta = std::get_if<DeltaMixer>(&own.mixer);
-  const Tensor mixed = delta != nullptr ? recall(*delta, buffers_.states[layer], panel)
-                                        : attend(std::get<AttentionMixer>(own.mixer), buffers_.states[layer], panel);
+  const Tensor mixed = delta != nullptr
+                           ? recall(*delta, buffers_.states[layer], panel)
+                           : attend(std::get<AttentionMixer>(own.mixer), buffers_.states[layer], panel);
   operations.emplace_back(Linear{mixed, own.output.weight, own.output.bias, normed_, arithmetic_});
   operations.emplace_back(ResidualNorm{
       .x = x, .y = normed_, .layer_scale = model_.residual_scale != 1 ? buffers_.residual_scale : Tensor{}});
@@ -78,9 +80,15 @@ Tensor Program::attend(const AttentionMixer& mixer, const LayerState& caches, co
       KvAppend{caches[0], caches[1], k, v, indices(Index::token_slots), indices(Index::positions)});
   // With a gate, the rows get unused heads that face K and V, so that one stride reaches every head's gate.
   const Tensor mixed = rows_of(buffers_.mixed, mixer.gated ? panel.columns() / 2 : mixer.heads * size);
-  operations.emplace_back(CachedAttention{q, caches[0], caches[1], indices(Index::starts), indices(Index::lengths),
-                                          indices(Index::slots), mixer.sinks,
-                                          heads_in(mixed, 0, mixer.heads, size, size), mixer.window,
+  operations.emplace_back(CachedAttention{q,
+                                          caches[0],
+                                          caches[1],
+                                          indices(Index::starts),
+                                          indices(Index::lengths),
+                                          indices(Index::slots),
+                                          mixer.sinks,
+                                          heads_in(mixed, 0, mixer.heads, size, size),
+                                          mixer.window,
                                           {mixer.scale, arithmetic_.batch_invariant}});
   if (mixer.gated) {
     operations.emplace_back(GatedActivation{.gate = recut(panel, 2 * size).slice(1, size, size),
@@ -115,7 +123,8 @@ Tensor Program::recall(const DeltaMixer& mixer, const LayerState& states, const 
                  .eps = model_.eps});
   const Tensor heads = recut(mixed, mixer.value_size);
   operations.emplace_back(ResidualNorm{.x = heads, .out = heads, .weight = mixer.norm, .eps = model_.eps});
-  operations.emplace_back(GatedActivation{.gate = panel.slice(1, channels, values), .up = mixed, .out = mixed});
+  operations.emplace_back(
+      GatedActivation{.gate = panel.slice(1, channels, values), .up = mixed, .out = mixed});
   return mixed;
 }
 
@@ -130,8 +139,11 @@ void Program::predict(int first, int count) {
     operations.emplace_back(GatherRows{x, indices(Index::output_rows).slice(0, first, count), normed});
     picked = normed;
   }
-  operations.emplace_back(ResidualNorm{
-      .x = picked, .out = normed, .weight = model_.output_norm, .eps = model_.eps, .out_scale = model_.logit_scale});
+  operations.emplace_back(ResidualNorm{.x = picked,
+                                       .out = normed,
+                                       .weight = model_.output_norm,
+                                       .eps = model_.eps,
+                                       .out_scale = model_.logit_scale});
   operations.emplace_back(Linear{normed, model_.output, {}, buffers_.logits.slice(0, 0, count), arithmetic_});
 }
 

@@ -47,13 +47,15 @@ Rotation read_rotation(const gguf::File& file, model::LayerReader& reader, std::
   const int pairs = reader.integer("rope.dimension_count", 2, size, std::min(size, max_head_size)) / 2;
   const double base = reader.multiplier("rope.freq_base", 10000);
   if (base <= 1) reader.refuse_key("rope.freq_base", join_text(": expected more than 1, got ", base));
-  Rotation rotation{.magnitude = reader.multiplier("rope.scaling.attn_factor"), .interleaved = style.interleaved};
+  Rotation rotation{.magnitude = reader.multiplier("rope.scaling.attn_factor"),
+                    .interleaved = style.interleaved};
   const reference::Matrix divisors =
       reference::load(reader.floats("rope_freqs.weight", {pairs}, model::Need::optional));
   for (int pair = 0; pair < pairs; ++pair) {
     const double divisor = divisors.rows() != 0 ? divisors[0][pair].value : 1;
     if (!(divisor > 0))
-      fail(Status::bad_file, file.label(), ": tensor 'rope_freqs.weight': expected positive values, got ", divisor);
+      fail(Status::bad_file, file.label(), ": tensor 'rope_freqs.weight': expected positive values, got ",
+           divisor);
     rotation.frequencies.push_back(std::pow(base, -static_cast<double>(pair) / pairs) / divisor);
   }
 

@@ -20,7 +20,8 @@ Runner::Runner(Model model, Device& device, const Capacity& capacity, const Plac
   const size_t bytes = workspace_bytes(model_, capacity, arithmetic, device);
   execution_ = {stream_.get(), memory_.emplace_back(device.allocate(bytes)).get(), bytes};
   if (device.info().host_memory) return;
-  staging_ = device.allocate_staging(std::max(buffers_.logits.bytes(), host_layers_ != 0 ? buffers_.x.bytes() : 0));
+  staging_ =
+      device.allocate_staging(std::max(buffers_.logits.bytes(), host_layers_ != 0 ? buffers_.x.bytes() : 0));
   if (host_layers_ == 0) return;
   cpu_ = open_device("cpu", {threads});
   for (const Layer& layer : std::span(model_.layers).first(host_layers_)) {
@@ -48,9 +49,8 @@ std::function<void()> Runner::on_host(size_t layer, const Tensor& x) {
   };
 }
 
-// It includes as many outputs as fit the buffer.
-Runner::Pass Runner::build(const StepShape& shape, bool recorded) {
-  Pass pass;
+std::vector<std::vector<Operation>> Runner::segments(const StepShape& shape) const {
+  std::vector<std::vector<Operation>> all;
   Program program(model_, buffers_, arithmetic_, shape);
   program.embed();
   for (size_t layer = 0; layer < model_.layers.size(); ++layer) {
@@ -58,18 +58,36 @@ Runner::Pass Runner::build(const StepShape& shape, bool recorded) {
     // Nothing reads the last block's result unless logits are wanted.
     if (shape.outputs == 0 && layer + 1 == model_.layers.size()) break;
     if (layer < host_layers_) {
-      pass.push_back(on_device(std::exchange(program.operations, {}), recorded));
-      pass.push_back(on_host(layer, program.x));
+      all.push_back(std::exchange(program.operations, {}));
     } else {
       program.feed_forward(layer);
     }
   }
+  // As many outputs as fit the buffer.
   program.predict(0, static_cast<int>(std::min<int64_t>(shape.outputs, buffers_.logits.shape[0])));
-  pass.push_back(on_device(std::move(program.operations), recorded));
+  all.push_back(std::move(program.operations));
+  return all;
+}
+
+Runner::Pass Runner::build(const StepShape& shape, bool recorded) {
+  Pass pass;
+  size_t layer = 0;
+  for (std::vector<Operation>& operations : segments(shape)) {
+    if (!pass.empty()) pass.push_back(on_host(layer++, buffers_.x.slice(0, 0, shape.tokens)));
+    pass.push_back(on_device(std::move(operations), recorded));
+  }
   return pass;
 }
 
+std::vector<StageTime> Runner::profile_last_pass() {
+  std::vector<Operation> all;
+  for (const auto& operations : segments(last_shape_))
+    all.insert(all.end(), operations.begin(), operations.end());
+  return device_.profile(all, execution_);
+}
+
 void Runner::run(const StepShape& shape, std::span<const int32_t> indices, const Receiver& receive) {
+  last_shape_ = shape;
   device_.upload(buffers_.indices.data, indices.data(), indices.size_bytes(), stream_.get());
   if (shape.tokens == shape.sequences && shape.tokens == shape.outputs) {
     Pass& pass = recordings_[shape.tokens];

@@ -11,22 +11,29 @@ namespace gatefuse::decoder {
 class Runner {
  public:
   // The model has host views. `threads` are for the experts that stay on the host.
-  Runner(Model model, Device& device, const Capacity& capacity, const Placement& placement, Arithmetic arithmetic,
-         int threads, const Progress& progress);
+  Runner(Model model, Device& device, const Capacity& capacity, const Placement& placement,
+         Arithmetic arithmetic, int threads, const Progress& progress);
 
   // Gets some of the outputs from `first` on, as host memory that is valid during the call.
   using Receiver = std::function<void(int first, const Tensor& logits)>;
   void run(const StepShape& shape, std::span<const int32_t> indices, const Receiver& receive);
+  std::vector<StageTime> profile_last_pass();
 
   const Model& model() const { return model_; }
   std::span<const LayerState> states() const { return buffers_.states; }
   // Dense views of the states.
-  void download(std::byte* to, const Tensor& from) { device_.download(to, from.data, from.bytes(), stream_.get()); }
-  void upload(const Tensor& to, const std::byte* from) { device_.upload(to.data, from, to.bytes(), stream_.get()); }
+  void download(std::byte* to, const Tensor& from) {
+    device_.download(to, from.data, from.bytes(), stream_.get());
+  }
+  void upload(const Tensor& to, const std::byte* from) {
+    device_.upload(to.data, from, to.bytes(), stream_.get());
+  }
 
  private:
   using Pass = std::vector<std::function<void()>>;
 
+  // The device's operations: before each block that runs on the host, and after the last.
+  std::vector<std::vector<Operation>> segments(const StepShape& shape) const;
   Pass build(const StepShape& shape, bool recorded);
   std::function<void()> on_device(std::vector<Operation> operations, bool recorded);
   std::function<void()> on_host(size_t layer, const Tensor& x);
@@ -45,6 +52,7 @@ class Runner {
   Handle cpu_workspace_;
   size_t cpu_workspace_bytes_ = 0;
 
+  StepShape last_shape_;
   std::map<int, Pass> recordings_;  // of steps with one token for each sequence, by their count
 };
 

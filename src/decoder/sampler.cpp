@@ -44,7 +44,8 @@ float peak_of(std::span<const float> values) {
 }
 
 // Few blocks hold a candidate, and their peaks say which.
-std::vector<Candidate> candidates_from(float floor, std::span<const float> logits, std::span<const float> peaks) {
+std::vector<Candidate> candidates_from(float floor, std::span<const float> logits,
+                                       std::span<const float> peaks) {
   std::vector<Candidate> candidates;
   for (size_t block = 0; block < peaks.size(); ++block) {
     if (peaks[block] < floor) continue;
@@ -101,7 +102,8 @@ int32_t sample(std::span<const float> logits, const Sampling& sampling, int64_t 
     floor = std::max(floor, ranked[top_k - 1]);
   }
   std::vector<Candidate> candidates = candidates_from(floor, logits, peaks);
-  if (top_k != 0 || sampling.top_p < 1) std::ranges::stable_sort(candidates, std::greater(), &Candidate::logit);
+  if (top_k != 0 || sampling.top_p < 1)
+    std::ranges::stable_sort(candidates, std::greater(), &Candidate::logit);
   if (top_k != 0) candidates.resize(std::min(candidates.size(), top_k));
   if (sampling.top_p < 1) candidates.resize(reach_share(candidates, peak, 1, sampling.top_p) + 1);
   std::erase_if(candidates, [&](const Candidate& one) { return one.logit < least_likely; });

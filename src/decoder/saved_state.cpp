@@ -65,8 +65,8 @@ void Decoder::restore(int sequence, std::span<const std::byte> bytes) {
   if (header.fingerprint != model().fingerprint)
     fail(Status::invalid_argument, "state: it was saved from a model with other weights");
   if (header.length > static_cast<uint64_t>(capacity_.context)) {
-    fail(Status::invalid_argument, "state: expected at most the context's ", capacity_.context, " tokens, got ",
-         header.length);
+    fail(Status::invalid_argument, "state: expected at most the context's ", capacity_.context,
+         " tokens, got ", header.length);
   }
   const std::vector<Tensor> views = state_views(sequence, static_cast<int64_t>(header.length));
   if (bytes.size() != bytes_of(views))

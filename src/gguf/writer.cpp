@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/output_file.h"
+#include "base/portable.h"
 #include "base/text.h"
 
 namespace gatefuse::gguf {
@@ -124,6 +125,12 @@ Bytes Writer::header() const {
     offset += tensor.bytes + padding(tensor.bytes, alignment_);
   }
   return output;
+}
+
+uint64_t Writer::bytes() const {
+  uint64_t sum = round_up(uint64_t{header().size()}, alignment_);
+  for (const PendingTensor& tensor : tensors_) sum += round_up(tensor.bytes, alignment_);
+  return sum;
 }
 
 void Writer::write(const Sink& sink) const {

@@ -61,6 +61,7 @@ class Writer {
   // A host view with any strides, whose memory must live until the file is written.
   void add_tensor(std::string_view name, const Tensor& tensor);
 
+  uint64_t bytes() const;  // of the file
   void write(const Sink& sink) const;
   void write(const std::string& path) const;  // whole or not at all
   std::vector<std::byte> to_bytes() const;

@@ -26,7 +26,8 @@ struct Architecture {
   ActivationKind activation = ActivationKind::swiglu;
 };
 
-// The entry with the file's architecture as its name. Throws Status::unsupported, with the list, if there is none.
+// The entry with the file's architecture as its name. Throws Status::unsupported, with the list, if there is
+// none.
 template <class Entry, size_t count>
 const Entry& find_architecture(const gguf::File& file, const std::array<Entry, count>& table) {
   const auto name = file.text("general.architecture");

@@ -11,7 +11,8 @@ namespace gatefuse::model {
 LayerReader::LayerReader(const gguf::File& file, std::string_view architecture, std::optional<int> layer)
     : file_(file),
       key_prefix_(join_text(architecture, ".")),
-      tensor_prefix_(layer ? join_text("blk.", *layer, ".") : ""), layer_(layer.value_or(0)) {}
+      tensor_prefix_(layer ? join_text("blk.", *layer, ".") : ""),
+      layer_(layer.value_or(0)) {}
 
 void LayerReader::refuse_key(const char* name, const std::string& reason) const {
   fail(Status::bad_file, file_.label(), ": key ", in_quotes(key(name)), reason);
@@ -49,8 +50,8 @@ bool LayerReader::boolean(const char* name, bool absent) const {
 }
 
 float LayerReader::multiplier(const char* name, float unused) const {
-const float value = number(name, 0);
-return value != 0 ? value : unused;
+  const float value = number(name, 0);
+  return value != 0 ? value : unused;
 }
 
 bool LayerReader::has(std::string_view name) const {

@@ -13,15 +13,15 @@ enum class Need { optional, required };
 class LayerReader {
  public:
   // Without a layer, it reads the tensors that belong to none.
-LayerReader(const gguf::File& file, std::string_view architecture, std::optional<int> layer = {});
+  LayerReader(const gguf::File& file, std::string_view architecture, std::optional<int> layer = {});
 
   // Keys are named without the architecture's prefix. One without a value for `absent` is required.
   // An array gives each layer its own integer.
   int integer(const char* name, int least, int most, std::optional<int> absent = {}) const;
   float number(const char* name, std::optional<float> absent = {}) const;  // finite and not negative
   bool boolean(const char* name, bool absent) const;
-float multiplier(const char* name, float unused = 1) const;  // files store 0 for one that is not used
-[[noreturn]] void refuse_key(const char* name, const std::string& reason) const;
+  float multiplier(const char* name, float unused = 1) const;  // files store 0 for one that is not used
+  [[noreturn]] void refuse_key(const char* name, const std::string& reason) const;
 
   // Tensors are named without "blk.N.". An optional one that is absent gives rank 0.
   bool has(std::string_view name) const;
@@ -33,7 +33,6 @@ float multiplier(const char* name, float unused = 1) const;  // files store 0 fo
  private:
   std::string key(const char* name) const { return key_prefix_ + name; }
   Tensor read(std::string_view name, Checker::Shape shape, Need need, std::span<const Type> types);
-  
 
   const gguf::File& file_;
   std::string key_prefix_;

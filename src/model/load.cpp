@@ -35,8 +35,6 @@ int choose_layer(const gguf::File& file, std::optional<int> layer) {
   return layer.value_or(layers.front());
 }
 
-
-
 // The first GLM-4.7-Flash files are deepseek2 with no gating function. Their sizes tell them apart.
 bool is_early_glm_flash(const gguf::File& file) {
   const gguf::TensorInfo* embedding = file.find_tensor("token_embd.weight");
@@ -53,7 +51,7 @@ Routing load_routing(const gguf::File& file, LayerReader& reader, const Architec
   if (function == 1) routing.score = Score::softmax;
   if (function == 2 || (function == 0 && is_early_glm_flash(file))) routing.score = Score::sigmoid;
   routing.normalize = reader.boolean("expert_weights_norm", architecture.normalize);
-  routing.scale = reader.multiplier( "expert_weights_scale");
+  routing.scale = reader.multiplier("expert_weights_scale");
   routing.groups = std::max(reader.integer("expert_group_count", 0, experts, 1), 1);
   if (routing.groups > 1) routing.top_groups = reader.integer("expert_group_used_count", 1, routing.groups);
   routing.bias = reader.floats("exp_probs_b.bias", {experts},
@@ -153,7 +151,7 @@ MoeBlock load_moe_block(const gguf::File& file, std::optional<int> layer) {
   block.weights.shared = load_shared(reader, architecture.shared, hidden);
   block.norm_weight = reader.floats(join_text(architecture.norm, ".weight"), {hidden}, Need::required);
   block.eps = reader.number("attention.layer_norm_rms_epsilon");
-  block.residual_scale = reader.multiplier( "residual_scale");
+  block.residual_scale = reader.multiplier("residual_scale");
   reader.refuse_unread("ffn_");
   reader.refuse_unread("exp_probs_");
   check_whole(file, chosen, block);

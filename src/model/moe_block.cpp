@@ -33,10 +33,10 @@ const std::byte* end_of(const Tensor* view) { return view->at() + extent(*view).
 }  // namespace
 
 size_t MoeBlock::bytes() const {
-MoeBlock copy = *this;
-size_t sum = 0;
-for (const Tensor* view : views_of(copy)) sum += view->bytes();
-return sum;
+  MoeBlock copy = *this;
+  size_t sum = 0;
+  for (const Tensor* view : views_of(copy)) sum += view->bytes();
+  return sum;
 }
 
 PlacedBlock place(const MoeBlock& block, Device& device) {

@@ -13,7 +13,7 @@ struct MoeBlock {
   float eps = 1e-6F;
   float residual_scale = 1;
 
-size_t bytes() const;
+  size_t bytes() const;
 
   MoeLayer layer(const Tensor& x, const Tensor& out, Arithmetic arithmetic = {}) const {
     return {x, weights, out, arithmetic};

@@ -10,7 +10,7 @@ enum class ActivationKind : int32_t {
   situ = 1,            // gate_cap tanh(g / gate_cap) s(g) up_cap tanh(u / up_cap)
   swiglu_clamped = 2,  // g = min(g, limit), u = clamp(u, -limit, limit); g s(alpha g) (u + 1)
   geglu = 3,           // gelu(g) u, in the tanh form
-  glu = 4,  // s(g) u
+  glu = 4,             // s(g) u
 };
 
 struct Activation {

@@ -18,8 +18,9 @@ void Sequences::check(Checker& checker, int64_t tokens, int64_t slot_count) cons
   checker.typed("slots", slots, Type::i32, {starts.shape[0]});
   if (lengths) checker.typed("lengths", lengths, Type::i32, {starts.shape[0]});
   constexpr int64_t most = 1 << 30;
-  checker.require(std::max({tokens, slot_count, starts.shape[0]}) <= most, "starts", "expected at most ", most,
-                  " tokens, slots and sequences, got ", tokens, ", ", slot_count, " and ", starts.shape[0]);
+  checker.require(std::max({tokens, slot_count, starts.shape[0]}) <= most, "starts", "expected at most ",
+                  most, " tokens, slots and sequences, got ", tokens, ", ", slot_count, " and ",
+                  starts.shape[0]);
 }
 
 }  // namespace gatefuse

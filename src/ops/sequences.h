@@ -39,8 +39,8 @@ struct StretchList {
   }
 };
 
-// Starts count as in CachedAttention. A sequence whose slot lies outside the state gives zeros, and touches no
-// state. Sequences that share a slot get values that are not defined.
+// Starts count as in CachedAttention. A sequence whose slot lies outside the state gives zeros, and touches
+// no state. Sequences that share a slot get values that are not defined.
 struct Sequences {
   Tensor starts;   // i32 [S]
   Tensor slots;    // i32 [S]

@@ -18,7 +18,8 @@ void for_parts(const Context& context, const StretchList& stretches, int64_t par
   });
 }
 
-void convolve(const Context& context, const CausalConv& call, const Stretch& stretch, int64_t first, int count) {
+void convolve(const Context& context, const CausalConv& call, const Stretch& stretch, int64_t first,
+              int count) {
   using Piece = float[piece_values];
   const int width = call.width();
   alignas(vector_alignment) Piece taps[widest_convolution];
@@ -77,7 +78,8 @@ void advance(const Context& context, const GatedDelta& call, const Stretch& stre
 }
 
 void clear(const Tensor& rows, const Stretch& stretch) {
-  for (int token = stretch.first; token < stretch.end; ++token) std::memset(rows.at(token), 0, rows.row_bytes());
+  for (int token = stretch.first; token < stretch.end; ++token)
+    std::memset(rows.at(token), 0, rows.row_bytes());
 }
 
 }  // namespace

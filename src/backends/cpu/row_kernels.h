@@ -67,8 +67,8 @@ struct RowKernels {
   void (*prepare_heads)(const HeadRows& rows);
   void (*activate)(const Activation& activation, const GatedRows& rows);
   void (*copy)(Row from, Row to, int64_t columns);  // bit for bit, if the types agree
-void (*add_products)(const float* first, const float* second, int count, float* sums);
-void (*advance_state)(const DeltaStep& step);
+  void (*add_products)(const float* first, const float* second, int count, float* sums);
+  void (*advance_state)(const DeltaStep& step);
 };
 
 }  // namespace gatefuse::cpu

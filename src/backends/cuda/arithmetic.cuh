@@ -70,8 +70,9 @@ __device__ __forceinline__ float activate(const Activation& activation, float ga
     return gate * logistic(activation.alpha * gate) * (up + 1);
   } else {
     // GLU shares this copy of every epilogue. (1 + tanh(z)) / 2 = logistic(2z)
-const bool plain = activation.kind == ActivationKind::glu;
-return (plain ? 1 : gate) * logistic(plain ? gate : gate * fmaf(gate * gate, 0.0713548163F, 1.5957691216F)) * up;
+    const bool plain = activation.kind == ActivationKind::glu;
+    return (plain ? 1 : gate) *
+           logistic(plain ? gate : gate * fmaf(gate * gate, 0.0713548163F, 1.5957691216F)) * up;
   }
 }
 

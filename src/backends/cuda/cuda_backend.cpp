@@ -50,13 +50,13 @@ class CudaDevice final : public Device {
   }
 
   Handle allocate_staging(size_t bytes) override {
-const CurrentGpu current(index_);
-void* memory = nullptr;
-check(cudaMallocHost(&memory, bytes), join_text("pin ", bytes, " bytes").c_str());
-return {memory, [](void* pointer) { cudaFreeHost(pointer); }};
-}
+    const CurrentGpu current(index_);
+    void* memory = nullptr;
+    check(cudaMallocHost(&memory, bytes), join_text("pin ", bytes, " bytes").c_str());
+    return {memory, [](void* pointer) { cudaFreeHost(pointer); }};
+  }
 
-void upload(void* device_memory, const void* host_memory, size_t bytes, void* stream) override {
+  void upload(void* device_memory, const void* host_memory, size_t bytes, void* stream) override {
     copy(device_memory, host_memory, bytes, cudaMemcpyHostToDevice, stream);
   }
 
@@ -104,14 +104,14 @@ void upload(void* device_memory, const void* host_memory, size_t bytes, void* st
   }
 
   size_t free_memory() const override {
-const CurrentGpu current(index_);
-size_t free = 0;
-size_t total = 0;
-check(cudaMemGetInfo(&free, &total), "query the memory");
-return free;
-}
+    const CurrentGpu current(index_);
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "query the memory");
+    return free;
+  }
 
-Limits measure_limits() override {
+  Limits measure_limits() override {
     const CurrentGpu current(index_);
     return measure_gpu_limits(*this, gpu_);
   }

@@ -17,9 +17,9 @@ double gate_factor(const Activation& activation, double gate) {
     case ActivationKind::geglu:  // (1 + tanh(z)) / 2 is logistic(2 z), which does not cancel
       return gate * logistic(2 * std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * gate * gate * gate));
     case ActivationKind::glu:
-return logistic(gate);
-case ActivationKind::swiglu:
-break;
+      return logistic(gate);
+    case ActivationKind::swiglu:
+      break;
   }
   return gate * logistic(gate);
 }

@@ -42,7 +42,8 @@ Advanced evaluate(const CausalConv& call) {
         }
         if (call.silu) sum.value *= logistic(sum.value);
       }
-      for (int64_t tap = 1; tap < kept; ++tap) result.state.set_row(oldest + tap - 1, result.state[oldest + tap]);
+      for (int64_t tap = 1; tap < kept; ++tap)
+        result.state.set_row(oldest + tap - 1, result.state[oldest + tap]);
       result.state.set_row(oldest + kept - 1, x[token]);
     }
   }

@@ -74,7 +74,8 @@ void build_delta(Problem& problem, const Setting& setting, const Mode& mode) {
   call.tiled_heads = mode.variant;
   if (!mode.variant) call.eps = 0.5F;
   const int64_t tokens = mode.tokens();
-  const auto draw = [&](Type type, std::initializer_list<int64_t> shape, float deviation = 1, float mean = 0) {
+  const auto draw = [&](Type type, std::initializer_list<int64_t> shape, float deviation = 1,
+                        float mean = 0) {
     return synthetic::gaussian(type, shape, problem.random, deviation, mean);
   };
   problem.input_parts(draw(setting.input, {tokens, 2 * mode.key_heads, mode.key_size}), 1,

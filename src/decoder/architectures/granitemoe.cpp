@@ -5,7 +5,8 @@ namespace gatefuse::decoder {
 
 Model read_granitemoe(const gguf::File& file) {
   return read_layers(file, {.interleaved = true}, [](LayerBuilder& layer) {
-layer.attention(); layer.experts();
+    layer.attention();
+    layer.experts();
   });
 }
 

@@ -5,7 +5,8 @@ namespace gatefuse::decoder {
 
 Model read_qwen2moe(const gguf::File& file) {
   return read_layers(file, {}, [](LayerBuilder& layer) {
-layer.attention(); layer.experts();
+    layer.attention();
+    layer.experts();
   });
 }
 

@@ -5,7 +5,8 @@ namespace gatefuse::decoder {
 
 Model read_qwen3(const gguf::File& file) {
   return read_layers(file, {}, [](LayerBuilder& layer) {
-layer.attention({.head_norms = true}); layer.dense();
+    layer.attention({.head_norms = true});
+    layer.dense();
   });
 }
 

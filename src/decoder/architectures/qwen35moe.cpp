@@ -5,7 +5,12 @@ namespace gatefuse::decoder {
 
 Model read_qwen35moe(const gguf::File& file) {
   return read_layers(file, {}, [](LayerBuilder& layer) {
-if (layer.reader.has("ssm_a")) { layer.gated_delta(); } else { layer.attention({.head_norms = true, .gated = true}); } layer.experts();
+    if (layer.reader.has("ssm_a") || layer.reader.has("ssm_out.weight")) {
+      layer.gated_delta();
+    } else {
+      layer.attention({.head_norms = true, .gated = true});
+    }
+    layer.experts();
   });
 }
 

@@ -5,7 +5,8 @@ namespace gatefuse::decoder {
 
 Model read_qwen3moe(const gguf::File& file) {
   return read_layers(file, {}, [](LayerBuilder& layer) {
-layer.attention({.head_norms = true}); layer.experts();
+    layer.attention({.head_norms = true});
+    layer.experts();
   });
 }
 

@@ -265,8 +265,8 @@ void activate(const Activation& activation, const GatedRows& rows) {
       return activate_as<ActivationKind::swiglu_clamped>(activation, rows);
     case ActivationKind::geglu:
       return activate_as<ActivationKind::geglu>(activation, rows);
-case ActivationKind::glu:
-return activate_as<ActivationKind::glu>(activation, rows);
+    case ActivationKind::glu:
+      return activate_as<ActivationKind::glu>(activation, rows);
   }
 }
 
@@ -292,6 +292,7 @@ void copy(Row from, Row to, int64_t columns) {
 
 }  // namespace
 
-extern const RowKernels row_kernels{residual_norm, prepare_heads, activate, copy, add_products, advance_state};
+extern const RowKernels row_kernels{residual_norm, prepare_heads, activate,
+                                    copy,          add_products,  advance_state};
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET

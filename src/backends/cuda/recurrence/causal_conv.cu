@@ -35,7 +35,8 @@ __global__ __launch_bounds__(threads) void convolution_kernel(
   const int end = min(first + piece, stretch.end);
   if (first >= end || channel >= x.columns) return;
   if (stretch.slot < 0) {
-    for (int token = first; token < end; ++token) store(arguments.out.row(token), arguments.out.type, channel, 0);
+    for (int token = first; token < end; ++token)
+      store(arguments.out.row(token), arguments.out.type, channel, 0);
     return;
   }
 
@@ -96,7 +97,8 @@ const char* queue(Launcher& launcher, const CausalConv& operation) {
   const StretchList& stretches = arguments.stretches;
   const int pieces = std::clamp((stretches.tokens - stretches.sequences) / (4 * batch), 1, 32);
   launcher.launch(convolution_kernel,
-                  {blocks_of(int64_t{stretches.size()} * arguments.channel_blocks, pieces), threads}, arguments);
+                  {blocks_of(int64_t{stretches.size()} * arguments.channel_blocks, pieces), threads},
+                  arguments);
   return "convolution";
 }
 

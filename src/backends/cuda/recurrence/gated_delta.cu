@@ -46,7 +46,8 @@ __device__ __forceinline__ void stage_heads(const View& view, int first, int cou
   const auto token = [](int i) { return i / quads * warps + static_cast<int>(threadIdx.x / 32); };
   float4 values[batch / warps * quads];
   load_fours(view, values, [&](int i) {
-    return Place{view.row(first + token(i), head), token(i) < count ? 4 * (i % quads * 32 + lane) : view.columns};
+    return Place{view.row(first + token(i), head),
+                 token(i) < count ? 4 * (i % quads * 32 + lane) : view.columns};
   });
 #pragma unroll
   for (int i = 0; i < batch / warps * quads; i += quads) {
@@ -64,7 +65,8 @@ __device__ __forceinline__ void stage_heads(const View& view, int first, int cou
 __device__ __forceinline__ float column_sum(float4 parts) {
   float sum = (parts.x + parts.y) + (parts.z + parts.w);
 #pragma unroll
-  for (int distance = 1; distance < column_lanes; distance *= 2) sum += __shfl_xor_sync(all_lanes, sum, distance);
+  for (int distance = 1; distance < column_lanes; distance *= 2)
+    sum += __shfl_xor_sync(all_lanes, sum, distance);
   return sum;
 }
 
@@ -147,7 +149,8 @@ __global__ __launch_bounds__(threads) void delta_kernel(const __grid_constant__ 
     }
     __syncthreads();
     for (int token = threadIdx.x / columns; token < count; token += column_lanes)
-      store(out.row(first + token, head), out.type, first_column + own_column, staged.values[token][own_column]);
+      store(out.row(first + token, head), out.type, first_column + own_column,
+            staged.values[token][own_column]);
   }
   for_cells([](float own, bool exists, float* cell) {
     if (exists) *cell = own;

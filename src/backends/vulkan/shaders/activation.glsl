@@ -29,6 +29,8 @@ vec4 activate(Gating gating, vec4 gate, vec4 up) {
   } else if (gating.kind == 3) {
     const vec4 bounded = clamp(gate, -1e4, 1e4);
     logit = 1.5957691216 * (bounded + 0.044715 * bounded * bounded * bounded);
+  } else if (gating.kind == 4) {
+    gate = vec4(1);
   }
   return gate * logistic(logit) * up;
 }

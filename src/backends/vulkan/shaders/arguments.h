@@ -233,6 +233,44 @@ STRUCT ProbeArguments {
   uint count;  // of rounds, or of the 16 bytes before a copy's target
 };
 
+STRUCT Stretches {
+  Wide starts;
+  Wide slots;
+  Wide lengths;
+  uint sequences;
+  uint tokens;
+  uint slot_count;
+};
+
+STRUCT ConvolutionArguments {
+  View x;
+  View weight;
+  View state;
+  View result;
+  Stretches stretches;
+  uint channel_blocks;
+  uint pieces;  // of each sequence
+  uint silu;
+};
+
+STRUCT DeltaArguments {
+  View q;
+  View k;
+  View v;
+  View decay;
+  View decay_bias;
+  View decay_scale;
+  View strength;
+  View state;
+  View result;
+  Stretches stretches;
+  uint heads;
+  uint key_heads;
+  uint tiled_heads;
+  uint column_blocks;
+  float eps;
+};
+
 #undef STRUCT
 #ifdef __cplusplus
 }  // namespace gatefuse::vulkan

@@ -1,0 +1,46 @@
+// What the whole-model benchmark asks of gatefuse, and of a peer.
+#pragma once
+
+#include <optional>
+
+#include "decoder/decoder.h"
+
+namespace gatefuse::cli {
+
+class Engine {
+ public:
+  Engine() = default;
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  virtual ~Engine() = default;
+
+  // Afterwards there are at least this many sequences, all empty.
+  virtual void reserve(int context, int sequences) = 0;
+  // Of all sequences. False if the model cannot go back.
+  virtual bool rewind(int length) = 0;
+  // Appends an equal share of the ids to each of the first sequences, and gives the logits of the last
+  // `logit_rows` tokens of each. They are valid until the next call.
+  virtual std::span<const float> step(std::span<const int32_t> ids, int sequences, int logit_rows) = 0;
+};
+
+class OwnEngine final : public Engine {
+ public:
+  OwnEngine(decoder::Model model, Device& device, decoder::Options options)
+      : model_(std::move(model)), device_(device), options_(std::move(options)) {}
+
+  void reserve(int context, int sequences) override;
+  bool rewind(int length) override;
+  std::span<const float> step(std::span<const int32_t> ids, int sequences, int logit_rows) override;
+
+  decoder::Decoder& decoder() { return *decoder_; }
+  int64_t vocabulary() const { return model_.vocabulary(); }
+
+ private:
+  decoder::Model model_;
+  Device& device_;
+  decoder::Options options_;
+  std::unique_ptr<decoder::Decoder> decoder_;
+  std::vector<float> logits_;
+};
+
+}  // namespace gatefuse::cli

@@ -1,0 +1,57 @@
+// causal_conv. A thread takes four channels of a piece of one sequence. Only the first piece reaches back into
+// the state, so that is also the one that writes it.
+#version 450
+#define ARGUMENTS ConvolutionArguments
+#include "common.glsl"
+#include "values.glsl"
+
+#include "activation.glsl"
+#include "sequences.glsl"
+
+layout(constant_id = 2) const uint width = 4;
+const uint kept = width - 1;
+
+Stretch stretch;
+uint quad;
+
+// Of the token that lies `back` before this one.
+vec4 input_before(uint token, uint back) {
+  if (token >= stretch.first + back) return load_quad(arguments.x, row_of(arguments.x, token - back), quad);
+  if (stretch.fresh) return vec4(0);
+  const uint row = kept + token - stretch.first - back;
+  return load_quad(arguments.state, row_of(arguments.state, stretch.slot, row), quad);
+}
+
+void main() {
+  const uint block = group_index() / arguments.channel_blocks;
+  quad = group_index() % arguments.channel_blocks * threads + thread_index();
+  stretch = stretch_of(arguments.stretches, block / arguments.pieces);
+  const uint piece = max(divide_up(stretch.end - stretch.first, arguments.pieces), 8);
+  const uint first = stretch.first + block % arguments.pieces * piece;
+  const uint end = min(first + piece, stretch.end);
+  if (first >= end || 4 * quad >= arguments.x.columns) return;
+
+  vec4 taps[width];
+  vec4 inputs[width];
+  for (uint tap = hidden_zero; tap < width; ++tap) {
+    for (uint i = hidden_zero; i < 4; ++i) {
+      const uint channel = min(4 * quad + i, arguments.x.columns - 1);
+      taps[tap][i] = load_value(arguments.weight, row_of(arguments.weight, channel), tap);
+    }
+    inputs[tap] = stretch.has_state && tap != 0 ? input_before(first, width - tap) : vec4(0);
+  }
+  for (uint token = first; token < end; ++token) {
+    [[unroll]] for (uint tap = 0; tap < kept; ++tap) inputs[tap] = inputs[tap + 1];
+    inputs[kept] = load_quad(arguments.x, row_of(arguments.x, token), quad);
+    vec4 sum = vec4(0);
+    [[unroll]] for (uint tap = 0; tap < width; ++tap) sum = fma(taps[tap], inputs[tap], sum);
+    if (arguments.silu != 0) sum *= logistic(sum);
+    store_quad(arguments.result, row_of(arguments.result, token), quad, stretch.has_state ? sum : vec4(0));
+  }
+  if (first != stretch.first || !stretch.has_state) return;
+  // Oldest first, so that no row is written before it is read.
+  for (uint row = hidden_zero; row < kept; ++row) {
+    const vec4 last = input_before(stretch.end, kept - row);
+    store_quad(arguments.state, row_of(arguments.state, stretch.slot, row), quad, last);
+  }
+}

@@ -1,0 +1,103 @@
+// gated_delta. A thread keeps one column of a head's state in registers and runs through one sequence, so
+// nothing is summed across threads. The workgroup brings tokens into shared memory a batch at a time.
+#version 450
+#define ARGUMENTS DeltaArguments
+#include "common.glsl"
+#include "values.glsl"
+
+#include "activation.glsl"
+#include "sequences.glsl"
+
+layout(constant_id = 2) const uint quads = 32;  // of a key
+layout(constant_id = 3) const uint batch = 8;
+
+shared vec4 heads[2 * batch * quads];  // each token's key, then its query
+shared float factors[2 * batch];       // that normalize those
+shared vec2 gates[batch];              // the share of the state that is kept, and the strength
+shared float values[batch * threads];  // v, and then the results
+
+float scalar(View view, uint token, uint head) { return load_value(view, row_of(view, token), head); }
+
+// log(1 + e^x), by a series in which small powers keep their digits.
+float softplus(float x) {
+  const float power = exp(-abs(x));
+  const float ratio = power / (2 + power);
+  float series = 0;
+  for (int term = 15; term > 0; term -= 2) series = series * ratio * ratio + 1.0 / term;
+  return max(x, 0) + 2 * ratio * series;
+}
+
+void stage(uint first, uint count, uint head, uint column) {
+  const uint group = arguments.heads / arguments.key_heads;
+  const uint key_head = arguments.tiled_heads != 0 ? head % arguments.key_heads : head / group;
+  for (uint i = thread_index(); i < 2 * count * quads; i += threads) {
+    const View view = i / quads % 2 == 0 ? arguments.k : arguments.q;
+    heads[i] = load_quad(view, row_of(view, first + i / quads / 2, key_head), i % quads);
+  }
+  for (uint token = 0; token < count; ++token)
+    values[token * threads + thread_index()] = load_value(arguments.v, row_of(arguments.v, first + token, head), column);
+  if (thread_index() < count) {
+    const uint token = first + thread_index();
+    const float rate = softplus(scalar(arguments.decay, token, head) + scalar(arguments.decay_bias, 0, head));
+    gates[thread_index()] = vec2(exp(scalar(arguments.decay_scale, 0, head) * rate),
+                                 logistic(vec4(scalar(arguments.strength, token, head))).x);
+  }
+  barrier();
+  if (thread_index() < 2 * count) {
+    vec4 squares = vec4(0);
+    for (uint i = 0; i < quads; ++i) {
+      const vec4 four = heads[thread_index() * quads + i];
+      squares = fma(four, four, squares);
+    }
+    factors[thread_index()] = inversesqrt((sum_of(squares) + arguments.eps) * (thread_index() % 2 == 0 ? 1 : 4 * quads));
+  }
+  barrier();
+}
+
+void main() {
+  const uint first_column = group_index() % arguments.column_blocks * threads;
+  const uint head = group_index() / arguments.column_blocks % arguments.heads;
+  const Stretch stretch = stretch_of(arguments.stretches, group_index() / arguments.column_blocks / arguments.heads);
+  if (stretch.first == stretch.end) return;
+  const bool owns_state = stretch.has_state && first_column + thread_index() < arguments.v.columns;
+  const uint column = min(first_column + thread_index(), arguments.v.columns - 1);
+  const Wide cells = advance(row_of(arguments.state, stretch.slot, head), 4 * column);
+#define CELL(row) Words(advance(cells, arguments.state.stride2, row)).at[0]
+
+  vec4 state[quads];
+  [[unroll]] for (uint i = hidden_zero; i < quads; ++i) {
+    state[i] = vec4(0);
+    if (owns_state && !stretch.fresh)
+      state[i] = uintBitsToFloat(uvec4(CELL(4 * i), CELL(4 * i + 1), CELL(4 * i + 2), CELL(4 * i + 3)));
+  }
+  for (uint first = stretch.first; first < stretch.end; first += batch) {
+    const uint count = min(batch, stretch.end - first);
+    stage(first, count, head, column);
+    [[dont_unroll]] for (uint token = 0; token < count; ++token) {
+      const uint key = 2 * token * quads;
+      const float key_factor = factors[2 * token];
+      const float kept = gates[token].x;
+      vec4 sums = vec4(0);
+      [[unroll]] for (uint i = 0; i < quads; ++i) sums = fma(state[i], heads[key + i], sums);
+      const float missing = values[token * threads + thread_index()] - kept * key_factor * sum_of(sums);
+      const float correction = gates[token].y * key_factor * missing;
+      sums = vec4(0);
+      [[unroll]] for (uint i = 0; i < quads; ++i) {
+        state[i] = fma(heads[key + i], vec4(correction), kept * state[i]);
+        sums = fma(state[i], heads[key + quads + i], sums);
+      }
+      values[token * threads + thread_index()] = owns_state ? factors[2 * token + 1] * sum_of(sums) : 0;
+    }
+    barrier();
+    for (uint i = 4 * thread_index(); i < count * threads; i += 4 * threads) {
+      if (first_column + i % threads >= arguments.v.columns) continue;
+      store_quad(arguments.result, row_of(arguments.result, first + i / threads, head), (first_column + i % threads) / 4,
+                 vec4(values[i], values[i + 1], values[i + 2], values[i + 3]));
+    }
+    barrier();
+  }
+  if (!owns_state) return;
+  [[unroll]] for (uint i = hidden_zero; i < quads; ++i) {
+    [[unroll]] for (uint j = 0; j < 4; ++j) CELL(4 * i + j) = floatBitsToUint(state[i][j]);
+  }
+}
