@@ -7,6 +7,7 @@ endif()
 
 option(GATEFUSE_CUDA "Build the CUDA back end" OFF)
 set(GATEFUSE_VULKAN AUTO CACHE STRING "Build the Vulkan back end: ON, OFF, or AUTO where its tools are found")
+option(GATEFUSE_NEWER_X86 "Build the AVX-VNNI, AVX-512 and AMX kernels too" ON)
 option(GATEFUSE_CLI "Build the gatefuse command" ${PROJECT_IS_TOP_LEVEL})
 option(GATEFUSE_INSTALL "Let cmake --install install the library" ${PROJECT_IS_TOP_LEVEL})
 option(GATEFUSE_PYTHON "Build the Python extension; pip sets it" OFF)

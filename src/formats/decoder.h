@@ -7,7 +7,7 @@
 // A format says where a group's codes and scales lie. It reads through a `Block`, which each back end
 // supplies over its own registers, so one decoder becomes scalar, SIMD or GPU code:
 //
-//   block.byte(offset), block.half(offset)   one field, as uint32_t and as float
+//   block.byte(offset), block.half(offset)   one field, as uint32_t and as float, or as vectors of them
 //   block.bytes(offset)                      16 bytes, as the back end's Codes
 //   block.bits(offset, to)                   16 bits, one to a byte, at bit `to`
 //   codes.field(from, width, to)             in each byte, `width` bits moved from bit `from` to bit `to`
@@ -24,12 +24,25 @@ namespace gatefuse::formats {
 
 inline constexpr int group_values = 16;
 
-struct Scales {
-  float scale = 0;  // the same in the whole block
-  int multiplier = 1;
-  float minimum = 0;  // the same in the whole block
-  int minimum_multiplier = 1;
+// Of one group. `Real` is float, or a vector of floats with a lane for each row.
+template <class Real>
+struct ScalesOf {
+  using Integer = decltype(+(Real{} < Real{}));
+
+  Real scale{};  // the same in the whole block
+  Integer multiplier = Integer{} + 1;
+  Real minimum{};  // the same in the whole block
+  Integer minimum_multiplier = Integer{} + 1;
 };
+using Scales = ScalesOf<float>;
+
+// Multipliers come as unsigned words, in which a negative one has wrapped around.
+template <class Real, class Word = typename ScalesOf<Real>::Integer>
+GATEFUSE_INLINE ScalesOf<Real> make_scales(Real scale, Word multiplier = Word{} + 1, Real minimum = Real{},
+                                           Word minimum_multiplier = Word{} + 1) {
+  using Integer = typename ScalesOf<Real>::Integer;
+  return {scale, bit_cast<Integer>(multiplier), minimum, bit_cast<Integer>(minimum_multiplier)};
+}
 
 // 16 bytes, the first in the lowest bits of `low`.
 struct CodeTable {

@@ -21,9 +21,10 @@ struct MXFP4 : Quantized {
 
   // 2^(exponent - 128), which undoes the doubling. As in GGUF's own decoder, 255 is a number and not NaN.
   template <class Block>
-  GATEFUSE_INLINE static Scales scales(const Block& block, int /*group*/) {
-    const uint32_t exponent = block.byte(0);
-    return {bit_cast<float>(exponent < 2 ? 0x00200000U << exponent : (exponent - 1) << 23)};
+  GATEFUSE_INLINE static auto scales(const Block& block, int /*group*/) {
+    const auto exponent = block.byte(0);
+    const auto bits = exponent < 2U ? (exponent + 1U) << 21 : (exponent - 1U) << 23;
+    return make_scales(bit_cast<decltype(block.half(0))>(bits));
   }
 };
 

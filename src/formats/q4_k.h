@@ -27,14 +27,14 @@ struct Q4_K : Quantized {
   // The first four pairs of multipliers have a byte each. The last four keep their low nibbles in the
   // last four bytes, and their top two bits above the first four pairs.
   template <class Block>
-  GATEFUSE_INLINE static Scales scales(const Block& block, int group) {
+  GATEFUSE_INLINE static auto scales(const Block& block, int group) {
     const int index = (group >> 1) & 3;
-    const uint32_t first = block.byte(4 + index);
-    const uint32_t second = block.byte(8 + index);
-    const uint32_t low = block.byte(12 + index);
-    const uint32_t multiplier = group < 8 ? first & 63U : (low & 15U) | (first >> 6 << 4);
-    const uint32_t minimum_multiplier = group < 8 ? second & 63U : (low >> 4) | (second >> 6 << 4);
-    return {block.half(0), static_cast<int>(multiplier), block.half(2), static_cast<int>(minimum_multiplier)};
+    const auto first = block.byte(4 + index);
+    const auto second = block.byte(8 + index);
+    const auto low = block.byte(12 + index);
+    const auto multiplier = group < 8 ? first & 63U : (low & 15U) | (first >> 6 << 4);
+    const auto minimum_multiplier = group < 8 ? second & 63U : (low >> 4) | (second >> 6 << 4);
+    return make_scales(block.half(0), multiplier, block.half(2), minimum_multiplier);
   }
 };
 

@@ -20,7 +20,7 @@ struct Q5_K : Quantized {
   }
 
   template <class Block>
-  GATEFUSE_INLINE static Scales scales(const Block& block, int group) {
+  GATEFUSE_INLINE static auto scales(const Block& block, int group) {
     return Q4_K::scales(block, group);
   }
 };

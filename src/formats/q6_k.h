@@ -22,8 +22,8 @@ struct Q6_K : Quantized {
   }
 
   template <class Block>
-  GATEFUSE_INLINE static Scales scales(const Block& block, int group) {
-    return {block.half(208), static_cast<int8_t>(block.byte(192 + group))};
+  GATEFUSE_INLINE static auto scales(const Block& block, int group) {
+    return make_scales(block.half(208), (block.byte(192 + group) ^ 128U) - 128U);
   }
 };
 

@@ -18,8 +18,8 @@ struct Q8_0 : Quantized {
   }
 
   template <class Block>
-  GATEFUSE_INLINE static Scales scales(const Block& block, int /*group*/) {
-    return {block.half(0)};
+  GATEFUSE_INLINE static auto scales(const Block& block, int /*group*/) {
+    return make_scales(block.half(0));
   }
 };
 

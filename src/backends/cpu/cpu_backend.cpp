@@ -18,11 +18,11 @@ class CpuDevice final : public Device {
     info_.threads = pool_.threads();
     info_.memory_bytes = host_memory_bytes();
     info_.cache_bytes = host_cache_bytes();
-    const std::vector<const KernelSet*> sets = usable_kernel_sets();
-    for (const KernelSet* set : sets) info_.kernel_sets.emplace_back(set->name);
+    const std::vector<KernelSet> sets = usable_kernel_sets();
+    for (const KernelSet& set : sets) info_.kernel_sets.emplace_back(set.name);
     choose_kernel_set(info_, options);
-    for (const KernelSet* set : sets) {
-      if (info_.kernel_set == set->name) kernels_ = set;
+    for (const KernelSet& set : sets) {
+      if (info_.kernel_set == set.name) kernels_ = set;
     }
   }
 
@@ -36,7 +36,7 @@ class CpuDevice final : public Device {
     return stages;
   }
 
-  Limits measure_limits() override { return cpu::measure_limits(*this, *kernels_, pool_); }
+  Limits measure_limits() override { return cpu::measure_limits(*this, kernels_, pool_); }
 
  private:
   static void dispatch(Context& context, const Operation& operation) {
@@ -44,7 +44,7 @@ class CpuDevice final : public Device {
   }
 
   Plan plan_checked(const Operation& operation) const override {
-    Context context{*kernels_, pool_.threads()};
+    Context context{kernels_, pool_.threads()};
     dispatch(context, operation);
     return {context.arena.bytes(), context.kernel_name};
   }
@@ -56,7 +56,7 @@ class CpuDevice final : public Device {
   void launch(const Operation& operation, const Execution& execution, std::vector<StageTime>* stages) {
     Team team(pool_);
     const auto start = std::chrono::steady_clock::now();
-    Context context{*kernels_, pool_.threads(), Arena(execution.workspace), &team, stages, start};
+    Context context{kernels_, pool_.threads(), Arena(execution.workspace), &team, stages, start};
     dispatch(context, operation);
     // An operator without stages of its own is one stage.
     if (context.stage_start == start) context.end_stage(operation_name(operation));
@@ -64,7 +64,7 @@ class CpuDevice final : public Device {
 
   ThreadPool pool_;
   DeviceInfo info_;
-  const KernelSet* kernels_ = nullptr;
+  KernelSet kernels_{};
 };
 
 }  // namespace

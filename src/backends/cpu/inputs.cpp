@@ -1,22 +1,43 @@
 #include "backends/cpu/inputs.h"
 
 namespace gatefuse::cpu {
+namespace {
 
-Bank Inputs::feed(Context& context, const Tensor& weight, const Tensor& bias, Precision precision) {
-  const FormatKernels& format = *context.kernels.format(weight.type);
-  const Matmul& kernel = precision == Precision::fast ? format.fast : format.exact;
+constexpr int64_t fewest_bulk_slots = 12;
+
+// An odd number of cache lines spreads a batch's rows over the cache's sets.
+int64_t row_stride(const Encoding& encoding, int64_t columns) {
+  const int64_t bytes = divide_up(columns, encoding.block_values) * encoding.block_bytes;
+  return (divide_up(bytes, vector_alignment) | 1) * vector_alignment;
+}
+
+}  // namespace
+
+Bank Inputs::feed(Context& context, const Schedule& schedule, const Tensor& weight, const Tensor& bias,
+                  Arithmetic arithmetic) {
+  const KernelSet& kernels = context.kernels;
+  const FormatKernels& format = *kernels.format(weight.type);
+  const bool fast = arithmetic.precision == Precision::fast && !is_float(weight.type);
+  const Matmul* usual = fast ? kernels.fast->matmul(weight.type) : format.exact;
+  // Shapes choose the unit, and not the routing, through which one token would change another's bits.
+  const bool bulk = fast && kernels.bulk != nullptr && !arithmetic.batch_invariant &&
+                    schedule.mean_expert_slots() >= fewest_bulk_slots;
+  const Matmul* kernel = bulk ? kernels.bulk->matmul(weight.type) : usual;
+
+  // Readers share rows only if they also would with fewer tokens, which this workspace must serve too.
   size_t form = 0;
-  while (form < form_count_ && forms_[form].encoding != kernel.encoding) ++form;
+  while (form < form_count_ &&
+         (forms_[form].encoding != kernel->encoding || forms_[form].usual_encoding != usual->encoding)) {
+    ++form;
+  }
   if (form == form_count_) {
-    const Encoding& encoding = *kernel.encoding;
-    const int64_t bytes = divide_up(columns_, encoding.block_values) * encoding.block_bytes;
-    // An odd number of cache lines spreads a batch's rows over the cache's sets.
-    const int64_t stride = (divide_up(bytes, vector_alignment) | 1) * vector_alignment;
-    forms_.at(form_count_++) = {&encoding, context.arena.take<std::byte>(rows_ * stride), stride,
+    const int64_t stride = row_stride(*kernel->encoding, columns_);
+    forms_.at(form_count_++) = {usual->encoding, kernel->encoding,
+                                context.arena.take<std::byte>(rows_ * stride), stride,
                                 kind_ == Rows::by_slot};
   }
-  if (weight.rank == 3) return {weight, bias, &kernel, forms_[form]};
-  return {weight.repeat(0, 1), bias ? bias.repeat(0, 1) : bias, &kernel, forms_[form]};
+  if (weight.rank == 3) return {weight, bias, &format.unpacker, kernel, forms_[form]};
+  return {weight.repeat(0, 1), bias ? bias.repeat(0, 1) : bias, &format.unpacker, kernel, forms_[form]};
 }
 
 void Inputs::encode_piece(int64_t row, int64_t first, int count, const float* values) const {

@@ -9,6 +9,7 @@
 namespace gatefuse::cpu {
 
 struct EncodedRows {
+  const Encoding* usual_encoding = nullptr;  // the one for few tokens
   const Encoding* encoding = nullptr;
   std::byte* data = nullptr;
   int64_t stride = 0;
@@ -19,6 +20,7 @@ struct EncodedRows {
 struct Bank {
   Tensor weight;  // [E, N, K]
   Tensor bias;    // optional [E, N]
+  const Unpacker* unpacker = nullptr;
   const Matmul* kernel = nullptr;
   EncodedRows inputs;
 };
@@ -31,7 +33,8 @@ class Inputs {
   Inputs(int64_t rows, int64_t columns, Rows kind) : rows_(rows), columns_(columns), kind_(kind) {}
 
   // Adds a reader. Weights [N, K] and a bias [N] make a bank of one expert.
-  Bank feed(Context& context, const Tensor& weight, const Tensor& bias, Precision precision);
+  Bank feed(Context& context, const Schedule& schedule, const Tensor& weight, const Tensor& bias,
+            Arithmetic arithmetic);
 
   void encode_piece(int64_t row, int64_t first, int count, const float* values) const;
 

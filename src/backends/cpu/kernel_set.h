@@ -10,6 +10,8 @@
 namespace gatefuse::cpu {
 
 inline constexpr int most_panel_rows = 32;
+// Enough to make unpacking cheap, and few enough for their inputs to stay in the second-level cache.
+inline constexpr int most_batch_slots = 64;
 // Rows are converted in pieces of this many values, a multiple of every format's block.
 inline constexpr int piece_values = 256;
 inline constexpr int vector_alignment = 64;
@@ -19,8 +21,19 @@ struct Rows {
   int64_t stride;
 };
 
+struct Pacer;
+
+// All that most kernels know of a format.
+struct Unpacker {
+  int block_values;
+  int block_bytes;
+  // Columns [first, first + count) of a panel's rows, into the tile of kernels/tiles.h that fits the format.
+  void (*unpack)(const uint8_t* const* rows, int64_t first, int count, Pacer& pacer, void* tile);
+};
+
 // The weights that one kernel call multiplies.
 struct Panel {
+  const Unpacker* unpacker;
   Rows rows;
   int row_count;  // 1 to KernelSet::panel_rows
   int64_t columns;
@@ -44,8 +57,15 @@ struct Matmul {
 
 struct FormatKernels {
   void (*decode)(const std::byte* row, int64_t first, int64_t count, float* values);
-  Matmul fast;
-  Matmul exact;
+  Unpacker unpacker;
+  const Matmul* exact;
+};
+
+// The instructions that serve fast precision.
+struct MatmulUnit {
+  const Matmul* (*matmul)(Type type);  // null for a float format
+  // Shows the unit's peak rate, and returns its count of operations.
+  int64_t (*multiply_in_registers)(int rounds);
 };
 
 struct RowKernels;
@@ -55,6 +75,8 @@ struct KernelSet {
   const char* name;
   int panel_rows;
   const FormatKernels* (*format)(Type type);  // null if there is no decoder
+  const MatmulUnit* fast;
+  const MatmulUnit* bulk;  // null, or a faster one for many tokens an expert
   const RowKernels* rows;
   const AttentionKernels* attention;
 
@@ -65,9 +87,8 @@ struct KernelSet {
   // totals += weight * values
   void (*accumulate)(const float* values, float weight, int count, float* totals);
 
-  // Loops that show the hardware's limits. They return a checksum and a count of operations.
+  // Shows the memory's limit, and returns a checksum.
   uint32_t (*read_memory)(const std::byte* data, size_t bytes);
-  int64_t (*multiply_in_registers)(int rounds);
 };
 
 }  // namespace gatefuse::cpu

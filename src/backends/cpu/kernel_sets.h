@@ -6,7 +6,7 @@
 
 namespace gatefuse::cpu {
 
-// Those that this CPU runs, the fastest first.
-std::vector<const KernelSet*> usable_kernel_sets();
+// Those that this CPU runs, the fastest first. The variable GATEFUSE_CPU_LEVEL names the highest allowed.
+std::vector<KernelSet> usable_kernel_sets();
 
 }  // namespace gatefuse::cpu

@@ -43,9 +43,10 @@ Limits measure_limits(Device& device, const KernelSet& kernels, ThreadPool& pool
                                    checksum ^= kernels.read_memory(data + item * item_bytes, item_bytes);
                                  });
   constexpr int rounds = 20000;
-  limits.operations_per_second = static_cast<double>(kernels.multiply_in_registers(rounds)) *
+  const MatmulUnit& unit = *(kernels.bulk != nullptr ? kernels.bulk : kernels.fast);
+  limits.operations_per_second = static_cast<double>(unit.multiply_in_registers(rounds)) *
                                  best_rate(team, int64_t{64} * pool.threads(),
-                                           [&](int64_t /*item*/) { kernels.multiply_in_registers(rounds); });
+                                           [&](int64_t /*item*/) { unit.multiply_in_registers(rounds); });
   return limits;
 }
 

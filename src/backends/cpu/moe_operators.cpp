@@ -21,13 +21,13 @@ Tensor take_slot_rows(Context& context, const Schedule& schedule, int64_t column
 class FeedForward {
  public:
   FeedForward(Context& context, Inputs& inputs, const Schedule& schedule, const Experts& experts,
-              Precision precision)
+              Arithmetic arithmetic)
       : schedule_(schedule),
         activation_(experts.gate_up.activation),
-        gate_(inputs.feed(context, experts.gate_up.gate, experts.gate_up.gate_bias, precision)),
-        up_(inputs.feed(context, experts.gate_up.up, experts.gate_up.up_bias, precision)),
+        gate_(inputs.feed(context, schedule, experts.gate_up.gate, experts.gate_up.gate_bias, arithmetic)),
+        up_(inputs.feed(context, schedule, experts.gate_up.up, experts.gate_up.up_bias, arithmetic)),
         hidden_inputs_(schedule.tokens() * schedule.top_k(), experts.down.columns(), Inputs::Rows::by_slot),
-        down_(hidden_inputs_.feed(context, experts.down, experts.down_bias, precision)),
+        down_(hidden_inputs_.feed(context, schedule, experts.down, experts.down_bias, arithmetic)),
         results_(take_slot_rows(context, schedule, std::max(experts.down.columns(), down_.weight.shape[1]))) {
   }
 
@@ -73,10 +73,10 @@ class SharedFeedForward {
  public:
   SharedFeedForward(Context& context, Inputs& inputs, const Schedule& dense, const MoeLayer& layer)
       : dense_(dense),
-        expert_(context, inputs, dense, as_experts(layer.weights), layer.arithmetic.precision),
+        expert_(context, inputs, dense, as_experts(layer.weights), layer.arithmetic),
         logits_(context.arena.take(Type::f32, {dense.tokens(), 1})) {
     const Tensor& router = layer.weights.shared.router;
-    if (router) router_ = inputs.feed(context, router.repeat(0, 1), {}, Precision::exact);
+    if (router) router_ = inputs.feed(context, dense, router.repeat(0, 1), {}, {Precision::exact});
   }
 
   void run(Context& context) const {
@@ -146,7 +146,7 @@ void execute(Context& context, const MoeExperts& operation) {
   const int64_t top_k = operation.ids.shape[1];
   Schedule schedule(context, tokens, top_k, operation.experts.count(), operation.experts.first_expert);
   Inputs inputs(tokens, operation.x.columns(), Inputs::Rows::by_token);
-  const FeedForward experts(context, inputs, schedule, operation.experts, operation.arithmetic.precision);
+  const FeedForward experts(context, inputs, schedule, operation.experts, operation.arithmetic);
   context.kernel_name = experts.kernel_name();
   if (context.planning()) return;
 
@@ -170,11 +170,11 @@ void execute(Context& context, const MoeLayer& operation) {
   const Schedule dense(context, tokens);
   Schedule schedule(context, tokens, top_k, weights.experts.count(), weights.experts.first_expert);
   Inputs inputs(tokens, operation.x.columns(), Inputs::Rows::by_token);
-  const Bank router = inputs.feed(context, weights.router, weights.router_bias, Precision::exact);
+  const Bank router = inputs.feed(context, dense, weights.router, weights.router_bias, {Precision::exact});
   const Route route{context.arena.take(Type::f32, {tokens, weights.router.shape[0]}), weights.routing,
                     context.arena.take(Type::i32, {tokens, top_k}),
                     context.arena.take(Type::f32, {tokens, top_k})};
-  const FeedForward experts(context, inputs, schedule, weights.experts, operation.arithmetic.precision);
+  const FeedForward experts(context, inputs, schedule, weights.experts, operation.arithmetic);
   std::optional<SharedFeedForward> shared;
   if (weights.shared.gate) shared.emplace(context, inputs, dense, operation);
   context.kernel_name = experts.kernel_name();

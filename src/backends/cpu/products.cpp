@@ -72,7 +72,8 @@ class Multiplier {
     const int width = strip.panels * panel_rows;
     if (strip.batch != batch_) find_inputs(*strip.batch);
     for (int index = 0; index < strip.panels; ++index) {
-      const Panel current{panel(strip, index), std::min(strip.rows, panel_rows), bank_.weight.columns(),
+      const Panel current{bank_.unpacker, panel(strip, index), std::min(strip.rows, panel_rows),
+                          bank_.weight.columns(),
                           index + 1 < strip.panels ? panel(strip, index + 1) : upcoming};
       alignas(vector_alignment) float dealt[most_streaming_slots * most_panel_rows];
       bank_.kernel->multiply(current, inputs_, slots, strip.panels == 1 ? sums.values : dealt);

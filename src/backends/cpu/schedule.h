@@ -7,9 +7,6 @@
 
 namespace gatefuse::cpu {
 
-// Enough to make unpacking cheap, and few enough for their inputs to stay in the second-level cache.
-inline constexpr int most_batch_slots = 64;
-
 // Slots of one expert, at positions [first, first + count) of the schedule.
 struct Batch {
   int32_t expert;
@@ -32,6 +29,7 @@ class Schedule {
   std::span<const Batch> batches() const { return {batches_, batch_count_}; }
   int64_t tokens() const { return tokens_; }
   int64_t top_k() const { return top_k_; }
+  int64_t mean_expert_slots() const { return tokens_ * top_k_ / experts_; }
   int64_t filled_slots() const { return filled_slots_; }
   int64_t slot(int64_t position) const { return order_ != nullptr ? order_[position] : position; }
 

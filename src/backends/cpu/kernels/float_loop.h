@@ -2,27 +2,22 @@
 // itself, which keeps rounding errors small and chains of dependent instructions short.
 #pragma once
 
-#include "backends/cpu/kernels/tiles.h"
+#include "backends/cpu/kernels/panel.h"
 
 namespace gatefuse::cpu::GATEFUSE_SET {
-
-// Plain floats, with zeros up to the end of a tile.
-extern const Encoding float_encoding;
 
 template <class AnyTile>
 struct FloatLoop {
   using Tile = AnyTile;
-  static constexpr const char* name = "f32 panels";
-  static constexpr const Encoding* encoding = &float_encoding;
-  static constexpr int most_direct_tokens = 0;
 
   template <int tokens>
-  GATEFUSE_INLINE static void multiply(const Tile& tile, int64_t block, const std::byte* const* inputs,
-                                       typename Tile::Share upcoming, Floats* __restrict sums) {
+  __attribute__((noinline)) static void pass(Stretch<Tile>& stretch, const std::byte* const* inputs,
+                                             Floats* __restrict sums) {
+    const Tile& tile = stretch.tile;
 #pragma GCC unroll 1
-    for (int index = 0; index < Tile::groups; ++index) {
-      if (upcoming.wanted()) upcoming.template part<Tile::groups>(index).prefetch();
-      const int64_t first = block * Tile::values + index * int64_t{formats::group_values};
+    for (int index = 0; index < stretch.count / formats::group_values; ++index) {
+      stretch.pacer.advance(formats::group_values * tokens);
+      const int64_t first = stretch.first + index * int64_t{formats::group_values};
       const typename Tile::Group groups[panel_vectors] = {tile.group(index, 0), tile.group(index, 1)};
       Floats partial[tokens * panel_vectors] = {};
 #pragma GCC unroll 16

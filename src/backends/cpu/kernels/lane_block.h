@@ -47,25 +47,24 @@ struct LaneBlock {
     return codes;
   }
 
-  // The field at `offset` in the low bits, under whatever follows it. Reads nothing outside the block.
-  GATEFUSE_INLINE Words word(int offset) const {
-    const int window = lesser(offset / 16 * 16, Format::block_bytes - 16);
-    return bytes(window).words[(offset - window) / 4] >> ((offset - window) % 4 * 8);
-  }
+  GATEFUSE_INLINE Words byte(int offset) const { return byte_of(word(offset), place(offset) % 4); }
+  GATEFUSE_INLINE Floats half(int offset) const { return widen_low_halves(field(offset)); }
 
   GATEFUSE_INLINE LaneCodes bits(int offset, int to) const {
-    const Words all = word(offset);
+    const Words all = field(offset);
     return LaneCodes{{all, all >> 4, all >> 8, all >> 12}}.map(
         [=](Words nibble) { return (((nibble & 15U) * 0x00204081U) & 0x01010101U) << to; });
   }
-};
 
-// The scalar fields of one row's block.
-struct RowBlock {
-  const uint8_t* data;
-
-  GATEFUSE_INLINE uint32_t byte(int offset) const { return data[offset]; }
-  GATEFUSE_INLINE float half(int offset) const { return widen_half(load<uint16_t>(data + offset)); }
+  // Where a byte lies among the 16 that are read with it, which are all inside the block.
+  GATEFUSE_INLINE static int place(int offset) {
+    return offset - lesser(offset / 16 * 16, Format::block_bytes - 16);
+  }
+  GATEFUSE_INLINE Words word(int offset) const {
+    return bytes(offset - place(offset)).words[place(offset) / 4];
+  }
+  // In the low bits, under whatever follows it.
+  GATEFUSE_INLINE Words field(int offset) const { return word(offset) >> (place(offset) % 4 * 8); }
 };
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET

@@ -1,29 +1,20 @@
 // The parts of a kernel set that serve all formats, and its table. Compiled once for each set.
 #include "backends/cpu/kernels/activations.h"
 #include "backends/cpu/kernels/float_loop.h"
-#include "formats/list.h"
 
 namespace gatefuse::cpu::GATEFUSE_SET {
 
-#define GATEFUSE_DECLARE_KERNELS(Format) extern const FormatKernels kernels_##Format;
-GATEFUSE_FOR_EACH_FORMAT(GATEFUSE_DECLARE_KERNELS)
+const FormatKernels* find_format(Type type);
+extern const MatmulUnit fast_unit;
 extern const RowKernels row_kernels;
 extern const AttentionKernels attention_kernels;
 
 namespace {
 
-constexpr int float_block_values = FloatTile<formats::F32>::values;
-
-const FormatKernels* find_format(Type type) {
-#define GATEFUSE_MATCH_KERNELS(Format) \
-  if (type == formats::Format::type) return &kernels_##Format;
-  GATEFUSE_FOR_EACH_FORMAT(GATEFUSE_MATCH_KERNELS)
-  return nullptr;
-}
-
+// Plain floats, with zeros up to the end of a step.
 void encode_floats(const float* values, int count, std::byte* blocks) {
   memcpy(blocks, values, count * sizeof(float));
-  memset(blocks + count * sizeof(float), 0, (round_up(count, float_block_values) - count) * sizeof(float));
+  memset(blocks + count * sizeof(float), 0, (round_up(count, step_values) - count) * sizeof(float));
 }
 
 void store(const float* values, int64_t count, Type type, std::byte* row, int64_t first) {
@@ -68,33 +59,15 @@ uint32_t read_memory(const std::byte* data, size_t bytes) {
   return result;
 }
 
-// The step of the integer loop, with nothing around it.
-int64_t multiply_in_registers(int rounds) {
-  constexpr int chains = 8;
-  Words codes{};
-  Words inputs{};
-  Words sums[chains] = {};
-  for (int round = 0; round < rounds; ++round) {
-#pragma GCC unroll 8
-    for (Words& sum : sums) {
-      pin(codes);
-      pin(inputs);
-      sum = add_shorts(sum, multiply_bytes(codes, inputs));
-      pin(sum);
-    }
-  }
-  Words all{};
-#pragma GCC unroll 8
-  for (const Words& sum : sums) all ^= sum;
-  [[maybe_unused]] const volatile uint32_t kept = all[0];
-  return int64_t{rounds} * chains * 2 * int64_t{sizeof(Words)};
-}
+constexpr Encoding float_encoding{step_values, step_values * sizeof(float), encode_floats};
 
 }  // namespace
 
-const Encoding float_encoding{float_block_values, float_block_values * sizeof(float), encode_floats};
+extern const Matmul exact_on_codes{"f32 panels", &float_encoding, multiply_in_passes<FloatLoop<CodeTile>>};
+extern const Matmul exact_on_floats{"f32 panels", &float_encoding, multiply_in_passes<FloatLoop<FloatTile>>};
 
-extern const KernelSet kernel_set{set_name, panel_rows, find_format, &row_kernels, &attention_kernels,
-                                  store,    activate,   accumulate,  read_memory,  multiply_in_registers};
+extern const KernelSet kernel_set{set_name, panel_rows,   find_format,        &fast_unit,
+                                  nullptr,  &row_kernels, &attention_kernels, store,
+                                  activate, accumulate,   read_memory};
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET

@@ -5,10 +5,11 @@
 
 #include "formats/decoder.h"
 
-namespace gatefuse::cpu::avx2 {
+namespace gatefuse::cpu::GATEFUSE_SET {
 
 inline constexpr const char* set_name = "avx2";
 inline constexpr int lanes = 8;
+inline constexpr int registers = 16;
 
 using Floats = float __attribute__((vector_size(32)));
 using Integers = int32_t __attribute__((vector_size(32)));
@@ -50,15 +51,25 @@ GATEFUSE_INLINE Words byte_of(Words words, int index) {
   return as_words(_mm256_shuffle_epi8(native(words), native(selector)));
 }
 
+// In place of add_products, kernels/short_sums uses the next five.
+
+// Two unsigned bytes of each lane, as its low and its high short.
 GATEFUSE_INLINE Words bytes_as_shorts(Words words, int low, int high) {
   const Words selector = Words{0, 4, 8, 12, 0, 4, 8, 12} * 0x10001U + (0x80008000U + low + (high << 16));
   return as_words(_mm256_shuffle_epi8(native(words), native(selector)));
 }
 
+GATEFUSE_INLINE Words low_short_twice(Words words) {
+  const Words selector = Words{0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101U + 0x01000100U;
+  return as_words(_mm256_shuffle_epi8(native(words), native(selector)));
+}
+
+// Each short is the sum of the products of its two bytes, for codes from 0 to 127.
 GATEFUSE_INLINE Words multiply_bytes(Words codes, Words inputs) {
   return as_words(_mm256_maddubs_epi16(native(codes), native(inputs)));
 }
 
+// The same for signed codes. No input is -128.
 GATEFUSE_INLINE Words multiply_signed_bytes(Words codes, Words inputs) {
   return as_words(
       _mm256_maddubs_epi16(_mm256_abs_epi8(native(codes)), _mm256_sign_epi8(native(inputs), native(codes))));
@@ -78,8 +89,6 @@ GATEFUSE_INLINE void store_low_bytes(const Words* words, uint8_t* bytes) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(bytes),
                       _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
-
-GATEFUSE_INLINE float widen_half(uint16_t bits) { return _mm_cvtph_ps(_mm_cvtsi32_si128(bits))[0]; }
 
 GATEFUSE_INLINE Floats widen_low_halves(Words words) {
   const __m256i low = native(words & 0xFFFFU);
@@ -106,4 +115,4 @@ GATEFUSE_INLINE void store_halves(Floats values, uint16_t* halves) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(halves), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-}  // namespace gatefuse::cpu::avx2
+}  // namespace gatefuse::cpu::GATEFUSE_SET

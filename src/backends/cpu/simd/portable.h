@@ -8,6 +8,7 @@ namespace gatefuse::cpu::portable {
 
 inline constexpr const char* set_name = "portable";
 inline constexpr int lanes = 4;
+inline constexpr int registers = 16;
 
 using Floats = float __attribute__((vector_size(16)));
 using Integers = int32_t __attribute__((vector_size(16)));
@@ -50,29 +51,12 @@ GATEFUSE_INLINE Words look_up_bytes(Words codes, formats::CodeTable table) {
 
 GATEFUSE_INLINE Words byte_of(Words words, int index) { return (words >> (8 * index)) & 0xFFU; }
 
-// Two unsigned bytes of each lane, as its low and its high short.
-GATEFUSE_INLINE Words bytes_as_shorts(Words words, int low, int high) {
-  return byte_of(words, low) | (byte_of(words, high) << 16);
-}
-
 // Extended by their sign.
 GATEFUSE_INLINE UnsignedShorts odd_bytes(Words words) {
   return reinterpret_cast<UnsignedShorts>(reinterpret_cast<SignedShorts>(words) >> 8);
 }
 GATEFUSE_INLINE UnsignedShorts even_bytes(Words words) {
   return odd_bytes(reinterpret_cast<Words>(reinterpret_cast<UnsignedShorts>(words) << 8));
-}
-
-// Each short is the sum of the products of its two bytes. All are signed, and no input is -128.
-GATEFUSE_INLINE Words multiply_signed_bytes(Words codes, Words inputs) {
-  return reinterpret_cast<Words>(even_bytes(codes) * even_bytes(inputs) +
-                                 odd_bytes(codes) * odd_bytes(inputs));
-}
-
-// The same for codes from 0 to 127.
-GATEFUSE_INLINE Words multiply_bytes(Words codes, Words inputs) {
-  return reinterpret_cast<Words>(reinterpret_cast<UnsignedShorts>(codes & 0x00FF00FFU) * even_bytes(inputs) +
-                                 odd_bytes(codes) * odd_bytes(inputs));
 }
 
 // Each lane is the sum of the products of its two signed shorts.
@@ -87,17 +71,22 @@ GATEFUSE_INLINE Words multiply_shorts(Words first, Words second) {
 #endif
 }
 
+// Adds to each lane the products of its four unsigned codes, less the bias, and its four signed inputs.
+inline constexpr int code_bias = 0;
+GATEFUSE_INLINE Words add_products(Words sums, Words codes, Words inputs) {
+  return sums + multiply_shorts(codes & 0x00FF00FFU, reinterpret_cast<Words>(even_bytes(inputs))) +
+         multiply_shorts((codes >> 8) & 0x00FF00FFU, reinterpret_cast<Words>(odd_bytes(inputs)));
+}
+
 // Fused or not, but always the same way.
 GATEFUSE_INLINE Floats multiply_add(Floats first, Floats second, Floats addend) {
   return first * second + addend;
 }
 
-// Narrows four vectors of integers that fit a signed byte.
+// Narrows 32 integers that fit a signed byte.
 GATEFUSE_INLINE void store_low_bytes(const Words* words, uint8_t* bytes) {
-  for (int i = 0; i < 4 * lanes; ++i) bytes[i] = static_cast<uint8_t>(words[i / lanes][i % lanes]);
+  for (int i = 0; i < 32; ++i) bytes[i] = static_cast<uint8_t>(words[i / lanes][i % lanes]);
 }
-
-GATEFUSE_INLINE float widen_half(uint16_t bits) { return half_to_float(bits); }
 
 // The f16 in the low short of each lane.
 GATEFUSE_INLINE Floats widen_low_halves(Words words) {

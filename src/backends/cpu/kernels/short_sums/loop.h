@@ -6,14 +6,14 @@
 // A step multiplies four codes of every row by four inputs of a token, which are broadcast.
 #pragma once
 
-#include "backends/cpu/kernels/rounded_block.h"
-#include "backends/cpu/kernels/tiles.h"
+#include "backends/cpu/kernels/short_sums/rounded_block.h"
+#include "backends/cpu/kernels/short_sums/tile.h"
 
 namespace gatefuse::cpu::GATEFUSE_SET {
 
 template <class Format>
 struct IntegerLoop {
-  using Tile = CodeTile<Format>;
+  using Tile = BlockTile<Format>;
   using Input = RoundedBlock<Format>;
   static constexpr const char* name = "int8 panels";
   static constexpr Encoding rounded{Input::values, sizeof(Input), Input::encode};

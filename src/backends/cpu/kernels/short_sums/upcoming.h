@@ -1,5 +1,4 @@
-// Software prefetch. Kernels ask for memory a few lines at a time, all through their arithmetic, since a
-// burst of prefetches stalls once the core's miss buffers are full.
+// Software prefetch, paced as in pacer.h but at compile time.
 #pragma once
 
 #include "backends/cpu/kernels/vectors.h"
