@@ -8,7 +8,6 @@
 
 #include "backends/vulkan/operators.h"
 
-#include "/tmp/vk/tune.h"  // tune
 namespace gatefuse::vulkan {
 namespace {
 
@@ -31,9 +30,9 @@ Type aligned_type(const Tensor& k, const Tensor& v) {
 
 Tile matrix_tile(const Capabilities& capabilities, uint32_t size, Type aligned) {
   const MatrixShape& shape = capabilities.matrix;
-  const uint32_t threads = tune("AT", 128);
-  uint32_t rows = std::min<uint32_t>(threads / shape.subgroup * shape.m, tune("AR", 64));
-  uint32_t keys = capabilities.software ? 16 : tune("AK", 64);
+  const uint32_t threads = 128;
+  uint32_t rows = std::min<uint32_t>(threads / shape.subgroup * shape.m, 64);
+  uint32_t keys = capabilities.software ? 16 : 64;
   const auto shared_bytes = [&] {
     return 16 * (std::max(rows, 2 * keys) * (size / 8 + 1) + rows * std::max(keys / 8 + 1, shape.n / 4 + 1)) +
            rows * 8 + 64;

@@ -5,7 +5,6 @@
 #include "backends/vulkan/shader_code.h"
 #include "base/text.h"
 
-#include "/tmp/vk/tune.h"  // tune
 namespace gatefuse::vulkan {
 namespace {
 
@@ -136,7 +135,7 @@ Hardware::Hardware(const Api& api, VkPhysicalDevice physical) : handle(physical)
       [&](auto... list) { api.GetPhysicalDeviceQueueFamilyProperties(physical, list...); });
   const auto merit = [](const VkQueueFamilyProperties& family) -> int {
     if ((family.queueFlags & VK_QUEUE_COMPUTE_BIT) == 0) return 0;
-    return (family.queueFlags & VK_QUEUE_GRAPHICS_BIT) == 0 ? tune("QUEUE", 3) : 2;
+    return (family.queueFlags & VK_QUEUE_GRAPHICS_BIT) == 0 ? 3 : 2;
   };
   const auto best = std::ranges::max_element(queue_families, {}, merit);
   queue_family = best - queue_families.begin();
@@ -173,8 +172,6 @@ Owned<VkDevice> Hardware::create_device(const Api& api) const {
     features.core.vulkanMemoryModel = features.core.vulkanMemoryModelDeviceScope = VK_TRUE;
     features.subgroup.subgroupSizeControl = features.subgroup.computeFullSubgroups = VK_TRUE;
   }
-  VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR stats{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PIPELINE_EXECUTABLE_PROPERTIES_FEATURES_KHR, nullptr, VK_TRUE};  // tune
-  if (tune("STATS", 0)) chain(features.head, stats), extensions.push_back("VK_KHR_pipeline_executable_properties");  // tune
   const float priority = 1;
   const VkDeviceQueueCreateInfo queue{.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
                                       .queueFamilyIndex = queue_family,

@@ -6,7 +6,6 @@
 
 #include "formats/formats.h"
 
-#include "/tmp/vk/tune.h"  // tune
 namespace gatefuse::vulkan {
 
 View Launcher::view(const Tensor& tensor) const {
@@ -33,7 +32,6 @@ void Launcher::add(const Kernel& kernel, std::span<const std::byte> arguments, i
   if (groups != 0)
     launches.push_back(
         {kernel, {arguments.begin(), arguments.end()}, narrow(groups), group_work, waits, stage_});
-  if (groups != 0) launches.back().kernel.subgroup |= tune(std::string(kernel.shader).c_str(), 0) << 8;  // tune
 }
 
 Kernel make_kernel(std::string_view shader, uint32_t threads, std::initializer_list<uint32_t> constants) {

@@ -5,7 +5,6 @@
 
 #include "backends/vulkan/operators.h"
 
-#include "/tmp/vk/tune.h"  // tune
 namespace gatefuse::vulkan {
 namespace {
 
@@ -21,11 +20,11 @@ struct Tile {
 };
 
 Tile matrix_tile(const MatrixShape& shape, uint32_t tokens) {
-  const uint32_t step_runs = tune("STEP", tokens <= 32 ? 4 : 2);
-  const uint32_t threads = tune("THREADS", 256);
+  const uint32_t step_runs = tokens <= 32 ? 4 : 2;
+  const uint32_t threads = 256;
   const uint32_t rows = threads / step_runs;
   const uint32_t subgroups = threads / shape.subgroup;
-  const uint32_t row_subgroups = std::min(subgroups / (tokens >= tune("GRID", 32) ? 2 : 1), rows / shape.n);
+  const uint32_t row_subgroups = std::min(subgroups / (tokens >= 32 ? 2 : 1), rows / shape.n);
   const uint32_t token_subgroups = std::min(subgroups / row_subgroups, tokens / shape.m);
   Kernel kernel = make_kernel("tile_matrix", threads,
                               {tokens, shape.m, shape.n, shape.k, row_subgroups, token_subgroups});
@@ -47,9 +46,9 @@ Tile tile_of(const Capabilities& capabilities, uint32_t form, uint32_t tokens) {
 uint32_t tile_tokens_for(const Launcher& launcher, int64_t slots, int64_t experts) {
   const bool matrices = launcher.set == KernelSet::matrix;
   // Loads scatter around their mean, and a second tile costs more than a wider one.
-  const int64_t load = experts == 1 ? slots : divide_up(slots * tune("LOAD", 150), experts * 100);
+  const int64_t load = experts == 1 ? slots : divide_up(slots * 150, experts * 100);
   uint32_t tokens = std::bit_ceil(
-      static_cast<uint32_t>(std::clamp<int64_t>(load, fewest_tile_tokens, matrices ? tune("MOST", 128) : 32)));
+      static_cast<uint32_t>(std::clamp<int64_t>(load, fewest_tile_tokens, matrices ? 128 : 32)));
   while (tile_of(launcher.capabilities, matrices ? form_halves : form_floats, tokens).shared_bytes >
          launcher.capabilities.shared_bytes)
     tokens /= 2;
@@ -75,7 +74,7 @@ Matmul::Matmul(Launcher& launcher, bool tiles, const Arithmetic& arithmetic, int
 bool Matmul::needs_tiles(const Arithmetic& arithmetic, int64_t tokens, int64_t top_k, const Tensor& weight) {
   if (arithmetic.batch_invariant || tokens > most_token_kernel_tokens || weight.shape[0] == 0) return true;
   if (tokens <= 2) return false;
-  if (weight.rank == 3) return tokens * top_k * 100 > weight.shape[0] * tune("PERCENT", 75);
+  if (weight.rank == 3) return tokens * top_k * 100 > weight.shape[0] * 75;
   return tokens > 8 || tokens * weight.shape[0] > 65536;  // few rows would make too few tiles
 }
 
@@ -131,8 +130,9 @@ void Matmul::launch_tokens(const Activations& input, const Banks& banks, const T
   arguments.combination = combination;
   constexpr uint32_t lanes = 8;
   const uint32_t thread_rows = is_float(banks.first.type)      ? (banks.second ? 2 : 1)
-                               : combination.weights.data != 0 ? tune("DOWN_ROWS", 2) : tune("ROWS", 4);
-  const uint32_t threads = launcher_.threads_for(256, tune("TT", 256));
+                               : combination.weights.data != 0 ? 2
+                                                               : 4;
+  const uint32_t threads = launcher_.threads_for(256, 256);
   const bool combined = arguments.combination.weights.data != 0;
   const uint32_t choices = combined ? slots_.top_k : 1;
   const int64_t units = int64_t{slots_.tokens} * (combined ? 1 : slots_.top_k);
@@ -145,10 +145,10 @@ void Matmul::launch_tokens(const Activations& input, const Banks& banks, const T
   const uint32_t chunks = divide_up(arguments.first.columns, lanes * run_values) * choices;
   uint32_t& parts = arguments.parts;
   while (parts < chunks && parts < threads / lanes / 4 &&
-         (arithmetic_.batch_invariant || units * row_blocks(parts) * threads < tune("FILL", 65536))) {
+         (arithmetic_.batch_invariant || units * row_blocks(parts) * threads < 65536)) {
     parts *= 2;
   }
-  const uint32_t window_runs = chunks > 8 && launcher_.capabilities.shared_bytes >= 40000 ? tune("WINDOW", 192) : 64;
+  const uint32_t window_runs = chunks > 8 && launcher_.capabilities.shared_bytes >= 40000 ? 192 : 64;
   Kernel kernel = make_kernel("token", threads, {thread_rows, window_runs});
   set_format(kernel, banks.first, banks.second);
   launcher_.launch(kernel, arguments, units * row_blocks(parts),
@@ -160,7 +160,7 @@ void Matmul::launch_tiles(MatmulArguments arguments, const Banks& banks, uint32_
   if (!routed_ && form != form_halves) tile_tokens = std::min<uint32_t>(tile_tokens, 32);
   Tile tile = tile_of(launcher_.capabilities, form, tile_tokens);
   set_format(tile.kernel, banks.first, banks.second);
-  if (form == form_halves) tile.kernel.constants[15] = tune("HALF", arithmetic_.precision == Precision::fast);
+  if (form == form_halves) tile.kernel.constants[15] = arithmetic_.precision == Precision::fast;
   arguments.row_blocks = divide_up(arguments.result.columns, tile.rows / (banks.second ? 2 : 1));
   const int64_t tiles = routed_ ? sorted_.tile_count : divide_up(slots_.tokens, tile_tokens);
   launcher_.launch(tile.kernel, arguments, tiles * arguments.parts * arguments.row_blocks,

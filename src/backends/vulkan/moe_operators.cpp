@@ -3,7 +3,6 @@
 #include "backends/vulkan/matmul.h"
 #include "backends/vulkan/operators.h"
 
-#include "/tmp/vk/tune.h"  // tune
 namespace gatefuse::vulkan {
 namespace {
 
@@ -134,7 +133,7 @@ const char* queue(Launcher& launcher, const MoeLayer& call) {
   Matmul matmul(launcher, tiles, call.arithmetic, tokens, ids, experts.count(), experts.first_expert);
 
   Activations input(call.x, call.norm_weight, call.eps);
-  const bool router_tiles = call.arithmetic.batch_invariant || tokens > tune("ROUTER", 32);
+  const bool router_tiles = call.arithmetic.batch_invariant || tokens > 32;
   launcher.begin_stage("norm + router");
   if (tiles) {
     input.in_form(launcher, matmul.form_for(experts.gate_up.gate.type), router_tiles);

@@ -2,8 +2,6 @@
 
 #include "backends/vulkan/shader_code.h"
 
-#include <fstream>  // tune
-#include "/tmp/vk/tune.h"  // tune
 namespace gatefuse::vulkan {
 
 Pipelines::Pipelines(const Connection& connection) : connection_(connection) {
@@ -35,8 +33,6 @@ Owned<VkPipeline> Pipelines::compile(const Kernel& kernel) const {
   const Api& api = connection_.api;
   const std::string action = join_text("compile the shader ", kernel.shader);
   std::span<const uint32_t> code = shader_code(kernel.shader);
-  std::vector<uint32_t> other(1 << 18); const uint32_t variant = kernel.subgroup >> 8;  // tune
-  if (variant != 0) { std::ifstream in(join_text("spv/", kernel.shader, ".", variant)); in.read((char*)other.data(), 1 << 20); if (!in.gcount()) check(VK_ERROR_UNKNOWN, "find the variant"); code = {other.data(), size_t(in.gcount() / 4)}; }  // tune
   const Owned<VkShaderModule> shader =
       connection_.create(api.CreateShaderModule, api.DestroyShaderModule,
                          {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
@@ -59,25 +55,11 @@ Owned<VkPipeline> Pipelines::compile(const Kernel& kernel) const {
                                    .layout = layout_.get()};
   VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroup{
       VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, nullptr, kernel.subgroup};
-  subgroup.requiredSubgroupSize &= 255;  // tune
-  if (subgroup.requiredSubgroupSize != 0)  // tune
   if (kernel.subgroup != 0) {
     info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
     chain(info.stage, subgroup);
   }
   VkPipeline pipeline = VK_NULL_HANDLE;
-#define GET(name) ((PFN_vk##name)system_loader()(connection_.own_instance->handle.get(), "vk" #name))  // tune
-  if (tune("STATS", 0)) {  // tune
-    info.flags = VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR; VkPipelineCache cache; VkPipelineCacheCreateInfo ci{VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO};  // tune
-    GET(CreatePipelineCache)(connection_.device, &ci, nullptr, &cache);  // tune
-    check(api.CreateComputePipelines(connection_.device, cache, 1, &info, nullptr, &pipeline), action);  // tune
-    std::string text = join_text(kernel.shader, ".", variant); for (int i = 1; i < 16; ++i) text += "_" + std::to_string(values[i]);  // tune
-    std::vector<char> data(8 << 20); size_t size = data.size(); GET(GetPipelineCacheData)(connection_.device, cache, &size, data.data());  // tune
-    std::ofstream("dump/" + text).write(data.data(), size);  // tune
-    VkPipelineExecutableInfoKHR which{VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_INFO_KHR, nullptr, pipeline, 0};  // tune
-    for (auto& s : list_of<VkPipelineExecutableStatisticKHR>([&](auto... list) { GET(GetPipelineExecutableStatisticsKHR)(connection_.device, &which, list...); }, {VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_STATISTIC_KHR})) text += " | " + std::string(s.name).substr(0, 7) + " " + std::to_string(uint32_t(s.value.u64));  // tune
-    fprintf(stderr, "stats %s\n", text.c_str()); GET(DestroyPipelineCache)(connection_.device, cache, nullptr);  // tune
-  } else  // tune
   check(api.CreateComputePipelines(connection_.device, VK_NULL_HANDLE, 1, &info, nullptr, &pipeline), action);
   return connection_.own(pipeline, api.DestroyPipeline);
 }

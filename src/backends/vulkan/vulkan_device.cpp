@@ -3,7 +3,6 @@
 #include "backends/vulkan/operators.h"
 #include "backends/vulkan/probes.h"
 
-#include "/tmp/vk/tune.h"  // tune
 namespace gatefuse::vulkan {
 namespace {
 
@@ -38,7 +37,6 @@ class VulkanDevice final : public Device {
     info_.cache_bytes = size_t{64} << 20;
     info_.cache_is_assumed = true;
     list_kernel_sets(hardware_, info_);
-    if (options.kernel_set.find('+') != std::string::npos) info_.kernel_set = options.kernel_set, set_ = KernelSet::matrix; else  // tune
     choose_kernel_set(info_, options);
     if (info_.kernel_set == "dot") set_ = KernelSet::dot;
     if (info_.kernel_set == "matrix") set_ = KernelSet::matrix;
@@ -97,13 +95,13 @@ class VulkanDevice final : public Device {
   }
 
   Limits measure_limits() override {
-    return vulkan::measure_limits(*this, hardware_.capabilities, set_,
-                                  [&](std::span<const Launch> launches) { return record_launches(launches); });
+    return vulkan::measure_limits(*this, hardware_.capabilities, set_, [&](std::span<const Launch> launches) {
+      return record_launches(launches);
+    });
   }
 
  protected:
   Plan plan_checked(const Operation& operation) const override {
-    tuning = info_.kernel_set;  // tune
     Launcher planner(hardware_.capabilities, set_, {});
     const char* kernel = queue_any(planner, operation);
     return {planner.arena.bytes(), kernel};
@@ -144,7 +142,6 @@ class VulkanDevice final : public Device {
              info_.name, " allocated, got another address");
       }
     };
-    tuning = info_.kernel_set;  // tune
     Launcher launcher(hardware_.capabilities, set_, Arena(execution.workspace), inspect);
     queue_any(launcher, operation);
     if (const size_t bytes = launcher.arena.bytes(); bytes != 0)
