@@ -157,7 +157,11 @@ class Generator {
     // Codes are not quite symmetric about their zero; scales of either sign make the mean vanish.
     if (minimum_bits_.empty() && random.below(2) == 0) size = -size;
     write_half(block, scale_bits_, size * pattern.scale);
-    if (!minimum_bits_.empty()) write_half(block, minimum_bits_, size * pattern.minimum);
+    if (minimum_bits_.empty()) return;
+    write_half(block, minimum_bits_, size * pattern.minimum);
+    // Some formats store the minimum negated.
+    if (decoder_.scales(block, 0).minimum * pattern.minimum < 0)
+      write_half(block, minimum_bits_, -size * pattern.minimum);
   }
 
   // One of the two nearest scales, with odds that give the wanted square on average.

@@ -41,7 +41,7 @@ struct Chunk {
   static constexpr int pieces = divide_up(bytes + largest_shift, 16);
 
   // The padding and the two arrangements spread a warp's reads over the banks.
-  static constexpr int pitch = (Format::quantized ? pieces : pieces + 1) * 16;
+  static constexpr int pitch = (pieces + (!Format::quantized ? 1 : pieces % 8 == 0 ? 2 : 0)) * 16;
   static constexpr bool pairs_are_adjacent = Format::quantized && aligned;
   static constexpr int pair_stride = pairs_are_adjacent ? 2 * pitch : pitch;
   static constexpr int side_stride = pairs_are_adjacent ? pitch : warp_pairs * pitch;

@@ -1,0 +1,14 @@
+// Q5_1; the layout is in formats/q5_1.h.
+
+void q5_1_fetch(Block block, uint run, inout Fetched fetched) {
+  fetched.a = fetch(block, 0, 24);
+}
+
+void q5_1_unpack(Fetched fetched, uint run, inout Run result) {
+  const uvec4 first = low_bytes(fetched.a);
+  const uvec4 nibbles = uvec4(first.zw, high_bytes(fetched.a).xy);
+  result.codes[0] = field(nibbles, 0, 4) | spread(first.y) << 4;
+  result.codes[1] = field(nibbles, 4, 4) | spread(first.y >> 16) << 4;
+  result.scale = unpackHalf2x16(first.x).xx;
+  result.minimum = -unpackHalf2x16(first.x).yy;
+}
