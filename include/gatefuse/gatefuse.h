@@ -72,6 +72,11 @@ typedef struct gf_device_options {
   uint32_t size;
   int32_t threads;        /* CPU only; 0 takes all that the process may use */
   const char* kernel_set; /* such as "portable"; null leaves the choice to the device */
+  /* CPU only, optional: the caller's own thread pool, in place of threads that the device would start. It
+   * calls task(argument) up to `threads` times, on any threads, and returns when those calls have returned.
+   * The calls share the work out among themselves and never wait for each other. */
+  void (*run_in_parallel)(void* user, int32_t threads, void (*task)(void* argument), void* argument);
+  void* user;
 } gf_device_options;
 
 /* Its strings live until the device is closed. */

@@ -8,20 +8,29 @@
 namespace gatefuse {
 namespace {
 
-Checker checked(const Operation& operation, Scrutiny scrutiny) {
+Checker checked(const DeviceInfo& device, const Operation& operation, Scrutiny scrutiny) {
   Checker checker(operation_name(operation), scrutiny);
-  std::visit([&](const auto& arguments) { arguments.check(checker); }, operation);
+  std::visit(
+      [&](const auto& arguments) {
+        arguments.check(checker);
+        if constexpr (requires { arguments.is_fused(); }) {
+          if (arguments.is_fused() && !device.fuses)
+            fail(Status::unsupported, device.name, " has no fused ", arguments.name);
+        }
+      },
+      operation);
+
   return checker;
 }
 
 }  // namespace
 
 Plan Device::plan(const Operation& operation) const {
-  return checked(operation, Scrutiny::shapes).writes_anything() ? plan_checked(operation) : Plan{};
+  return checked(info(), operation, Scrutiny::shapes).writes_anything() ? plan_checked(operation) : Plan{};
 }
 
 bool Device::admit(const Operation& operation, const Execution& execution) const {
-  const Checker checker = checked(operation, Scrutiny::addresses);
+  const Checker checker = checked(info(), operation, Scrutiny::addresses);
   if (!checker.writes_anything()) return false;
   const size_t needed = plan_checked(operation).workspace_bytes;
   const size_t given = execution.workspace != nullptr ? execution.workspace_bytes : 0;

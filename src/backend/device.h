@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "base/foreign_threads.h"
 #include "ops/operation.h"
 
 namespace gatefuse {
@@ -16,12 +17,14 @@ struct DeviceOptions {
   int threads = 0;  // CPU only; 0 takes all that the process may use
   // One of DeviceInfo::kernel_sets, to be used wherever it can serve. Empty leaves the choice to the device.
   std::string kernel_set;
+  ForeignThreads foreign_threads;  // CPU only
 };
 
 struct DeviceInfo {
   std::string name;         // "cpu", "cuda:0", "vulkan:0" or "reference"
   std::string description;  // the hardware
   bool host_memory = true;  // whether operators take ordinary host pointers
+  bool fuses = false;       // whether it takes the fused forms of Linear and QkNormRope
   int threads = 0;
   size_t memory_bytes = 0;
   size_t cache_bytes = 0;                // the last level

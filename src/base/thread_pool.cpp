@@ -66,13 +66,38 @@ class WaitingRoom {
   std::condition_variable changed_;
 };
 
+int64_t claim_size(int64_t left, int threads, int64_t shortest) {
+  return std::min(left, std::max(left / (int64_t{2} * threads), shortest));
+}
+
+// Every call takes ranges until none is left, so it does not matter how many calls are made.
+struct ForeignLoop {
+  const Team::Loop& loop;
+  int threads;
+  std::atomic<int64_t> unclaimed;
+  std::fenv_t environment{};
+
+  static void work(void* argument) {
+    auto& [loop, threads, unclaimed, environment] = *static_cast<ForeignLoop*>(argument);
+    std::fenv_t own{};
+    std::fegetenv(&own);
+    std::fesetenv(&environment);
+    for (int64_t left = unclaimed; left > 0; left = unclaimed) {
+      const int64_t count = claim_size(left, threads, loop.shortest);
+      if (unclaimed.compare_exchange_weak(left, left - count))
+        loop.call(loop.body, loop.count - left, loop.count - left + count);
+    }
+    std::fesetenv(&own);
+  }
+};
+
 }  // namespace
 
 // A loop ends when its items are done, not when every thread has seen it, so one that is asleep or was
 // descheduled delays nobody. Only a thread that holds a claim reads the loop, which is then still alive.
 class ThreadPool::Workers {
  public:
-  explicit Workers(int threads) : shares_(int64_t{2} * threads) {
+  explicit Workers(int threads) : count_(threads) {
     threads_.reserve(threads - 1);
     try {
       for (int i = 1; i < threads; ++i) threads_.emplace_back([this] { serve(); });
@@ -117,8 +142,7 @@ class ThreadPool::Workers {
   // A late thread may size its claim by the previous loop's bound. The claim is valid all the same.
   void work(uint64_t& known_region) {
     for (int64_t left = unclaimed_; left > 0; left = unclaimed_) {
-      const int64_t count =
-          std::min(left, std::max(left / shares_, shortest_.load(std::memory_order_relaxed)));
+      const int64_t count = claim_size(left, count_, shortest_.load(std::memory_order_relaxed));
       if (!unclaimed_.compare_exchange_weak(left, left - count)) continue;
       if (known_region != region_) {
         known_region = region_;
@@ -143,18 +167,19 @@ class ThreadPool::Workers {
   std::fenv_t environment_{};
   alignas(64) std::atomic<bool> stopping_{false};
   const uint32_t forks_ = forks_so_far();
-  const int64_t shares_;
+  const int count_;
   std::vector<std::thread> threads_;
   WaitingRoom idle_;
   WaitingRoom finished_;
   std::mutex turn_;
 };
 
-ThreadPool::ThreadPool(int threads) : threads_(threads), workers_(nullptr) {
+ThreadPool::ThreadPool(int threads, ForeignThreads foreign)
+    : threads_(threads), foreign_(foreign), workers_(nullptr) {
   if (threads < 1 || threads > most_threads) {
     fail(Status::invalid_argument, "threads: expected 1 to ", most_threads, ", got ", threads);
   }
-  if (threads > 1) workers_ = new Workers(threads);
+  if (threads > 1 && foreign.run == nullptr) workers_ = new Workers(threads);
 }
 
 // Workers lost in a fork are abandoned: their threads cannot be joined, and their locks may be held.
@@ -170,17 +195,23 @@ ThreadPool::Workers& ThreadPool::workers() {
   return workers_.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
 }
 
-Team::Team(ThreadPool& pool) : threads_(pool.threads()) {
-  if (threads_ == 1) return;
+Team::Team(ThreadPool& pool) : threads_(pool.threads()), foreign_(pool.foreign_) {
+  if (threads_ == 1 || foreign_.run != nullptr) return;
   workers_ = &pool.workers();
   turn_ = workers_->begin_region();
 }
 
 void Team::run(const Loop& loop) {
-  if (workers_ == nullptr || loop.count <= loop.shortest) {
+  if (threads_ == 1 || loop.count <= loop.shortest) {
     if (loop.count > 0) loop.call(loop.body, 0, loop.count);
-  } else {
+  } else if (workers_ != nullptr) {
     workers_->run(loop);
+  } else {
+    ForeignLoop shared{loop, threads_, loop.count};
+    std::fegetenv(&shared.environment);
+    foreign_.run(foreign_.user, threads_, ForeignLoop::work, &shared);
+    // For a pool that made no call, as one that is shutting down may.
+    if (shared.unclaimed > 0) ForeignLoop::work(&shared);
   }
 }
 

@@ -5,14 +5,16 @@
 #include <cstdint>
 #include <mutex>
 
+#include "base/foreign_threads.h"
+
 namespace gatefuse {
 
 class ThreadPool {
  public:
   static constexpr int most_threads = 4096;
 
-  // The count includes the calling thread, which always takes part.
-  explicit ThreadPool(int threads);
+  // The count includes the calling thread, which always takes part. With foreign threads it starts none.
+  explicit ThreadPool(int threads, ForeignThreads foreign = {});
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
@@ -27,11 +29,12 @@ class ThreadPool {
   Workers& workers();
 
   int threads_;
+  ForeignThreads foreign_;
   std::atomic<Workers*> workers_;
 };
 
 // One parallel region: the use of a pool for a series of loops. Other callers wait for their turn, unless
-// the pool has one thread. Workers take on the caller's rounding and flush-to-zero modes.
+// the pool has one thread or foreign ones. Workers take on the caller's rounding and flush-to-zero modes.
 class Team {
  public:
   explicit Team(ThreadPool& pool);
@@ -60,6 +63,7 @@ class Team {
   void run(const Loop& loop);
 
   int threads_;
+  ForeignThreads foreign_;
   ThreadPool::Workers* workers_ = nullptr;
   std::unique_lock<std::mutex> turn_;
 };

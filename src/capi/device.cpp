@@ -24,7 +24,9 @@ DeviceOptions import_options(const gf_device_options* options) {
   const auto given =
       read_options(options, offsetof(gf_device_options, kernel_set) + sizeof(char*), "options");
   if (given.threads < 0) fail(Status::invalid_argument, "threads: expected 0 or more, got ", given.threads);
-  return {given.threads, given.kernel_set != nullptr ? given.kernel_set : ""};
+  return {given.threads,
+          given.kernel_set != nullptr ? given.kernel_set : "",
+          {given.run_in_parallel, given.user}};
 }
 
 void* required_handle(void* handle, const char* name) {

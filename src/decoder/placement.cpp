@@ -111,7 +111,7 @@ size_t workspace_bytes(const Model& model, const Capacity& capacity, Arithmetic 
   const int tokens = capacity.chunk_tokens;
   size_t bytes = 0;
   for (const int sequences : {1, std::min(capacity.sequences, tokens)}) {
-    Program program(model, buffers, arithmetic, {tokens, sequences, capacity.logit_rows()});
+    Program program(model, buffers, device, arithmetic, {tokens, sequences, capacity.logit_rows()});
     program.embed();
     for (size_t layer = 0; layer < model.layers.size(); ++layer) {
       program.mix(layer);

@@ -17,10 +17,12 @@ Tensor recut(const Tensor& dense, int64_t columns) {
 
 }  // namespace
 
-Program::Program(const Model& model, const Buffers& buffers, Arithmetic arithmetic, StepShape shape)
+Program::Program(const Model& model, const Buffers& buffers, const Device& device, Arithmetic arithmetic,
+                 StepShape shape)
     : x(buffers.x.slice(0, 0, shape.tokens)),
       model_(model),
       buffers_(buffers),
+      fuses_(device.info().fuses),
       arithmetic_(arithmetic),
       shape_(shape),
       normed_(buffers.normed.slice(0, 0, shape.tokens)) {}
@@ -43,18 +45,30 @@ void Program::embed() {
 
 void Program::mix(size_t layer) {
   const Layer& own = model_.layers[layer];
-  operations.emplace_back(ResidualNorm{.x = x, .out = normed_, .weight = own.norm, .eps = model_.eps});
+  if (!fuses_)
+    operations.emplace_back(ResidualNorm{.x = x, .out = normed_, .weight = own.norm, .eps = model_.eps});
+  const Linear::Fusion norm{.norm_weight = fuses_ ? own.norm : Tensor{}, .eps = model_.eps, .settled = true};
+
   const Tensor panel = rows_of(buffers_.panel, own.panel_width());
   int64_t first = 0;
   for (const auto& [weight, bias] : own.inputs) {
-    operations.emplace_back(
-        Linear{normed_, weight, bias, panel.slice(1, first, weight.shape[0]), arithmetic_});
+    operations.emplace_back(Linear{fuses_ ? x : normed_, weight, bias, panel.slice(1, first, weight.shape[0]),
+                                   arithmetic_, norm});
     first += weight.shape[0];
   }
   const auto* delta = std::get_if<DeltaMixer>(&own.mixer);
   const Tensor mixed = delta != nullptr
                            ? recall(*delta, buffers_.states[layer], panel)
                            : attend(std::get<AttentionMixer>(own.mixer), buffers_.states[layer], panel);
+  if (fuses_) {
+    operations.emplace_back(Linear{mixed,
+                                   own.output.weight,
+                                   own.output.bias,
+                                   x,
+                                   arithmetic_,
+                                   {.residual = x, .scale = model_.residual_scale, .settled = true}});
+    return;
+  }
   operations.emplace_back(Linear{mixed, own.output.weight, own.output.bias, normed_, arithmetic_});
   operations.emplace_back(ResidualNorm{
       .x = x, .y = normed_, .layer_scale = model_.residual_scale != 1 ? buffers_.residual_scale : Tensor{}});
@@ -66,18 +80,26 @@ Tensor Program::attend(const AttentionMixer& mixer, const LayerState& caches, co
   const Tensor q = heads_in(panel, 0, mixer.heads, size, q_step);
   const Tensor k = heads_in(panel, mixer.heads * q_step, mixer.kv_heads, size, size);
   const Tensor v = heads_in(panel, mixer.heads * q_step + mixer.kv_heads * size, mixer.kv_heads, size, size);
-  operations.emplace_back(QkNormRope{.q = q,
-                                     .k = k,
-                                     .cos = buffers_.angles.select(1, 0),
-                                     .sin = buffers_.angles.select(1, 1),
-                                     .positions = indices(Index::positions),
-                                     .interleaved = model_.rotation.interleaved,
-                                     .norm = static_cast<bool>(mixer.q_norm),
-                                     .q_weight = mixer.q_norm,
-                                     .k_weight = mixer.k_norm,
-                                     .eps = model_.eps});
-  operations.emplace_back(
-      KvAppend{caches[0], caches[1], k, v, indices(Index::token_slots), indices(Index::positions)});
+  QkNormRope rotation{.q = q,
+                      .k = k,
+                      .cos = buffers_.angles.select(1, 0),
+                      .sin = buffers_.angles.select(1, 1),
+                      .positions = indices(Index::positions),
+                      .interleaved = model_.rotation.interleaved,
+                      .norm = static_cast<bool>(mixer.q_norm),
+                      .q_weight = mixer.q_norm,
+                      .k_weight = mixer.k_norm,
+                      .eps = model_.eps};
+  const KvAppend append{caches[0], caches[1], k, v, indices(Index::token_slots), rotation.positions};
+  if (fuses_) {
+    rotation.v = v;
+    rotation.k_cache = append.k_cache;
+    rotation.v_cache = append.v_cache;
+    rotation.slots = append.slots;
+  }
+  operations.emplace_back(rotation);
+  if (!fuses_) operations.emplace_back(append);
+
   // With a gate, the rows get unused heads that face K and V, so that one stride reaches every head's gate.
   const Tensor mixed = rows_of(buffers_.mixed, mixer.gated ? panel.columns() / 2 : mixer.heads * size);
   operations.emplace_back(CachedAttention{q,
@@ -89,7 +111,8 @@ Tensor Program::attend(const AttentionMixer& mixer, const LayerState& caches, co
                                           mixer.sinks,
                                           heads_in(mixed, 0, mixer.heads, size, size),
                                           mixer.window,
-                                          {mixer.scale, arithmetic_.batch_invariant}});
+                                          {mixer.scale, arithmetic_.batch_invariant},
+                                          true});
   if (mixer.gated) {
     operations.emplace_back(GatedActivation{.gate = recut(panel, 2 * size).slice(1, size, size),
                                             .up = recut(mixed, size),
@@ -144,7 +167,8 @@ void Program::predict(int first, int count) {
                                        .weight = model_.output_norm,
                                        .eps = model_.eps,
                                        .out_scale = model_.logit_scale});
-  operations.emplace_back(Linear{normed, model_.output, {}, buffers_.logits.slice(0, 0, count), arithmetic_});
+  operations.emplace_back(
+      Linear{normed, model_.output, {}, buffers_.logits.slice(0, 0, count), arithmetic_, {.settled = true}});
 }
 
 }  // namespace gatefuse::decoder

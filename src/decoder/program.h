@@ -1,6 +1,7 @@
 // One pass through a model, as operators.
 #pragma once
 
+#include "backend/device.h"
 #include "decoder/buffers.h"
 #include "decoder/step_shape.h"
 
@@ -8,7 +9,8 @@ namespace gatefuse::decoder {
 
 class Program {
  public:
-  Program(const Model& model, const Buffers& buffers, Arithmetic arithmetic, StepShape shape);
+  Program(const Model& model, const Buffers& buffers, const Device& device, Arithmetic arithmetic,
+          StepShape shape);
 
   // Each of these appends to `operations`.
   void embed();
@@ -28,6 +30,7 @@ class Program {
 
   const Model& model_;
   const Buffers& buffers_;
+  bool fuses_;
   Arithmetic arithmetic_;
   StepShape shape_;
   Tensor normed_;

@@ -51,7 +51,7 @@ std::function<void()> Runner::on_host(size_t layer, const Tensor& x) {
 
 std::vector<std::vector<Operation>> Runner::segments(const StepShape& shape) const {
   std::vector<std::vector<Operation>> all;
-  Program program(model_, buffers_, arithmetic_, shape);
+  Program program(model_, buffers_, device_, arithmetic_, shape);
   program.embed();
   for (size_t layer = 0; layer < model_.layers.size(); ++layer) {
     program.mix(layer);
@@ -100,7 +100,7 @@ void Runner::run(const StepShape& shape, std::span<const int32_t> indices, const
   for (int first = 0; first < shape.outputs; first += most) {
     const int count = std::min(most, shape.outputs - first);
     if (first != 0) {
-      Program program(model_, buffers_, arithmetic_, shape);
+      Program program(model_, buffers_, device_, arithmetic_, shape);
       program.predict(first, count);
       on_device(std::move(program.operations), false)();
     }

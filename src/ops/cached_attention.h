@@ -22,6 +22,8 @@ struct CachedAttention {
   int64_t window = 0;   // how many keys a query sees, its own included; 0 for all
   AttentionOptions options;
 
+  bool settled = false;  // the operation just before writes no start, length or slot
+
   void check(Checker& checker) const;
 };
 

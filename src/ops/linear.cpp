@@ -8,7 +8,10 @@ void Linear::check(Checker& checker) const {
   checker.floats("x", x, {Checker::any, weight.columns()});
   checker.optional_floats("bias", bias, {weight.shape[0]});
   checker.floats("out", out, {x.shape[0], weight.shape[0]});
-  checker.writes(out);
+  checker.optional_floats("norm_weight", fusion.norm_weight, {weight.columns()});
+  checker.optional_floats("residual", fusion.residual, {x.shape[0], weight.shape[0]});
+  checker.writes(out, &fusion.residual);
+
   arithmetic.check(checker);
 }
 

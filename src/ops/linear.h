@@ -14,6 +14,18 @@ struct Linear {
   Tensor out;     // floats [T, N]
   Arithmetic arithmetic;
 
+  // What a layer does around it. Only devices with DeviceInfo::fuses take these.
+  struct Fusion {
+    Tensor norm_weight;  // optional floats [K]: x is read as rms(x) norm_weight
+    float eps = 0;
+    Tensor residual;  // optional floats [T, N], which may be out: out = residual + scale (weight x + bias)
+    float scale = 1;
+    bool settled = false;  // the operation just before writes no weight
+  };
+  Fusion fusion;
+
+  bool is_fused() const { return fusion.norm_weight || fusion.residual; }
+
   void check(Checker& checker) const;
 };
 

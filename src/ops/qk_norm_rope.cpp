@@ -59,6 +59,15 @@ void QkNormRope::check(Checker& checker) const {
   if (v_bias) checker.writes(v);
   check_rotation(checker, *this);
 
+  if (is_fused()) {
+    checker.require(q.rank == 3 && positions && v, "k_cache", "expected one batch, with v and positions");
+    checker.floats("k_cache", k_cache, {any, any, k.shape[1], size});
+    checker.floats("v_cache", v_cache, {k_cache.shape[0], k_cache.shape[1], v.shape[1], size});
+    checker.ids("slots", slots, {q.shape[0]});
+    checker.writes(k_cache);
+    checker.writes(v_cache);
+  }
+
   const int head_axis = q.rank - 2;
   checker.optional_floats("q_weight", q_weight, {size});
   checker.optional_floats("k_weight", k_weight, {size});

@@ -32,6 +32,14 @@ struct QkNormRope {
   Tensor v_bias;
   float bias_scale = 1;
 
+  // With these, kv_append of k and v at `positions` follows, and the operation just before must write nothing
+  // but q, k and v. Only devices with DeviceInfo::fuses take them.
+  Tensor k_cache;
+  Tensor v_cache;
+  Tensor slots;
+
+  bool is_fused() const { return static_cast<bool>(k_cache); }
+
   // What happens to one of q, k and v.
   struct Part {
     Tensor heads;  // [B, T, heads, size], with no heads if nothing happens

@@ -12,7 +12,7 @@ namespace {
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(const DeviceOptions& options)
-      : pool_(options.threads == 0 ? cpu_allowance() : options.threads) {
+      : pool_(options.threads == 0 ? cpu_allowance() : options.threads, options.foreign_threads) {
     info_.name = "cpu";
     info_.description = host_processor_name();
     info_.threads = pool_.threads();

@@ -29,7 +29,8 @@ struct Sequences {
   int capacity = 0;  // of one batch of k
   int slot_count = 0;
   bool causal = false;
-  int window = 0;  // the capacity, if there is none
+  int window = 0;        // the capacity, if there is none
+  bool settled = false;  // the arrays are older than the kernel just before
 };
 
 // A sequence has `group` rows for each query, which are cut into tiles. Its keys are cut into granules at

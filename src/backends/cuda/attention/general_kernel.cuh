@@ -175,8 +175,11 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
   constexpr int tile_bytes = tile_keys * row_bytes;
   extern __shared__ __align__(1024) char shared[];
   const Problem& problem = pass.problem;
-  await_previous_kernel(clock);
+  const bool looks_early = problem.sequences.settled && pass.list == nullptr;
+  if (!looks_early) await_previous_kernel(clock);
   const Assignment assignment(pass);
+  if (looks_early) await_previous_kernel(clock);
+
   if (assignment.rows == 0) return;
   const Item& item = assignment.item;
   const auto visible = [&](int row) {

@@ -218,6 +218,7 @@ const char* queue(Launcher& launcher, const CachedAttention& operation) {
   call.problem.sinks = view_of(operation.sinks);
   attention::Sequences& sequences = call.problem.sequences;
   sequences.cached = sequences.causal = true;
+  sequences.settled = operation.settled;
   sequences.starts = static_cast<const int*>(operation.query_starts.data);
   sequences.lengths = static_cast<const int*>(operation.key_lengths.data);
   sequences.slots = static_cast<const int*>(operation.slots.data);

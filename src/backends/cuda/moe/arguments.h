@@ -48,7 +48,7 @@ struct RoutingArguments {
 
 // out = residual + scale (sum of weights times slots + logistic(shared_gate) shared)
 struct Combination {
-  View weights;
+  View weights;      // ones, if left out
   View shared;       // optional
   View shared_gate;  // optional, [T, 1]
   View residual;     // optional

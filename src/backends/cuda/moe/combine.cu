@@ -26,7 +26,8 @@ __global__ __launch_bounds__(threads) void combine_kernel(const __grid_constant_
   for (int first = 0; first < top_k; first += batch) {
     // Each lane looks up one slot for the warp.
     const int own = min(first + static_cast<int>(threadIdx.x % batch), top_k - 1);
-    const float own_weight = load(combination.weights.row(token), combination.weights.type, own);
+    const View& weights = combination.weights;
+    const float own_weight = weights.data != nullptr ? load(weights.row(token), weights.type, own) : 1.0F;
     const int own_expert = expert_of(arguments.slots, token, own);
     float4 values[batch];
     load_fours(arguments.values, values, [&](int i) {

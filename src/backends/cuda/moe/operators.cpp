@@ -157,9 +157,18 @@ MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, bool tiles,
 
 const char* queue(Launcher& launcher, const Linear& operation) {
   const bool tiles = uses_tiles(launcher.gpu(), operation.arithmetic, operation.x.shape[0], 1, 1);
-  MatmulInput input = input_of(operation.x);
-  RoutedMatmul(launcher, tiles, dense_slots(operation.x), false)
-      .multiply(input, {operation.weight, operation.bias}, operation.out, false);
+  const Linear::Fusion& fusion = operation.fusion;
+  MatmulInput input{{view_of(operation.x), view_of(fusion.norm_weight), fusion.eps}};
+  const Banks banks{operation.weight, operation.bias};
+  RoutedMatmul matmul(launcher, tiles, dense_slots(operation.x), false);
+  if (fusion.settled && !tiles) matmul.allow_early_start();
+  if (fusion.residual) {
+    matmul.multiply_and_combine(input, banks, {.residual = view_of(fusion.residual), .scale = fusion.scale},
+                                Type::f32, operation.out);
+  } else {
+    matmul.multiply(input, banks, operation.out, false);
+  }
+
   return kernel_name(launcher.gpu(), tiles);
 }
 

@@ -35,6 +35,8 @@ void RoutedMatmul::sort(const Banks& banks) {
 TokenArguments RoutedMatmul::token_arguments(const MatmulInput& input) const {
   TokenArguments arguments{};
   arguments.x = input.source.x;
+  arguments.norm_weight = input.source.norm_weight;
+  arguments.eps = input.source.eps;
   arguments.slots = slots_;
   arguments.routing = routing_;
   arguments.early = early_;

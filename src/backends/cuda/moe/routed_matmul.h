@@ -8,7 +8,7 @@ namespace gatefuse::cuda {
 
 // The input of a matmul. Its prepared form is made when the tile kernel first needs it.
 struct MatmulInput {
-  NormedInput source;  // with a norm only on the tile kernel
+  NormedInput source;
   bool per_slot = false;
   Activations prepared;
 };

@@ -23,19 +23,22 @@ inline bool all_aligned(std::initializer_list<View> views) {
   return true;
 }
 
+inline bool is_few(const Gpu& gpu, int64_t values) {
+  constexpr int64_t most_of_few = int64_t{1} << 19;
+  return gpu.prefers_token_kernel || (gpu.dependent_launch && values <= most_of_few);
+}
+
 // Calls launch(FormTag) for a call on this many values, and gives the kernel's name.
 template <class Launch>
 const char* with_form(const Gpu& gpu, int64_t values, bool aligned, Launch launch) {
-  constexpr int64_t most_of_few = int64_t{1} << 19;
-  const bool is_few = gpu.prefers_token_kernel || (gpu.dependent_launch && values <= most_of_few);
   if (!aligned) {
     launch(FormTag<Form::unaligned>{});
-  } else if (is_few) {
+  } else if (is_few(gpu, values)) {
     launch(FormTag<Form::few>{});
   } else {
     launch(FormTag<Form::many>{});
   }
-  return is_few ? "few rows" : "many rows";
+  return is_few(gpu, values) ? "few rows" : "many rows";
 }
 
 // A token has up to three parts, and each part is cut into pieces, one a warp. Warps take them in the order

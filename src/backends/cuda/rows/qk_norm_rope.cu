@@ -22,6 +22,8 @@ struct HeadPart {
   int pairs;
   bool norm;
   float scale;
+  View cache;  // optional [capacity, heads, size] of the first slot
+  int64_t slot_stride;
 };
 
 struct RopeArguments {
@@ -29,6 +31,8 @@ struct RopeArguments {
   WarpPieces pieces;
   View cos, sin;  // strides[1] goes from pair to pair
   View positions;
+  View slots;
+  int slot_count, capacity;
   int table_rows;
   uint32_t tokens;  // of a sequence
   int piece_heads;  // that a warp takes
@@ -41,6 +45,7 @@ struct RopeArguments {
 struct Token {
   View heads;
   View cos, sin;
+  int64_t position;
   bool has_angles;
 
   __device__ __forceinline__ Token(const RopeArguments& all, const HeadPart& part, uint32_t index)
@@ -48,9 +53,8 @@ struct Token {
     const uint32_t sequence = index / all.tokens;
     const uint32_t token = index % all.tokens;
     heads.data = part.heads.row(token) + sequence * part.sequence_stride;
-    const int64_t position = all.positions.data != nullptr
-                                 ? load_id(all.positions.row(sequence), all.positions.type, token)
-                                 : token;
+    position = all.positions.data != nullptr ? load_id(all.positions.row(sequence), all.positions.type, token)
+                                             : token;
     has_angles = position >= 0 && position < all.table_rows;
     cos.data = cos.row(static_cast<uint32_t>(position));
     sin.data = sin.row(static_cast<uint32_t>(position));
@@ -63,8 +67,8 @@ struct Token {
 };
 
 // Only the form `many` knows the heads' type. A lane with no values or no head reads others, and writes
-// nothing.
-template <Form form, Type known_type = Type::f32>
+// nothing. A kernel that appends to a cache reads all but the heads before it waits.
+template <Form form, Type known_type = Type::f32, bool appends = false>
 __global__ __launch_bounds__(WarpPieces::threads) void quad_heads_kernel(
     const __grid_constant__ RopeArguments arguments, uint64_t* clock) {
   constexpr bool aligned = form != Form::unaligned;
@@ -81,7 +85,7 @@ __global__ __launch_bounds__(WarpPieces::threads) void quad_heads_kernel(
   const int columns[2] = {low, low + (turns ? part.pairs : size / 2 - part.pairs)};
   if (form == Form::few && 2 * offset < part.weight.columns)
     prefetch_to_l2(part.weight.data + 2 * offset * value_bytes(part.weight.type));
-  await_previous_kernel(clock);
+  if (!appends || !piece.exists) await_previous_kernel(clock);
   if (!piece.exists) return;
 
   const Token token(arguments, part, piece.token);
@@ -100,7 +104,7 @@ __global__ __launch_bounds__(WarpPieces::threads) void quad_heads_kernel(
     for (int i = 0; i < 2 * batch; ++i)
       held[i / 2][i % 2] = head_row(first, i / 2).template fetch_within<Use::once>(columns[i % 2]);
   };
-  fetch(begin);
+  if (!appends) fetch(begin);
   float2 angles[4] = {{NAN, NAN}, {NAN, NAN}, {NAN, NAN}, {NAN, NAN}};
   if (turns && token.has_angles) {
 #pragma unroll
@@ -114,6 +118,16 @@ __global__ __launch_bounds__(WarpPieces::threads) void quad_heads_kernel(
     });
   }
   for (float4& weight : weights) weight = weight * part.scale;
+  char* cached = nullptr;
+  if constexpr (appends) {
+    const int64_t slot = load_id(arguments.slots.data, arguments.slots.type, piece.token);
+    if (part.cache.data != nullptr && slot >= 0 && slot < arguments.slot_count && token.position >= 0 &&
+        token.position < arguments.capacity) {
+      cached = part.cache.row(token.position, head_at(begin, 0)) + slot * part.slot_stride;
+    }
+    await_previous_kernel(clock);
+    fetch(begin);
+  }
 
 #pragma unroll 1
   for (int first = begin; first < end; first += batch * groups) {
@@ -142,6 +156,10 @@ __global__ __launch_bounds__(WarpPieces::threads) void quad_heads_kernel(
       const QuadRow<aligned> row = head_row(first, i);
       row.put_within(columns[0], row.narrow(a));
       row.put_within(columns[1], row.narrow(b));
+      if (cached == nullptr) return;
+      const QuadRow<aligned> copy{cached, part.cache.type, size};
+      copy.put_within(columns[0], copy.narrow(a));
+      copy.put_within(columns[1], copy.narrow(b));
     });
     if (form != Form::many) break;
   }
@@ -206,10 +224,42 @@ View table_of(const Tensor& table) {
   return view;
 }
 
+View cache_of(const Tensor& cache) {
+  View view = view_of(cache.select(0, 0));
+  view.vectors = view.vectors && cache.strides[0] % 16 == 0;
+  return view;
+}
+
+bool has_quads(const QkNormRope& operation) {
+  const int64_t size = operation.q.columns();
+  return size % 8 == 0 && size <= largest_quad_head && operation.pairs() % 4 == 0;
+}
+
+// One launch is worth it only where latency counts.
+bool appends_within(const Gpu& gpu, const QkNormRope& operation) {
+  const Tensor& q = operation.q;
+  return has_quads(operation) && is_few(gpu, q.rows() * q.columns()) && !operation.k_cache.empty() &&
+         all_aligned({view_of(q), view_of(operation.k), view_of(operation.v), view_of(operation.q_weight),
+                      view_of(operation.k_weight), view_of(operation.q_bias), view_of(operation.k_bias),
+                      view_of(operation.v_bias), cache_of(operation.k_cache), cache_of(operation.v_cache)});
+}
+
 }  // namespace
 
 const char* queue(Launcher& launcher, const QkNormRope& operation) {
-  const auto parts = operation.parts();
+  auto parts = operation.parts();
+  if (operation.is_fused()) {
+    if (!appends_within(launcher.gpu(), operation)) {
+      QkNormRope plain = operation;
+      plain.k_cache = {};
+      const char* kernel = queue(launcher, plain);
+      queue(launcher, KvAppend{operation.k_cache, operation.v_cache, operation.k, operation.v,
+                               operation.slots, operation.positions});
+      return kernel;
+    }
+    parts[2].heads = operation.v.repeat(0, 1);
+  }
+
   const Tensor& q = parts[0].heads;
   const int size = static_cast<int>(q.columns());
   const int64_t tokens = q.shape[0] * q.shape[1];
@@ -231,12 +281,23 @@ const char* queue(Launcher& launcher, const QkNormRope& operation) {
     arguments.pieces = WarpPieces::of(tokens, pieces(0), pieces(1), pieces(2));
     launcher.launch(kernel, arguments.pieces.grid(form), arguments);
   };
-  if (size % 8 != 0 || size > largest_quad_head || operation.pairs() % 4 != 0) {
+  if (!has_quads(operation)) {
     launch(any_heads_kernel, Form::many, 1);
     return "any heads";
   }
   arguments.group_bits = std::bit_width(static_cast<unsigned>(size / 8 - 1));
   const int groups = 32 >> arguments.group_bits;
+  if (operation.is_fused()) {
+    for (const auto& [part, cache] : {std::pair{1, &operation.k_cache}, {2, &operation.v_cache}}) {
+      arguments.parts[part].cache = cache_of(*cache);
+      arguments.parts[part].slot_stride = cache->strides[0];
+    }
+    arguments.slots = view_of(operation.slots);
+    arguments.slot_count = static_cast<int>(operation.k_cache.shape[0]);
+    arguments.capacity = static_cast<int>(operation.k_cache.shape[1]);
+    launch(quad_heads_kernel<Form::few, Type::f32, true>, Form::few, groups);
+    return "few rows, appended";
+  }
   bool aligned = true;
   bool has_one_type = true;
   int64_t values = 0;

@@ -38,7 +38,9 @@ struct Rounds {
 struct TokenArguments {
   Weights weights;  // a side is a panel: 8 neighbouring rows
   Rounds rounds;
-  View x;  // [T, k, K]
+  View x;            // [T, k, K]
+  View norm_weight;  // optional, for a block of one slot
+  float eps;
   Slots slots;
   bool combines;  // out is [T, N], by the combination
   bool early;     // the weights and the routing do not come from the kernel just before

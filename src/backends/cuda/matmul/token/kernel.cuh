@@ -31,7 +31,7 @@ __device__ __forceinline__ void list_slots(const TokenArguments& arguments, int 
   for (int slot = threadIdx.x % 32; slot < slots; slot += 32) {
     const int choice = first_choice + slot;
     float weight = 1;
-    if (arguments.combines)
+    if (arguments.combines && (routes || weights.data != nullptr))
       weight = routes ? routed.weights[choice] : load_early(weights.row(token), weights.type, choice);
     chosen.ids[slot] = routes ? expert_in_bank(arguments.slots, routed.ids[choice])
                               : expert_of(arguments.slots, token, choice);
@@ -53,6 +53,20 @@ __device__ __forceinline__ void load_spans(const View& x, const char* row, int f
   } else {
     load_fours(x, values, [&](int i) { return Place{row, offset(i) < end ? first + offset(i) : x.columns}; });
   }
+}
+
+// Multiplies by the norm's weight, and returns the warp's sum of the squares before that.
+__device__ __forceinline__ float weigh_spans(const View& weight, int first, int spans,
+                                             float4 (&values)[2 * most_warp_spans]) {
+  float4 weights[2 * most_warp_spans];
+  load_spans(weight, weight.data, first, spans, weights);
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 2 * most_warp_spans; ++i) {
+    squares = add_dot(squares, values[i], values[i]);
+    values[i] = values[i] * weights[i];
+  }
+  return warp_sum(squares);
 }
 
 // A lane's share of one span of activations, and the factor that restores them.
@@ -102,6 +116,8 @@ struct TokenMemory {
   uint64_t landed[most_parcels];
   Choices routed;
   Choices chosen;
+  float squares[most_token_warps];  // of x, by the members of the first team
+
   float sums[most_token_sums * 2 * warp_pairs];  // [strip][member][row]; at first, the scores of the experts
 };
 
@@ -204,11 +220,22 @@ __global__ __launch_bounds__((most_token_warps + 1) * 32,
     };
     const bool copies_first = arguments.early || done != 0;
     if (copies_first) begin_round();
+    const View& norm_weight = arguments.norm_weight;
+    if (norm_weight.data != nullptr && norm_weight.type == Type::f32) {
+#pragma unroll 1
+      for (int i = first; i < min(first + spans * span_values, norm_weight.columns); i += span_values)
+        prefetch_to_l2(norm_weight.data + i * sizeof(float));
+    }
     if (done == 0) await_previous_kernel(clock);
 
     float4 x[2 * most_warp_spans];
     load_spans(arguments.x, x_row, first, spans, x);
     if (done == 0 && arguments.combines) addend = load_addend(arguments.combination, token, row);
+    if (norm_weight.data != nullptr) {
+      const float squares = weigh_spans(norm_weight, first, spans, x);
+      if (role.team == 0 && lane == 0)
+        memory.squares[role.member] = squares + (done == 0 ? 0 : memory.squares[role.member]);
+    }
     SpanOperand operands[most_warp_spans];
 #pragma unroll
     for (int i = 0; i < most_warp_spans; ++i) operands[i] = round_span(x + 2 * i);
@@ -229,6 +256,10 @@ __global__ __launch_bounds__((most_token_warps + 1) * 32,
 #pragma unroll
   for (int member = 0; member < most_token_warps; ++member) {
     if (member < rounds.team_warps) sum += sums[member * 2 * warp_pairs];
+  }
+  if (arguments.norm_weight.data != nullptr) {
+    const float squares = warp_sum(lane < rounds.team_warps ? memory.squares[lane] : 0.0F);
+    sum *= rsqrtf(squares / arguments.x.columns + arguments.eps);
   }
   finish_rows(arguments, memory.chosen, slots, arguments.epilogue.out.row(token, first_choice), row, sum,
               addend);
