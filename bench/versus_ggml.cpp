@@ -5,6 +5,7 @@
 #include "chain/chain_choice.h"
 #include "ggml_run.h"
 #include "json.h"
+#include "layer_text.h"
 #include "text.h"
 #include "timing.h"
 
@@ -23,6 +24,7 @@ struct Settings : ChainChoice {
 
 // Times are seconds a block, and errors are means over the sampled rows.
 struct Comparison {
+  std::string formats;
   int64_t tokens = 0;
   double time = 0;
   std::vector<double> ggml_times;  // as stored, then repacked
@@ -41,14 +43,14 @@ bool same_experts(const HostTensor& ours, const Tensor& theirs) {
 
 class Contest {
  public:
-  explicit Contest(const Settings& settings)
+  Contest(const Settings& settings, std::optional<Type> format, bool is_first)
       : settings_(settings),
         arithmetic_(settings.arithmetic.arithmetic()),
         device_(settings.device.open(settings.kernel_set)) {
     const DeviceInfo& info = device_->info();
     ggml_backend_dev_t peer = find_ggml_device(info);
-    chain_ = settings.open(info, info.host_memory ? 3 : 2);
-    if (!settings.json) {
+    chain_ = settings.open(info, format, info.host_memory ? 3 : 2);
+    if (is_first && !settings.json) {
       settings.print(chain_, info);
       print_field("kernels", info.kernel_set);
       print_field("peer", join_text("ggml ", ggml_version(), " on ", ggml_backend_dev_name(peer)));
@@ -61,7 +63,7 @@ class Contest {
 
   Comparison compare(int64_t tokens) {
     const HostTensor input = make_input(tokens, chain_.hidden_size(), settings_.skew);
-    Comparison result{tokens};
+    Comparison result{formats_text(chain_.weights()), tokens};
     time(input, result);
     const auto faster = std::ranges::min_element(result.ggml_times) - result.ggml_times.begin();
     measure_errors(input, peers_[faster], result);
@@ -141,6 +143,7 @@ void print_as_json(const std::vector<Comparison>& results) {
   Json list = Json::array();
   for (const Comparison& result : results) {
     Json& entry = list.emplace_back();
+    entry["formats"] = result.formats;
     entry["tokens"] = result.tokens;
     entry["us_per_block"] = result.time * 1e6;
     entry["ggml_us_per_block"] = result.ggml_time() * 1e6;
@@ -154,30 +157,34 @@ void print_as_json(const std::vector<Comparison>& results) {
 }
 
 void print_as_table(const std::vector<Comparison>& results) {
-  Table table("rrrrrrrrl");
-  table.add(
-      {"tokens", "gatefuse µs", "ggml µs", "repacked µs", "speed-up", "error", "ggml's", "rows", "check"});
+  Table table("lrrrrrrrrl");
+  table.add({"formats", "tokens", "gatefuse µs", "ggml µs", "repacked µs", "speed-up", "error", "ggml's",
+             "rows", "check"});
   for (const Comparison& result : results) {
-    table.add(
-        {to_text(result.tokens), number_text(result.time * 1e6), number_text(result.ggml_times.front() * 1e6),
-         result.ggml_times.size() > 1 ? number_text(result.ggml_times.back() * 1e6) : "-",
-         number_text(result.ggml_time() / result.time), error_text(result.error),
-         error_text(result.ggml_error), to_text(result.rows), result.problem.empty() ? "ok" : "FAILED"});
+    table.add({result.formats, to_text(result.tokens), number_text(result.time * 1e6),
+               number_text(result.ggml_times.front() * 1e6),
+               result.ggml_times.size() > 1 ? number_text(result.ggml_times.back() * 1e6) : "-",
+               number_text(result.ggml_time() / result.time), error_text(result.error),
+               error_text(result.ggml_error), to_text(result.rows),
+               result.problem.empty() ? "ok" : "FAILED"});
   }
   print_line();
   table.print();
 }
 
 int compare(const Settings& settings) {
-  Contest contest(settings);
   std::vector<Comparison> results;
-  results.reserve(settings.tokens.size());
-  for (const int64_t tokens : settings.tokens) results.push_back(contest.compare(tokens));
+  for (const std::optional<Type> format : settings.formats()) {
+    Contest contest(settings, format, results.empty());
+    for (const int64_t tokens : settings.tokens) results.push_back(contest.compare(tokens));
+  }
+
   (settings.json ? print_as_json : print_as_table)(results);
   int exit_code = succeeded;
   for (const Comparison& result : results) {
     if (result.problem.empty()) continue;
-    print_error(join_text("at ", count_text(result.tokens, "token"), ": ", result.problem));
+    print_error(
+        join_text("at ", count_text(result.tokens, "token"), " of ", result.formats, ": ", result.problem));
     exit_code = failed;
   }
   return exit_code;

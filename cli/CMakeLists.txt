@@ -23,9 +23,10 @@ target_link_libraries(gatefuse_cli_common PUBLIC gatefuse_conformance nlohmann_j
 set_source_files_properties(command.cpp PROPERTIES COMPILE_OPTIONS -O0
                             COMPILE_DEFINITIONS GATEFUSE_VERSION_TEXT="${PROJECT_VERSION}")
 
-add_executable(gatefuse_cli main.cpp bench_moe.cpp check.cpp devices.cpp inspect.cpp moe.cpp)
+add_executable(gatefuse_cli main.cpp bench_moe.cpp check.cpp devices.cpp formats.cpp inspect.cpp moe.cpp)
 target_sources(gatefuse_cli PRIVATE bench_rows.cpp rows/row_run.cpp rows/workloads.cpp)
-target_sources(gatefuse_cli PRIVATE attention/bench.cpp attention/workload.cpp whole_model/bench.cpp)
+target_sources(gatefuse_cli PRIVATE attention/bench.cpp attention/workload.cpp whole_model/bench.cpp
+               whole_model/prospects.cpp)
 target_link_libraries(gatefuse_cli PRIVATE gatefuse_cli_common gatefuse_npy)
 set_target_properties(gatefuse_cli PROPERTIES OUTPUT_NAME gatefuse)
 

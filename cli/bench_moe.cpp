@@ -3,6 +3,7 @@
 #include "chain/chain_choice.h"
 #include "chain/time_limit.h"
 #include "json.h"
+#include "layer_text.h"
 #include "subcommands.h"
 #include "text.h"
 #include "timing.h"
@@ -26,17 +27,27 @@ struct Measurement {
   double busiest_load = 0;
   double bytes = 0;
   conformance::Verdict verdict;
+  std::string formats;
+  std::string model;
+  size_t layers = 0;
 };
 
 class Benchmark {
  public:
   explicit Benchmark(const Settings& settings) : settings_(settings) {
     for (const std::string& name : settings.kernel_sets) devices_.push_back(settings.device.open(name));
+  }
+
+  void load(std::optional<Type> format) {
     Device& first = *devices_.front();
-    chain_ = settings.open(first.info());
-    if (!settings.json) settings.print(chain_, first.info());
-    limits_ = measure_limits(first);
-    if (!settings.json && limits_) print_field("limits", limits_text(*limits_));
+    const bool is_first = placed_.empty();
+    placed_.clear();
+    chain_ = settings_.open(first.info(), format);
+    if (is_first) {
+      if (!settings_.json) settings_.print(chain_, first.info());
+      limits_ = measure_limits(first);
+      if (!settings_.json && limits_) print_field("limits", limits_text(*limits_));
+    }
     placed_ = chain_.place(first);
   }
 
@@ -75,8 +86,9 @@ class Benchmark {
     entry["passed"] = result.verdict.passed;
     entry["error"] = result.verdict.error;
     entry["error_bound"] = result.verdict.bound;
-    entry["model"] = chain_.name;
-    entry["layers"] = chain_.blocks.size();
+    entry["model"] = result.model;
+    entry["formats"] = result.formats;
+    entry["layers"] = result.layers;
     entry["skew"] = settings_.skew;
     entry["device"] = result.device->name;
     entry["hardware"] = result.device->description;
@@ -98,6 +110,9 @@ class Benchmark {
     result.busiest_load = trace.busiest_load();
     result.bytes = trace.bytes_read(chain_);
     result.verdict = verdict;
+    result.formats = formats_text(chain_.weights());
+    result.model = chain_.name;
+    result.layers = chain_.blocks.size();
   }
 
   const Settings& settings_;
@@ -108,15 +123,15 @@ class Benchmark {
 };
 
 void print_results(const std::vector<Measurement>& results) {
-  Table times("rlrrrlrrrl");
-  times.add({"tokens", "kernels", "µs a block", "limit", "share", "bound by", "experts", "busiest", "error",
-             "check"});
-  Table stages("rll");
-  stages.add({"tokens", "kernel", "stages, µs a block"});
+  Table times("lrlrrrlrrrl");
+  times.add({"formats", "tokens", "kernels", "µs a block", "limit", "share", "bound by", "experts", "busiest",
+             "error", "check"});
+  Table stages("lrll");
+  stages.add({"formats", "tokens", "kernel", "stages, µs a block"});
   for (const Measurement& result : results) {
     const std::optional<TimeLimit>& limit = result.limit;
-    times.add({to_text(result.tokens), result.device->kernel_set, number_text(result.timing.median * 1e6),
-               limit ? number_text(limit->seconds() * 1e6) : "-",
+    times.add({result.formats, to_text(result.tokens), result.device->kernel_set,
+               number_text(result.timing.median * 1e6), limit ? number_text(limit->seconds() * 1e6) : "-",
                limit ? share_text(limit->seconds() / result.timing.median) : "-",
                limit ? limit->cause() : "-", number_text(result.experts_used),
                number_text(result.busiest_load), error_text(result.verdict.error),
@@ -125,7 +140,7 @@ void print_results(const std::vector<Measurement>& results) {
     parts.reserve(result.stages.size());
     for (const StageTime& stage : result.stages)
       parts.push_back(stage.name + " " + number_text(stage.seconds * 1e6));
-    stages.add({to_text(result.tokens), result.kernel, joined(parts, " | ")});
+    stages.add({result.formats, to_text(result.tokens), result.kernel, joined(parts, " | ")});
   }
   print_line();
   times.print();
@@ -134,6 +149,7 @@ void print_results(const std::vector<Measurement>& results) {
 }
 
 int bench_moe(const Settings& settings) {
+  const auto formats = settings.formats();
   Benchmark benchmark(settings);
   std::vector<Measurement> results;
   const auto print = [&] {
@@ -143,8 +159,11 @@ int bench_moe(const Settings& settings) {
     print_json(list);
   };
   try {
-    for (const int64_t tokens : settings.tokens) {
-      for (Measurement& result : benchmark.measure(tokens)) results.push_back(std::move(result));
+    for (const std::optional<Type> format : formats) {
+      benchmark.load(format);
+      for (const int64_t tokens : settings.tokens) {
+        for (Measurement& result : benchmark.measure(tokens)) results.push_back(std::move(result));
+      }
     }
   } catch (const std::exception&) {
     // A batch that is too large must not cost the results before it.
@@ -155,8 +174,8 @@ int bench_moe(const Settings& settings) {
   int exit_code = succeeded;
   for (const Measurement& result : results) {
     if (result.verdict.passed) continue;
-    print_error(join_text("wrong output at ", count_text(result.tokens, "token"), " on ",
-                          result.device->kernel_set, ": ", result.verdict.detail));
+    print_error(join_text("wrong output at ", count_text(result.tokens, "token"), " of ", result.formats,
+                          " on ", result.device->kernel_set, ": ", result.verdict.detail));
     exit_code = failed;
   }
   return exit_code;

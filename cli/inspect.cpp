@@ -7,6 +7,7 @@
 #include "model/load.h"
 #include "subcommands.h"
 #include "text.h"
+#include "whole_model/prospects.h"
 
 namespace gatefuse::cli {
 namespace {
@@ -65,6 +66,11 @@ Json to_json(const gguf::File& file, const MoeSurvey& survey) {
     result["parts"].push_back({{"path", part.path}, {"bytes", part.bytes}});
   result["moe_layers"] = survey.layers;
   result["moe_problem"] = survey.problem.empty() ? Json() : Json(survey.problem);
+  const Prospects prospects = prospects_of(file);
+  result["model_problem"] = prospects.problem.empty() ? Json() : Json(prospects.problem);
+  Json& devices = result["devices"] = Json::array();
+  for (const auto& [name, fits, text] : prospects.devices)
+    devices.push_back({{"name", name}, {"runs", fits}, {"detail", text}});
   // Keys are unique, so this skips the linear search that insertion by key makes.
   Json::object_t metadata;
   metadata.reserve(file.metadata().size());
@@ -84,6 +90,10 @@ void print_overview(const gguf::File& file, const MoeSurvey& survey) {
   print_field("MoE layers", survey.layers.empty() ? "none" : model::ranges_text(survey.layers));
   if (!survey.usable.empty()) print_layers(survey.usable);
   if (!survey.problem.empty()) print_field("cannot run", survey.problem);
+  const Prospects prospects = prospects_of(file);
+  if (!prospects.problem.empty()) print_field("whole model", "cannot run: " + prospects.problem);
+  for (const auto& [name, fits, text] : prospects.devices)
+    print_field("whole model", fits ? "runs on " + text : join_text("cannot run on ", name, ": ", text));
 }
 
 void print_types(const gguf::File& file) {
@@ -143,7 +153,7 @@ int inspect(const Settings& settings) {
 Command inspect_command() {
   const auto settings = std::make_shared<Settings>();
   return {"inspect",
-          "Show the metadata, tensors and MoE layers of a GGUF file",
+          "Show the metadata, tensors and MoE layers of a GGUF file, and where it runs",
           {{.name = "FILE",
             .value = "FILE",
             .help = "A GGUF file, or any part of a split one",

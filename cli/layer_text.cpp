@@ -51,4 +51,15 @@ void print_layers(std::span<const MoeWeights> layers) {
   print_field("routing", routing_text(first));
 }
 
+std::string formats_text(std::span<const MoeWeights> layers) {
+  std::vector<std::string> names;
+  for (const MoeWeights& layer : layers) {
+    const Experts& experts = layer.experts;
+    for (const Type type : {experts.gate_up.gate.type, experts.gate_up.up.type, experts.down.type}) {
+      if (std::ranges::find(names, to_text(type)) == names.end()) names.push_back(to_text(type));
+    }
+  }
+  return joined(names, "+");
+}
+
 }  // namespace gatefuse::cli

@@ -14,5 +14,6 @@ Command bench_cached_attention_command();
 Command check_command();
 Command inspect_command();
 Command devices_command();
+Command formats_command();
 
 }  // namespace gatefuse::cli

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "formats/formats.h"
 #include "layer_text.h"
 #include "text.h"
 
@@ -62,6 +63,11 @@ std::vector<Option> ChainChoice::options() {
   all.insert(
       all.end(),
       {{"--tokens", "N,...", "The batch sizes to time (default: 1,8,64)", &tokens, 1, max_tokens},
+       {.name = "--types",
+        .value = "NAME,...",
+        .help = "Time a chain in each of these formats; `all` is every quantized one",
+        .target = &types,
+        .excludes = "FILE"},
        {"--layers", "N", "Blocks in the chain (default: enough to defeat the cache)", &layers, 1, max_layers},
        {"--skew", "S", "0 routes about uniformly (default); 1 is strongly skewed", &skew, 0, 100},
        {"--seconds", "S", "Time spent on each measurement (default: 0.3)", &seconds, 0, 3600},
@@ -70,10 +76,35 @@ std::vector<Option> ChainChoice::options() {
   return all;
 }
 
-Chain ChainChoice::open(const DeviceInfo& info, int copies) const {
+std::vector<std::optional<Type>> ChainChoice::formats() const {
+  std::vector<std::optional<Type>> list;
+  for (const std::string& name : types) {
+    const size_t before = list.size();
+    const TypeInfo* named = find_type(name);
+    for (const Type type : formats::decodable_types) {
+      if (name == "all" ? !is_float(type) : named != nullptr && named->type == type) list.emplace_back(type);
+    }
+    if (list.size() == before)
+      fail(Status::invalid_argument,
+           "--types: expected a format that `gatefuse formats` says runs, or all, got '", name, "'");
+    const Shape& sizes = find_shape(shape);
+    for (const std::optional<Type>& type : list) {
+      const TypeInfo& info = type_info(type.value_or(Type::f32));
+      if (sizes.hidden % info.block_values != 0 || sizes.ffn % info.block_values != 0)
+        fail(Status::invalid_argument, "--types: the rows of ", shape, " are not whole blocks of ",
+             info.name);
+    }
+  }
+  if (list.empty()) list.emplace_back();
+  return list;
+}
+
+Chain ChainChoice::open(const DeviceInfo& info, std::optional<Type> format, int copies) const {
+  Shape sizes = find_shape(shape);
+  if (format) sizes.format = format;
+
   const int64_t fewest_tokens = std::ranges::min(tokens);
-  Chain chain =
-      path ? load_chain(*path, {}, layers != 0 ? layers : max_layers) : make_chain(find_shape(shape), 2);
+  Chain chain = path ? load_chain(*path, {}, layers != 0 ? layers : max_layers) : make_chain(sizes, 2);
   const LayerSize size = layer_size(chain, fewest_tokens);
   int64_t count = layers != 0 ? layers : choose_layers(size, info, copies);
   if (path) {
@@ -89,7 +120,7 @@ Chain ChainChoice::open(const DeviceInfo& info, int copies) const {
       fail(Status::out_of_memory, "the weights of ", count_text(count, "layer"), " need ", bytes_text(needed),
            ", and ", info.name, " has ", bytes_text(info.memory_bytes));
     }
-    chain = make_chain(find_shape(shape), count);
+    chain = make_chain(sizes, count);
   }
   const double active = size.active * static_cast<double>(count);
   if (active < cache_multiple * static_cast<double>(info.cache_bytes)) {

@@ -12,6 +12,7 @@ struct ChainChoice {
   DeviceChoice device;
   ArithmeticChoice arithmetic;
   std::vector<int64_t> tokens{1, 8, 64};
+  std::vector<std::string> types;
   int64_t layers = 0;  // 0 chooses
   double skew = 0;
   double seconds = 0.3;
@@ -19,8 +20,10 @@ struct ChainChoice {
   bool json = false;
 
   std::vector<Option> options();
+  // One for each chain that --types asks for. Without that option, the one entry is empty.
+  std::vector<std::optional<Type>> formats() const;
   // The device's memory must hold `copies` of the weights. Warns if the cache could serve the chain.
-  Chain open(const DeviceInfo& info, int copies = 1) const;
+  Chain open(const DeviceInfo& info, std::optional<Type> format, int copies = 1) const;
   void print(const Chain& chain, const DeviceInfo& info) const;
 };
 

@@ -40,7 +40,7 @@ constexpr auto presets = std::to_array<Shape>({
      .routing = {.top_k = 4},
      .biases = true,
      .activation = ActivationKind::swiglu_clamped,
-     .mxfp4 = true},
+     .format = Type::mxfp4},
     {.name = "deepseek-v3",
      .hidden = 7168,
      .ffn = 2048,
@@ -59,10 +59,10 @@ constexpr auto presets = std::to_array<Shape>({
 
 }  // namespace
 
-Type Shape::gate_up_type() const { return mxfp4 ? Type::mxfp4 : Type::q4_k; }
+Type Shape::gate_up_type() const { return format.value_or(Type::q4_k); }
 
 Type Shape::down_type(int64_t layer, int64_t columns) const {
-  if (mxfp4) return Type::mxfp4;
+  if (format) return *format;
   const bool wide = layer % 2 == 0;
   if (columns % type_info(Type::q4_k).block_values != 0) return wide ? Type::q8_0 : Type::q5_0;
   return wide ? Type::q6_k : Type::q4_k;

@@ -1,6 +1,8 @@
 // The MoE layers of real models, with the types that their Q4_K_M files hold.
 #pragma once
 
+#include <optional>
+
 #include "ops/moe_layer.h"
 
 namespace gatefuse::cli {
@@ -16,7 +18,7 @@ struct Shape {
   bool shared_router = false;
   bool biases = false;  // on the router and on every expert
   ActivationKind activation = ActivationKind::swiglu;
-  bool mxfp4 = false;
+  std::optional<Type> format;  // of all experts, in place of the mixture
   float residual_scale = 1;
 
   Type gate_up_type() const;

@@ -1,9 +1,9 @@
 // gatefuse bench model: tokens a second of a whole model.
 #include "decoder/architectures.h"
 #include "json.h"
-#include "model/workload.h"
 #include "subcommands.h"
 #include "text.h"
+#include "whole_model/workload.h"
 
 namespace gatefuse::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "model/engine.h"
+#include "whole_model/engine.h"
 
 #include "progress.h"
 

@@ -1,4 +1,4 @@
-#include "model/generated.h"
+#include "whole_model/generated.h"
 
 #include <cmath>
 #include <map>
@@ -39,6 +39,31 @@ class RowSource {
   synthetic::Random random_{1};
 };
 
+// Byte-level BPE spells the bytes that are not printable as the characters from 256 on.
+std::vector<std::string> byte_tokens() {
+  std::vector<std::string> tokens;
+  for (int byte = 0, next = 256; byte < 256; ++byte) {
+    const bool printable = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
+    const int code = printable ? byte : next++;
+    tokens.push_back(
+        code < 128 ? std::string{static_cast<char>(code)}
+                   : std::string{static_cast<char>(0xC0 | code >> 6), static_cast<char>(0x80 | (code & 63))});
+  }
+  return tokens;
+}
+
+// Made-up words, so that a text front end has something to print.
+void add_vocabulary(gguf::Writer& writer) {
+  std::vector<std::string> tokens = byte_tokens();
+  const std::string space = tokens[' '];
+  tokens.push_back(space + "w");
+  while (std::ssize(tokens) < vocabulary) tokens.push_back(join_text(space, "w", tokens.size()));
+  writer.set("tokenizer.ggml.model", "gpt2");
+  writer.set("tokenizer.ggml.pre", "qwen2");
+  writer.set("tokenizer.ggml.tokens", tokens);
+  writer.set("tokenizer.ggml.merges", std::vector{space + " w"});
+}
+
 }  // namespace
 
 gguf::Writer generated_model(int64_t layers) {
@@ -48,7 +73,8 @@ gguf::Writer generated_model(int64_t layers) {
   gguf::Writer writer;
   writer.set("general.architecture", "qwen3moe");
   writer.set("general.name", join_text(generated_shape, " with random weights"));
-  writer.set("tokenizer.ggml.model", "none");
+  add_vocabulary(writer);
+
   for (const auto& [key, value] :
        std::initializer_list<std::pair<const char*, int64_t>>{{"block_count", layers},
                                                               {"context_length", 40960},

@@ -7,7 +7,7 @@ namespace gatefuse::cli {
 
 inline constexpr const char* generated_shape = "qwen3-30b-a3b";
 
-// 0 layers are all 48. The file has no vocabulary, which llama.cpp accepts.
+// 0 layers are all 48.
 gguf::Writer generated_model(int64_t layers);
 
 }  // namespace gatefuse::cli

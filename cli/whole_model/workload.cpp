@@ -1,13 +1,13 @@
-#include "model/workload.h"
+#include "whole_model/workload.h"
 
 #include <charconv>
 #include <cmath>
 
 #include "base/host.h"
 #include "base/pages.h"
-#include "model/generated.h"
 #include "synthetic/random.h"
 #include "text.h"
+#include "whole_model/generated.h"
 
 namespace gatefuse::cli {
 

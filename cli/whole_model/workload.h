@@ -3,8 +3,8 @@
 
 #include "device_choice.h"
 #include "gguf/file.h"
-#include "model/engine.h"
 #include "timing.h"
+#include "whole_model/engine.h"
 
 namespace gatefuse::cli {
 

@@ -1,7 +1,7 @@
 """Fused kernels for GGUF-quantized Mixture-of-Experts layers, and the transformer stack around them.
 
 The operators take NumPy arrays and any DLPack array without a copy, and give the kind of array that came in.
-`gatefuse.torch` adds PyTorch modules, and loads whole models for transformers.
+`gatefuse.torch` adds PyTorch modules, and loads whole models for transformers. `gatefuse.llm` generates text.
 """
 
 from gatefuse._array import Array
@@ -14,6 +14,7 @@ from gatefuse._native import VERSION as _VERSION
 from gatefuse._native import UnsupportedError
 from gatefuse._options import Activation, Routing
 from gatefuse._packed import Packed, packed
+from gatefuse._recurrence import causal_conv, gated_delta
 from gatefuse._transformer import (
     attention,
     cached_attention,
@@ -36,12 +37,14 @@ __all__ = [
     "UnsupportedError",
     "attention",
     "cached_attention",
+    "causal_conv",
     "combine",
     "dequantize",
     "devices",
     "expert_gate_up",
     "expert_matmul",
     "gated_activation",
+    "gated_delta",
     "gather_rows",
     "kv_append",
     "linear",

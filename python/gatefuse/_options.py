@@ -13,7 +13,7 @@ DType: TypeAlias = Any
 
 Precision: TypeAlias = Literal["fast", "exact"]
 Score: TypeAlias = Literal["softmax", "sigmoid"]
-ActivationKind: TypeAlias = Literal["swiglu", "situ", "swiglu_clamped", "geglu"]
+ActivationKind: TypeAlias = Literal["swiglu", "situ", "swiglu_clamped", "geglu", "glu"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Activation:
         situ            gate_cap tanh(g / gate_cap) s(g) up_cap tanh(u / up_cap)
         swiglu_clamped  g s(alpha g) (u + 1), with g <= limit and |u| <= limit
         geglu           gelu(g) u, in the tanh form
+        glu             s(g) u
     """
 
     kind: ActivationKind = "swiglu"

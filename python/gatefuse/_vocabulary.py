@@ -13,7 +13,9 @@ Metadata = Mapping[str, Any]
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SPACE = "\u2581"
 # Files name one end token, while chat models stop at any of these.
-_END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>")
+_END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>")
+# Where these exist, as in gpt-oss, "<|end|>" only closes one part of an answer.
+_FINAL_TOKENS = ("<|return|>", "<|call|>")
 
 
 class _Splitting(NamedTuple):
@@ -27,6 +29,7 @@ _CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
 _GPT2 = _CONTRACTIONS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS, _SIGNS = rf"(?i:{_CONTRACTIONS})|{_LEAD}\p{{L}}+", r" ?[^\s\p{L}\p{N}]+"
+_MARKED_WORDS = rf"(?i:{_CONTRACTIONS})|{_LEAD}[\p{{L}}\p{{M}}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 
@@ -38,6 +41,10 @@ _SPLITTINGS = {
         "gpt-2": _Splitting((_GPT2,)),
         "refact starcoder smollm": _Splitting((r"\p{N}", _GPT2)),
         "qwen2 deepseek-r1-qwen": _Splitting((rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}",)),
+        "qwen35": _Splitting((rf"{_MARKED_WORDS}|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}",)),
+        "gpt-4o": _Splitting(
+            (rf"(?:{_CASED_WORDS})(?i:{_CONTRACTIONS})?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}",)
+        ),
         "llama3 llama-v3 llama-bpe falcon3": _Splitting(
             (rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}",), True, True
         ),
@@ -122,7 +129,9 @@ def special_token(metadata: Metadata, tokenizer: Tokenizer, role: str) -> str | 
 def end_tokens(metadata: Metadata, tokenizer: Tokenizer) -> list[int]:
     """The ids at which generation stops."""
     named = [special_token(metadata, tokenizer, role) for role in ("eos", "eot", "eom")]
-    numbers = (tokenizer.token_to_id(token) for token in (*named, *_END_TOKENS) if token is not None)
+    has_parts = all(tokenizer.token_to_id(token) is not None for token in _FINAL_TOKENS)
+    tokens = (*named, *_END_TOKENS, *(_FINAL_TOKENS if has_parts else ["<|end|>"]))
+    numbers = (tokenizer.token_to_id(token) for token in tokens if token is not None)
     return list(dict.fromkeys(number for number in numbers if number is not None))
 
 

@@ -170,7 +170,7 @@ void Arguments::option(const char* name, Activation& value) const {
   if (!object.is_valid()) return;
   const nb::object kind = PyUnicode_Check(object.ptr()) ? nb::object() : attribute(object, "kind");
   value.kind = static_cast<ActivationKind>(
-      position(name, kind.is_valid() ? kind : object, {"swiglu", "situ", "swiglu_clamped", "geglu"}));
+      position(name, kind.is_valid() ? kind : object, {"swiglu", "situ", "swiglu_clamped", "geglu", "glu"}));
   if (!kind.is_valid()) return;
   for (const auto& [constant, field] : {std::pair{"gate_cap", &value.gate_cap},
                                         {"up_cap", &value.up_cap},

@@ -76,7 +76,7 @@ nb::dict moe_layer(const File& file, int layer) {
   }
   const Activation& activation = pair.activation;
   found["activation"] = nb::make_tuple(
-      std::array{"swiglu", "situ", "swiglu_clamped", "geglu"}.at(static_cast<size_t>(activation.kind)),
+      std::array{"swiglu", "situ", "swiglu_clamped", "geglu", "glu"}.at(static_cast<size_t>(activation.kind)),
       activation.gate_cap, activation.up_cap, activation.limit, activation.alpha);
   found["top_k"] = weights.routing.top_k;
   found["normalize"] = weights.routing.normalize;

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "call.h"
+#include "decoder.h"
 #include "devices/devices.h"
 #include "files.h"
 
@@ -140,6 +141,7 @@ NB_MODULE(_native, module) {
   define_view(module);
   define_devices(module);
   define_file(module);
+  define_decoder(module);
   nb::class_<Call>(module, "Call")
       .def(nb::init<std::string_view, const nb::dict&>())
       .def_prop_ro("results", &Call::results)

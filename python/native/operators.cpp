@@ -231,6 +231,36 @@ void read(Arguments& given, CachedAttention& call) {
   output_like(given, call.out, call.q, call.q.type);
 }
 
+void read(Arguments& given, Sequences& call) {
+  ARRAY(starts);
+  ARRAY(slots);
+  ARRAY(lengths);
+}
+
+void read(Arguments& given, CausalConv& call) {
+  ARRAY(x);
+  ARRAY(weight);
+  UPDATED(state);
+  read(given, call.sequences);
+  OPTION(silu);
+  output_like(given, call.out, call.x, call.x.type);
+}
+
+void read(Arguments& given, GatedDelta& call) {
+  ARRAY(q);
+  ARRAY(k);
+  ARRAY(v);
+  ARRAY(decay);
+  ARRAY(decay_bias);
+  ARRAY(decay_scale);
+  ARRAY(strength);
+  UPDATED(state);
+  read(given, call.sequences);
+  OPTION(tiled_heads);
+  OPTION(eps);
+  output_like(given, call.out, call.v, call.v.type);
+}
+
 template <class... Calls>
 Operation find_among(std::string_view name, std::type_identity<std::variant<Calls...>> /*list*/) {
   Operation operation;

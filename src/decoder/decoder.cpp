@@ -6,7 +6,6 @@
 #include "base/cpu_allowance.h"
 
 namespace gatefuse::decoder {
-namespace {
 
 Capacity capacity_of(const Model& model, const DeviceInfo& device, const Options& options) {
   const Checker checker("model", Scrutiny::shapes);
@@ -25,6 +24,8 @@ Capacity capacity_of(const Model& model, const DeviceInfo& device, const Options
       static_cast<int>(std::min<int64_t>(chunk, int64_t{capacity.context} * capacity.sequences));
   return capacity;
 }
+
+namespace {
 
 // A CPU's own threads would compete with these.
 int sampler_threads(const DeviceInfo& device, const Capacity& capacity, int threads) {

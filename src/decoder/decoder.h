@@ -19,6 +19,9 @@ struct Options {
   Progress progress;
 };
 
+// Checks the options, and fills in their defaults.
+Capacity capacity_of(const Model& model, const DeviceInfo& device, const Options& options);
+
 // Tokens to append to one sequence.
 struct Feed {
   int sequence = 0;

@@ -208,6 +208,34 @@ def attention_calls():
     )
 
 
+def recurrence_calls():
+    """Two sequences: the first goes on from slot 1, and the second starts afresh in slot 0."""
+    lists = {"starts": np.int32([0, 2]), "slots": np.int32([1, 0]), "lengths": np.int32([9, 3])}
+    stretches = ((1, slice(0, 2)), (0, slice(2, T)))
+    x, weight, state = floats(T, H), floats(H, 4), floats(2, 3, H)
+    after, sums = state * np.float32([0, 1])[:, None, None], []
+    for slot, tokens in stretches:
+        inputs = np.concatenate([after[slot], x[tokens]])
+        sums += [(inputs[first : first + 4] * weight.T).sum(axis=0) for first in range(len(inputs) - 3)]
+        after[slot] = inputs[-3:]
+    arguments = {"x": x, "weight": weight, "state": state, "silu": True, **lists}
+    yield Call("causal_conv", arguments, [np.array(sums) * logistic(np.array(sums))], {"state": after})
+
+    (q, k), v, (decay, strength) = floats(2, T, 2, 32), floats(T, 4, 16), floats(2, T, 4)
+    bias, scale, state = floats(4), -np.abs(floats(4)), floats(2, 4, 32, 16)
+    queries, keys = (np.tile(a / np.sqrt((a**2).sum(axis=2, keepdims=True) + 0.5), (1, 2, 1)) for a in (q, k))
+    after, out = state * np.float64([0, 1])[:, None, None, None], np.zeros(v.shape)
+    for slot, tokens in stretches:
+        for t in range(T)[tokens]:
+            after[slot] *= np.exp(scale * np.logaddexp(0, decay[t] + bias))[:, None, None]
+            news = logistic(strength[t])[:, None] * (v[t] - np.einsum("hkv,hk->hv", after[slot], keys[t]))
+            after[slot] += keys[t][:, :, None] * news[:, None]
+            out[t] = np.einsum("hkv,hk->hv", after[slot], queries[t]) / 32**0.5
+    gates = {"decay": decay, "decay_bias": bias, "decay_scale": scale, "strength": strength}
+    arguments = {"q": q, "k": k, "v": v, **gates, "state": state, "tiled_heads": True, "eps": 0.5, **lists}
+    yield Call("gated_delta", arguments, [out], {"state": after})
+
+
 CALLS = [
     *matrix_calls(),
     route_call(),
@@ -216,6 +244,7 @@ CALLS = [
     rotation_call(),
     *copy_calls(),
     *attention_calls(),
+    *recurrence_calls(),
 ]
 NAMES = [call.operator for call in CALLS]
 BY_NAME = {call.operator: call for call in reversed(CALLS)}

@@ -53,6 +53,7 @@ def test_the_guide_names_all_that_is_public():
         ("examples/diffusion_block.py", r"standard deviation is \d\.\d\d"),
         ("bench/versus_torch_block.py --shape 256 2 256 --tokens 9 --seconds 0 --eager-only", r"\n +9 +\d"),
         ("bench/versus_transformers_experts.py --shape 8 256 256 --tokens 2 --seconds 0", r"grouped_mm +\d"),
+        ("bench/versus_torch_linear.py --shapes 64 256 --megabytes 0 --tokens 3 --seconds 0", r" 256 +3 +\d"),
         ("bench/python_model.py --random 1 --experts 8 --vocabulary 64 --tokens 2", r"\d times the file's"),
         ("bench/python_overhead.py --rounds 1 LIBRARY", r"moe_experts: C .*PyTorch \+"),
     ],

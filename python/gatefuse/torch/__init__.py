@@ -11,6 +11,7 @@ if _find_spec("torch") is None:
 
 from gatefuse._matmul import dequantize, gather_rows, linear
 from gatefuse._moe import combine, expert_gate_up, expert_matmul, moe_experts, route
+from gatefuse._recurrence import causal_conv, gated_delta
 from gatefuse._transformer import (
     attention,
     cached_attention,
@@ -33,12 +34,14 @@ __all__ = [
     "PackedMoE",
     "attention",
     "cached_attention",
+    "causal_conv",
     "combine",
     "dequantize",
     "expert_gate_up",
     "expert_matmul",
     "fused_moe",
     "gated_activation",
+    "gated_delta",
     "gather_rows",
     "kv_append",
     "linear",

@@ -17,6 +17,7 @@ _OUT = "ScalarType? out_dtype=None"
 _ARITHMETIC = f"str precision='fast', bool batch_invariant=False, {_OUT}"
 _ACTIVATION = "str activation='swiglu', float[]? constants=None"
 _ROUTING = "bool normalize=True, str score='softmax', int groups=1, int top_groups=1, float scale=1.0"
+_STATE = "Tensor(a!) state, Tensor starts, Tensor slots, Tensor? lengths=None"
 _NORM = "float eps=1e-06, float out_scale=1.0"
 
 
@@ -70,6 +71,9 @@ SCHEMAS = {
     "cached_attention": "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor query_starts, Tensor key_lengths, "
     "Tensor slots, Tensor? sinks=None, *, float? scale=None, int? window=None, bool batch_invariant=False, "
     f"{_OUT}) -> Tensor",
+    "causal_conv": f"(Tensor x, Tensor weight, {_STATE}, *, bool silu=False, {_OUT}) -> Tensor",
+    "gated_delta": "(Tensor q, Tensor k, Tensor v, Tensor decay, Tensor decay_bias, Tensor decay_scale, "
+    f"Tensor strength, {_STATE}, *, bool tiled_heads=False, float eps=1e-06, {_OUT}) -> Tensor",
 }
 
 ARGUMENT_NAMES = {
@@ -115,5 +119,7 @@ RESULTS: dict[str, Callable[[Arguments], Any]] = {
     ),
     "attention": lambda given: _result(given, "q"),
     "kv_append": lambda given: None,
+    "causal_conv": lambda given: _result(given, "x"),
+    "gated_delta": lambda given: _result(given, "v"),
     "cached_attention": lambda given: _result(given, "q"),
 }

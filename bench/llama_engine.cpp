@@ -1,0 +1,80 @@
+#include "llama_engine.h"
+
+#include "ggml_model.h"
+
+// llama_decode is the call that every release has.
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
+namespace gatefuse::bench {
+
+LlamaEngine::LlamaEngine(const std::string& path, const DeviceInfo& ours, int threads, size_t host_layers,
+                         int micro_batch)
+    : threads_(threads), micro_batch_(micro_batch) {
+  std::array<ggml_backend_dev_t, 2> devices{find_ggml_device(ours)};
+  if (ours.host_memory) devices[0] = nullptr;
+  llama_log_set(
+      [](ggml_log_level level, const char* text, void* /*state*/) {
+        if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
+      },
+      nullptr);
+  std::string pattern = "blk\\.(";
+  for (size_t layer = 0; layer < host_layers; ++layer) pattern += join_text(layer == 0 ? "" : "|", layer);
+  pattern += ")\\.ffn_.*_exps";
+  const std::array<llama_model_tensor_buft_override, 2> overrides{
+      {{pattern.c_str(), ggml_backend_cpu_buffer_type()}}};
+
+  llama_model_params parameters = llama_model_default_params();
+  parameters.devices = devices.data();
+  parameters.n_gpu_layers = ours.host_memory ? 0 : INT16_MAX;
+  if (host_layers != 0) parameters.tensor_buft_overrides = overrides.data();
+  model_.reset(llama_model_load_from_file(path.c_str(), parameters));
+  if (!model_) fail(Status::bad_file, "llama.cpp cannot load ", path);
+}
+
+void LlamaEngine::reserve(int context, int sequences) {
+  llama_context_params parameters = llama_context_default_params();
+  parameters.n_ctx = round_up(context, 256) * sequences;
+  parameters.n_batch = parameters.n_ctx;
+  parameters.n_ubatch = micro_batch_;
+  parameters.n_seq_max = sequences;
+  parameters.n_threads = parameters.n_threads_batch = threads_;
+  parameters.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+  context_.reset();
+  context_.reset(llama_init_from_model(model_.get(), parameters));
+  if (!context_)
+    fail(Status::out_of_memory, "llama.cpp cannot make a context of ", parameters.n_ctx, " tokens");
+  lengths_.assign(sequences, 0);
+}
+
+bool LlamaEngine::rewind(int length) {
+  for (int sequence = 0; sequence < std::ssize(lengths_); ++sequence) {
+    if (!llama_memory_seq_rm(llama_get_memory(context_.get()), sequence, length, -1)) return false;
+    lengths_[sequence] = std::min(lengths_[sequence], length);
+  }
+  return true;
+}
+
+std::span<const float> LlamaEngine::step(std::span<const int32_t> ids, int sequences, int logit_rows) {
+  const int count = static_cast<int>(ids.size());
+  const int share = count / sequences;
+  llama_batch batch = llama_batch_init(count, 0, 1);
+  batch.n_tokens = count;
+  for (int i = 0; i < count; ++i) {
+    batch.token[i] = ids[i];
+    batch.pos[i] = lengths_[i / share]++;
+    batch.n_seq_id[i] = 1;
+    batch.seq_id[i][0] = i / share;
+    batch.logits[i] = static_cast<int8_t>(i % share >= share - logit_rows);
+  }
+  const int status = llama_decode(context_.get(), batch);
+  llama_batch_free(batch);
+  if (status != 0) fail(Status::device_error, "llama_decode gave ", status);
+  llama_synchronize(context_.get());
+  // A copy, as our side makes one too.
+  const size_t vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model_.get()));
+  logits_.resize(vocabulary * sequences * logit_rows);
+  if (!logits_.empty()) std::copy_n(llama_get_logits(context_.get()), logits_.size(), logits_.begin());
+  return logits_;
+}
+
+}  // namespace gatefuse::bench

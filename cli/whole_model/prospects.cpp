@@ -1,0 +1,40 @@
+#include "whole_model/prospects.h"
+
+#include "decoder/architectures.h"
+#include "decoder/decoder.h"
+#include "devices/devices.h"
+
+namespace gatefuse::cli {
+namespace {
+
+Prospects::OnDevice try_device(const decoder::Model& model, const std::string& name) {
+  try {
+    const std::unique_ptr<Device> device = open_device(name);
+    const DeviceInfo& info = device->info();
+    const decoder::Capacity capacity = decoder::capacity_of(model, info, {});
+    return {info.name, true, decoder::plan_placement(model, capacity, {}, *device, {}, 0).text(model, info)};
+  } catch (const Error& error) {
+    return {name, false, error.what()};
+  }
+}
+
+}  // namespace
+
+Prospects prospects_of(const gguf::File& file) {
+  decoder::Model model;
+  try {
+    model = decoder::read_model(file);
+  } catch (const Error& error) {
+    return {error.what()};
+  }
+  Prospects prospects;
+  for (const auto& [backend, census] : survey_backends()) {
+    if (backend == "reference") continue;
+    for (int index = 0; index < census.devices; ++index)
+      prospects.devices.push_back(
+          try_device(model, backend == "cpu" ? backend : join_text(backend, ":", index)));
+  }
+  return prospects;
+}
+
+}  // namespace gatefuse::cli

@@ -1,0 +1,37 @@
+"""How well a model predicts a text."""
+
+import math
+
+import numpy as np
+from tqdm import tqdm
+
+from gatefuse.llm._generation import require_count
+from gatefuse.llm._model import Model
+
+_FEWEST_TOKENS = 4
+
+
+def perplexity(model: Model, text: str, *, window: int = 512, progress: bool = False) -> float:
+    """By llama.cpp's method, so that the figures compare.
+
+    The text is cut into whole windows of tokens, and the second half of each is scored. A shorter text is one
+    window.
+    """
+    require_count("window", window, _FEWEST_TOKENS)
+    tokenizer = model.tokenizer
+    ids = tokenizer.encode(text, control=False)
+    if len(ids) < _FEWEST_TOKENS:
+        raise ValueError(f"text: expected at least {_FEWEST_TOKENS} tokens, got {len(ids)}")
+    window = min(window, len(ids), max(model.context, _FEWEST_TOKENS))
+    starts = range(0, len(ids) - window + 1, window)
+    surprise, scored = 0.0, window - window // 2 - 1
+    for start in tqdm(starts, unit="window", leave=False, disable=None if progress else True):
+        tokens = ids[start : start + window]
+        if tokenizer.adds_bos and tokenizer.bos is not None:
+            tokens[0] = tokenizer.bos
+        for row, token in zip(model.logits(tokens[:-1], scored), tokens[-scored:], strict=True):
+            peak = float(row.max())
+            surprise += peak + math.log(np.exp(row - peak).sum(dtype=np.float64)) - float(row[token])
+    if not math.isfinite(surprise):
+        raise ValueError("the logits are not finite, so the weights are damaged")
+    return float(np.exp(surprise / (len(starts) * scored)))

@@ -1,0 +1,160 @@
+#include "decoder.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include "decoder/architectures.h"
+#include "decoder/decoder.h"
+#include "devices/devices.h"
+
+namespace gatefuse::python {
+namespace {
+
+using Logits = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+// The temperature, top_k, top_p, min_p and the seed.
+using Sampling = std::tuple<float, int, float, float, uint64_t>;
+// A sequence, its new tokens, where the logits of the last ones go, and how to choose the next one.
+using Feed = std::tuple<int, std::vector<int32_t>, std::optional<Logits>, std::optional<Sampling>>;
+
+struct Loaded {
+  Loaded(const std::string& path, const std::string& device_name, const decoder::Options& options)
+      : file(path),
+        model(decoder::read_model(file)),
+        device(open_device(device_name, {options.threads})),
+        decoder(model, *device, options) {
+    // Uploaded weights would otherwise count against the process's memory as well.
+    if (device->info().host_memory || decoder.placement().host_layers != 0) return;
+    for (const gguf::TensorInfo& tensor : file.tensors())
+      release_mapped_pages({tensor.data, tensor.bytes.value_or(0)});
+  }
+
+  gguf::File file;
+  decoder::Model model;
+  std::unique_ptr<Device> device;
+  decoder::Decoder decoder;
+};
+
+class Decoder {
+ public:
+  Decoder(const nb::bytes& path, const std::string& device, int context, int sequences,
+          std::optional<int> host_layers, int threads, bool exact, bool batch_invariant,
+          const nb::callable& progress) {
+    const std::string name(path.c_str(), path.size());
+    const decoder::Options options{
+        .context = context,
+        .sequences = sequences,
+        .host_layers = host_layers,
+        .threads = threads,
+        .arithmetic = {exact ? Precision::exact : Precision::fast, batch_invariant},
+        .progress = [&](size_t done, size_t total) {
+          const nb::gil_scoped_acquire gil;
+          progress(done, total);
+        }};
+    without_gil([&] { loaded_ = std::make_unique<Loaded>(name, device, options); });
+  }
+  Decoder(const Decoder&) = delete;
+  Decoder& operator=(const Decoder&) = delete;
+  ~Decoder() {
+    if (lost_in_fork())
+      static_cast<void>(
+          loaded_.release());  // NOLINT(bugprone-unused-return-value): no driver is left to free it
+  }
+
+  nb::dict describe() const {
+    const decoder::Decoder& own = loaded_->decoder;
+    const DeviceInfo& device = loaded_->device->info();
+    nb::dict facts;
+    facts["architecture"] = own.model().architecture;
+    facts["vocabulary"] = own.model().vocabulary();
+    facts["context"] = own.capacity().context;
+    facts["sequences"] = own.capacity().sequences;
+    facts["chunk_tokens"] = own.capacity().chunk_tokens;
+    facts["recurrent"] = own.is_recurrent();
+    facts["device"] = device.name;
+    facts["placement"] = own.placement().text(own.model(), device);
+    return facts;
+  }
+
+  // The sampled tokens, with -1 for the feeds that ask for none.
+  std::vector<int32_t> step(const std::vector<Feed>& given) {
+    std::vector<int32_t> sampled(given.size(), -1);
+    std::vector<decoder::Feed> feeds;
+    for (const auto& [sequence, tokens, logits, sampling] : given) {
+      decoder::Feed& feed = feeds.emplace_back(decoder::Feed{sequence, tokens});
+      if (logits) {
+        if (std::cmp_not_equal(logits->shape(1), loaded_->model.vocabulary()) ||
+            logits->shape(0) > tokens.size())
+          fail(Status::invalid_argument,
+               "logits: expected at most one row a token, as long as the vocabulary");
+        feed.logit_rows = static_cast<int>(logits->shape(0));
+        feed.logits = logits->data();
+      }
+      if (!sampling) continue;
+      const auto& [temperature, top_k, top_p, min_p, seed] = *sampling;
+      feed.sampling = {temperature, top_k, top_p, min_p, seed};
+      feed.sampled = &sampled[feeds.size() - 1];
+    }
+    use([&](decoder::Decoder& own) { own.step(feeds); });
+    return sampled;
+  }
+
+  int length(int sequence) { return idle().length(sequence); }
+  void truncate(int sequence, int length) { idle().truncate(sequence, length); }
+
+  nb::bytes save(int sequence) {
+    const size_t size = idle().saved_bytes(sequence);
+    auto state = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
+    if (!state.is_valid()) throw nb::python_error();
+    auto* bytes = reinterpret_cast<std::byte*>(PyBytes_AsString(state.ptr()));
+    use([&](decoder::Decoder& own) { own.save(sequence, {bytes, size}); });
+    return state;
+  }
+
+  void restore(int sequence, const nb::bytes& state) {
+    const auto bytes = std::as_bytes(std::span(state.c_str(), state.size()));
+    use([&](decoder::Decoder& own) { own.restore(sequence, bytes); });
+  }
+
+ private:
+  bool lost_in_fork() const { return process_ != getpid() && !loaded_->device->info().host_memory; }
+
+  decoder::Decoder& idle() {
+    if (lost_in_fork()) fail(Status::device_error, "a model on a GPU cannot be used after a fork");
+    if (busy_) fail(Status::device_error, "the model is in use by another thread");
+    return loaded_->decoder;
+  }
+
+  void use(const std::function<void(decoder::Decoder&)>& work) {
+    decoder::Decoder& own = idle();
+    busy_ = true;
+    const std::unique_ptr<bool, void (*)(bool*)> reset(&busy_, [](bool* busy) { *busy = false; });
+    without_gil([&] { work(own); });
+  }
+
+  std::unique_ptr<Loaded> loaded_;
+  pid_t process_ = getpid();
+  bool busy_ = false;  // the GIL guards it
+};
+
+}  // namespace
+
+void define_decoder(nb::module_& module) {
+  nb::class_<Decoder>(module, "Decoder")
+      .def(nb::init<const nb::bytes&, const std::string&, int, int, std::optional<int>, int, bool, bool,
+                    const nb::callable&>(),
+           nb::arg("path"), nb::arg("device"), nb::arg("context"), nb::arg("sequences"),
+           nb::arg("host_layers").none(), nb::arg("threads"), nb::arg("exact"), nb::arg("batch_invariant"),
+           nb::arg("progress"))
+      .def("describe", &Decoder::describe)
+      .def("step", &Decoder::step)
+      .def("length", &Decoder::length)
+      .def("truncate", &Decoder::truncate)
+      .def("save", &Decoder::save)
+      .def("restore", &Decoder::restore);
+}
+
+}  // namespace gatefuse::python
