@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <algorithm>
+
 #include "text.h"
 
 namespace gatefuse::cli {

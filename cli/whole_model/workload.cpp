@@ -1,5 +1,6 @@
 #include "whole_model/workload.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 

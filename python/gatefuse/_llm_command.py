@@ -21,7 +21,7 @@ def _add_model(parser: argparse.ArgumentParser, context_help: str, context: int 
     add("--device", metavar="D", default="auto", help="cpu, cuda or vulkan (default: the best one present)")
     add("--context", metavar="N", type=int, default=context, help=context_help)
     add("--cpu-experts", metavar="N|all|auto", type=_cpu_experts, default="auto",
-        help="the layers whose experts stay on the CPU (default: as few as make the rest fit the GPU)")  # fmt: skip
+        help="the layers whose experts stay on the CPU (default: as few as need be)")  # fmt: skip
     add("--threads", metavar="N", type=int, default=0, help="of the CPU (default: all that may be used)")
     add("--precision", choices=["fast", "exact"], default="fast", help="of the matmuls (default: fast)")
 

@@ -32,6 +32,16 @@ void Problem::input(Tensor& argument, HostTensor content) {
   add(argument, {.content = std::move(content), .per_token = true, .read = true});
 }
 
+void Problem::input_parts(HostTensor content, int axis,
+                          std::initializer_list<std::pair<Tensor*, int64_t>> parts) {
+  const size_t whole = array({.content = std::move(content), .per_token = true, .read = true});
+  int64_t first = 0;
+  for (const auto& part : parts) {
+    view(*part.first, whole, [=](const Tensor& all) { return all.slice(axis, first, part.second); });
+    first += part.second;
+  }
+}
+
 void Problem::output(Tensor& argument, Type type, std::initializer_list<int64_t> shape) {
   HostTensor poison(type, shape);
   std::memset(poison.data(), 0xFF, poison.bytes());  // NaN in every float type, and no valid id

@@ -1,5 +1,7 @@
 """Small random models: each as a GGUF file, and as transformers' own on what PyPI's gguf decodes."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import gguf
@@ -18,6 +20,9 @@ class Recipe:
     settings: dict
     keys: dict = field(default_factory=dict)
     merged: bool = False
+    names: dict = field(default_factory=dict)  # beyond NAMES, and applied after them
+    stored_shape: Callable = lambda name, shape: shape
+    as_parameter: Callable = lambda name, values: values  # undoes what the converter does
 
 
 def experts(count_name, **more):
@@ -99,6 +104,12 @@ NAMES = {
 }
 
 
+EXPERT_SIZES = {
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+}
+
+
 def file_tensors(recipe, name, data):
     """What llama.cpp's converter makes of one parameter."""
     if recipe.architecture in ("llama", "granitemoe") and name.split(".")[-2] in ("attn_q", "attn_k"):
@@ -135,14 +146,15 @@ def write_whole_model(path, recipe, edit=None):
     dense = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     rng, tensors = np.random.default_rng(0), {}
     for name, parameter in dense.named_parameters():
-        for own, stored in NAMES.items():
+        for own, stored in (*NAMES.items(), *recipe.names.items()):
             name = name.replace(own, stored)
-        shape = tuple(parameter.shape)
+        shape = recipe.stored_shape(name, tuple(parameter.shape))
         packed = "Q8_0" if shape[-1] % 256 else "Q6_K" if "down" in name or "attn_v" in name else "Q4_K"
-        kind = Type["F32" if len(shape) == 1 or "gate_inp" in name else packed]
+        kind = Type["F32" if len(shape) == 1 or re.search("gate_inp|bias|conv1d", name) else packed]
         data = random_weights(rng, kind.name, shape, shape[-1] ** -0.5 if len(shape) > 1 else 0.3)
         data += "norm" in name
-        parameter.copy_(torch.from_numpy(gguf.dequantize(data, kind)))
+        data = -np.abs(data) if name.endswith("ssm_a") else data
+        parameter.copy_(torch.from_numpy(recipe.as_parameter(name, gguf.dequantize(data, kind))))
         tensors |= {key: (value, kind) for key, value in file_tensors(recipe, name, data).items()}
     if rotation["rope_type"] == "llama3":
         factors = 500.0 ** (-np.arange(32) / 32) / dense.model.rotary_emb.inv_freq.numpy()
@@ -156,6 +168,13 @@ def write_whole_model(path, recipe, edit=None):
         "attention.head_count_kv": KEY_HEADS,
         "attention.layer_norm_rms_epsilon": 1e-3,
         "rope.freq_base": 500.0,
+        "vocab_size": VOCABULARY,
+        "feed_forward_length": recipe.settings.get("intermediate_size", 256),
+        **{
+            key: recipe.settings[setting]
+            for setting, key in EXPERT_SIZES.items()
+            if setting in recipe.settings
+        },
         **(
             {"expert_count": EXPERTS, "expert_used_count": 2}
             if "num_experts_per_tok" in recipe.settings

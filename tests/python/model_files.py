@@ -10,7 +10,16 @@ HIDDEN = 256
 EXPERTS = 8
 
 # Where a block holds its f16 scales. PyPI's gguf cannot quantize to these, so their codes are random.
-K_SCALES = {Type.Q4_K: (0, 2), Type.Q5_K: (0, 2), Type.Q6_K: (208,), Type.Q2_K: (80, 82)}
+K_SCALES = {
+    Type.Q2_K: (80, 82),
+    Type.Q3_K: (108,),
+    Type.Q4_K: (0, 2),
+    Type.Q5_K: (0, 2),
+    Type.Q6_K: (208,),
+    Type.IQ2_XXS: (0,),
+    Type.IQ4_NL: (0,),
+    Type.IQ4_XS: (0,),
+}
 
 
 def random_weights(rng, name, shape, deviation):
@@ -22,7 +31,9 @@ def random_weights(rng, name, shape, deviation):
 
     def set_scales(scale):
         # The second scale is that of the offsets, which then centre the codes.
-        for offset, factor in zip(K_SCALES[kind], (1, 15.5 if kind == Type.Q5_K else 7.5), strict=False):
+        for offset, factor in zip(
+            K_SCALES[kind], (1, {Type.Q2_K: 1.5, Type.Q5_K: 15.5}.get(kind, 7.5)), strict=False
+        ):
             blocks[:, offset : offset + 2] = np.array([scale * factor], np.float16).view(np.uint8)
 
     set_scales(1)
@@ -55,6 +66,9 @@ RECIPES = {
     "qwen35moe": Recipe("qwen35moe", norm="post_attention_norm", shared=512, shared_gate=True, merged=True),
     "qwen2moe": Recipe("qwen2moe", ("Q4_K", "Q4_K", "Q5_0"), ffn=288, shared=352, shared_gate=True),
     "llama": Recipe("llama", ("Q5_K", "Q5_K", "Q8_0")),
+    "low-bit": Recipe("qwen3moe", ("Q2_K", "Q3_K", "IQ4_XS")),
+    "low-bit-short-rows": Recipe("qwen3moe", ("Q4_0", "Q4_1", "IQ4_NL"), ffn=288),
+    "five-bit-short-rows": Recipe("qwen3moe", ("Q5_K", "Q5_K", "Q5_1"), ffn=288),
     "olmoe": Recipe("olmoe", ("F16", "BF16", "F32")),
     "granitemoe": Recipe("granitemoe", ("Q4_K", "Q6_K", "Q4_K"), keys={"residual_scale": 0.22}),
     "gpt-oss": Recipe("gpt-oss", ("MXFP4",) * 3, ffn=288, norm="post_attention_norm", biases=True, gain=5),

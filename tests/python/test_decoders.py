@@ -8,6 +8,7 @@ import pytest
 
 Type = gguf.GGMLQuantizationType
 PROMISED = {"F32", "F16", "BF16", "Q4_K", "Q5_K", "Q6_K", "Q5_0", "Q8_0", "MXFP4"}
+PROMISED |= {"Q4_0", "Q4_1", "Q5_1", "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"}
 GF_UNSUPPORTED = 2
 GF_OP_DEQUANTIZE = 1
 

@@ -31,9 +31,9 @@ class Model:
     """A GGUF file, or `hf:OWNER/REPO[:QUANT]`, loaded on a device. It serves one thread at a time.
 
     `context` defaults to the smaller of 8192 and the trained length. `sequences` is how many prompts run at
-    once; each has a cache of the whole context. On a GPU, the first `cpu_experts` layers keep their experts in
-    host memory, and "auto" takes as few as make the rest fit. With `batch_invariant`, a prompt's result does
-    not depend on its neighbours. `progress` shows a bar on a terminal.
+    once; each has a cache of the whole context. On a GPU, the first `cpu_experts` layers keep their experts
+    in host memory, and "auto" takes as few as make the rest fit. With `batch_invariant`, a prompt's result
+    does not depend on its neighbours. `progress` shows a bar on a terminal.
     """
 
     def __init__(

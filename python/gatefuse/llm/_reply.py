@@ -75,8 +75,8 @@ class Splitter:
 class Reply:
     """Iterate over it to generate. Each `Piece` is whole characters, and the attributes keep up.
 
-    `ending` is None until the reply has ended by itself. `prompt_tokens` counts those that had to be computed,
-    and `prompt_seconds` includes the first new token.
+    `ending` is None until the reply has ended by itself. `prompt_tokens` counts those that had to be
+    computed, and `prompt_seconds` includes the first new token.
     """
 
     def __init__(self) -> None:

@@ -90,7 +90,7 @@ class Tokenizer:
 
     def _decoding(self, before: Sequence[int], shown: Iterable[str]) -> Callable[[int], str]:
         """Gives the text that each further id completes. Only the control tokens in `shown` have any."""
-        controls = {number: "" for number in self._controls.values()}
+        controls = dict.fromkeys(self._controls.values(), "")
         controls.update({self._controls[text]: text for text in shown if text in self._controls})
         # SentencePiece drops a space at the very start, so a continuation must not look like one.
         is_continued = bool(before) and before[-1] not in controls
