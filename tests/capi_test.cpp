@@ -45,6 +45,29 @@ class CApi : public testing::Test {
   gf_linear call_ = GF_LINEAR_INIT;
 };
 
+TEST_F(CApi, TheCpuRunsOnTheCallersOwnPool) {
+  int calls = 0;
+  const auto run_in_turn = [](void* user, int32_t threads, void (*task)(void*), void* argument) {
+    for (int32_t thread = 0; thread < threads; ++thread, ++*static_cast<int*>(user)) task(argument);
+  };
+  const gf_device_options options{sizeof(options), 5, nullptr, run_in_turn, &calls};
+  gf_device* device = nullptr;
+  ASSERT_EQ(gf_device_open("cpu", &options, &device), GF_OK) << gf_last_error();
+  constexpr int64_t rows = 1000;
+  std::vector<float> weight(2 * rows, 1);
+  std::vector<float> out(rows);
+  call_.x = gf::dense(x_.data(), GF_F32, {1, 2});
+  call_.weight = gf::dense(weight.data(), GF_F32, {rows, 2});
+  call_.bias = {};
+  call_.out = gf::dense(out.data(), GF_F32, {1, rows});
+  std::vector<std::byte> workspace(1 << 16);
+  const gf_execution execution{sizeof(execution), nullptr, workspace.data(), workspace.size()};
+  EXPECT_EQ(gf_run(device, &call_.op, &execution), GF_OK) << gf_last_error();
+  gf_device_close(device);
+  EXPECT_EQ(out, std::vector<float>(rows, 3));
+  EXPECT_EQ(calls, 5);
+}
+
 TEST_F(CApi, AnOlderStructLacksOnlyItsLaterFields) {
   ASSERT_EQ(run(call_.op), GF_OK) << gf_last_error();
   EXPECT_EQ(out_, (Pair{112, 134}));

@@ -1,6 +1,9 @@
 // Sequences, chunks, saved states and placement. tests/package compares the logits with transformers' own.
 #include "decoder/decoder.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "decoder/architectures.h"
 #include "devices/devices.h"
 #include "file_helpers.h"

@@ -58,6 +58,31 @@ TEST(ThreadPool, CoversEachItemOnce) {
   }
 }
 
+// Makes as many calls as `user` says, each on a thread of its own that rounds in another way.
+void run_on_new_threads(void* user, int /*threads*/, void (*task)(void*), void* argument) {
+  std::vector<std::jthread> threads(*static_cast<const int*>(user));
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([=] {
+      std::fesetround(FE_DOWNWARD);
+      task(argument);
+      EXPECT_EQ(std::fegetround(), FE_DOWNWARD);
+    });
+  }
+}
+
+TEST(ThreadPool, ForeignThreadsMayMakeAnyNumberOfCalls) {
+  for (int calls : {0, 1, 3}) {
+    ThreadPool pool(3, {run_on_new_threads, &calls});
+    Team team(pool);
+    for (const int64_t count : {0, 1, 17, 65537})
+      EXPECT_TRUE(covers_once(team, count, 2)) << calls << " " << count;
+    if (calls != 3) continue;
+    EXPECT_TRUE(on_every_thread(pool, [caller = std::this_thread::get_id()] {
+      return std::this_thread::get_id() != caller && std::fegetround() == FE_TONEAREST;
+    }));
+  }
+}
+
 TEST(ThreadPool, RefusesABadThreadCount) {
   for (const int threads : {-1, 0, ThreadPool::most_threads + 1}) EXPECT_THROW(ThreadPool{threads}, Error);
 }

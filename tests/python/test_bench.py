@@ -50,6 +50,17 @@ def test_every_kernel_set_in_one_run(gatefuse, model, device):
     assert [result["kernels"] for result in results] == names
 
 
+def test_a_chain_in_each_format(gatefuse, device):
+    options = ("--shape", "granite-1b-a400m", "--device", device, "--layers", 1, "--tokens", 1)
+    results = gatefuse.json(*QUICK, *options, "--types", "q2_k,IQ4_NL")
+    assert [(result["formats"], result["passed"]) for result in results] == [("Q2_K", True), ("IQ4_NL", True)]
+    assert [result["bytes_read"] for result in results] == [
+        1024 * (8 * 3 * 512 * size + 4 * 32) for size in (84 / 256, 18 / 32)
+    ]
+    assert "'IQ1_S'" in gatefuse.error(*QUICK, "--types", "IQ1_S")
+    assert "whole blocks of Q4_K" in gatefuse.error(*QUICK, "--shape", "gpt-oss-20b", "--types", "Q4_K")
+
+
 def test_skew_concentrates_the_load(gatefuse):
     options = ("--shape", "granite-1b-a400m", "--layers", 1, "--tokens", 48)
     (uniform,), (skewed,) = (gatefuse.json(*QUICK, *options, "--skew", skew) for skew in (0, 2))
@@ -60,7 +71,7 @@ def test_skew_concentrates_the_load(gatefuse):
 def test_table_and_cache_warning(gatefuse, model):
     result = gatefuse.run(*QUICK, model, "--device", "cpu", "--tokens", "1,2")
     assert result.returncode == 0
-    assert re.findall(r"^ +(\d+) .* ok$", result.stdout, re.M) == ["1", "2"]
+    assert re.findall(r"^Q4_K\+Q6_K +(\d+) .* ok$", result.stdout, re.M) == ["1", "2"]
     assert "four times the cache" in result.stderr
 
 

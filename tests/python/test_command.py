@@ -4,6 +4,7 @@ import os
 import pty
 import re
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -63,6 +64,18 @@ def test_devices(gatefuse):
     text = gatefuse.output("devices")
     assert {"cuda", "cpu", "reference"} <= set(re.findall(r"^[a-z]+", text, re.M))
     assert text.count("(the default)") == 1
+
+
+def test_the_support_table_in_the_docs_is_current(gatefuse):
+    assert gatefuse.output("formats") in (Path(__file__).parents[2] / "docs/formats.md").read_text()
+
+
+def test_a_lower_cpu_level_can_be_forced(gatefuse):
+    def level(name):
+        return {"env": {**os.environ, "GATEFUSE_CPU_LEVEL": name}}
+
+    assert re.search("^cpu .*\n.*\n +kernels: portable$", gatefuse.run("devices", **level("portable")).stdout, re.M)
+    assert "GATEFUSE_CPU_LEVEL" in gatefuse.error("moe", "--device", "cpu", **level("sse9"))
 
 
 def test_check(gatefuse, device):

@@ -47,6 +47,8 @@ TEST_F(VulkanConformance, BaselineOthers) {
                              {.filter = "gated_activation/", .small = true},
                              {.filter = "split_qkv/", .small = true},
                              {.filter = "kv_append/", .small = true},
+                             {.filter = "causal_conv/", .small = true},
+                             {.filter = "gated_delta/", .small = true},
                              {.filter = "attention/", .small = true}});
 }
 
