@@ -15,7 +15,7 @@ mv first moved
 libraries=$scratch/moved/$2
 
 # The shared library exports the header's functions and nothing else.
-diff <(grep -oP '^GF_API [^(]*?\Kgf_\w+(?=\()' moved/include/gatefuse/gatefuse.h | sort) \
+diff <(grep -ohP '^GF_API [^(]*?\Kgf_\w+(?=\()' moved/include/gatefuse/*.h | sort) \
   <(nm -D --defined-only "$libraries/libgatefuse.so" | awk '{print $3}' | sort)
 needed() { readelf -d "$1" | sed -n 's/.*NEEDED.*\[\(.*\)\]/\1/p'; }
 [[ $(needed "$libraries/libgatefuse.so") != *libcuda* ]]

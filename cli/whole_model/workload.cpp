@@ -22,7 +22,7 @@ std::vector<Option> ModelChoice::options() {
   constexpr double longest = 1 << 22;
   shape = generated_shape;
   std::vector<Option> all{
-      {"FILE", "", "A GGUF file", &path},
+      {"FILE", "FILE", "A GGUF file", &path},
       {"--shape", "NAME", "Random weights of this shape", &shape, 0, 0, {generated_shape}, "FILE"},
       {"--layers", "N", "Cut that shape to this many layers", &layers, 1, 48, {}, "FILE"},
       {"--save", "PATH", "Keep the generated model as a GGUF file", &saved_path, 0, 0, {}, "FILE"},

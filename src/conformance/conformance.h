@@ -23,6 +23,7 @@ struct Options {
   std::string kernel_set;  // only this one; empty runs all
   int jobs = 0;            // cases that run at once; 0 is one a core. 1 pins a device fault on its case
   int threads = 0;         // DeviceOptions::threads
+  std::string excluded;    // unless it is empty, no case whose name contains this
   // Called for each result as it comes, never from two threads at once.
   std::function<void(const Result& result, size_t done, size_t total)> progress;
 };

@@ -36,6 +36,11 @@ def test_a_file_with_subgroups_of_any_size(listing, gatefuse, model, tmp_path, m
     np.testing.assert_array_equal(*outputs)
 
 
+def test_views_past_4_gib(listing, gatefuse):
+    options = ("--device", "vulkan", "--kernels", "baseline", "--filter=-4GiB/Q4_K")
+    assert re.search(r"[1-9]\d* passed, 0 failed", gatefuse.output("check", *options))
+
+
 def test_without_a_driver(listing, gatefuse, model, tmp_path, monkeypatch):
     for variable in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"):
         monkeypatch.setenv(variable, str(tmp_path / "absent.json"))

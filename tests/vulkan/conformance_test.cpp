@@ -21,6 +21,8 @@ class VulkanConformance : public VulkanTest {
     }
     for (conformance::Options options : selections) {
       options.kernel_set = kernel_set;
+      // lavapipe serves these, but reports a smaller heap, so test_vulkan.py runs them without the layers.
+      options.excluded = "-4GiB/";
       for (const conformance::Result& result : conformance::run(opener, options).results)
         EXPECT_TRUE(result.passed) << result.name << " (" << result.kernel << "): " << result.detail;
     }
@@ -31,7 +33,7 @@ TEST_F(VulkanConformance, BaselineMatmuls) {
   expect_passes("baseline", {{.filter = "moe_", .small = true},
                              {.filter = "expert_", .small = true},
                              {.filter = "linear/", .small = true},
-                             {.filter = "/bank-4GiB/"},
+
                              {.filter = "/ids-"},
                              {.filter = "/many-slots/"},
                              {.filter = "linear/range-"}});
