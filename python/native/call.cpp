@@ -20,7 +20,8 @@ void with_python_names(const Operation& operation, const Work& work) {
       if (!message.starts_with(start)) return;
       message.replace(0, start.size(), join_text(operation_name(operation), ": ", python, ":"));
     };
-    if (!std::holds_alternative<ResidualNorm>(operation)) rename("weight", "w");
+    if (!std::holds_alternative<ResidualNorm>(operation) && !std::holds_alternative<CausalConv>(operation))
+      rename("weight", "w");
     if (std::holds_alternative<Route>(operation)) rename("experts", "logits: columns");
     throw Error(error.status(), message);
   }

@@ -49,7 +49,7 @@ def test_run_prints_the_answer_apart_from_the_speeds(path, capsys, flags, option
         ({"general.architecture": "mamba"}, [], "got 'mamba'"),
         ({"tokenizer.ggml.pre": "novel"}, [], "got 'novel'"),
         ({"qwen3moe.rope.scaling.type": "longrope"}, [], "longrope"),
-        ({}, ["--context", "3"], "it has 5 tokens, and the context holds 3"),
+        ({}, ["--context", "3"], "it has 6 tokens, and the context holds 3"),
         ({"qwen3moe.context_length": 4}, [], "the context holds 4"),
         ({"qwen3moe.block_count": 3}, [], "blk.2.attn_norm.weight"),
         ({}, ["--top-p", "7"], "top_p: expected"),

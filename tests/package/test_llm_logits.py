@@ -4,6 +4,7 @@ import json
 import math
 import os
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -54,7 +55,11 @@ def test_perplexity_is_that_of_the_second_halves(model_pair):
 
 
 @pytest.mark.skipif("GATEFUSE_VERSUS_LLAMA" not in os.environ, reason="needs a build with llama.cpp")
-def test_logits_match_llama_cpp(model_pair):
+@pytest.mark.parametrize("name", RECIPES)
+def test_logits_match_llama_cpp(name, tmp_path):
+    path = tmp_path / "model.gguf"
+    recipe = replace(RECIPES[name], merged=False)  # llama.cpp reads merged banks in few architectures
+    write_whole_model(path, recipe, lambda keys, tensors: keys.update({"tokenizer.ggml.model": "none"}))
     tests = [
         "--steps",
         "6",
@@ -68,7 +73,7 @@ def test_logits_match_llama_cpp(model_pair):
         "0",
     ]
     options = ["--device", "cpu", "--precision", "exact", "--tolerance", "10", "--json", *tests]
-    command = [os.environ["GATEFUSE_VERSUS_LLAMA"], model_pair[0], *options]
+    command = [os.environ["GATEFUSE_VERSUS_LLAMA"], path, *options]
     results = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     # llama.cpp rounds activations to 8 bits, as our fast precision does, so the bound is the one above.
     assert np.median([result["difference"] for result in results]) < 6e-2

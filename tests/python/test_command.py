@@ -74,7 +74,9 @@ def test_a_lower_cpu_level_can_be_forced(gatefuse):
     def level(name):
         return {"env": {**os.environ, "GATEFUSE_CPU_LEVEL": name}}
 
-    assert re.search("^cpu .*\n.*\n +kernels: portable$", gatefuse.run("devices", **level("portable")).stdout, re.M)
+    assert re.search(
+        "^cpu .*\n.*\n +kernels: portable$", gatefuse.run("devices", **level("portable")).stdout, re.M
+    )
     assert "GATEFUSE_CPU_LEVEL" in gatefuse.error("moe", "--device", "cpu", **level("sse9"))
 
 
