@@ -77,6 +77,8 @@ def test_a_model_round_trips_moves_and_compiles(tmp_path, torch_device):
         parameter.zero_()
     second.load_state_dict(first.state_dict())
     assert (tmp_path / "model.gguf").read_bytes() == before
+    for model in (first, second):
+        model.set_attn_implementation("eager")  # under tracing, PyTorch's own may take another kernel
     ids = IDS.to(torch_device)
     compiled = torch.compile(second.to(torch_device), fullgraph=True, backend="eager")
     assert torch.equal(compiled(ids).logits, first.to(torch_device)(ids).logits)
