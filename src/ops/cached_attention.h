@@ -22,7 +22,7 @@ struct CachedAttention {
   int64_t window = 0;   // how many keys a query sees, its own included; 0 for all
   AttentionOptions options;
 
-  bool settled = false;  // the operation just before writes no start, length or slot
+  bool settled = false;  // no operation that may still run writes the starts, lengths or slots
 
   void check(Checker& checker) const;
 };

@@ -20,7 +20,7 @@ struct Linear {
     float eps = 0;
     Tensor residual;  // optional floats [T, N], which may be out: out = residual + scale (weight x + bias)
     float scale = 1;
-    bool settled = false;  // the operation just before writes no weight
+    bool settled = false;  // no operation that may still run writes the weights
   };
   Fusion fusion;
 

@@ -32,8 +32,8 @@ struct QkNormRope {
   Tensor v_bias;
   float bias_scale = 1;
 
-  // With these, kv_append of k and v at `positions` follows, and the operation just before must write nothing
-  // but q, k and v. Only devices with DeviceInfo::fuses take them.
+  // With these, kv_append of k and v at `positions` follows, and operations that may still run must write no
+  // argument but q, k, v and the caches. Only devices with DeviceInfo::fuses take them.
   Tensor k_cache;
   Tensor v_cache;
   Tensor slots;

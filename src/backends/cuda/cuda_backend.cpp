@@ -13,8 +13,8 @@ namespace {
 constexpr size_t general_shared_bytes = size_t{99} * 1024;
 
 // The sets: "hopper" uses all that an sm_90 GPU has; "general" keeps to what every GPU from sm_80 on has,
-// apart from dependent launch on those after Hopper; "token" is the default with the token kernel wherever it
-// can serve.
+// apart from dependent launch on those after Hopper; "token" and "stream" are the default with that
+// matmul kernel wherever it can serve.
 class CudaDevice final : public Device {
  public:
   CudaDevice(int index, const DeviceOptions& options) : index_(index) {
@@ -30,7 +30,7 @@ class CudaDevice final : public Device {
     info_.memory_bytes = properties.totalGlobalMem;
     info_.cache_bytes = properties.l2CacheSize;
     info_.kernel_sets = {"general", "token"};
-    if (code.warpgroups) info_.kernel_sets.insert(info_.kernel_sets.begin(), "hopper");
+    if (code.warpgroups) info_.kernel_sets = {"hopper", "general", "token", "stream"};
     choose_kernel_set(info_, options);
 
     const bool is_general = info_.kernel_set == "general";
@@ -38,7 +38,8 @@ class CudaDevice final : public Device {
     gpu_.warpgroups = code.warpgroups && !is_general;
     gpu_.dependent_launch = code.dependent_launch && (gpu_.warpgroups || !code.warpgroups);
     gpu_.shared_bytes = gpu_.warpgroups ? properties.sharedMemPerBlockOptin : general_shared_bytes;
-    gpu_.prefers_token_kernel = info_.kernel_set == "token";
+    if (info_.kernel_set == "token") gpu_.preference = Preference::token;
+    if (info_.kernel_set == "stream") gpu_.preference = Preference::stream;
   }
 
   const DeviceInfo& info() const override { return info_; }

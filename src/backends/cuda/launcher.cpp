@@ -51,7 +51,7 @@ void Launcher::launch_untyped(const void* kernel, const Grid& grid, const void* 
   overlap.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
   config.gridDim = grid.blocks;
-  config.blockDim = dim3(grid.threads);
+  config.blockDim = dim3(grid.threads, grid.teams);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream_;
   config.attrs = &overlap;

@@ -9,13 +9,16 @@
 
 namespace gatefuse::cuda {
 
+// A matmul kernel that is taken wherever it can serve.
+enum class Preference { none, token, stream };
+
 // What the kernel set in use may assume of the GPU.
 struct Gpu {
   int multiprocessors = 0;
   size_t shared_bytes = 0;  // the most for one block
   bool dependent_launch = false;
   bool warpgroups = false;  // Hopper's wgmma
-  bool prefers_token_kernel = false;
+  Preference preference = Preference::none;
 };
 
 // Where the kernels of a timed run note their start.
@@ -29,6 +32,7 @@ struct Grid {
   int threads;
   size_t shared_bytes = 0;
   bool wants_cache = false;  // a large L1 over shared memory; the same in all launches of a kernel
+  int teams = 1;             // a block has this many times `threads`, along its second axis
 };
 
 inline dim3 blocks_of(int64_t x, int64_t y = 1) {

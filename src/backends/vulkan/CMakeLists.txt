@@ -8,7 +8,6 @@ foreach(format IN LISTS GATEFUSE_FORMATS)
 endforeach()
 configure_file(shaders/format_list.glsl.in ${generated}/format_list.glsl @ONLY)
 
-# Shaders are not optimized here: they cover all formats, and the driver optimizes the one that is used.
 set(glslc ${GATEFUSE_GLSLC} --target-env=vulkan1.2 -Werror -I${CMAKE_CURRENT_SOURCE_DIR}/shaders -I${generated})
 
 # Adds the shaders of a faster set to the list `shaders`, if the compiler knows the set's extension.
@@ -33,9 +32,15 @@ gatefuse_shader_set(GL_KHR_cooperative_matrix attention_matrix probe_matrix tile
 file(GLOB includes CONFIGURE_DEPENDS shaders/*.glsl shaders/*.h shaders/formats/*.glsl)
 foreach(name IN LISTS shaders)
   set(source ${CMAKE_CURRENT_SOURCE_DIR}/shaders/${name}.comp)
+  # Drivers optimize the others as well as glslc does. This one spills its matrices unless they reach NVIDIA's
+  # as plain values, and is then four times as slow.
+  set(level -O0)
+  if(name STREQUAL attention_matrix)
+    set(level -O)
+  endif()
   add_custom_command(OUTPUT ${generated}/${name}.inc ${generated}/${name}.spv
-                     COMMAND ${glslc} ${source} -mfmt=c -o ${generated}/${name}.inc
-                     COMMAND ${glslc} ${source} -o ${generated}/${name}.spv
+                     COMMAND ${glslc} ${level} ${source} -mfmt=c -o ${generated}/${name}.inc
+                     COMMAND ${glslc} ${level} ${source} -o ${generated}/${name}.spv
                      DEPENDS ${source} ${includes} ${generated}/format_list.glsl
                      COMMENT "Compiling the shader ${name}" VERBATIM)
   list(APPEND compiled ${generated}/${name}.inc)

@@ -30,7 +30,7 @@ struct Sequences {
   int slot_count = 0;
   bool causal = false;
   int window = 0;        // the capacity, if there is none
-  bool settled = false;  // the arrays are older than the kernel just before
+  bool settled = false;  // no kernel writes the arrays
 };
 
 // A sequence has `group` rows for each query, which are cut into tiles. Its keys are cut into granules at

@@ -176,7 +176,7 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
   extern __shared__ __align__(1024) char shared[];
   const Problem& problem = pass.problem;
   const bool looks_early = problem.sequences.settled && pass.list == nullptr;
-  if (!looks_early) await_previous_kernel(clock);
+  looks_early ? release_next_kernel() : await_previous_kernel(clock);
   const Assignment assignment(pass);
   if (looks_early) await_previous_kernel(clock);
 

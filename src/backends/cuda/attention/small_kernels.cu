@@ -80,6 +80,7 @@ __device__ __forceinline__ Piece join_splits(const Pass& pass, const Assignment&
 // not be joined in order, all teams work on the same row.
 __global__ __launch_bounds__(threads) void merge_kernel(const __grid_constant__ Pass pass, uint64_t* clock) {
   __shared__ Piece pieces[threads];
+  if (pass.problem.sequences.settled) release_next_kernel();
   const Assignment assignment(pass);  // from what earlier kernels wrote
   await_previous_kernel(clock);
   const Problem& problem = pass.problem;

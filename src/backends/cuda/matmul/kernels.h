@@ -8,6 +8,7 @@ namespace gatefuse::cuda {
 
 struct MatmulKernels {
   void (*token)(TokenArguments, uint64_t*);
+  void (*normed_token)(TokenArguments, uint64_t*);
   void (*general_tile)(TileArguments, uint64_t*);
   void (*hopper_tile)(HopperArguments, uint64_t*);
   // From Chunk.

@@ -48,6 +48,12 @@ struct Chunk {
   static constexpr int stage_bytes = 2 * warp_pairs * pitch;
 };
 
+// Of 8 staged rows. It holds all that a decoder reads and ignores: a shift, the rest of a span in which the
+// last row ends, and one more word. Otherwise those reads would race with the copy to the next panel.
+constexpr int panel_bytes_of(int pitch, int bytes_of_spans) {
+  return round_up((warp_pairs - 1) * pitch + (pitch > bytes_of_spans ? pitch : bytes_of_spans) + 15 + 4, 16);
+}
+
 // The quarters of a tile's activations that fit a stage made for one quarter of the largest tile.
 GATEFUSE_INLINE constexpr int stage_quarters(int tokens, int most_tokens) {
   return 4 * tokens <= most_tokens ? 4 : 2 * tokens <= most_tokens ? 2 : 1;

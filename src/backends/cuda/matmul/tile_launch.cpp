@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "backends/cuda/matmul/load.h"
 #include "backends/cuda/matmul/matmul.h"
 #include "backends/cuda/tensor_map.h"
 
@@ -40,15 +41,6 @@ bool has_boxes(const Tensor& bank) {
 bool uses_hopper(const Gpu& gpu, const Banks& banks) {
   return gpu.warpgroups && has_boxes(banks.side(0)) && has_boxes(banks.side(1)) &&
          period_of(banks.side(0)) == period_of(banks.side(1));
-}
-
-// These two guess from uniform routing, since the real numbers are known only on the device.
-double expected_experts(int64_t slots, int64_t experts) {
-  return static_cast<double>(experts) * (1 - std::pow(1 - 1.0 / static_cast<double>(experts), slots));
-}
-
-double expected_load(int64_t slots, int64_t experts) {
-  return static_cast<double>(slots) / expected_experts(slots, experts);
 }
 
 dim3 persistent_blocks(const Gpu& gpu, const TileArguments& arguments, int64_t experts, int tile_tokens,

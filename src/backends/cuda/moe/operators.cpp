@@ -2,29 +2,34 @@
 
 #include "backends/cuda/operators.h"
 
+#include <algorithm>
+
 #include "backends/cuda/moe/routed_matmul.h"
 
 namespace gatefuse::cuda {
 
 namespace {
 
-// The token kernel decodes an expert once for each of its slots, and the tile kernel once for all. So the
-// former wins, by its shorter chain of launches, only while few slots share an expert.
-bool uses_tiles(const Gpu& gpu, const Arithmetic& arithmetic, int64_t tokens, int64_t top_k,
-                int64_t experts) {
-  if (arithmetic.batch_invariant || tokens > most_token_kernel_tokens || experts == 0) return true;
-  if (gpu.prefers_token_kernel || tokens == 1) return false;
-  return tokens > 8 || (tokens > 2 && tokens * top_k > experts);
-}
-
-const char* kernel_name(const Gpu& gpu, bool tiles) {
-  if (!tiles) return "token";
-  return gpu.warpgroups ? "tile (wgmma)" : "tile (mma)";
+// The token kernel decodes an expert once for each of its slots, and the others once for a tile of them. So
+// the former wins, by its shorter chain of launches, only while few slots share an expert.
+Way choose_way(const Gpu& gpu, const Arithmetic& arithmetic, int64_t tokens, int64_t top_k,
+               std::initializer_list<Tensor> banks) {
+  constexpr int64_t large_matrix_bytes = int64_t{14} << 20;  // more than the token kernel stages at once
+  const Tensor& first = *banks.begin();
+  const int64_t experts = first.rank == 3 ? first.shape[0] : 1;
+  if (arithmetic.batch_invariant) return Way::invariant_tiles;
+  if (tokens > most_token_kernel_tokens || experts == 0) return Way::tiles;
+  if (gpu.preference == Preference::token) return Way::token;
+  if (std::ranges::all_of(banks, [&](const Tensor& bank) { return suits_stream(gpu, bank); })) {
+    const int fewest = first.rank == 3 ? 4 : first.bytes() > large_matrix_bytes ? 1 : 2;
+    if (tokens >= fewest || gpu.preference == Preference::stream) return Way::tiles;
+  }
+  return tokens > 8 || (tokens > 2 && tokens * top_k > experts) ? Way::tiles : Way::token;
 }
 
 // Of values between two kernels. Both have f32's range.
-Type intermediate_type(const Arithmetic& arithmetic, bool tiles) {
-  return tiles && arithmetic.precision == Precision::fast ? Type::bf16 : Type::f32;
+Type intermediate_type(const Arithmetic& arithmetic, Way way) {
+  return way != Way::token && arithmetic.precision == Precision::fast ? Type::bf16 : Type::f32;
 }
 
 Slots slots_of(const Tensor& ids, int64_t experts, int64_t first_expert = 0) {
@@ -64,16 +69,17 @@ RoutingArguments routing_of(const Routing& routing, const Tensor& logits, const 
 const char* queue_routed(Launcher& launcher, const Arithmetic& arithmetic, const Tensor& x,
                          const Banks& banks, const Tensor& ids, const Tensor& out) {
   const int64_t experts = banks.first.shape[0];
-  const bool tiles = uses_tiles(launcher.gpu(), arithmetic, ids.shape[0], ids.shape[1], experts);
+  const Way way = choose_way(launcher.gpu(), arithmetic, ids.shape[0], ids.shape[1], {banks.first});
   MatmulInput input = input_of(x);
-  RoutedMatmul(launcher, tiles, slots_of(ids, experts), true).multiply(input, banks, out, true);
-  return kernel_name(launcher.gpu(), tiles);
+  RoutedMatmul matmul(launcher, way, slots_of(ids, experts), true);
+  matmul.multiply(input, banks, out, true);
+  return matmul.kernel_name();
 }
 
 MatmulInput queue_gate_up(Launcher& launcher, RoutedMatmul& matmul, MatmulInput& input,
                           const Experts& experts, Type type) {
   launcher.begin_stage("sort");
-  matmul.sort(banks_of(experts.gate_up));
+  matmul.sort(input, banks_of(experts.gate_up));
   launcher.begin_stage("gate/up");
   const Tensor hidden = matmul.take_slots(type, experts.ffn_size());
   matmul.multiply(input, banks_of(experts.gate_up), hidden, false);
@@ -86,12 +92,12 @@ void queue_down(Launcher& launcher, RoutedMatmul& matmul, MatmulInput& hidden, c
   matmul.multiply_and_combine(hidden, {experts.down, experts.down_bias}, combination, type, out);
 }
 
-Tensor queue_shared_expert(Launcher& launcher, const MoeLayer& layer, bool tiles, MatmulInput& input) {
+Tensor queue_shared_expert(Launcher& launcher, const MoeLayer& layer, Way way, MatmulInput& input) {
   const SharedExpert& shared = layer.weights.shared;
   launcher.begin_stage("shared expert");
-  RoutedMatmul matmul(launcher, tiles, dense_slots(layer.x), false);
+  RoutedMatmul matmul(launcher, way, dense_slots(layer.x), false);
   matmul.allow_early_start();
-  const Type type = intermediate_type(layer.arithmetic, tiles);
+  const Type type = intermediate_type(layer.arithmetic, way);
   const Tensor hidden = matmul.take_slots(type, shared.down.columns());
   // f32 on either kernel, so that a workspace for many tokens also serves a few.
   const Tensor out = matmul.take_slots(Type::f32, layer.x.columns());
@@ -111,9 +117,10 @@ Tensor float_router(Launcher& launcher, const Tensor& router) {
 }
 
 // Routes the tokens, or leaves that to the token kernel, and returns the experts' input.
-MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, bool tiles, RoutedMatmul& matmul,
-                          const Tensor& ids, const Tensor& weights, const Tensor& shared_logit) {
+MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, RoutedMatmul& matmul, const Tensor& ids,
+                          const Tensor& weights, const Tensor& shared_logit) {
   const MoeWeights& layer_weights = layer.weights;
+  const bool tiles = matmul.uses_tiles();
   const auto tokens = static_cast<int>(layer.x.shape[0]);
   const int64_t experts = layer_weights.router.shape[0];
   const int64_t hidden = layer.x.columns();
@@ -156,12 +163,14 @@ MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, bool tiles,
 }  // namespace
 
 const char* queue(Launcher& launcher, const Linear& operation) {
-  const bool tiles = uses_tiles(launcher.gpu(), operation.arithmetic, operation.x.shape[0], 1, 1);
   const Linear::Fusion& fusion = operation.fusion;
+  Way way = choose_way(launcher.gpu(), operation.arithmetic, operation.x.shape[0], 1, {operation.weight});
+  if (way == Way::token && fusion.norm_weight && fusion.norm_weight.type != Type::f32) way = Way::tiles;
   MatmulInput input{{view_of(operation.x), view_of(fusion.norm_weight), fusion.eps}};
   const Banks banks{operation.weight, operation.bias};
-  RoutedMatmul matmul(launcher, tiles, dense_slots(operation.x), false);
-  if (fusion.settled && !tiles) matmul.allow_early_start();
+  RoutedMatmul matmul(launcher, way, dense_slots(operation.x), false);
+  if (fusion.settled) matmul.allow_early_start();
+
   if (fusion.residual) {
     matmul.multiply_and_combine(input, banks, {.residual = view_of(fusion.residual), .scale = fusion.scale},
                                 Type::f32, operation.out);
@@ -169,7 +178,7 @@ const char* queue(Launcher& launcher, const Linear& operation) {
     matmul.multiply(input, banks, operation.out, false);
   }
 
-  return kernel_name(launcher.gpu(), tiles);
+  return matmul.kernel_name();
 }
 
 const char* queue(Launcher& launcher, const Route& operation) {
@@ -200,14 +209,14 @@ const char* queue(Launcher& launcher, const Combine& operation) {
 const char* queue(Launcher& launcher, const MoeExperts& operation) {
   const Experts& experts = operation.experts;
   const Slots slots = slots_of(operation.ids, experts.count(), experts.first_expert);
-  const bool tiles =
-      uses_tiles(launcher.gpu(), operation.arithmetic, slots.tokens, slots.top_k, slots.experts);
-  const Type type = intermediate_type(operation.arithmetic, tiles);
-  RoutedMatmul matmul(launcher, tiles, slots, true);
+  const Way way = choose_way(launcher.gpu(), operation.arithmetic, slots.tokens, slots.top_k,
+                             {experts.gate_up.gate, experts.down});
+  const Type type = intermediate_type(operation.arithmetic, way);
+  RoutedMatmul matmul(launcher, way, slots, true);
   MatmulInput input = input_of(operation.x);
   MatmulInput hidden = queue_gate_up(launcher, matmul, input, experts, type);
   queue_down(launcher, matmul, hidden, experts, {view_of(operation.weights)}, type, operation.out);
-  return kernel_name(launcher.gpu(), tiles);
+  return matmul.kernel_name();
 }
 
 const char* queue(Launcher& launcher, const MoeLayer& operation) {
@@ -215,20 +224,21 @@ const char* queue(Launcher& launcher, const MoeLayer& operation) {
   const SharedExpert& shared = operation.weights.shared;
   const int64_t tokens = operation.x.shape[0];
   const int top_k = operation.weights.routing.top_k;
-  const bool tiles = uses_tiles(launcher.gpu(), operation.arithmetic, tokens, top_k, experts.count());
-  const Type type = intermediate_type(operation.arithmetic, tiles);
+  const Way way =
+      choose_way(launcher.gpu(), operation.arithmetic, tokens, top_k, {experts.gate_up.gate, experts.down});
+  const Type type = intermediate_type(operation.arithmetic, way);
   Arena& arena = launcher.arena();
   const Tensor ids = operation.chosen_ids ? operation.chosen_ids : arena.take(Type::i32, {tokens, top_k});
   const Tensor weights =
       operation.chosen_weights ? operation.chosen_weights : arena.take(Type::f32, {tokens, top_k});
   const Tensor shared_logit = shared.router ? arena.take(Type::f32, {tokens}) : Tensor{};
 
-  RoutedMatmul matmul(launcher, tiles, slots_of(ids, experts.count(), experts.first_expert), true);
-  MatmulInput input = queue_routing(launcher, operation, tiles, matmul, ids, weights, shared_logit);
+  RoutedMatmul matmul(launcher, way, slots_of(ids, experts.count(), experts.first_expert), true);
+  MatmulInput input = queue_routing(launcher, operation, matmul, ids, weights, shared_logit);
   MatmulInput hidden = queue_gate_up(launcher, matmul, input, experts, type);
   Combination combination{view_of(weights)};
   if (shared.gate) {
-    combination.shared = view_of(queue_shared_expert(launcher, operation, tiles, input));
+    combination.shared = view_of(queue_shared_expert(launcher, operation, way, input));
     combination.shared_gate = column_of(shared_logit);
   }
   if (operation.is_block()) {
@@ -236,7 +246,7 @@ const char* queue(Launcher& launcher, const MoeLayer& operation) {
     combination.scale = operation.residual_scale;
   }
   queue_down(launcher, matmul, hidden, experts, combination, type, operation.out);
-  return kernel_name(launcher.gpu(), tiles);
+  return matmul.kernel_name();
 }
 
 }  // namespace gatefuse::cuda

@@ -2,30 +2,47 @@
 
 namespace gatefuse::cuda {
 
-RoutedMatmul::RoutedMatmul(Launcher& launcher, bool uses_tiles, const Slots& slots, bool has_ids)
+RoutedMatmul::RoutedMatmul(Launcher& launcher, Way way, const Slots& slots, bool has_ids)
     : launcher_(launcher),
-      uses_tiles_(uses_tiles),
+      way_(way),
       slots_(slots),
       has_ids_(has_ids),
-      sorted_(uses_tiles && has_ids ? take_sorted_slots(launcher.arena(), slots) : SortedSlots{}) {}
+      sorted_(uses_tiles() && has_ids ? take_sorted_slots(launcher.arena(), slots) : SortedSlots{}) {}
 
 Tensor RoutedMatmul::take_slots(Type type, int64_t columns) {
   return launcher_.arena().take(type, {slots_.tokens, slots_.top_k, columns});
 }
 
-PrepareArguments RoutedMatmul::plan_preparation(MatmulInput& input, Type format) {
-  const int choices = input.per_slot ? slots_.top_k : 1;
-  const int64_t rows = int64_t{slots_.tokens} * choices;
+const char* RoutedMatmul::kernel_name() const {
+  if (!uses_tiles()) return "token";
+  return streamed_ ? "stream" : launcher_.gpu().warpgroups ? "tile (wgmma)" : "tile (mma)";
+}
+
+bool RoutedMatmul::streams(const MatmulInput& input, const Banks& banks) const {
+  return way_ == Way::tiles && slots_.experts != 0 &&
+         uses_stream(launcher_.gpu(), banks, input.source, int64_t{slots_.tokens} * slots_.top_k);
+}
+
+void RoutedMatmul::reserve_prepared(MatmulInput& input, Type format) {
+  if (input.prepared.row_values != 0 && input.prepared.order == kernels_of(format).order) return;
+  const int64_t rows = int64_t{slots_.tokens} * (input.per_slot ? slots_.top_k : 1);
   const int row_values = round_up(input.source.x.columns, span_values);
   Arena& arena = launcher_.arena();
   input.prepared = {arena.take<uint16_t>(rows * row_values), arena.take<float>(rows), row_values,
                     input.per_slot, kernels_of(format).order};
-  return {input.source, choices, input.prepared};
+  input.is_prepared = false;
 }
 
-void RoutedMatmul::sort(const Banks& banks) {
-  if (!uses_tiles_ || !has_ids_ || slots_.experts == 0) return;
-  const int tile_tokens = most_tile_tokens(launcher_.gpu(), banks);
+PrepareArguments RoutedMatmul::plan_preparation(MatmulInput& input, Type format) {
+  reserve_prepared(input, format);
+  input.is_prepared = true;
+  return {input.source, input.per_slot ? slots_.top_k : 1, input.prepared};
+}
+
+void RoutedMatmul::sort(const MatmulInput& input, const Banks& banks) {
+  if (!uses_tiles() || !has_ids_ || slots_.experts == 0) return;
+  const int tile_tokens =
+      streams(input, banks) ? StreamTile::tokens : most_tile_tokens(launcher_.gpu(), banks);
   if (tile_tokens == sorted_tile_tokens_) return;
   launch_sort(launcher_, slots_, tile_tokens, sorted_);
   sorted_tile_tokens_ = tile_tokens;
@@ -43,12 +60,32 @@ TokenArguments RoutedMatmul::token_arguments(const MatmulInput& input) const {
   return arguments;
 }
 
+void RoutedMatmul::stream(MatmulInput& input, const Banks& banks, const Combination& combination,
+                          const Tensor& out) {
+  // A workspace is planned without the addresses, so it must also serve the tile kernel.
+  reserve_prepared(input, banks.first.type);
+  sort(input, banks);
+  launch_stream_matmul(launcher_, banks, out, int64_t{slots_.tokens} * slots_.top_k,
+                       {.x = input.source.x,
+                        .norm_weight = input.source.norm_weight,
+                        .eps = input.source.eps,
+                        .residual = combination.residual,
+                        .scale = combination.scale,
+                        .sorted = sorted_,
+                        .tokens = slots_.tokens,
+                        .early = early_});
+  streamed_ = true;
+}
+
 void RoutedMatmul::multiply_one_format(MatmulInput& input, const Banks& banks, const Tensor& out) {
-  if (!uses_tiles_) {
+  if (!uses_tiles()) {
     launch_token_matmul(launcher_, banks, out, token_arguments(input));
+  } else if (streams(input, banks)) {
+    stream(input, banks, {}, out);
   } else {
-    sort(banks);
-    if (input.prepared.row_values == 0 || input.prepared.order != kernels_of(banks.first.type).order) {
+    sort(input, banks);
+    reserve_prepared(input, banks.first.type);
+    if (!input.is_prepared) {
       PrepareArguments preparation = plan_preparation(input, banks.first.type);
       preparation.releases_early = early_;
       launch_prepare(launcher_, preparation, slots_.tokens);
@@ -61,6 +98,7 @@ void RoutedMatmul::multiply_one_format(MatmulInput& input, const Banks& banks, c
     arguments.top_k = slots_.top_k;
     arguments.early = early_;
     launch_tile_matmul(launcher_, banks, out, arguments);
+    streamed_ = false;
   }
   early_ = true;
 }
@@ -74,18 +112,19 @@ void RoutedMatmul::multiply(MatmulInput& input, const Banks& banks, const Tensor
     multiply_one_format(input, {banks.first, banks.first_bias}, gate);
     multiply_one_format(input, {banks.up, banks.up_bias}, up);
     // A routing within the token kernel leaves no ids to look at, but that kernel zeroes empty slots itself.
-    const Slots slots = uses_tiles_ ? slots_ : Slots{{}, slots_.tokens, slots_.top_k};
+    const Slots slots = uses_tiles() ? slots_ : Slots{{}, slots_.tokens, slots_.top_k};
     launch_finish_slots(launcher_, {slots, view_of(gate), view_of(up), banks.activation, view_of(out)});
   } else {
     multiply_one_format(input, banks, out);
-    if (clears && uses_tiles_ && has_ids_) launch_finish_slots(launcher_, {slots_, {}, {}, {}, view_of(out)});
+    if (clears && uses_tiles() && has_ids_)
+      launch_finish_slots(launcher_, {slots_, {}, {}, {}, view_of(out)});
   }
 }
 
 void RoutedMatmul::multiply_and_combine(MatmulInput& input, const Banks& banks,
                                         const Combination& combination, Type partial_type,
                                         const Tensor& out) {
-  if (!uses_tiles_) {
+  if (!uses_tiles()) {
     TokenArguments arguments = token_arguments(input);
     arguments.combines = true;
     arguments.combination = combination;
@@ -93,6 +132,7 @@ void RoutedMatmul::multiply_and_combine(MatmulInput& input, const Banks& banks,
     return;
   }
   const Tensor values = take_slots(partial_type, out.columns());
+  if (!has_ids_ && streams(input, banks)) return stream(input, banks, combination, out);
   multiply(input, banks, values, false);
   launcher_.begin_stage("combine");
   launch_combine(launcher_, {view_of(values), slots_, combination, view_of(out)});

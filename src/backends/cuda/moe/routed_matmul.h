@@ -1,4 +1,4 @@
-// Matmuls over one set of slots, on the token kernel or on the tile kernel.
+// Matmuls over one set of slots, on the token kernel, or sorted into tiles.
 #pragma once
 
 #include "backends/cuda/matmul/matmul.h"
@@ -11,24 +11,35 @@ struct MatmulInput {
   NormedInput source;
   bool per_slot = false;
   Activations prepared;
+  bool is_prepared = false;  // or else it only has its room
 };
 
 inline MatmulInput input_of(const Tensor& x) { return {{view_of(x)}, x.rank == 3}; }
 
+enum class Way {
+  token,
+  tiles,           // on the stream kernel where that is faster, and otherwise on the tile kernel
+  invariant_tiles  // always on the tile kernel
+};
+
 class RoutedMatmul {
  public:
   // With `has_ids` false it is a dense matmul.
-  RoutedMatmul(Launcher& launcher, bool uses_tiles, const Slots& slots, bool has_ids);
+  RoutedMatmul(Launcher& launcher, Way way, const Slots& slots, bool has_ids);
+
+  bool uses_tiles() const { return way_ != Way::token; }
+  const char* kernel_name() const;  // of the latest matmul
 
   // Tells that the weights and the routing are older than the last kernel, so loads may start before it ends.
   void allow_early_start() { early_ = true; }
+
   // The token kernel then routes for itself, which saves a launch.
   void route_within(const RoutingArguments& routing) { routing_ = routing; }
 
   // Gives `input` room for its prepared form, and returns the arguments that fill it.
   PrepareArguments plan_preparation(MatmulInput& input, Type format);
   // Into tiles that suit the kernel which serves these banks.
-  void sort(const Banks& banks);
+  void sort(const MatmulInput& input, const Banks& banks);
 
   // On the tile kernel, empty slots are left as they were unless `clears` is set.
   void multiply(MatmulInput& input, const Banks& banks, const Tensor& out, bool clears);
@@ -40,14 +51,17 @@ class RoutedMatmul {
 
  private:
   void multiply_one_format(MatmulInput& input, const Banks& banks, const Tensor& out);
+  bool streams(const MatmulInput& input, const Banks& banks) const;
+  void reserve_prepared(MatmulInput& input, Type format);
+  void stream(MatmulInput& input, const Banks& banks, const Combination& combination, const Tensor& out);
   TokenArguments token_arguments(const MatmulInput& input) const;
 
   Launcher& launcher_;
-  bool uses_tiles_;
+  Way way_;
   Slots slots_;
-
   bool has_ids_;
   bool early_ = false;
+  bool streamed_ = false;
   RoutingArguments routing_;
   SortedSlots sorted_;
   int sorted_tile_tokens_ = 0;

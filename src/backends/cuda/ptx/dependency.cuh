@@ -30,12 +30,17 @@ __device__ __forceinline__ void touch_arguments(const Arguments& arguments) {
   if (mixed == 0x9E3779B9U) __nanosleep(0);  // a use that the compiler cannot remove
 }
 
-// Lets the next kernel start before this one has waited. What that kernel reads before its own wait must then
-// be older than this kernel's predecessor.
+// Lets the next kernel start before this one has waited, which hides its launch behind a short kernel. What
+// that kernel reads before its own wait must then come from no kernel that may still run.
 __device__ __forceinline__ void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+// Only for what no running kernel writes.
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 // Safe at any time, since L2 is coherent.

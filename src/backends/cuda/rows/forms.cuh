@@ -25,7 +25,7 @@ inline bool all_aligned(std::initializer_list<View> views) {
 
 inline bool is_few(const Gpu& gpu, int64_t values) {
   constexpr int64_t most_of_few = int64_t{1} << 19;
-  return gpu.prefers_token_kernel || (gpu.dependent_launch && values <= most_of_few);
+  return gpu.preference == Preference::token || (gpu.dependent_launch && values <= most_of_few);
 }
 
 // Calls launch(FormTag) for a call on this many values, and gives the kernel's name.

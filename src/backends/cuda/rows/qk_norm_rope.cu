@@ -85,6 +85,7 @@ __global__ __launch_bounds__(WarpPieces::threads) void quad_heads_kernel(
   const int columns[2] = {low, low + (turns ? part.pairs : size / 2 - part.pairs)};
   if (form == Form::few && 2 * offset < part.weight.columns)
     prefetch_to_l2(part.weight.data + 2 * offset * value_bytes(part.weight.type));
+  if (appends) release_next_kernel();
   if (!appends || !piece.exists) await_previous_kernel(clock);
   if (!piece.exists) return;
 

@@ -31,7 +31,9 @@ void stage(uint first, uint count, uint head, uint column) {
   const uint group = arguments.heads / arguments.key_heads;
   const uint key_head = arguments.tiled_heads != 0 ? head % arguments.key_heads : head / group;
   for (uint i = thread_index(); i < 2 * count * quads; i += threads) {
-    const View view = i / quads % 2 == 0 ? arguments.k : arguments.q;
+    // Older glslc makes invalid code of a ?: between structs in a uniform block.
+    View view = arguments.k;
+    if (i / quads % 2 != 0) view = arguments.q;
     heads[i] = load_quad(view, row_of(view, first + i / quads / 2, key_head), i % quads);
   }
   for (uint token = 0; token < count; ++token)

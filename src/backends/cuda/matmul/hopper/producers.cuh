@@ -112,13 +112,14 @@ __device__ __forceinline__ void gather_tile(const Activations& x, Ring& ring, ui
   for (int stages = x.row_values / (quarters * 64); stages > 0; --stages, from += quarters * 8) {
     uint4 next = read_shared_128(fresh(sources));
     uint32_t to = ring.stage() + row * quarter_bytes + (piece ^ row) * 16;
-    uint32_t next_sources = sources;
+    uint32_t passed = 0;
     ring.await_empty();
     // Kept as a loop, whose few registers the compiler need not recompute.
 #pragma unroll 1
     for (int left = count - row; left > 0; left -= 32, to += 32 * quarters * quarter_bytes) {
       const uint4* rows[4] = {row_at(next.x), row_at(next.y), row_at(next.z), row_at(next.w)};
-      if constexpr (quarters != 4) next = read_shared_128(next_sources += 128);
+      if constexpr (quarters != 4)
+        next = read_shared_128(sources + (passed += 128) % sizeof(WorkNotes::sources));
 #pragma unroll
       for (int i = 0; i < 4 * quarters; ++i) {
         if (8 * (i / quarters) < left)

@@ -7,6 +7,7 @@ namespace gatefuse::cuda {
 
 inline constexpr int most_token_warps = 12;  // that multiply
 inline constexpr int most_warp_spans = 3;    // in one round
+inline constexpr int most_normed_spans = 2;  // the same, beside the weights of a norm
 inline constexpr int most_strips = 8;
 inline constexpr int most_token_sums = 32;  // strips times the warps of a team
 inline constexpr int most_parcels = 16;     // a parcel is one strip of one slot
@@ -39,7 +40,7 @@ struct TokenArguments {
   Weights weights;  // a side is a panel: 8 neighbouring rows
   Rounds rounds;
   View x;            // [T, k, K]
-  View norm_weight;  // optional, for a block of one slot
+  View norm_weight;  // optional f32, for a dense matmul that does not combine
   float eps;
   Slots slots;
   bool combines;  // out is [T, N], by the combination

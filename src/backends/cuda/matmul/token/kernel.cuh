@@ -41,30 +41,34 @@ __device__ __forceinline__ void list_slots(const TokenArguments& arguments, int 
 }
 
 // Eight values from `first` on in each of some spans, and zeros for the others.
+template <int runs>
 __device__ __forceinline__ void load_spans(const View& x, const char* row, int first, int spans,
-                                           float4 (&values)[2 * most_warp_spans]) {
+                                           float4 (&values)[runs]) {
   const int end = min(x.columns - first, spans * span_values);
   const auto offset = [](int i) { return i / 2 * span_values + i % 2 * 4; };
   if (x.vectors && x.type == Type::f32) {
     const auto* from = reinterpret_cast<const float4*>(row) + first / 4;
 #pragma unroll
-    for (int i = 0; i < 2 * most_warp_spans; ++i)
-      values[i] = offset(i) < end ? from[offset(i) / 4] : float4{};
+    for (int i = 0; i < runs; ++i) values[i] = offset(i) < end ? from[offset(i) / 4] : float4{};
   } else {
     load_fours(x, values, [&](int i) { return Place{row, offset(i) < end ? first + offset(i) : x.columns}; });
   }
 }
 
 // Multiplies by the norm's weight, and returns the warp's sum of the squares before that.
+template <int runs>
 __device__ __forceinline__ float weigh_spans(const View& weight, int first, int spans,
-                                             float4 (&values)[2 * most_warp_spans]) {
-  float4 weights[2 * most_warp_spans];
-  load_spans(weight, weight.data, first, spans, weights);
+                                             float4 (&values)[runs]) {
+  const auto at = [&](int index) {
+    return __ldg(reinterpret_cast<const float*>(weight.data) + min(index, weight.columns - 1));
+  };
   float squares = 0;
 #pragma unroll
-  for (int i = 0; i < 2 * most_warp_spans; ++i) {
+  for (int i = 0; i < runs; ++i) {
+    if (i / 2 >= spans) break;
+    const int index = first + i / 2 * span_values + i % 2 * 4;
     squares = add_dot(squares, values[i], values[i]);
-    values[i] = values[i] * weights[i];
+    values[i] = values[i] * float4{at(index), at(index + 1), at(index + 2), at(index + 3)};
   }
   return warp_sum(squares);
 }
@@ -122,9 +126,9 @@ struct TokenMemory {
 };
 
 // One warp's share of one round.
-template <class Format>
+template <class Format, int most_spans>
 __device__ __forceinline__ void multiply_round(const Round<Format>& round, Rounds::Role role, int spans,
-                                               const SpanOperand (&operands)[most_warp_spans], int done,
+                                               const SpanOperand (&operands)[most_spans], int done,
                                                TokenMemory& memory) {
   const Rounds& rounds = round.arguments.rounds;
   const int lane = threadIdx.x % 32;
@@ -146,8 +150,8 @@ __device__ __forceinline__ void multiply_round(const Round<Format>& round, Round
       total = {fmaf(sum.x, operand.scale, total.x), fmaf(sum.y, operand.scale, total.y)};
       rows = {rows.x + Round<Format>::span_bytes, rows.y + Round<Format>::span_bytes};
       values -= span_values;
-      static_assert(most_warp_spans == 3);
-      operand = span == 0 ? operands[1] : operands[2];
+      static_assert(most_spans <= 3);
+      operand = span == 0 ? operands[1] : operands[most_spans - 1];
     }
     // Even lanes keep the first side and odd lanes the second.
     const bool is_even = lane % 2 == 0;
@@ -159,7 +163,8 @@ __device__ __forceinline__ void multiply_round(const Round<Format>& round, Round
   }
 }
 
-template <class Format>
+// The form that norms is dense and does not combine, which leaves it the registers.
+template <class Format, bool norms>
 __global__ __launch_bounds__((most_token_warps + 1) * 32,
                              2) void token_kernel(const __grid_constant__ TokenArguments arguments,
                                                   uint64_t* clock) {
@@ -171,7 +176,8 @@ __global__ __launch_bounds__((most_token_warps + 1) * 32,
   // Slots vary fastest, so that those which share an expert read it at the same time, and once from memory.
   const int first_choice = blockIdx.x;
   const int token = blockIdx.y;
-  const int slots = arguments.combines ? arguments.slots.top_k : 1;
+  const bool combines = !norms && arguments.combines;
+  const int slots = combines ? arguments.slots.top_k : 1;
   const int first_row = (arguments.first_strip + blockIdx.z * rounds.strips) * arguments.strip_rows;
   Round<Format> round{arguments, memory.chosen.ids, slots, first_row, shared_address(dynamic_memory)};
   touch_arguments(arguments);
@@ -183,7 +189,14 @@ __global__ __launch_bounds__((most_token_warps + 1) * 32,
     publish_barriers();
 #endif
     if (!arguments.early) await_previous_kernel(nullptr);
-    list_slots(arguments, token, first_choice, slots, memory.sums, memory.routed, memory.chosen);
+    if constexpr (norms) {
+      if (lane == 0) {
+        memory.chosen.ids[0] = 0;
+        memory.chosen.weights[0] = 1;
+      }
+    } else {
+      list_slots(arguments, token, first_choice, slots, memory.sums, memory.routed, memory.chosen);
+    }
     uint32_t parity = 1;
     do {
       synchronize_block();
@@ -196,7 +209,7 @@ __global__ __launch_bounds__((most_token_warps + 1) * 32,
 #endif
     } while (round.advance());
     synchronize_block();
-    if (arguments.routing.logits.data != nullptr && arguments.combines && first_row == 0) {
+    if (arguments.routing.logits.data != nullptr && combines && first_row == 0) {
       await_previous_kernel(nullptr);
       write_choices(arguments.routing.ids, arguments.routing.weights, token, memory.routed);
     }
@@ -221,24 +234,25 @@ __global__ __launch_bounds__((most_token_warps + 1) * 32,
     const bool copies_first = arguments.early || done != 0;
     if (copies_first) begin_round();
     const View& norm_weight = arguments.norm_weight;
-    if (norm_weight.data != nullptr && norm_weight.type == Type::f32) {
+    if constexpr (norms) {
 #pragma unroll 1
       for (int i = first; i < min(first + spans * span_values, norm_weight.columns); i += span_values)
-        prefetch_to_l2(norm_weight.data + i * sizeof(float));
+        prefetch_to_l1(norm_weight.data + i * sizeof(float));
     }
     if (done == 0) await_previous_kernel(clock);
 
-    float4 x[2 * most_warp_spans];
+    constexpr int most_spans = norms ? most_normed_spans : most_warp_spans;
+    float4 x[2 * most_spans];
     load_spans(arguments.x, x_row, first, spans, x);
-    if (done == 0 && arguments.combines) addend = load_addend(arguments.combination, token, row);
-    if (norm_weight.data != nullptr) {
+    if (done == 0 && combines) addend = load_addend(arguments.combination, token, row);
+    if constexpr (norms) {
       const float squares = weigh_spans(norm_weight, first, spans, x);
       if (role.team == 0 && lane == 0)
         memory.squares[role.member] = squares + (done == 0 ? 0 : memory.squares[role.member]);
     }
-    SpanOperand operands[most_warp_spans];
+    SpanOperand operands[most_spans];
 #pragma unroll
-    for (int i = 0; i < most_warp_spans; ++i) operands[i] = round_span(x + 2 * i);
+    for (int i = 0; i < most_spans; ++i) operands[i] = round_span(x + 2 * i);
     if (!copies_first) begin_round();
     if (!rounds.bulk) {
       await_copies<0>();
@@ -257,7 +271,7 @@ __global__ __launch_bounds__((most_token_warps + 1) * 32,
   for (int member = 0; member < most_token_warps; ++member) {
     if (member < rounds.team_warps) sum += sums[member * 2 * warp_pairs];
   }
-  if (arguments.norm_weight.data != nullptr) {
+  if constexpr (norms) {
     const float squares = warp_sum(lane < rounds.team_warps ? memory.squares[lane] : 0.0F);
     sum *= rsqrtf(squares / arguments.x.columns + arguments.eps);
   }
