@@ -94,7 +94,8 @@ def main() -> None:
         results: list[Result] = json.loads(finished.stdout)
         rounds.append([{"gatefuse": r["us_per_call"], **time_peers(r, options.seconds)} for r in results])
 
-    print(f"{results[0]['hardware']}; PyTorch {torch.__version__}; cuDNN {torch.backends.cudnn.version()}")
+    cudnn = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+    print(f"{results[0]['hardware']}; PyTorch {torch.__version__}; cuDNN {cudnn}")
     print("TFLOP/s, and in brackets gatefuse's speed over the peer's")
     for result, times in zip(results, zip(*rounds, strict=True), strict=True):
         medians = {name: statistics.median(entry[name] for entry in times) for name in times[0]}

@@ -6,6 +6,7 @@ and its choice of attention kernel.
 """
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ def measure(options: argparse.Namespace, tokens: int, compiled: Any) -> str:
         name: gatefuse.dequantize(value, out_dtype=dtype) if isinstance(value, gatefuse.Packed) else value
         for name, value in vars(weights).items()
     }
-    calls = {
+    calls: dict[str, Callable[[], Any]] = {
         "gatefuse": lambda: EXAMPLE["block"](x.clone(), weights, given),
         "eager": lambda: dense_block(x, dense, vars(given)),
     }

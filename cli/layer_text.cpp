@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include <algorithm>
-
 #include "text.h"
 
 namespace gatefuse::cli {

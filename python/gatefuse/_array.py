@@ -51,9 +51,9 @@ class Array(_native.View):
             "strides": host.strides,
             "typestr": f"<u{host._element_bytes}",
         }
-        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=host)).view(
-            numpy_dtype(host.dtype)
-        )
+        bits = np.asarray(SimpleNamespace(__array_interface__=interface, owner=host))
+        values: np.ndarray[Any, Any] = bits.view(numpy_dtype(host.dtype))
+        return values
 
     def reshape(self, *shape: int) -> "Array":
         """A view of a dense array with other sizes, one of which may be -1."""
@@ -75,7 +75,7 @@ class Array(_native.View):
         if len(indices) > len(self.shape):
             raise IndexError(f"expected at most {len(self.shape)} indices, got {len(indices)}")
         indices[rest:rest] = [slice(None)] * (len(self.shape) - len(indices))
-        offset, shape, strides = 0, [], []
+        offset, shape, strides = 0, list[int](), list[int]()
         for index, size, stride in zip(indices, self.shape, self.strides, strict=True):
             chosen = range(size)[index]  # type: ignore[index]
             if isinstance(chosen, int):

@@ -76,7 +76,7 @@ def set_threads(threads: int) -> None:
 
 
 @overload
-def to_device(array: Packed, device: Device) -> Packed: ...  # type: ignore[overload-overlap]
+def to_device(array: Packed, device: Device) -> Packed: ...
 @overload
 def to_device(array: AnyArray, device: Device) -> Array: ...
 def to_device(array: AnyArray, device: Device) -> Array | Packed:

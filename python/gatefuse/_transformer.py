@@ -2,6 +2,8 @@
 
 # mypy: no-warn-return-any
 
+from typing import Any
+
 from gatefuse._call import run
 from gatefuse._options import Activation, ActivationKind, AnyArray, Device, DType, SameArray
 
@@ -23,7 +25,7 @@ def residual_norm(
     out: SameArray | None = None,
     out_dtype: DType | None = None,
     device: Device | None = None,
-) -> SameArray | None:
+) -> SameArray | Any:
     """A residual update of x [T, H] in place, an RMS norm, or both in one pass.
 
     With `y`: `x += layer_scale * (y + bias)` if either of those is given, and otherwise `x += gate[r] * y`.

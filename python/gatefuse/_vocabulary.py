@@ -122,8 +122,8 @@ def has_vocabulary(metadata: Metadata) -> bool:
 def special_token(metadata: Metadata, tokenizer: Tokenizer, role: str) -> str | None:
     """The text of the token that the file names for a role, such as "bos" or "padding"."""
     number = metadata.get(f"tokenizer.ggml.{role}_token_id")
-    is_known = isinstance(number, int) and 0 <= number < tokenizer.get_vocab_size(with_added_tokens=False)
-    return tokenizer.id_to_token(number) if is_known else None
+    size = tokenizer.get_vocab_size(with_added_tokens=False)
+    return tokenizer.id_to_token(number) if isinstance(number, int) and 0 <= number < size else None
 
 
 def end_tokens(metadata: Metadata, tokenizer: Tokenizer) -> list[int]:

@@ -103,7 +103,7 @@ class Model:
         return job.reply
 
     @overload
-    def generate(  # type: ignore[overload-overlap]
+    def generate(
         self, prompts: str, *, raw: bool = False, system: str | None = None, **settings: Any
     ) -> str: ...
     @overload

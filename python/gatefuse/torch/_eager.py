@@ -69,7 +69,8 @@ def without_gradient(name: str, compute: Callable[[], Any], values: Iterable[obj
     """Computes results that fail in a backward pass. A call that could not be marked so fails at once."""
     if forward_ad._current_level >= 0:
         values = _tensors(values)
-        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in values):
+        duals = map(forward_ad.unpack_dual, values)
+        if any(dual.tangent is not None for dual in duals):
             raise _no_gradient(name)
     tracked = torch.is_grad_enabled() and [tensor for tensor in _tensors(values) if tensor.requires_grad]
     if not tracked:

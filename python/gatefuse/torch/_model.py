@@ -72,7 +72,7 @@ class _Loader:
         """The rows on the device, with those of each of `heads` heads in the order for rotating halves."""
         copy = rows.to(self._device)
         if heads:
-            copy = copy.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+            copy = torch.unflatten(copy, 0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
         if copy.data_ptr() != rows.data_ptr():
             self._file.release(self._indices[name])
         return copy

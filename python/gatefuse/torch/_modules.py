@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.dlpack import from_dlpack
 
 from gatefuse import _native
 from gatefuse._array import Array
@@ -26,7 +27,7 @@ _MATRICES |= {"shared_gate": 2, "shared_up": 2, "shared_down": 2}
 
 def mapped(view: _native.View, number: int) -> Packed:
     """A tensor of a file that is open for this purpose alone, so that writes to it disturb nobody."""
-    return Packed(torch.from_dlpack(Array(view)), number)
+    return Packed(from_dlpack(Array(view)), number)
 
 
 def as_floats(weights: Packed) -> torch.Tensor:
@@ -41,7 +42,7 @@ def _as_tensor(array: AnyArray, subject: str, name: str) -> torch.Tensor:
     is_writable = isinstance(array, np.ndarray) and array.flags.writeable
     if is_writable and min(array.strides) >= 0 and array.dtype.name != "bfloat16":
         return torch.from_numpy(array)
-    return torch.from_dlpack(Array(_native.copy_to(array, device if device.startswith("cuda") else "cpu")))
+    return from_dlpack(Array(_native.copy_to(array, device if device.startswith("cuda") else "cpu")))
 
 
 class PackedModule(nn.Module):
