@@ -39,7 +39,8 @@ std::string bytes_text(double bytes) {
   if (bytes < 1000) return fmt::format("{:.0f} B", bytes);
   constexpr std::array units{"kB", "MB", "GB", "TB"};
   size_t unit = 0;
-  for (bytes /= 1000; bytes >= 1000 && unit + 1 < units.size(); bytes /= 1000) ++unit;
+  bytes /= 1000;
+  for (; bytes >= 1000 && unit + 1 < units.size(); ++unit) bytes /= 1000;
   return fmt::format("{} {}", number_text(bytes), units[unit]);
 }
 

@@ -59,9 +59,8 @@ class Decoder {
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
   ~Decoder() {
-    if (lost_in_fork())
-      static_cast<void>(
-          loaded_.release());  // NOLINT(bugprone-unused-return-value): no driver is left to free it
+    // NOLINTNEXTLINE(bugprone-unused-return-value): no driver is left to free it
+    if (lost_in_fork()) static_cast<void>(loaded_.release());
   }
 
   nb::dict describe() const {

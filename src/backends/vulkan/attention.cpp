@@ -108,8 +108,8 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
     turn_items = partial_rows / splits / tile.rows;
   }
   constexpr uint32_t merge_threads = 128;
-  const double work =
-      4.0 * tile.rows * arguments.k.columns * static_cast<double>(reach / splits + tile.keys) / tile.speed;
+  const int64_t split_keys = reach / splits + tile.keys;
+  const double work = 4.0 * tile.rows * arguments.k.columns * static_cast<double>(split_keys) / tile.speed;
   for (int64_t first = 0; first < items; first += turn_items) {
     const int64_t count = std::min(turn_items, items - first);
     arguments.first_item = first;
