@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws docs/performance/moe.svg from the first table of times in docs/performance.md. It needs matplotlib."""
+"""Draws docs/performance/moe.svg from the first times in docs/performance.md. It needs matplotlib."""
 
 from pathlib import Path
 
