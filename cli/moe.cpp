@@ -173,7 +173,7 @@ int moe(const Settings& settings) {
     output->write(header.data(), header.size());
     output->write(result.data(), result.bytes());
     output->commit();
-    print_field("output", join_text(*settings.output, ", float32 ", shape_text(input.shape)));
+    print_field("output", join_text(settings.output.value(), ", float32 ", shape_text(input.shape)));
   }
   return succeeded;
 }

@@ -207,19 +207,19 @@ TEST_F(CApi, ReadsKeysAndTensors) {
   const gf::Gguf file(folder / "f");
   EXPECT_EQ(gf_gguf_key_count(file.get()), std::ssize(model.keys));
   EXPECT_EQ(gf_gguf_tensor_count(file.get()), 15);
-  EXPECT_EQ(file.value("llama.expert_count")->integer, 8);
-  EXPECT_EQ(file.value("llama.flag")->integer, 1);
-  EXPECT_EQ(file.value("llama.attention.layer_norm_rms_epsilon")->number, 1e-5F);
+  EXPECT_EQ(file.value("llama.expert_count").value().integer, 8);
+  EXPECT_EQ(file.value("llama.flag").value().integer, 1);
+  EXPECT_EQ(file.value("llama.attention.layer_norm_rms_epsilon").value().number, 1e-5F);
   EXPECT_FALSE(file.value("absent") || file.tensor("absent"));
   EXPECT_EQ(file.moe_layers(), (std::vector{0, 1, 2}));
 
-  const gf_value words = *file.value("llama.words");
+  const gf_value words = file.value("llama.words").value();
   gf_value word{};
   ASSERT_EQ(gf_gguf_elements(&words, 1, 1, &word), GF_OK);
   EXPECT_EQ(std::string(word.bytes.data, word.bytes.length), "bc");
   expect_status(gf_gguf_elements(&words, 3, 1, &word), GF_INVALID_ARGUMENT, "a range of the 3 elements");
 
-  const gf_tensor down = *file.tensor("blk.2.ffn_down_exps.weight");
+  const gf_tensor down = file.tensor("blk.2.ffn_down_exps.weight").value();
   EXPECT_EQ(down.type, GF_Q5_0);
   EXPECT_EQ(shape_text(down.shape), "[8, 64, 32, 0]");
   EXPECT_EQ(shape_text(down.strides), "[1408, 22, 22, 0]");

@@ -208,7 +208,7 @@ TEST(Model, UploadsEachTensorOnceAndNoneToTheHost) {
     CountingDevice other(false);
     const PlacedBlock placed = place(block, other);
     uint64_t all = 0;
-    for (const gguf::TensorInfo& tensor : opened.file.tensors()) all += *tensor.bytes;
+    for (const gguf::TensorInfo& tensor : opened.file.tensors()) all += tensor.bytes.value();
     EXPECT_EQ(other.uploaded, all);
     EXPECT_EQ(placed.memory.size(), opened.file.tensors().size());
     const Tensor& up = placed.weights.experts.gate_up.up;

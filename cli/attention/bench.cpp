@@ -172,6 +172,7 @@ void print_results(const Settings& settings, const std::vector<Measurement>& res
 
 int bench(const Settings& settings) {
   std::vector<std::unique_ptr<Device>> devices;  // one a kernel set; all use the first one's memory
+  devices.reserve(settings.kernel_sets.size());
   for (const std::string& name : settings.kernel_sets) devices.push_back(settings.device.open(name));
   Device& first = *devices.front();
   const std::vector<AttentionShape> shapes = settings.shapes(first.info());

@@ -118,6 +118,7 @@ conformance::Verdict RowRun::check() {
 double RowRun::time_once() {
   if (!replay_) {
     std::vector<Operation> operations;
+    operations.reserve(calls_);
     for (int64_t i = 0; i < calls_; ++i) operations.push_back(call(i % sets_));
     replay_ = device_.record(operations, {stream_.get()});
   }

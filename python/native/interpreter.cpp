@@ -38,6 +38,7 @@ nb::object attribute(nb::handle object, const char* literal) {
 }
 
 nb::str decoded(std::string_view text) {
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size goes with it
   PyObject* string = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogateescape");
   if (string == nullptr) throw nb::python_error();
   return nb::steal<nb::str>(string);

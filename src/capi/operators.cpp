@@ -396,6 +396,7 @@ gf_status gf_record(gf_device* device, const gf_operator* const* calls, size_t c
     const std::shared_ptr<Device>& owner = required(device, "device").device;
     if (count != 0) required(calls, "calls");
     std::vector<Operation> operations;
+    operations.reserve(count);
     for (size_t i = 0; i < count; ++i) operations.push_back(import_call(calls[i]));
     *recording = new gf_recording{owner, owner->record(operations, import_execution(execution))};
   });

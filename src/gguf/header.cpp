@@ -90,7 +90,7 @@ void check_apart(const Cursor& cursor, const Header& header) {
             [](auto* first, auto* second) { return first->offset < second->offset; });
   for (size_t index = 1; index < order.size(); ++index) {
     const TensorInfo& before = *order[index - 1];
-    if (before.offset + *before.bytes > order[index]->offset) {
+    if (before.offset + before.bytes.value_or(0) > order[index]->offset) {
       cursor.refuse("the tensors ", in_quotes(before.name), " and ", in_quotes(order[index]->name),
                     " overlap");
     }

@@ -30,7 +30,8 @@ def python(code, *arguments):
 
 def test_the_command_is_installed(layer_file):
     assert gatefuse.__version__ in subprocess.check_output([COMMAND, "--version"], text=True)
-    assert "qwen3moe" in subprocess.check_output([COMMAND, "moe", layer_file, "--device", "cpu"], text=True)
+    report = subprocess.check_output([COMMAND, "moe", layer_file, "--device", "cpu"], text=True)
+    assert "3 of 8 a token, hidden 256" in report
 
 
 def test_numpy_is_the_only_requirement():

@@ -56,7 +56,7 @@ void Launcher::launch_untyped(const void* kernel, const Grid& grid, const void* 
   config.stream = stream_;
   config.attrs = &overlap;
   config.numAttrs = gpu_.dependent_launch ? 1 : 0;
-  std::array<void*, 2> parameters{const_cast<void*>(arguments), &clock};
+  std::array<void*, 2> parameters{const_cast<void*>(arguments), static_cast<void*>(&clock)};
   check(cudaLaunchKernelExC(&config, kernel, parameters.data()), "launch a kernel");
 }
 

@@ -43,6 +43,7 @@ Owned<VkPipeline> Pipelines::compile(const Kernel& kernel) const {
   auto values = kernel.constants;
   values.back() = connection_.hardware.is_software();
   std::vector<VkSpecializationMapEntry> places;
+  places.reserve(values.size());
   for (uint32_t id = 0; id < values.size(); ++id) places.push_back({id, id * 4, 4});
   const VkSpecializationInfo constants{static_cast<uint32_t>(places.size()), places.data(), sizeof(values),
                                        values.data()};
