@@ -56,7 +56,8 @@ void Launcher::launch_untyped(const void* kernel, const Grid& grid, const void* 
   config.stream = stream_;
   config.attrs = &overlap;
   config.numAttrs = gpu_.dependent_launch ? 1 : 0;
-  std::array<void*, 2> parameters{const_cast<void*>(arguments), static_cast<void*>(&clock)};
+  // NOLINTNEXTLINE(bugprone-multi-level-implicit-pointer-conversion): CUDA takes their addresses
+  std::array<void*, 2> parameters{const_cast<void*>(arguments), &clock};
   check(cudaLaunchKernelExC(&config, kernel, parameters.data()), "launch a kernel");
 }
 

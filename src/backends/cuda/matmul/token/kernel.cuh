@@ -197,7 +197,7 @@ __global__ __launch_bounds__((most_token_warps + 1) * 32,
     } else {
       list_slots(arguments, token, first_choice, slots, memory.sums, memory.routed, memory.chosen);
     }
-    [[maybe_unused]] uint32_t parity = 1;
+    uint32_t parity = 1;
     do {
       synchronize_block();
       if (!rounds.bulk) {
