@@ -1,11 +1,12 @@
-// The headline benchmark on gatefuse and on an installed ggml, with the same weights and inputs.
+// The headline benchmark on gatefuse and on an installed ggml or a fork of it, with the same weights and
+// inputs.
 #include <algorithm>
 
 #include "chain/audit.h"
 #include "chain/chain_choice.h"
-#include "ggml_run.h"
 #include "json.h"
 #include "layer_text.h"
+#include "peer.h"
 #include "text.h"
 #include "timing.h"
 
@@ -48,17 +49,15 @@ class Contest {
         arithmetic_(settings.arithmetic.arithmetic()),
         device_(settings.device.open(settings.kernel_set)) {
     const DeviceInfo& info = device_->info();
-    ggml_backend_dev_t peer = find_ggml_device(info);
+    const std::string peer = peer_text(info);
     chain_ = settings.open(info, format, info.host_memory ? 3 : 2);
     if (is_first && !settings.json) {
       settings.print(chain_, info);
       print_field("kernels", info.kernel_set);
-      print_field("peer", join_text("ggml ", ggml_version(), " on ", ggml_backend_dev_name(peer)));
+      print_field("peer", peer);
     }
     placed_ = chain_.place(*device_);
-    peers_.emplace_back(chain_, peer, info.threads, false);
-    if (info.host_memory && !peers_.emplace_back(chain_, peer, info.threads, true).repacked())
-      peers_.pop_back();
+    peers_ = place_for_peer(chain_, info);
   }
 
   Comparison compare(int64_t tokens) {
@@ -66,7 +65,7 @@ class Contest {
     Comparison result{formats_text(chain_.weights()), tokens};
     time(input, result);
     const auto faster = std::ranges::min_element(result.ggml_times) - result.ggml_times.begin();
-    measure_errors(input, peers_[faster], result);
+    measure_errors(input, *peers_[faster], result);
     return result;
   }
 
@@ -74,13 +73,11 @@ class Contest {
   void time(const HostTensor& input, Comparison& result) {
     const auto layers = static_cast<double>(placed_.size());
     ChainRun ours(*device_, placed_, input, arithmetic_);
-    std::vector<GgmlRun> theirs;
-    theirs.reserve(peers_.size());
+    std::vector<std::unique_ptr<PeerRun>> theirs;
     std::vector<TimedRun> contenders{[&] { return ours.time_once() / layers; }};
-    for (const GgmlModel& peer : peers_) {
-      contenders.emplace_back([layers, run = &theirs.emplace_back(peer, peer.blocks(), input)] {
-        return run->time_once() / layers;
-      });
+    for (const auto& peer : peers_) {
+      PeerRun* run = theirs.emplace_back(peer->prepare(0, placed_.size(), input, false)).get();
+      contenders.emplace_back([layers, run] { return run->time_once() / layers; });
     }
     const auto timings =
         time_in_turns(contenders, settings_.seconds, "timing " + count_text(result.tokens, "token"));
@@ -88,14 +85,14 @@ class Contest {
     for (const Timing& timing : std::span(timings).subspan(1)) result.ggml_times.push_back(timing.median);
     const conformance::Verdict verdict = audit(chain_, ours, arithmetic_, settings_.samples).verdict;
     if (!verdict.passed) result.problem = "wrong output: " + verdict.detail;
-    for (const GgmlRun& run : theirs) {
-      if (!all_finite(run.output().view())) result.problem = "ggml's output is not finite";
+    for (const auto& run : theirs) {
+      if (!all_finite(run->output().view())) result.problem = "ggml's output is not finite";
     }
   }
 
   // Both sides run single blocks on the whole input, so each uses the kernels that were timed. A row on which
   // they choose different experts, at a near tie, says nothing of their arithmetic and is left out.
-  void measure_errors(const HostTensor& input, const GgmlModel& peer, Comparison& result) {
+  void measure_errors(const HostTensor& input, const PeerModel& peer, Comparison& result) {
     const std::vector<Sample> places = spread_samples(placed_.size(), result.tokens, settings_.samples);
     std::vector<Sample> ours;
     std::vector<Sample> theirs;
@@ -106,10 +103,10 @@ class Contest {
       }
       if (samples.empty()) continue;
       ChainRun(*device_, {&placed_[layer], 1}, input, arithmetic_).trace(samples);
-      GgmlRun run(peer, peer.blocks().subspan(layer, 1), input, true);
-      run.time_once();
-      const HostTensor output = run.output();
-      const HostTensor ids = run.ids();
+      const std::unique_ptr<PeerRun> run = peer.prepare(layer, 1, input, true);
+      run->time_once();
+      const HostTensor output = run->output();
+      const HostTensor ids = run->ids();
       for (Sample& sample : samples) {
         if (!same_experts(sample.ids, ids.view().slice(0, sample.token, 1))) continue;
         sample.layer = layer;
@@ -136,7 +133,7 @@ class Contest {
   std::unique_ptr<Device> device_;
   Chain chain_;
   std::vector<model::PlacedBlock> placed_;
-  std::vector<GgmlModel> peers_;
+  std::vector<std::unique_ptr<PeerModel>> peers_;
 };
 
 void print_as_json(const std::vector<Comparison>& results) {
@@ -199,7 +196,7 @@ int main(int argument_count, char** arguments) {
   std::vector<cli::Option> options = settings.options();
   options.push_back({"--kernels", "NAME", "Our kernel set (see `gatefuse devices`)", &settings.kernel_set});
   return cli::run_program(
-      {"gatefuse-versus-ggml", "Compare a chain of MoE blocks with ggml, for time and for error", options,
+      {bench::program_name(), "Compare a chain of MoE blocks with ggml, for time and for error", options,
        [&] { return bench::compare(settings); }},
       argument_count, arguments);
 }

@@ -1,7 +1,9 @@
-#include "ggml_run.h"
-
+// Blocks as one ggml graph. Its operations, their order and the scheduler are those that llama.cpp uses,
+// because ggml fuses only the patterns that it knows.
 #include <cmath>
 
+#include "ggml_model.h"
+#include "peer.h"
 #include "timing.h"
 
 namespace gatefuse::bench {
@@ -143,7 +145,24 @@ HostTensor download(const ggml_tensor* tensor) {
   return copy;
 }
 
-}  // namespace
+class GgmlRun final : public PeerRun {
+ public:
+  GgmlRun(const GgmlModel& model, std::span<const GgmlBlock> blocks, HostTensor input, bool keep_ids);
+
+  double time_once() override;
+  HostTensor output() const override { return download(out_); }
+  HostTensor ids() const override { return download(ids_); }
+
+ private:
+  HostTensor input_;
+  ggml_context_ptr context_;
+  ggml_backend_buffer_ptr input_buffer_;
+  ggml_backend_sched_ptr scheduler_;
+  ggml_cgraph* graph_ = nullptr;
+  ggml_tensor* x_ = nullptr;
+  ggml_tensor* out_ = nullptr;
+  ggml_tensor* ids_ = nullptr;
+};
 
 GgmlRun::GgmlRun(const GgmlModel& model, std::span<const GgmlBlock> blocks, HostTensor input, bool keep_ids)
     : input_(std::move(input)), context_(make_context(blocks.size() * nodes_a_block)) {
@@ -188,8 +207,33 @@ double GgmlRun::time_once() {
   return seconds;
 }
 
-HostTensor GgmlRun::output() const { return download(out_); }
+struct GgmlPeer final : PeerModel {
+  GgmlPeer(const cli::Chain& chain, const DeviceInfo& ours, bool repack)
+      : model(chain, find_ggml_device(ours), ours.threads, repack) {}
 
-HostTensor GgmlRun::ids() const { return download(ids_); }
+  std::unique_ptr<PeerRun> prepare(size_t first_block, size_t blocks, const HostTensor& input,
+                                   bool keep_ids) const override {
+    return std::make_unique<GgmlRun>(model, model.blocks().subspan(first_block, blocks), input, keep_ids);
+  }
+
+  GgmlModel model;
+};
+
+}  // namespace
+
+const char* program_name() { return "gatefuse-versus-ggml"; }
+
+std::string peer_text(const DeviceInfo& ours) {
+  return join_text("ggml ", ggml_version(), " on ", ggml_backend_dev_name(find_ggml_device(ours)));
+}
+
+std::vector<std::unique_ptr<PeerModel>> place_for_peer(const cli::Chain& chain, const DeviceInfo& ours) {
+  std::vector<std::unique_ptr<PeerModel>> models;
+  models.push_back(std::make_unique<GgmlPeer>(chain, ours, false));
+  if (!ours.host_memory) return models;
+  auto repacked = std::make_unique<GgmlPeer>(chain, ours, true);
+  if (repacked->model.repacked()) models.push_back(std::move(repacked));
+  return models;
+}
 
 }  // namespace gatefuse::bench
