@@ -151,6 +151,11 @@ void Matmul::launch_tokens(const Activations& input, const Banks& banks, const T
   const uint32_t window_runs = chunks > 8 && launcher_.capabilities.shared_bytes >= 40000 ? 192 : 64;
   Kernel kernel = make_kernel("token", threads, {thread_rows, window_runs});
   set_format(kernel, banks.first, banks.second);
+  if (arguments.plain_input != 0 && !banks.first_bias && !banks.second_bias &&
+      banks.activation.kind == ActivationKind::swiglu) {
+    set_plain(kernel, {arguments.result, combination.shared_rows, combination.residual},
+              {slots_.ids, combination.weights, combination.shared_gate});
+  }
   launcher_.launch(kernel, arguments, units * row_blocks(parts),
                    16.0 * outputs(parts) * choices * arguments.first.columns);
 }

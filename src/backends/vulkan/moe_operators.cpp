@@ -34,8 +34,9 @@ void launch_route(Launcher& launcher, const Route& call, const Tensor& logit_bia
                                  .groups = groups,
                                  .top_groups = narrow(routing.top_groups),
                                  .scale = routing.scale};
-  launcher.launch(make_kernel("route", threads, {capacity}), arguments, call.logits.shape[0],
-                  4.0 * experts * experts);
+  Kernel kernel = make_kernel("route", threads, {capacity});
+  if (groups == 1) set_plain(kernel, {}, {arguments.logits, arguments.logit_bias, arguments.bias});
+  launcher.launch(kernel, arguments, call.logits.shape[0], 4.0 * experts * experts);
 }
 
 const char* queue_routed(Launcher& launcher, const Arithmetic& arithmetic, const Tensor& x,

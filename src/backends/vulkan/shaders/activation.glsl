@@ -18,6 +18,7 @@ vec4 hyperbolic_tangent(vec4 x) {
 vec4 at_most(vec4 x, float limit) { return mix(x, vec4(limit), greaterThan(x, vec4(limit))); }
 
 vec4 activate(Gating gating, vec4 gate, vec4 up) {
+  if (plain_call) return gate * logistic(gate) * up;
   vec4 logit = gate;
   if (gating.kind == 1) {
     gate = gating.gate_cap * hyperbolic_tangent(gate / gating.gate_cap);

@@ -11,8 +11,12 @@ layout(constant_id = 1) const uint threads = 64;
 
 // A software device cannot see that this is 0, which saves it much compiling: it does not unroll a loop whose
 // length includes it, and older lavapipe does not specialize a shader to the arguments of every dispatch.
-layout(constant_id = 16) const bool in_software = false;
+layout(constant_id = 17) const bool in_software = false;
 #define hidden_zero (in_software ? gl_WorkGroupID.y : 0)
+
+// The usual call of a model: activations are f32 in aligned quads, ids are i32, the activation is SwiGLU, and
+// there is no bias. A short dispatch spends much of its time fetching code, and this leaves a fraction of it.
+layout(constant_id = 16) const bool plain_call = false;
 
 layout(binding = 0, std140) uniform Uniforms { ARGUMENTS all_arguments[1]; };
 #define arguments all_arguments[hidden_zero]

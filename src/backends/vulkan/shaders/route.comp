@@ -91,7 +91,7 @@ void main() {
     keys[expert] = key;
   }
   barrier();
-  if (arguments.groups > 1) keep_best_groups(experts, padded);
+  if (!plain_call && arguments.groups > 1) keep_best_groups(experts, padded);
 
   for (uint expert = thread_index(); expert < experts; expert += threads) {
     if (keys[expert] == 0) continue;

@@ -45,7 +45,7 @@ void stage(uint first_run, uint index, vec4 values, vec4 weights) {
 
 void fill_window(uint first_run) {
   const bool weighted = given(arguments.norm_weight);
-  if (arguments.plain_input == 0) {
+  if (!plain_call && arguments.plain_input == 0) {
     for (uint index = thread_index(); index < min(window_runs, all_runs - first_run) * 8; index += threads) {
       const uvec2 place = place_of(first_run + index / 8);
       const uint quad = place.y * 8 + index % 8;
@@ -82,7 +82,7 @@ float multiply(Run run, vec4 x[8], vec2 sums) {
 vec4 total_quad(uint row) { return vec4(totals[row], totals[row + 1], totals[row + 2], totals[row + 3]); }
 
 void finish_token(uint quad, vec4 sum) {
-  for (uint choice = 0; given(arguments.first_bias) && choice < arguments.slots.top_k; ++choice) {
+  for (uint choice = 0; !plain_call && given(arguments.first_bias) && choice < arguments.slots.top_k; ++choice) {
     const uint expert = expert_of(arguments.slots, token, choice);
     if (expert == arguments.slots.experts) continue;
     sum += weight_of(arguments.combination, token, choice) * load_quad_or(0, arguments.first_bias, expert, quad);

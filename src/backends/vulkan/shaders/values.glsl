@@ -9,7 +9,7 @@ float not_a_number() { return uintBitsToFloat(0x7FC00000u); }
 
 // Anything negative or beyond 32 bits comes out as 2^31 or more, which no axis reaches.
 uint load_index(View view, Wide row, uint column) {
-  if (view.type != type_i64) return InputWords(row).at[column];
+  if (plain_call || view.type != type_i64) return InputWords(row).at[column];
   const uvec2 halves = Pairs(row).at[column];
   return halves.y == 0 ? halves.x : ~0u;
 }
@@ -92,10 +92,14 @@ uvec4 pack_quad(uint type, vec4 values) {
 }
 
 float load_value(View view, Wide row, uint column) {
+  if (plain_call) return uintBitsToFloat(Words(row).at[column]);
   return unpack_quad(view.type, uvec4(load_bits(view, row, column), 0, 0, 0)).x;
 }
 
-vec4 load_quad(View view, Wide row, uint quad) { return unpack_quad(view.type, load_packed(view, row, quad)); }
+vec4 load_quad(View view, Wide row, uint quad) {
+  if (plain_call) return quad * 4 < view.columns ? uintBitsToFloat(Quads(row).at[quad]) : vec4(0);
+  return unpack_quad(view.type, load_packed(view, row, quad));
+}
 
 // Of an optional argument.
 vec4 load_quad_or(float absent, View view, uint row, uint quad) {
@@ -103,7 +107,11 @@ vec4 load_quad_or(float absent, View view, uint row, uint quad) {
 }
 
 void store_quad(View view, Wide row, uint quad, vec4 values) {
-  store_packed(view, row, quad, pack_quad(view.type, values));
+  if (!plain_call) {
+    store_packed(view, row, quad, pack_quad(view.type, values));
+  } else if (quad * 4 < view.columns) {
+    Quads(row).at[quad] = floatBitsToUint(values);
+  }
 }
 
 float sum_of(vec4 values) { return (values.x + values.y) + (values.z + values.w); }
