@@ -126,6 +126,15 @@ TEST_P(Architectures, StepsAndPrefillMatchTheReference) {
   EXPECT_LT(typical_error(feed(decoder, text_of(8, 5)), feed(oracle, text_of(8, 5))), 1e-2);
 }
 
+TEST_P(Architectures, ExpertsOnTheHostMatchThoseOnTheDevice) {
+  const Ids ids = text_of(42);
+  Decoder whole(loaded_.model, *device_, {.arithmetic = {Precision::exact}});
+  const Logits expected = feed(whole, ids);
+  Decoder split(loaded_.model, *device_, {.host_layers = 2, .threads = 2, .arithmetic = {Precision::exact}});
+  feed(split, std::span(ids).first(40));
+  EXPECT_LT(typical_error(feed(split, std::span(ids).last(2)), rows_from(expected, 40)), 1e-2);
+}
+
 TEST_P(Architectures, NeighboursAndChunksChangeNoBit) {
   constexpr int sequences = 3;
   Decoder alone(loaded_.model, *device_, {.arithmetic = invariant});
@@ -281,6 +290,21 @@ TEST_F(Decoding, ExpertsMoveToTheCpuUntilTheRestFits) {
   EXPECT_EQ(remote.allocated, 0);
   expect_error(Status::out_of_memory, "context 16777216, sequences 4096",
                [&] { Decoder(plain_.model, *cpu_, {.context = 1 << 24, .sequences = 4096}); });
+}
+
+TEST_F(Decoding, LongPassesBringTheHostsExpertsOverIfThereIsRoom) {
+  Options options{.host_layers = 2, .threads = 2, .arithmetic = {Precision::exact}};
+  Decoder whole(plain_.model, *cpu_, options);
+  const Logits expected = feed(whole, ids_);
+  for (const bool has_room : {true, false}) {
+    RemoteDevice remote;
+    Decoder decoder(plain_.model, remote, options);
+    EXPECT_EQ(remote.allocated, decoder.placement().device_bytes());
+    feed(decoder, std::span(ids_).first(88));
+    EXPECT_LT(typical_error(feed(decoder, std::span(ids_).last(2)), rows_from(expected, 88)), 1e-5);
+    EXPECT_EQ(remote.blocks, has_room ? 2 : 0);
+    options.device_budget = remote.allocated - 1;
+  }
 }
 
 TEST(ModelFiles, AreRefusedWithTheCause) {

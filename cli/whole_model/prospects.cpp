@@ -1,5 +1,6 @@
 #include "whole_model/prospects.h"
 
+#include "base/cpu_allowance.h"
 #include "decoder/architectures.h"
 #include "decoder/decoder.h"
 #include "devices/devices.h"
@@ -12,7 +13,8 @@ Prospects::OnDevice try_device(const decoder::Model& model, const std::string& n
     const std::unique_ptr<Device> device = open_device(name);
     const DeviceInfo& info = device->info();
     const decoder::Capacity capacity = decoder::capacity_of(model, info, {});
-    return {info.name, true, decoder::plan_placement(model, capacity, {}, *device, {}, 0).text(model, info)};
+    return {info.name, true,
+            decoder::plan_placement(model, capacity, {}, *device, cpu_allowance(), {}, 0).text(model, info)};
   } catch (const Error& error) {
     return {name, false, error.what()};
   }

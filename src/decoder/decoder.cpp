@@ -27,9 +27,11 @@ Capacity capacity_of(const Model& model, const DeviceInfo& device, const Options
 
 namespace {
 
+int threads_of(const Options& options) { return options.threads != 0 ? options.threads : cpu_allowance(); }
+
 // A CPU's own threads would compete with these.
 int sampler_threads(const DeviceInfo& device, const Capacity& capacity, int threads) {
-  return device.host_memory ? 1 : std::min({threads != 0 ? threads : cpu_allowance(), capacity.sequences, 8});
+  return device.host_memory ? 1 : std::min({threads, capacity.sequences, 8});
 }
 
 // A token whose logits are wanted.
@@ -43,13 +45,13 @@ struct Output {
 
 Decoder::Decoder(const Model& model, Device& device, const Options& options)
     : capacity_(capacity_of(model, device.info(), options)),
-      placement_(plan_placement(model, capacity_, options.arithmetic, device, options.host_layers,
-                                options.device_budget)),
+      placement_(plan_placement(model, capacity_, options.arithmetic, device, threads_of(options),
+                                options.host_layers, options.device_budget)),
       runner_(
-          model, device, capacity_, placement_, options.arithmetic, options.threads,
+          model, device, capacity_, placement_, options.arithmetic, threads_of(options),
           options.progress ? options.progress : [](size_t, size_t) {}),
       lengths_(capacity_.sequences),
-      samplers_(sampler_threads(device.info(), capacity_, options.threads)) {}
+      samplers_(sampler_threads(device.info(), capacity_, threads_of(options))) {}
 
 bool Decoder::is_recurrent() const {
   return std::ranges::any_of(

@@ -5,6 +5,7 @@
 
 #include "base/host.h"
 #include "decoder/program.h"
+#include "decoder/visits.h"
 
 namespace gatefuse::decoder {
 namespace {
@@ -99,7 +100,7 @@ class Uploader {
 std::string Placement::text(const Model& model, const DeviceInfo& device) const {
   std::string text =
       join_text(device.name, ": ", size_text(device_weight_bytes), " of weights, ", size_text(state_bytes),
-                " of cache and ", size_text(other_bytes), " of working memory");
+                " of cache and ", size_text(other_bytes + visit_bytes), " of working memory");
   if (host_layers == 0) return text;
   return join_text(text, "; cpu: the experts of ", host_layers, " of ", model.layers.size(), " layers, ",
                    size_text(host_weight_bytes));
@@ -125,7 +126,7 @@ size_t workspace_bytes(const Model& model, const Capacity& capacity, Arithmetic 
 }
 
 Placement plan_placement(const Model& model, const Capacity& capacity, Arithmetic arithmetic,
-                         const Device& device, std::optional<int> host_layers, size_t budget) {
+                         const Device& device, int threads, std::optional<int> host_layers, size_t budget) {
   Placement placement;
   const Buffers buffers(model, capacity, [&](size_t bytes) {
     placement.other_bytes += bytes;
@@ -143,15 +144,22 @@ Placement plan_placement(const Model& model, const Capacity& capacity, Arithmeti
     const size_t free = info.host_memory ? host_memory_bytes() : device.free_memory();
     budget = free == 0 ? SIZE_MAX : free - std::min(free / 4, reserved_bytes);
   }
-  const auto wants_more = [&] {
-    return host_layers ? std::cmp_less(placement.host_layers, *host_layers)
-                       : placement.device_bytes() > budget;
+  const auto with_host_layers = [&](Placement moved, bool visits) {
+    const auto wants_more = [&] {
+      return host_layers ? std::cmp_less(moved.host_layers, *host_layers) : moved.device_bytes() > budget;
+    };
+    while (!info.host_memory && moved.host_layers < model.layers.size() && wants_more()) {
+      const model::MoeBlock& block = model.layers[moved.host_layers++].block;
+      moved.device_weight_bytes -= block.bytes();
+      moved.host_weight_bytes += block.bytes();
+      if (visits && capacity.chunk_tokens >= fewest_visit_tokens(block, threads))
+        moved.visit_bytes = std::max(moved.visit_bytes, visit_bytes(block));
+    }
+    return moved;
   };
-  while (!info.host_memory && placement.host_layers < model.layers.size() && wants_more()) {
-    const size_t bytes = model.layers[placement.host_layers++].block.bytes();
-    placement.device_weight_bytes -= bytes;
-    placement.host_weight_bytes += bytes;
-  }
+  // A visit would give a token other bits than it has in a short pass.
+  const Placement visiting = with_host_layers(placement, !arithmetic.batch_invariant);
+  placement = visiting.device_bytes() <= budget ? visiting : with_host_layers(placement, false);
   const auto require_room = [&](const std::string& where, size_t needed, size_t room) {
     if (needed <= room) return;
     fail(Status::out_of_memory, "the model needs ", size_text(needed), " on ", where, ", which has room for ",

@@ -11,8 +11,9 @@ struct Placement {
   size_t host_weight_bytes = 0;
   size_t state_bytes = 0;
   size_t other_bytes = 0;  // activations and the workspace
+  size_t visit_bytes = 0;  // room for one of the host's blocks, if long passes bring them over
 
-  size_t device_bytes() const { return device_weight_bytes + state_bytes + other_bytes; }
+  size_t device_bytes() const { return device_weight_bytes + state_bytes + other_bytes + visit_bytes; }
   std::string text(const Model& model, const DeviceInfo& device) const;
 };
 
@@ -23,7 +24,7 @@ size_t workspace_bytes(const Model& model, const Capacity& capacity, Arithmetic 
 // Without `host_layers`, takes the fewest that make the rest fit. Allocates nothing, and throws
 // Status::out_of_memory with the sizes. A `budget` of 0 is the device's free memory.
 Placement plan_placement(const Model& model, const Capacity& capacity, Arithmetic arithmetic,
-                         const Device& device, std::optional<int> host_layers, size_t budget);
+                         const Device& device, int threads, std::optional<int> host_layers, size_t budget);
 
 // Gets the bytes done and their total.
 using Progress = std::function<void(size_t done, size_t total)>;

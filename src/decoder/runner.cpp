@@ -29,6 +29,7 @@ Runner::Runner(Model model, Device& device, const Capacity& capacity, const Plac
     cpu_workspace_bytes_ = std::max(cpu_workspace_bytes_, plan.workspace_bytes);
   }
   cpu_workspace_ = cpu_->allocate(cpu_workspace_bytes_);
+  if (placement.visit_bytes != 0) visits_.emplace(device, placement.visit_bytes, threads);
 }
 
 std::function<void()> Runner::on_device(std::vector<Operation> operations, bool recorded) {
@@ -39,9 +40,15 @@ std::function<void()> Runner::on_device(std::vector<Operation> operations, bool 
 }
 
 std::function<void()> Runner::on_host(size_t layer, const Tensor& x) {
+  const model::MoeBlock& weights = model_.layers[layer].block;
+  if (visits_ && x.shape[0] >= fewest_visit_tokens(weights, cpu_->info().threads)) {
+    return [this, x, &weights] {
+      device_.run(visits_->bring(weights, stream_.get()).block(x, x, arithmetic_), execution_);
+    };
+  }
   Tensor copy = x;
   copy.data = staging_.get();
-  const Operation block = model_.layers[layer].block.block(copy, copy, arithmetic_);
+  const Operation block = weights.block(copy, copy, arithmetic_);
   return [this, x, copy, block] {
     download(copy.at(), x);
     cpu_->run(block, {nullptr, cpu_workspace_.get(), cpu_workspace_bytes_});

@@ -5,6 +5,7 @@
 
 #include "decoder/placement.h"
 #include "decoder/program.h"
+#include "decoder/visits.h"
 
 namespace gatefuse::decoder {
 
@@ -49,6 +50,7 @@ class Runner {
   Handle staging_;  // for logits, and for x on its way to the CPU
 
   std::unique_ptr<Device> cpu_;
+  std::optional<Visits> visits_;
   Handle cpu_workspace_;
   size_t cpu_workspace_bytes_ = 0;
 

@@ -39,25 +39,33 @@ size_t MoeBlock::bytes() const {
   return sum;
 }
 
-PlacedBlock place(const MoeBlock& block, Device& device) {
-  PlacedBlock placed{block};
-  if (device.info().host_memory) return placed;
+std::vector<Transfer> relocate(MoeBlock& block, const std::function<std::byte*(size_t bytes)>& allocate) {
   constexpr std::less<> before;
-  std::vector<Tensor*> views = views_of(placed);
+  std::vector<Tensor*> views = views_of(block);
   std::sort(views.begin(), views.end(),
             [&](auto* first, auto* second) { return before(begin_of(first), begin_of(second)); });
-  // Views that interleave, as the halves of a merged bank do, share one upload.
+  std::vector<Transfer> transfers;
   for (size_t first = 0, next = 1; first < views.size(); first = next++) {
     const std::byte* begin = begin_of(views[first]);
     const std::byte* end = end_of(views[first]);
     for (; next < views.size() && before(begin_of(views[next]), end); ++next) {
       end = std::max(end, end_of(views[next]), before);
     }
-    auto* copy = static_cast<std::byte*>(placed.memory.emplace_back(device.allocate(end - begin)).get());
-    device.upload(copy, begin, end - begin, nullptr);
+    std::byte* copy = allocate(end - begin);
+    transfers.push_back({copy, begin, static_cast<size_t>(end - begin)});
     for (Tensor* view : std::span(views).subspan(first, next - first))
       view->data = copy + (view->at() - begin);
   }
+  return transfers;
+}
+
+PlacedBlock place(const MoeBlock& block, Device& device) {
+  PlacedBlock placed{block};
+  if (device.info().host_memory) return placed;
+  const auto allocate = [&](size_t bytes) {
+    return static_cast<std::byte*>(placed.memory.emplace_back(device.allocate(bytes)).get());
+  };
+  for (const auto& [to, from, bytes] : relocate(placed, allocate)) device.upload(to, from, bytes, nullptr);
   return placed;
 }
 

@@ -24,6 +24,16 @@ struct MoeBlock {
   }
 };
 
+struct Transfer {
+  std::byte* to;
+  const std::byte* from;
+  size_t bytes;
+};
+
+// Points the views at memory from `allocate`, and gives the copies that fill it. Views that interleave, as
+// the halves of a merged bank do, share one.
+std::vector<Transfer> relocate(MoeBlock& block, const std::function<std::byte*(size_t bytes)>& allocate);
+
 // A block whose views are addresses on one device. It must not outlive that device.
 struct PlacedBlock : MoeBlock {
   std::vector<Handle> memory;  // none on a device that works in host memory
