@@ -29,7 +29,12 @@ struct LaneCodes {
   }
 
   GATEFUSE_INLINE LaneCodes look_up(formats::CodeTable table) const {
-    return map([=](Words word) { return look_up_bytes(word, table); });
+    // Entries that use the top bit are looked up flipped, so that a kernel's own flip cancels the one here.
+    constexpr uint64_t top_bits = 0x8080808080808080U;
+    const bool flips = ((table.low | table.high) & top_bits) != 0;
+    if (flips) table = {table.low ^ top_bits, table.high ^ top_bits};
+    const LaneCodes entries = map([=](Words word) { return look_up_bytes(word, table); });
+    return flips ? entries.flip_sign() : entries;
   }
 };
 

@@ -51,7 +51,7 @@ GATEFUSE_INLINE Words byte_of(Words words, int index) {
   return as_words(_mm256_shuffle_epi8(native(words), native(selector)));
 }
 
-// In place of add_products, kernels/short_sums uses the next five.
+// In place of add_products, kernels/short_sums uses the next six.
 
 // Two unsigned bytes of each lane, as its low and its high short.
 GATEFUSE_INLINE Words bytes_as_shorts(Words words, int low, int high) {
@@ -73,6 +73,11 @@ GATEFUSE_INLINE Words multiply_bytes(Words codes, Words inputs) {
 GATEFUSE_INLINE Words multiply_signed_bytes(Words codes, Words inputs) {
   return as_words(
       _mm256_maddubs_epi16(_mm256_abs_epi8(native(codes)), _mm256_sign_epi8(native(inputs), native(codes))));
+}
+
+// The same in one step less, from the inputs' magnitudes. No code is -128.
+GATEFUSE_INLINE Words multiply_signed_bytes(Words codes, Words inputs, Words magnitudes) {
+  return as_words(_mm256_maddubs_epi16(native(magnitudes), _mm256_sign_epi8(native(codes), native(inputs))));
 }
 
 GATEFUSE_INLINE Words multiply_shorts(Words first, Words second) {

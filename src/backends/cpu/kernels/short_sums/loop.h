@@ -57,7 +57,7 @@ struct IntegerLoop {
         Words codes[steps][1];
 #pragma GCC unroll 16
         for (int step = 0; step < steps; step += 4) {
-          const LaneCodes group = Format::codes(weights, (run * steps + step) / 4);
+          const LaneCodes group = codes_of(weights, (run * steps + step) / 4);
 #pragma GCC unroll 4
           for (int i = 0; i < 4; ++i) codes[step + i][0] = group.words[i];
         }
@@ -92,8 +92,7 @@ struct IntegerLoop {
 #pragma GCC unroll 16
         for (int i = 0; i < tokens * vectors; ++i) {
           const Input& input = *inputs[i / vectors];
-          const Words products =
-              multiply_step(codes[step][i % vectors], broadcast(input.codes[run * steps + step]));
+          const Words products = multiply_step(codes[step][i % vectors], input, run * steps + step);
           if constexpr (Input::short_sums) {
             const Words start = Input::has_starts ? broadcast(input.starts[run]) : Words{};
             partial[i] = add_shorts(step == 0 ? start : partial[i], products);
@@ -125,15 +124,12 @@ struct IntegerLoop {
     }
   };
 
-  // Codes too large for short sums lose their zero here, and not through a run's start.
-  GATEFUSE_INLINE static Words multiply_step(Words codes, Words inputs) {
-    if constexpr (Input::short_sums) {
-      return multiply_bytes(codes, inputs);
-    } else {
-      static_assert(Format::zero <= 128 && Format::largest_code - Format::zero <= 127);
-      return multiply_signed_bytes(
-          reinterpret_cast<Words>(reinterpret_cast<Bytes>(codes) - uint8_t{Format::zero}), inputs);
-    }
+  GATEFUSE_INLINE static Words multiply_step(Words codes, const Input& input, int64_t step) {
+    static_assert(Input::short_sums == (Format::zero != 128));
+    const Words inputs = broadcast(input.codes[step]);
+    if constexpr (Input::has_magnitudes)
+      return multiply_signed_bytes(codes, inputs, broadcast(input.magnitudes[step]));
+    return Input::short_sums ? multiply_bytes(codes, inputs) : multiply_signed_bytes(codes, inputs);
   }
 
   GATEFUSE_INLINE static Floats scaled(Words total, const LaneScales<Format>& scales, const Input& input,

@@ -20,9 +20,12 @@ struct RoundedBlock {
       values_that_fit >= Format::scale_values || !short_sums ? Format::scale_values : formats::group_values;
   static constexpr int runs = values / run_values;
   static constexpr bool has_starts = short_sums && Format::zero != 0;
+  // Only Q8_0's codes span a whole byte, and its -128 has no opposite.
+  static constexpr bool has_magnitudes = !short_sums && Format::largest_code < UINT8_MAX;
   static constexpr int span_pairs = LaneScales<Format>::span_pairs;
 
   uint32_t codes[values / 4];
+  uint32_t magnitudes[has_magnitudes ? values / 4 : 1];
   // What a run's two shorts start from: -zero times the sum of their inputs. They may wrap on the way,
   // since what they end with fits.
   uint32_t starts[has_starts ? runs : 1];
@@ -38,6 +41,10 @@ struct RoundedBlock {
             round_section<section_values>(inputs + (i * values + first), block.codes + first / 4);
       }
       if constexpr (has_starts || Format::has_minimum) block.sum();
+      if constexpr (has_magnitudes) {
+        for (int first = 0; first < values / 4; first += lanes)
+          save(as_words(_mm256_abs_epi8(native(load<Words>(block.codes + first)))), block.magnitudes + first);
+      }
     }
   }
 

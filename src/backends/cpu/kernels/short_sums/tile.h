@@ -6,6 +6,14 @@
 
 namespace gatefuse::cpu::GATEFUSE_SET {
 
+// Codes that fill a byte are too large for short sums, and lose their zero here and not through a run's
+// start.
+template <class Format>
+GATEFUSE_INLINE LaneCodes codes_of(const LaneBlock<Format>& block, int group) {
+  const LaneCodes codes = Format::codes(block, group);
+  return Format::zero == 128 ? codes.flip_sign() : codes;
+}
+
 template <class Format>
 struct BlockTile {
   static constexpr int values = Format::block_values;
@@ -26,7 +34,7 @@ struct BlockTile {
       unpack_scales(block, tile->scales[vector]);
 #pragma GCC unroll 16
       for (int group = 0; group < groups; ++group) {
-        const LaneCodes group_codes = Format::codes(block, group);
+        const LaneCodes group_codes = codes_of(block, group);
 #pragma GCC unroll 4
         for (int i = 0; i < 4; ++i) tile->codes[group * 4 + i][vector] = group_codes.words[i];
       }
