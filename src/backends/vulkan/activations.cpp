@@ -5,7 +5,7 @@ namespace {
 
 constexpr int64_t step_runs = 8;  // the most that a tile kernel reads at a time
 
-bool is_plain(const Tensor& tensor) {
+bool has_plain_runs(const Tensor& tensor) {
   return tensor.type == Type::f32 && alignment_of(tensor) == 16 && tensor.columns() % run_values == 0;
 }
 
@@ -23,7 +23,7 @@ Activations::Operand Activations::in_form(Launcher& launcher, uint32_t form, boo
   if (form == form_floats || floats_too) {
     // Whether the copy is needed depends on an address, which a plan does not know.
     const Tensor room = take(launcher, Type::f32, runs * run_values);
-    if (norm_weight_ || !is_plain(source_)) floats = room;
+    if (norm_weight_ || !has_plain_runs(source_)) floats = room;
     forms_[form_floats].rows = floats ? floats : source_;
     if (form == form_floats && !floats) return forms_[form];
   }
@@ -55,7 +55,7 @@ void Activations::describe(const Launcher& launcher, MatmulArguments& arguments)
   arguments.x = launcher.view(source_);
   arguments.norm_weight = launcher.view(norm_weight_);
   arguments.eps = eps_;
-  arguments.plain_input = is_plain(source_) && (!norm_weight_ || is_plain(norm_weight_));
+  arguments.plain_input = has_plain_runs(source_) && (!norm_weight_ || has_plain_runs(norm_weight_));
 }
 
 }  // namespace gatefuse::vulkan

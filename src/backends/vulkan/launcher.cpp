@@ -66,7 +66,7 @@ void set_format(Kernel& kernel, const Tensor& first, const Tensor& second) {
   std::ranges::copy(constants, kernel.constants.begin() + 8);
 }
 
-void set_plain(Kernel& kernel, std::initializer_list<View> by_quads, std::initializer_list<View> singly) {
+bool is_plain(std::initializer_list<View> by_quads, std::initializer_list<View> singly) {
   const auto has_words = [](const View& view) {
     return static_cast<Type>(view.type) == Type::f32 || static_cast<Type>(view.type) == Type::i32;
   };
@@ -74,7 +74,7 @@ void set_plain(Kernel& kernel, std::initializer_list<View> by_quads, std::initia
     return has_words(view) && view.columns % 4 == 0 &&
            (view.data | view.stride0 | view.stride1 | view.stride2) % 16 == 0;
   };
-  kernel.constants[16] = std::ranges::all_of(by_quads, has_quads) && std::ranges::all_of(singly, has_words);
+  return std::ranges::all_of(by_quads, has_quads) && std::ranges::all_of(singly, has_words);
 }
 
 uint32_t alignment_of(const Tensor& tensor) {

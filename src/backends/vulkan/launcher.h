@@ -54,8 +54,9 @@ Kernel make_kernel(std::string_view shader, uint32_t threads, std::initializer_l
 // Sets the constants of decoder.glsl, for reading these views of one format.
 void set_format(Kernel& kernel, const Tensor& first, const Tensor& second = {});
 
-// Tells a shader that its call is plain (see common.glsl), if these views are. Of `singly` it reads no quads.
-void set_plain(Kernel& kernel, std::initializer_list<View> by_quads, std::initializer_list<View> singly);
+// Whether these views suit a plain call (see common.glsl). Of `singly` the shader reads no quads.
+bool is_plain(std::initializer_list<View> by_quads, std::initializer_list<View> singly);
+inline constexpr size_t plain_constant = 16;
 
 // The largest power of two up to 16 that divides the address of every row.
 uint32_t alignment_of(const Tensor& tensor);

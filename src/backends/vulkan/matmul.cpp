@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "backends/vulkan/operators.h"
+#include "formats/formats.h"
 
 namespace gatefuse::vulkan {
 namespace {
@@ -53,6 +54,14 @@ uint32_t tile_tokens_for(const Launcher& launcher, int64_t slots, int64_t expert
          launcher.capabilities.shared_bytes)
     tokens /= 2;
   return tokens;
+}
+
+uint32_t middle_code(Type type) {
+  return formats::visit(type, []<class Format>(Format) -> uint32_t {
+    if constexpr (Format::quantized)
+      return Format::has_minimum ? (Format::largest_code + 1) / 2 : Format::zero;
+    return 0;
+  });
 }
 
 int64_t most_tiles(const Slots& slots, uint32_t tile_tokens) {
@@ -129,9 +138,13 @@ void Matmul::launch_tokens(const Activations& input, const Banks& banks, const T
   input.describe(launcher_, arguments);
   arguments.combination = combination;
   constexpr uint32_t lanes = 8;
-  const uint32_t thread_rows = is_float(banks.first.type)      ? (banks.second ? 2 : 1)
-                               : combination.weights.data != 0 ? 2
-                                                               : 4;
+  const bool plain = arguments.plain_input != 0 && !banks.first_bias && !banks.second_bias &&
+                     banks.activation.kind == ActivationKind::swiglu &&
+                     is_plain({arguments.result, combination.shared_rows, combination.residual},
+                              {slots_.ids, combination.weights, combination.shared_gate});
+  // One token of a model waits for latency, which more threads hide.
+  const bool spreads = is_float(banks.first.type) || (plain && slots_.tokens == 1 && routed_);
+  const uint32_t thread_rows = spreads ? (banks.second ? 2 : 1) : combination.weights.data != 0 ? 2 : 4;
   const uint32_t threads = launcher_.threads_for(256, 256);
   const bool combined = arguments.combination.weights.data != 0;
   const uint32_t choices = combined ? slots_.top_k : 1;
@@ -149,13 +162,9 @@ void Matmul::launch_tokens(const Activations& input, const Banks& banks, const T
     parts *= 2;
   }
   const uint32_t window_runs = chunks > 8 && launcher_.capabilities.shared_bytes >= 40000 ? 192 : 64;
-  Kernel kernel = make_kernel("token", threads, {thread_rows, window_runs});
+  Kernel kernel = make_kernel("token", threads, {thread_rows, window_runs, middle_code(banks.first.type)});
   set_format(kernel, banks.first, banks.second);
-  if (arguments.plain_input != 0 && !banks.first_bias && !banks.second_bias &&
-      banks.activation.kind == ActivationKind::swiglu) {
-    set_plain(kernel, {arguments.result, combination.shared_rows, combination.residual},
-              {slots_.ids, combination.weights, combination.shared_gate});
-  }
+  kernel.constants[plain_constant] = plain;
   launcher_.launch(kernel, arguments, units * row_blocks(parts),
                    16.0 * outputs(parts) * choices * arguments.first.columns);
 }

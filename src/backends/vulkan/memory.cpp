@@ -1,8 +1,11 @@
 #include "backends/vulkan/memory.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
+
+#include "base/portable.h"
 
 namespace gatefuse::vulkan {
 namespace {
@@ -10,17 +13,45 @@ namespace {
 // The staging buffer holds two pieces, so that the host works on one while the device copies the other.
 constexpr size_t piece_bytes = size_t{4} << 20;
 
+// A driver can take a millisecond to allocate or to free, so small allocations come in powers of two, and
+// some are kept for reuse.
+constexpr size_t smallest_bytes = size_t{64} << 10;
+constexpr size_t largest_small_bytes = size_t{1} << 20;
+constexpr size_t most_spare_bytes = size_t{32} << 20;
+
 }  // namespace
 
 VkDeviceAddress Memory::allocate(size_t bytes) {
-  Allocation allocation(connection_, Purpose::tensors, bytes);
+  const bool is_small = bytes <= largest_small_bytes;
+  const size_t capacity = is_small ? std::max(std::bit_ceil(bytes), smallest_bytes) : bytes;
+  std::unique_lock lock(mutex_);
+  const auto spare =
+      std::ranges::find(spares_, capacity, [](const auto& entry) { return entry.second.allocation.bytes(); });
+  if (spare != spares_.end()) {
+    spare_bytes_ -= capacity;
+    spare->second.bytes = bytes;
+    return allocations_.insert(spares_.extract(spare)).position->first;
+  }
+  lock.unlock();
+  Allocation allocation(connection_, Purpose::tensors, capacity);
   const VkDeviceAddress address = allocation.address();
-  const std::lock_guard lock(mutex_);
-  allocations_.emplace(address, std::move(allocation));
+  lock.lock();
+  allocations_.emplace(address, Entry{std::move(allocation), bytes});
   return address;
 }
 
 void Memory::release(VkDeviceAddress address) noexcept {
+  {
+    // The queue runs in order, so whoever reuses it comes after all that still read it.
+    const std::lock_guard lock(mutex_);
+    const auto entry = allocations_.find(address);
+    const size_t capacity = entry->second.allocation.bytes();
+    if (capacity <= largest_small_bytes && spare_bytes_ + capacity <= most_spare_bytes) {
+      spare_bytes_ += capacity;
+      spares_.insert(allocations_.extract(entry));
+      return;
+    }
+  }
   queue_.drain();
   const std::lock_guard lock(mutex_);
   allocations_.erase(address);
@@ -30,9 +61,10 @@ const Allocation* Memory::find(VkDeviceAddress address, size_t bytes) const {
   const std::lock_guard lock(mutex_);
   auto after = allocations_.upper_bound(address);
   if (after == allocations_.begin()) return nullptr;
-  const Allocation& allocation = (--after)->second;
-  const size_t offset = address - allocation.address();
-  return offset <= allocation.bytes() && bytes <= allocation.bytes() - offset ? &allocation : nullptr;
+  const Entry& entry = (--after)->second;
+  const size_t offset = address - entry.allocation.address();
+  const size_t size = round_up(entry.bytes, size_t{16});
+  return offset <= size && bytes <= size - offset ? &entry.allocation : nullptr;
 }
 
 // The copier gets a piece's place on the device and in the staging buffer, its offset and its size. It starts

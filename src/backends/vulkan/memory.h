@@ -23,6 +23,11 @@ class Memory {
   void download(std::byte* to, VkDeviceAddress from, size_t bytes);
 
  private:
+  struct Entry {
+    Allocation allocation;
+    size_t bytes;  // that were asked for
+  };
+
   template <class Copier>
   void copy_in_pieces(VkDeviceAddress address, size_t bytes, const Copier& copier);
   Ticket submit_copy(const Allocation::Place& from, const Allocation::Place& to, size_t bytes);
@@ -30,7 +35,9 @@ class Memory {
   const Connection& connection_;
   Queue& queue_;
   mutable std::mutex mutex_;
-  std::map<VkDeviceAddress, Allocation> allocations_;
+  std::map<VkDeviceAddress, Entry> allocations_;
+  std::map<VkDeviceAddress, Entry> spares_;  // small ones that were released
+  size_t spare_bytes_ = 0;
   std::mutex staging_mutex_;
   std::optional<Allocation> staging_;
 };

@@ -35,7 +35,8 @@ void launch_route(Launcher& launcher, const Route& call, const Tensor& logit_bia
                                  .top_groups = narrow(routing.top_groups),
                                  .scale = routing.scale};
   Kernel kernel = make_kernel("route", threads, {capacity});
-  if (groups == 1) set_plain(kernel, {}, {arguments.logits, arguments.logit_bias, arguments.bias});
+  kernel.constants[plain_constant] =
+      groups == 1 && is_plain({}, {arguments.logits, arguments.logit_bias, arguments.bias});
   launcher.launch(kernel, arguments, call.logits.shape[0], 4.0 * experts * experts);
 }
 

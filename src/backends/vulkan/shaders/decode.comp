@@ -41,7 +41,7 @@ void main() {
     [[unroll]] for (uint i = 0; i < 8; ++i) {
       uvec4 bits = floatBitsToUint(decoded_quad(run, i));
       if (quantized && wide_range && floatBitsToUint(run.scale[i / 4]) < 1u << 23) {
-        bits = subnormal_products(floatBitsToUint(run.scale[i / 4]), centred_codes(run.codes[i / 4][i % 4]));
+        bits = subnormal_products(floatBitsToUint(run.scale[i / 4]), centred_codes(run.codes[i / 4][i % 4], code_zero));
       }
       decoded[thread_index() * 9 + i] = bits;
     }

@@ -130,19 +130,14 @@ Run unpack_run(Fetched fetched, uint columns, uint run) {
   return result;
 }
 
-// Four codes as 1 + code / 1024, which takes no conversion from integers. Those are slow on many GPUs.
-vec4 raised_codes(uint codes) {
-  return unpack_halves((uvec2(codes, codes >> 8) & 0x00FF00FFu) | 0x3C003C00u).xzyw;
+// code - zero, exactly. Going through f16 takes no conversion from integers, which is slow on many GPUs.
+vec4 centred_codes(uint codes, uint zero) {
+  precise vec4 centred = unpack_halves((uvec2(codes, codes >> 8) & 0x00FF00FFu) | 0x64006400u).xzyw - float(1024 + zero);
+  return centred;
 }
-
-const uint raised_zero_bits = 0x3F800000u + (code_zero << 13);
-float raised_zero() { return uintBitsToFloat(raised_zero_bits); }
-
-// code - zero, exactly.
-vec4 centred_codes(uint codes) { return raised_codes(codes) * 1024 - float(1024 + code_zero); }
 
 vec4 decoded_quad(Run run, uint quad) {
   if (!quantized) return run.values[quad];
-  const vec4 scaled = run.scale[quad / 4] * centred_codes(run.codes[quad / 4][quad % 4]);
+  const vec4 scaled = run.scale[quad / 4] * centred_codes(run.codes[quad / 4][quad % 4], code_zero);
   return has_minimum ? scaled - run.minimum[quad / 4] : scaled;
 }

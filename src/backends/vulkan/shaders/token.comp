@@ -17,6 +17,8 @@
 
 layout(constant_id = 2) const uint thread_rows = 2;  // half of them are up rows, if there are any
 layout(constant_id = 3) const uint window_runs = 64;
+// Codes count from here. From 0, the products and the minimums would nearly cancel, which costs a bit or two.
+layout(constant_id = 4) const uint middle_code = 0;
 
 const uint lanes = 8;
 const uint most_rows = threads / lanes * thread_rows;
@@ -71,12 +73,12 @@ void fill_window(uint first_run) {
 float multiply(Run run, vec4 x[8], vec2 sums) {
   vec2 products = vec2(0);
   [[unroll]] for (uint i = 0; i < 8; ++i) {
-    const vec4 weights = quantized ? raised_codes(run.codes[i / 4][i % 4]) : run.values[i];
+    const vec4 weights = quantized ? centred_codes(run.codes[i / 4][i % 4], middle_code) : run.values[i];
     [[unroll]] for (uint j = 0; j < 4; ++j) products[i / 4] = fma(weights[j], x[i][j], products[i / 4]);
   }
   if (!quantized) return products.x + products.y;
-  const float scaled = 1024 * dot(run.scale, products - raised_zero() * sums);
-  return has_minimum ? scaled - dot(run.minimum, sums) : scaled;
+  const float scaled = dot(run.scale, products);
+  return has_minimum ? scaled + dot(fma(run.scale, vec2(middle_code - code_zero), -run.minimum), sums) : scaled;
 }
 
 vec4 total_quad(uint row) { return vec4(totals[row], totals[row + 1], totals[row + 2], totals[row + 3]); }
