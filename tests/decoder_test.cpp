@@ -95,13 +95,19 @@ class RemoteDevice final : public Device {
   DeviceInfo info_ = cpu_->info();
 };
 
+// Empty if the back end has a device.
+std::string why_absent(const std::string& name) {
+  for (const auto& [backend, census] : survey_backends()) {
+    if (backend == name && census.devices == 0) return "no device: " + census.reason;
+  }
+  return "";
+}
+
 class Architectures : public testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
   void SetUp() override {
     const std::string& name = std::get<0>(GetParam());
-    for (const auto& [backend, census] : survey_backends()) {
-      if (backend == name && census.devices == 0) GTEST_SKIP() << census.reason;
-    }
+    if (const std::string reason = why_absent(name); !reason.empty()) GTEST_SKIP() << reason;
     device_ = open_device(name);
   }
 
@@ -180,6 +186,51 @@ INSTANTIATE_TEST_SUITE_P(Decoder, Architectures,
 // A software device takes long to compile its pipelines, and this one has both kinds of layer.
 INSTANTIATE_TEST_SUITE_P(Vulkan, Architectures, testing::Values(std::tuple("vulkan", "qwen35moe")),
                          case_name);
+
+// Only whole models use the fused forms of Linear, and the tiny ones have no rows that a kernel would cut up.
+TEST(FusedLinear, MatchesItsSteps_cuda) {
+  if (const std::string reason = why_absent("cuda"); !reason.empty()) GTEST_SKIP() << reason;
+  const std::unique_ptr<Device> gpu = open_device("cuda");
+  const std::unique_ptr<Device> reference = open_device("reference");
+  std::vector<Handle> memory;
+  const auto run = [&](Device& device, const Operation& operation) {
+    const size_t bytes = device.plan(operation).workspace_bytes;
+    device.run(operation, {nullptr, memory.emplace_back(device.allocate(bytes)).get(), bytes});
+  };
+  const auto upload = [&](const HostTensor& host) {
+    Tensor copy = host.view();
+    copy.data = memory.emplace_back(gpu->allocate(host.bytes())).get();
+    gpu->upload(copy.data, host.data(), host.bytes(), nullptr);
+    return copy;
+  };
+  synthetic::Random random(5);
+  for (const auto& [tokens, columns] : {std::pair{1, 2048}, {1, 9472}, {3, 4352}, {11, 4096}, {70, 512}}) {
+    const HostTensor x = synthetic::gaussian(Type::f32, {tokens, columns}, random, 3);
+    const HostTensor weight = synthetic::weights(Type::q6_k, {vocabulary + 4, columns}, random, 0.02F);
+    const HostTensor norm = synthetic::gaussian(Type::f32, {columns}, random, 0.2F, 1);
+    const HostTensor residual = synthetic::gaussian(Type::f32, {tokens, vocabulary + 4}, random);
+    for (const bool norms : {true, false}) {
+      const HostTensor input = HostTensor::copy_of(x.view());
+      const HostTensor product = HostTensor::copy_of(residual.view());
+      if (norms)
+        run(*reference, ResidualNorm{.x = x.view(), .out = input.view(), .weight = norm.view(), .eps = 0.5F});
+      run(*reference, Linear{input.view(), weight.view(), {}, product.view()});
+      Logits expected(product.data<float>(), product.data<float>() + tokens * (vocabulary + 4));
+      for (size_t i = 0; i < expected.size() && !norms; ++i)
+        expected[i] = residual.data<float>()[i] + expected[i] / 4;
+
+      const Tensor out = upload(residual);
+      const Linear::Fusion fusion =
+          norms ? Linear::Fusion{.norm_weight = upload(norm), .eps = 0.5F, .settled = true}
+                : Linear::Fusion{.residual = out, .scale = 0.25F, .settled = true};
+      run(*gpu, Linear{upload(x), upload(weight), {}, out, {Precision::exact}, fusion});
+      Logits got(expected.size());
+      gpu->download(got.data(), out.data, out.bytes(), nullptr);
+      for (size_t i = 0; i < got.size(); ++i)
+        ASSERT_NEAR(got[i], expected[i], 0.01) << tokens << " x " << columns;
+    }
+  }
+}
 
 class Decoding : public testing::Test {
  protected:

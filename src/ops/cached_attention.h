@@ -22,7 +22,9 @@ struct CachedAttention {
   int64_t window = 0;   // how many keys a query sees, its own included; 0 for all
   AttentionOptions options;
 
-  bool settled = false;  // no operation that may still run writes the starts, lengths or slots
+  // No operation that may still run writes the starts, lengths or slots, or the caches before the queries'
+  // rows.
+  bool settled = false;
 
   void check(Checker& checker) const;
 };

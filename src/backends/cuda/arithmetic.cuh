@@ -36,6 +36,15 @@ __device__ __forceinline__ float warp_sum(float value) {
   return value;
 }
 
+__device__ __forceinline__ int sum_through_lane(int value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int below = __shfl_up_sync(all_lanes, value, distance);
+    if (threadIdx.x % 32 >= distance) value += below;
+  }
+  return value;
+}
+
 // Of values that are not negative.
 __device__ __forceinline__ float warp_peak(float value) {
   return __uint_as_float(__reduce_max_sync(all_lanes, __float_as_uint(value)));

@@ -35,6 +35,9 @@ class CudaDevice final : public Device {
 
     const bool is_general = info_.kernel_set == "general";
     gpu_.multiprocessors = properties.multiProcessorCount;
+    int kilohertz = 0;
+    check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, index), "query the device");
+    gpu_.bytes_a_nanosecond = 2e-6 * kilohertz * properties.memoryBusWidth / 8;
     gpu_.warpgroups = code.warpgroups && !is_general;
     gpu_.dependent_launch = code.dependent_launch && (gpu_.warpgroups || !code.warpgroups);
     gpu_.shared_bytes = gpu_.warpgroups ? properties.sharedMemPerBlockOptin : general_shared_bytes;
@@ -99,7 +102,8 @@ class CudaDevice final : public Device {
     replay();
     download(clocks.data(), memory.get(), clocks.size() * sizeof(uint64_t), stream.get());
     std::vector<StageTime> stages;
-    for (size_t i = 0; i + 1 < clocks.size(); ++i) {
+    // The count was of a plan, which may have more launches. The last one only marks the end.
+    for (size_t i = 0; i + 1 < timeline.stages.size(); ++i) {
       add_stage_time(stages, timeline.stages[i], static_cast<double>(clocks[i + 1] - clocks[i]) * 1e-9);
     }
     return stages;

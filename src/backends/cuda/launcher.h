@@ -15,7 +15,8 @@ enum class Preference { none, token, stream };
 // What the kernel set in use may assume of the GPU.
 struct Gpu {
   int multiprocessors = 0;
-  size_t shared_bytes = 0;  // the most for one block
+  size_t shared_bytes = 0;        // the most for one block
+  double bytes_a_nanosecond = 0;  // the memory's nominal rate
   bool dependent_launch = false;
   bool warpgroups = false;  // Hopper's wgmma
   Preference preference = Preference::none;

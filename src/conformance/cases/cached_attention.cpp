@@ -97,6 +97,7 @@ void build(Problem& problem, const Cached& cached) {
       fill_with(cache.select(0, slot).slice(0, used[slot], capacity - used[slot]), NAN);
   }
   call.window = cached.window;
+  call.settled = cached.longest() % 2 == 0;
   call.options = heads.options;
   problem.expect("out", call.out, reference::evaluate(call), heads.tolerance());
 }
@@ -117,9 +118,11 @@ std::vector<Sequence> decoding(int count, int most_keys, synthetic::Random& rand
   return sequences;
 }
 
-// Batches that reach each kernel: decoding, a few queries, a prompt, and all of them together.
+// Batches that reach each kernel: decoding a few tokens or more, a few queries, a prompt, and all of them
+// together.
 std::vector<std::vector<Sequence>> kernel_batches() {
   return {{{1, 1}, {1, 33}, {1, 65}, {1, 600}},
+          {{1, 17}, {1, 2}, {2, 130}, {1, 300}},
           {{20, 280}},
           {{150, 333}},
           {{1, 33}, {32, 32}, {0, 5}, {31, 300}, {140, 165}, {2, 1}, {40, 7}}};
@@ -210,6 +213,10 @@ void add_cached_attention_cases(Cases& cases) {
   }
   for (const int32_t keys : {128, 129, 192, 193, 1024, 1025, 8191, 20000})
     add(cases, {.label = "depth", .sequences = {{1, keys}}, .heads = {8, 1, 128}, .capacity = keys});
+  for (const int64_t size : {64, 128}) {
+    add(cases, {"few-queries", {{3, 200}, {1, 70}}, {24, 2, size}, size, true});
+    add(cases, {"few-queries", {{0, 9}, {4, 3}}, {6, 2, size, Type::f16, Type::bf16, Type::f32}});
+  }
   add(cases, {"uneven", {{1, 3}, {2, 9000}, {1, 100}, {1, 2500}}, {24, 2, 32}});
   add(cases, {"deep-prompt", {{40, 1500}}, {4, 2, 128}});
   add(cases, {"deep-prompt", {{400, 1100}, {1, 1200}}, {16, 4, 16}, 1030});

@@ -82,6 +82,14 @@ void add_sizes(SettingList& list) {
                      .format = list.next_format()});
     list.add_varied({.label = "long", .tokens = tokens, .columns = 1280, .format = list.next_format()});
   }
+  // Rows that kernels cut into uneven parts, and rows whose bytes are a round number.
+  for (const Type format : formats_where([](Type type) { return !is_float(type); })) {
+    const int64_t tokens = list.coin() ? 2 : 7;
+    const int64_t block = type_info(format).block_values;
+    list.add_varied(
+        {.label = "long", .tokens = tokens, .rows = 64, .columns = 4096 + block, .format = format});
+    list.add_varied({.label = "long", .tokens = 8 - tokens, .rows = 32, .columns = 2048, .format = format});
+  }
   list.add_varied(
       {.label = "long", .tokens = 150, .rows = 32, .columns = 4096, .format = list.next_format()});
 }

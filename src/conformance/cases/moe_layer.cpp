@@ -135,6 +135,8 @@ void add_models(Cases& cases, int64_t tokens, Precision precision) {
          .shared_size = 768,
          .shared_format = Type::q6_k,
          .shared_gated = true});
+  model({.label = "like-qwen3.5", .rows = 512, .experts = 40, .top_k = 8, .down_format = Type::q4_k},
+        {.shared_size = 512, .shared_format = Type::q4_k, .shared_gated = true});
   model({.label = "like-gpt-oss",
          .rows = 288,
          .columns = 288,
@@ -172,6 +174,26 @@ void add_moe_layer_cases(Cases& cases) {
     add(cases, {.label = "range-norm", .tokens = tokens, .input = Type::f16, .input_deviation = 1e4F},
         {.block = true});
     add(cases, {.label = "range-norm", .tokens = tokens, .uneven_tokens = true}, {.block = true});
+  }
+  // A shared expert like the others can be one more slot.
+  for (const int64_t tokens : {1, 2, 7, 30}) {
+    for (const Type format : {Type::q6_k, Type::q4_0, Type::f16}) {
+      const Extras extras{.block = tokens != 2,
+                          .shared_size = 256,
+                          .shared_format = format,
+                          .shared_gated = format != Type::q4_0,
+                          .first_expert = tokens == 7 ? 11 : 0};
+      for (const int64_t columns : {512, 4352}) {
+        if (columns > 512 && tokens > 2) continue;
+        add(cases,
+            {.label = "shared-alike",
+             .tokens = tokens,
+             .columns = columns,
+             .experts = columns > 512 ? 3 : 24,
+             .format = format},
+            extras);
+      }
+    }
   }
   for (const int64_t tokens : {1, 8, 24}) {
     add(cases,

@@ -30,7 +30,7 @@ struct Sequences {
   int slot_count = 0;
   bool causal = false;
   int window = 0;        // the capacity, if there is none
-  bool settled = false;  // no kernel writes the arrays
+  bool settled = false;  // no kernel writes the arrays, or the keys and values before the queries' own
 };
 
 // A sequence has `group` rows for each query, which are cut into tiles. Its keys are cut into granules at
@@ -106,6 +106,11 @@ constexpr TileShape tile_shape(Form form, int size) {
   if (form == Form::narrow) return {1, size == 256 ? 2 : 4, 1, 8192 / size};
   return {4, 1, form == Form::wide && size < 256 ? 2 : 1, size == 256 ? 32 : 64};
 }
+
+struct SlimTile {
+  static constexpr int rows = 8;
+  static constexpr int keys = 64;
+};
 
 // Of the Hopper kernel.
 struct WarpgroupShape {

@@ -178,9 +178,7 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
   const bool looks_early = problem.sequences.settled && pass.list == nullptr;
   looks_early ? release_next_kernel() : await_previous_kernel(clock);
   const Assignment assignment(pass);
-  if (looks_early) await_previous_kernel(clock);
-
-  if (assignment.rows == 0) return;
+  if (assignment.rows == 0) return leave_idle(looks_early, clock);
   const Item& item = assignment.item;
   const auto visible = [&](int row) {
     return visible_keys(problem.sequences, item, assignment.query(problem, min(row, assignment.rows - 1)));
@@ -205,21 +203,35 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
     fill(stage_of(key), problem.k);
     fill(stage_of(key) + tile_bytes, problem.v);
   };
-  fetch(begin);
-  // Converted queries are waited for here, so the second stage should be on its way by then.
+  // Earlier steps wrote all keys but the queries' own, so only the tiles that hold those are fetched again.
+  const bool fetches_early = looks_early && problem.k.type == type && problem.k.aligned &&
+                             problem.v.type == type && problem.v.aligned;
   const bool converts_queries = problem.q.type != type || !problem.q.aligned || problem.query_sign != 1;
-  if (form == Form::narrow && converts_queries) {
+  const auto fetch_queries = [&] {
+    fill_tile<type, size, tile_shape(form, size).rows(), threads>(
+        queries, problem.q, assignment.rows, problem.size, problem.query_sign, !converts_queries,
+        [&](int row) { return assignment.in(problem.q, problem, row); });
+  };
+  if constexpr (form == Form::narrow) {
+    // Converted queries are waited for, so both stages are on their way by then.
+#pragma unroll 1
+    for (int turn = fetches_early ? -2 : 0; turn < 2; ++turn) {
+      const int key = begin + (turn & 1) * tile_keys;
+      if (turn == 0) await_copies<0>();
+      if (turn == 0 && looks_early) await_previous_kernel(clock);
+      if (turn == 0 && !converts_queries) fetch_queries();
+      if (turn < 0 || !fetches_early || key + tile_keys > item.keys - item.queries) fetch(key);
+      commit_copies();
+    }
+    if (converts_queries) fetch_queries();
+  } else {
+    if (looks_early) await_previous_kernel(clock);
+    fetch(begin);
+    fetch_queries();
     commit_copies();
     fetch(begin + tile_keys);
-  }
-  fill_tile<type, size, tile_shape(form, size).rows(), threads>(
-      queries, problem.q, assignment.rows, problem.size, problem.query_sign, !converts_queries,
-      [&](int row) { return assignment.in(problem.q, problem, row); });
-  if (form != Form::narrow || !converts_queries) {
     commit_copies();
-    fetch(begin + tile_keys);
   }
-  commit_copies();
 
   const int warp_row = threadIdx.x / 32 % shape.row_warps * 16 * shape.fragments;
   const int warp_key = threadIdx.x / 32 / shape.row_warps * warp_keys;

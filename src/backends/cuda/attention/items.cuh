@@ -63,6 +63,13 @@ __device__ __forceinline__ int scan_lanes(int value, Combine combine) {
   return value;
 }
 
+// A sequence that does not lie within the cache has no keys.
+__device__ __forceinline__ Item checked_item(const Sequences& sequences, int begin, int end, int slot,
+                                             int keys) {
+  const bool inside = slot >= 0 && slot < sequences.slot_count && keys >= 0 && keys <= sequences.capacity;
+  return {0, inside ? slot : 0, begin, end - begin, inside ? keys : 0};
+}
+
 // Gives each lane one of the sequences from `first` on. Number -1 holds the tokens before the first start.
 // `reached` is the token at which the sequences so far have ended.
 __device__ __forceinline__ Item read_sequences(const Sequences& sequences, int first, int& reached) {
@@ -75,8 +82,7 @@ __device__ __forceinline__ Item read_sequences(const Sequences& sequences, int f
   const int previous = __shfl_up_sync(all_lanes, end, 1);
   const int begin = index == first ? reached : previous;
   reached = __shfl_sync(all_lanes, end, 31);
-  const bool inside = slot >= 0 && slot < sequences.slot_count && keys >= 0 && keys <= sequences.capacity;
-  return {0, inside ? slot : 0, begin, end - begin, inside ? keys : 0};
+  return checked_item(sequences, begin, end, slot, keys);
 }
 
 // Completes a sequence's item. Late tiles see most keys, so they come first.
@@ -101,6 +107,18 @@ __device__ __forceinline__ Item find_item(const Pass& pass, int index) {
     item.batch = item.slot = index / each;
     if (item.batch >= sequences.count) return {};
     return item_within(item, index - item.batch * each, load.tiles, splits, item.batch * each);
+  }
+
+  // One sequence that has all tokens is the usual call of a model, and this is much less code to run.
+  if (sequences.count == 1) {
+    const int start = __ldcg(sequences.starts);
+    const Item item =
+        checked_item(sequences, 0, sequences.tokens, __ldcg(sequences.slots), __ldcg(sequences.lengths));
+    if (start <= 0) {
+      const Load load = Load::of(pass, item);
+      const int splits = load.splits(partition, load.cost());
+      return index < load.tiles * splits ? item_within(item, index, load.tiles, splits, 0) : Item{};
+    }
   }
 
   int first_reached = 0;

@@ -71,6 +71,10 @@ class Call {
     // The sequences that differ in length the most are a prompt and single tokens that decode beside it.
     const bool mixed = sequences.cached && sequences.count > 1;
     const int longest = mixed ? sequences.tokens - (sequences.count - 1) : sequences.tokens;
+    if (suits_slim()) {
+      queue_slim();
+      return "slim";
+    }
     if (longest < long_queries) {
       const bool narrow = mixed || sequences.tokens * problem.group <= 32;
       queue_general(narrow ? Form::narrow : Form::medium, {});
@@ -132,21 +136,45 @@ class Call {
     v_copy_ = reserve_copy(v_);
   }
 
-  void queue_general(Form form, Partition partition) {
+  // Completes the partition with up to `target` splits, and returns the most items that it gives.
+  int64_t split(Partition& partition, int target) const {
     const Sequences& sequences = problem.sequences;
-    const TileShape shape = tile_shape(form, size_);
     partition.group = problem.group;
-    partition.tile_rows = shape.rows();
-    partition.granule = partition.fixed_splits ? fixed_granule : shape.keys;
     const int64_t tiles = most_tiles(partition);
     // A window need not start where a granule does, and a sequence's queries each have their own.
     const int64_t reach = std::min<int64_t>(sequences.capacity, int64_t{sequences.window} + sequences.tokens);
     const int64_t most_granules = divide_up(reach, partition.granule);
-    const bool fills_the_gpu = !sequences.cached && 2 * tiles > split_target(form);
-    const bool splits = form != Form::wide && !fills_the_gpu && most_granules > (invariant_ ? 1 : 3);
-    partition.target = splits ? split_target(form) : 0;
-    const int64_t items = std::min(tiles + partition.target, tiles * (most_granules + 1));
+    const bool fills_the_gpu = !sequences.cached && 2 * tiles > target;
+    const bool splits = !fills_the_gpu && most_granules > (invariant_ ? 1 : 3);
+    partition.target = splits ? target : 0;
+    return std::min(tiles + partition.target, tiles * (most_granules + 1));
+  }
 
+  // With more tokens, the narrow form's bandwidth counts for more.
+  bool suits_slim() const {
+    const auto is_plain = [](const Heads& heads) { return heads.type == Type::f16 && heads.aligned; };
+    const Sequences& sequences = problem.sequences;
+    return sequences.cached && sequences.tokens <= 4 && sequences.count <= most_searched_sequences &&
+           (problem.size == 64 || problem.size == 128) && is_plain(problem.k) && is_plain(problem.v) &&
+           problem.q.aligned && problem.query_sign > 0;
+  }
+
+  // Two blocks on each multiprocessor. More would start too late to fetch anything early.
+  void queue_slim() {
+    Partition partition{.tile_rows = SlimTile::rows, .granule = SlimTile::keys};
+    const int target = 2 * multiprocessors() / problem.kv_heads;
+    const int64_t items = split(partition, std::max(target - 1, 0));
+    const Pass pass{problem, partition, nullptr, partials_, summaries_};
+    launch_slim(launcher_, pass, items);
+    if (partition.target > 1) launch_merge(launcher_, pass, items);
+  }
+
+  void queue_general(Form form, Partition partition) {
+    const Sequences& sequences = problem.sequences;
+    const TileShape shape = tile_shape(form, size_);
+    partition.tile_rows = shape.rows();
+    partition.granule = partition.fixed_splits ? fixed_granule : shape.keys;
+    const int64_t items = split(partition, form == Form::wide ? 0 : split_target(form));
     Pass pass{problem, partition, nullptr, partials_, summaries_};
     if (sequences.cached && sequences.count > most_searched_sequences) {
       pass.list = list_;

@@ -19,13 +19,16 @@ __device__ __forceinline__ float keep_finite(float value) {
   return fabsf(value) > half_max && fabsf(value) < half_max * 1.002F ? copysignf(half_max, value) : value;
 }
 
-__device__ __forceinline__ void store_piece(const Problem& problem, const Assignment& assignment, int row,
-                                            int column, const Piece& piece) {
-  float4 values = piece.values * final_factor(problem, assignment.head(problem, row), piece.summary);
+__device__ __forceinline__ void store_finished(const Problem& problem, char* row, int column, float4 values) {
   if (problem.out.type == Type::f16)
     values = {keep_finite(values.x), keep_finite(values.y), keep_finite(values.z), keep_finite(values.w)};
-  store_four({nullptr, {}, problem.out.type, problem.size, problem.out.aligned},
-             assignment.in(problem.out, problem, row), column, values);
+  store_four({nullptr, {}, problem.out.type, problem.size, problem.out.aligned}, row, column, values);
+}
+
+__device__ __forceinline__ void store_piece(const Problem& problem, const Assignment& assignment, int row,
+                                            int column, const Piece& piece) {
+  store_finished(problem, assignment.in(problem.out, problem, row), column,
+                 piece.values * final_factor(problem, assignment.head(problem, row), piece.summary));
 }
 
 // Lane j of each four ends with word j of all four, so that it holds eight neighbouring values.

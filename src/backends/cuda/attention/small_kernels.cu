@@ -82,10 +82,10 @@ __global__ __launch_bounds__(threads) void merge_kernel(const __grid_constant__ 
   __shared__ Piece pieces[threads];
   if (pass.problem.sequences.settled) release_next_kernel();
   const Assignment assignment(pass);  // from what earlier kernels wrote
-  await_previous_kernel(clock);
   const Problem& problem = pass.problem;
   const Item& item = assignment.item;
-  if (assignment.rows == 0 || item.splits == 1) return;
+  if (assignment.rows == 0 || item.splits == 1) return leave_idle(true, clock);
+  await_previous_kernel(clock);
   const int team_size = problem.size / 4;
   const int teams = threads / team_size;
   const int team = threadIdx.x / team_size;

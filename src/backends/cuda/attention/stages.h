@@ -17,6 +17,7 @@ template <Type type>
 void launch_general(Launcher& launcher, const Pass& pass, Form form, int64_t items);
 
 // Finishes the rows whose keys were split.
+void launch_slim(Launcher& launcher, const Pass& pass, int64_t items);
 void launch_merge(Launcher& launcher, const Pass& pass, int64_t items);
 
 // Whether bulk tensor copies can read the view.

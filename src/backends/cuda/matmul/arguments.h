@@ -13,6 +13,7 @@ struct Side {
   int64_t expert_stride;
   int64_t stride;  // from one pair to the next
   int rows;
+  const char* shared;  // the same rows of the shared expert, if slots take it
 };
 
 struct Weights {
@@ -22,6 +23,18 @@ struct Weights {
   int spans;
   // Whether every aligned 16 bytes that touch a row lie within the view, so that they may be copied whole.
   bool whole_pieces;
+  int experts;  // the shared expert's index
+
+  GATEFUSE_INLINE const char* start(int side, int expert) const {
+    return expert == experts ? sides[side].shared : sides[side].data + expert * sides[side].expert_stride;
+  }
+};
+
+// How a panel of 8 rows, or the same spans of each, lies in shared memory.
+struct Staging {
+  bool packed;  // it is copied in one piece, and not row by row
+  int pitch;    // between its rows
+  int panel_bytes;
 };
 
 struct Epilogue {

@@ -26,10 +26,11 @@ bool has_whole_pieces(const Tensor& bank) {
 }
 
 // Rows `first`, `first + step` and so on.
-Side side_of(const Tensor& bank, int first, int step) {
-  const Tensor rows = bank.slice(1, std::min<int64_t>(first, bank.shape[1] - 1), 1);
-  return {static_cast<const char*>(rows.data), bank.strides[0], step * bank.strides[1],
-          static_cast<int>(divide_up(std::max<int64_t>(bank.shape[1] - first, 0), step))};
+Side side_of(const Tensor& bank, const Tensor& shared, int first, int step) {
+  const int64_t row = std::min<int64_t>(first, bank.shape[1] - 1);
+  return {static_cast<const char*>(bank.slice(1, row, 1).data), bank.strides[0], step * bank.strides[1],
+          static_cast<int>(divide_up(std::max<int64_t>(bank.shape[1] - first, 0), step)),
+          shared ? static_cast<const char*>(shared.slice(0, row, 1).data) : nullptr};
 }
 
 }  // namespace
@@ -50,11 +51,27 @@ Weights weights_of(const Banks& banks, int offset, int step) {
     offset = 0;
     step = 1;
   }
-  return {{side_of(first, 0, step), side_of(second, offset, step)},
+  return {{side_of(first, banks.shared_first, 0, step),
+           side_of(second, banks.up ? banks.shared_up : banks.shared_first, offset, step)},
           first.row_bytes(),
           static_cast<int>(first.columns()),
           static_cast<int>(divide_up(first.columns(), span_values)),
-          has_whole_pieces(first) && has_whole_pieces(second)};
+          has_whole_pieces(first) && has_whole_pieces(second),
+          static_cast<int>(first.shape[0])};
+}
+
+Staging staging_of(const Weights& weights, const MatmulKernels& kernels, int spans) {
+  // A decoder that reads single words would find those of all 8 rows in the same one or two banks.
+  const bool collides = !kernels.aligned && weights.row_bytes % 64 == 0;
+  const bool packed = spans == weights.spans && weights.whole_pieces && !collides &&
+                      weights.sides[0].stride == weights.row_bytes &&
+                      weights.sides[1].stride == weights.row_bytes;
+  const int bytes = spans * kernels.span_bytes;
+  // A row apart from the others gets room for its shift, and a pitch that spreads a warp over the banks.
+  const int pitch = packed            ? static_cast<int>(weights.row_bytes)
+                    : kernels.aligned ? round_up(bytes + 32, 64) - 32
+                                      : round_up(bytes + 15 + 16, 32) - 16;
+  return {packed, pitch, panel_bytes_of(pitch, bytes)};
 }
 
 Epilogue epilogue_of(const Banks& banks, const Tensor& out) {

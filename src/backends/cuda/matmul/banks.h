@@ -12,6 +12,8 @@ struct Banks {
   Tensor up;          // optional; makes the matmul gated
   Tensor up_bias;     // optional
   Activation activation;
+  Tensor shared_first;  // optional [N, K], with the type and the row stride of its bank, which has no bias
+  Tensor shared_up;
 
   // [E, N, K]. Without an up bank, both sides come from the first.
   Tensor side(int index) const;
@@ -23,6 +25,7 @@ MatmulKernels kernels_of(Type format);
 
 // Without an up bank, the second side starts `offset` rows after the first, and both take every `step`th row.
 Weights weights_of(const Banks& banks, int offset, int step);
+Staging staging_of(const Weights& weights, const MatmulKernels& kernels, int spans);
 Epilogue epilogue_of(const Banks& banks, const Tensor& out);
 
 }  // namespace gatefuse::cuda

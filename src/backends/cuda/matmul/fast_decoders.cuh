@@ -31,7 +31,7 @@ class RowDecoder<formats::Q4_K, true> {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const auto two_of = [&](uint32_t bytes) {
-        return __hsub2(bit_cast<half2>(__byte_perm(bytes, twice_1024, i == 0 ? 0x5150 : 0x5352)),
+        return __hsub2(bit_cast<half2>(__byte_perm(bytes, hidden_twice_1024(), i == 0 ? 0x5150 : 0x5352)),
                        bit_cast<half2>(twice_1024));
       };
       scales_[i] = __hmul2_rn(two_of(multipliers), __low2half2(factors));

@@ -13,13 +13,24 @@ int most_tile_tokens(const Gpu& gpu, const Banks& banks);
 
 // By its shape and type alone.
 bool suits_stream(const Gpu& gpu, const Tensor& bank);
+// The values of a slot's row of partial sums on the stream kernel; 0 if it takes whole rows.
+int64_t stream_part_values(const Banks& banks);
+int64_t most_stream_slots(const Banks& banks);
 // Whether the stream kernel can take the tile kernel's place, and would be faster. It depends on addresses.
 bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, int64_t slots);
 
+// What a launch of the token kernel holds while the next one starts; nothing, unless it has one block on each
+// multiprocessor.
+struct Occupation {
+  int shared_bytes = 0;      // of each multiprocessor
+  int64_t weight_bytes = 0;  // in all
+};
+
 // These fill in the weights, the epilogue and the launch's shape. The caller gives the other arguments.
-void launch_token_matmul(Launcher& launcher, const Banks& banks, const Tensor& out, TokenArguments arguments);
+Occupation launch_token_matmul(Launcher& launcher, const Banks& banks, const Tensor& out,
+                               TokenArguments arguments, Occupation before);
 void launch_tile_matmul(Launcher& launcher, const Banks& banks, const Tensor& out, TileArguments arguments);
-void launch_stream_matmul(Launcher& launcher, const Banks& banks, const Tensor& out, int64_t slots,
+void launch_stream_matmul(Launcher& launcher, const Banks& banks, const Tensor& out, float* part_sums,
                           StreamArguments arguments);
 
 }  // namespace gatefuse::cuda

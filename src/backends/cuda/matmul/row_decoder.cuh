@@ -45,17 +45,52 @@ struct SharedBlock {
 // The f16 whose bits are 0x6400 + n is 1024 + n.
 inline constexpr uint32_t twice_1024 = 0x64006400U;
 
+// The same where the compiler cannot see it, since grids are flat. A byte permute takes only one constant,
+// and the compiler would keep this one, and load the selector again for every use.
+__device__ __forceinline__ uint32_t hidden_twice_1024() { return twice_1024 * gridDim.z; }
+
 // A word's even or odd bytes, less `zero`.
 __device__ __forceinline__ half2 two_codes(uint32_t word, int odd, uint32_t zero) {
-  return __hsub2(bit_cast<half2>(__byte_perm(word, twice_1024, odd == 0 ? 0x5250 : 0x5351)),
+  return __hsub2(bit_cast<half2>(__byte_perm(word, hidden_twice_1024(), odd == 0 ? 0x5250 : 0x5351)),
                  bit_cast<half2>(twice_1024 + zero * 0x10001U));
 }
+
+// A span of a quantized row, of which only the first `values` count.
+template <class Format>
+class StagedRow {
+ public:
+  __device__ __forceinline__ StagedRow(uint32_t address, int values) : address_(address), values_(values) {}
+
+  __device__ __forceinline__ uint32_t address() const { return address_; }
+
+  // Of group j of a quarter.
+  __device__ __forceinline__ formats::WordCodes codes(int quarter, int j) const {
+    const uint32_t group = group_of(Order::interleaved, quarter, j);
+    return Format::codes(block(group), group % block_groups);
+  }
+  __device__ __forceinline__ formats::Scales scales(int quarter, int j) const {
+    const uint32_t group = group_of(Order::interleaved, quarter, j);
+    formats::Scales scales = Format::scales(block(group), group % block_groups);
+    if (Format::block_values < span_values && static_cast<int>(group) * formats::group_values >= values_)
+      scales.scale = scales.minimum = 0;
+    return scales;
+  }
+
+ private:
+  static constexpr int block_groups = Format::block_values / formats::group_values;
+
+  __device__ __forceinline__ SharedBlock<Chunk<Format>::aligned> block(uint32_t group) const {
+    return {address_ + group / block_groups * Format::block_bytes};
+  }
+
+  uint32_t address_;
+  int values_;
+};
 
 template <class Format, bool quantized = Format::quantized>
 class RowDecoder {
  public:
-  __device__ __forceinline__ RowDecoder(uint32_t address, int j, int values)
-      : address_(address), j_(j), values_(values) {}
+  __device__ __forceinline__ RowDecoder(uint32_t address, int j, int values) : row_(address, values), j_(j) {}
 
   __device__ __forceinline__ float peak() const {
     constexpr int reach = Format::zero > Format::largest_code - Format::zero
@@ -64,7 +99,7 @@ class RowDecoder {
     float peak = 0;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
-      const formats::Scales scales = scales_of(quarter);
+      const formats::Scales scales = row_.scales(quarter, j_);
       peak = fmaxf(peak, fabsf(scales.scale * scales.multiplier) * reach +
                              fabsf(scales.minimum * scales.minimum_multiplier));
     }
@@ -72,8 +107,8 @@ class RowDecoder {
   }
 
   __device__ __forceinline__ void begin(int quarter, float factor) {
-    codes_ = Format::codes(block(quarter), group(quarter));
-    const formats::Scales scales = scales_of(quarter);
+    codes_ = row_.codes(quarter, j_);
+    const formats::Scales scales = row_.scales(quarter, j_);
     const float step = scales.scale * scales.multiplier;
     scale_ = __float2half2_rn(step * factor);
     offset_ = __float2half2_rn((step * (middle - Format::zero) - scales.minimum * scales.minimum_multiplier) *
@@ -86,29 +121,12 @@ class RowDecoder {
   }
 
  private:
-  static constexpr int block_groups = Format::block_values / formats::group_values;
   // Counted from the middle code, scale and offset are no larger than the values. Counted from 0, they would
   // nearly cancel, and their rounding errors would add up over the group.
   static constexpr int middle = Format::has_minimum ? (Format::largest_code + 1) / 2 : Format::zero;
 
-  __device__ __forceinline__ formats::Scales scales_of(int quarter) const {
-    formats::Scales scales = Format::scales(block(quarter), group(quarter));
-    if (Format::block_values < span_values &&
-        group_of(Order::interleaved, quarter, j_) * formats::group_values >= values_)
-      scales.scale = scales.minimum = 0;
-    return scales;
-  }
-  __device__ __forceinline__ int group(int quarter) const {
-    return group_of(Order::interleaved, quarter, j_) & (block_groups - 1);
-  }
-  __device__ __forceinline__ SharedBlock<Chunk<Format>::aligned> block(int quarter) const {
-    return {address_ + static_cast<uint32_t>(group_of(Order::interleaved, quarter, j_)) / block_groups *
-                           Format::block_bytes};
-  }
-
-  uint32_t address_;
+  StagedRow<Format> row_;
   int j_;
-  int values_;
   formats::WordCodes codes_;
   half2 scale_;
   half2 offset_;

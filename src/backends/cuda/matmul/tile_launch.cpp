@@ -14,7 +14,8 @@ namespace gatefuse::cuda {
 namespace {
 
 constexpr int longest_period = 8;
-constexpr int bytes_under_way = 54 * 1024;  // of weights, to one multiprocessor
+constexpr int bytes_under_way = 54 * 1024;           // of weights, to one multiprocessor
+constexpr int streamed_bytes_under_way = 72 * 1024;  // where few activations compete with them
 // Up to this many tokens an expert, weights are read once and had better not stay in L2.
 constexpr int most_load_of_one_tile = 20;
 
@@ -110,13 +111,14 @@ void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& 
   HopperArguments all{};
   HopperArguments::Plain& arguments = all.plain;
   const int stage_bytes = HopperTile::group_rows * kernels.pitch;
-  arguments.boxes = {panels,
-                     std::countr_zero(static_cast<unsigned>(period)),
-                     box_rows,
-                     box_rows * kernels.pitch,
-                     static_cast<int>(tiles.weights.row_bytes),
-                     divide_up(bytes_under_way, stage_bytes),
-                     load <= most_load_of_one_tile};
+  arguments.boxes = {
+      panels,
+      std::countr_zero(static_cast<unsigned>(period)),
+      box_rows,
+      box_rows * kernels.pitch,
+      static_cast<int>(tiles.weights.row_bytes),
+      divide_up(load <= most_load_of_one_tile ? streamed_bytes_under_way : bytes_under_way, stage_bytes),
+      load <= most_load_of_one_tile};
   for (int panel = 0; panel < panels && launcher.launches(); ++panel)
     all.maps[panel] = map_of(banks.side(panel), kernels.pitch, box_rows);
   arguments.tiles = tiles;

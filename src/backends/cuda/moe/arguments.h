@@ -15,6 +15,10 @@ struct Slots {
   int top_k = 1;
   int first_expert = 0;
   int experts = 1;  // in the bank
+  // The last choice has no id, and takes the shared expert, whose index is `experts`. Not on the tile kernel.
+  bool with_shared = false;
+
+  GATEFUSE_INLINE bool is_shared(int choice) const { return with_shared && choice == top_k - 1; }
 };
 
 struct Choices {
@@ -37,8 +41,9 @@ struct RoutingArguments {
   int groups = 1;
   int top_groups = 1;
   float scale = 1;
-  View ids;      // optional output
-  View weights;  // optional output
+  View ids;                      // optional output
+  View weights;                  // optional output
+  bool ranks_by_logits = false;  // see rank_logits
 
   GATEFUSE_INLINE bool has_few_experts() const { return logits.columns <= few_experts && groups == 1; }
   size_t scratch_bytes() const {
@@ -50,7 +55,7 @@ struct RoutingArguments {
 struct Combination {
   View weights;      // ones, if left out
   View shared;       // optional
-  View shared_gate;  // optional, [T, 1]
+  View shared_gate;  // optional, [T, 1]; also of a shared slot
   View residual;     // optional
   float scale = 1;
 };

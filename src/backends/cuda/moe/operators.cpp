@@ -10,19 +10,24 @@ namespace gatefuse::cuda {
 
 namespace {
 
+int64_t expert_bytes(const Tensor& bank) { return bank.shape[bank.rank - 2] * bank.row_bytes(); }
+
 // The token kernel decodes an expert once for each of its slots, and the others once for a tile of them. So
 // the former wins, by its shorter chain of launches, only while few slots share an expert.
 Way choose_way(const Gpu& gpu, const Arithmetic& arithmetic, int64_t tokens, int64_t top_k,
                std::initializer_list<Tensor> banks) {
-  constexpr int64_t large_matrix_bytes = int64_t{14} << 20;  // more than the token kernel stages at once
   const Tensor& first = *banks.begin();
   const int64_t experts = first.rank == 3 ? first.shape[0] : 1;
   if (arithmetic.batch_invariant) return Way::invariant_tiles;
   if (tokens > most_token_kernel_tokens || experts == 0) return Way::tiles;
   if (gpu.preference == Preference::token) return Way::token;
   if (std::ranges::all_of(banks, [&](const Tensor& bank) { return suits_stream(gpu, bank); })) {
-    const int fewest = first.rank == 3 ? 4 : first.bytes() > large_matrix_bytes ? 1 : 2;
-    if (tokens >= fewest || gpu.preference == Preference::stream) return Way::tiles;
+    // The token kernel is fast while it stages all weights at once. With a down bank, there is an up bank
+    // too.
+    const int64_t most_bytes = int64_t{first.rank == 3 ? 48 : 14} << 20;
+    const int64_t bytes = tokens * top_k * expert_bytes(first) * std::ssize(banks);
+    if (tokens >= (first.rank == 3 ? 4 : 2) || bytes > most_bytes || gpu.preference == Preference::stream)
+      return Way::tiles;
   }
   return tokens > 8 || (tokens > 2 && tokens * top_k > experts) ? Way::tiles : Way::token;
 }
@@ -50,11 +55,11 @@ View column_of(const Tensor& vector) {
   return view;
 }
 
-RoutingArguments routing_of(const Routing& routing, const Tensor& logits, const Tensor& ids,
-                            const Tensor& weights) {
+RoutingArguments routing_of(const Routing& routing, const Tensor& logits, const Tensor& logit_bias,
+                            const Tensor& ids, const Tensor& weights) {
   return {view_of(logits),
           logits.rank == 3 ? static_cast<int>(logits.shape[1]) : 1,
-          {},
+          view_of(logit_bias),
           view_of(routing.bias),
           routing.top_k,
           routing.normalize,
@@ -63,7 +68,8 @@ RoutingArguments routing_of(const Routing& routing, const Tensor& logits, const 
           routing.top_groups,
           routing.scale,
           view_of(ids),
-          view_of(weights)};
+          view_of(weights),
+          routing.score == Score::softmax && !routing.bias && !logit_bias && routing.top_k < 32};
 }
 
 const char* queue_routed(Launcher& launcher, const Arithmetic& arithmetic, const Tensor& x,
@@ -76,20 +82,50 @@ const char* queue_routed(Launcher& launcher, const Arithmetic& arithmetic, const
   return matmul.kernel_name();
 }
 
+struct ExpertBanks {
+  Banks gate_up;
+  Banks down;
+};
+
+ExpertBanks banks_of(const Experts& experts, const SharedExpert& shared = {}) {
+  ExpertBanks banks{banks_of(experts.gate_up), {experts.down, experts.down_bias}};
+  banks.gate_up.shared_first = shared.gate;
+  banks.gate_up.shared_up = shared.up;
+  banks.down.shared_first = shared.down;
+  return banks;
+}
+
 MatmulInput queue_gate_up(Launcher& launcher, RoutedMatmul& matmul, MatmulInput& input,
-                          const Experts& experts, Type type) {
+                          const ExpertBanks& banks, Type type) {
   launcher.begin_stage("sort");
-  matmul.sort(input, banks_of(experts.gate_up));
+  matmul.sort(input, banks.gate_up);
   launcher.begin_stage("gate/up");
-  const Tensor hidden = matmul.take_slots(type, experts.ffn_size());
-  matmul.multiply(input, banks_of(experts.gate_up), hidden, false);
+  const Tensor hidden = matmul.take_slots(type, banks.down.first.columns());
+  matmul.multiply(input, banks.gate_up, hidden, false);
   return input_of(hidden);
 }
 
-void queue_down(Launcher& launcher, RoutedMatmul& matmul, MatmulInput& hidden, const Experts& experts,
-                const Combination& combination, Type type, const Tensor& out) {
-  launcher.begin_stage("down");
-  matmul.multiply_and_combine(hidden, {experts.down, experts.down_bias}, combination, type, out);
+// Whether the shared expert can be one more slot of each token, which saves its two launches. That depends on
+// addresses and needs less memory, so a plan goes without.
+bool shares_launches(const Launcher& launcher, const MoeLayer& layer, Way way) {
+  const Experts& experts = layer.weights.experts;
+  const GateUp& gate_up = experts.gate_up;
+  const SharedExpert& shared = layer.weights.shared;
+  const auto is_like = [](const Tensor& matrix, const Tensor& bank) {
+    return matrix.type == bank.type && matrix.shape[0] == bank.shape[1] && matrix.shape[1] == bank.shape[2] &&
+           matrix.strides[0] == bank.strides[1] && reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
+  };
+  const int top_k = layer.weights.routing.top_k;
+  if (!shared.gate || !launcher.launches() || experts.count() == 0 || top_k == max_top_k ||
+      gate_up.gate_bias || gate_up.up_bias || experts.down_bias || gate_up.gate.type != gate_up.up.type ||
+      !is_like(shared.gate, gate_up.gate) || !is_like(shared.up, gate_up.up) ||
+      !is_like(shared.down, experts.down))
+    return false;
+  if (way != Way::tiles) return way == Way::token;
+  const ExpertBanks banks = banks_of(experts);
+  const int64_t slots = layer.x.shape[0] * (top_k + 1);
+  return uses_stream(launcher.gpu(), banks.gate_up, {view_of(layer.x), view_of(layer.norm_weight)}, slots) &&
+         uses_stream(launcher.gpu(), banks.down, {View{.vectors = true}}, slots);
 }
 
 Tensor queue_shared_expert(Launcher& launcher, const MoeLayer& layer, Way way, MatmulInput& input) {
@@ -132,8 +168,8 @@ MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, RoutedMatmu
       launcher.arena()
           .take(Type::f32, {tokens, tiles ? divide_up(hidden, router_part_values) : 1, round_up(experts, 4)})
           .slice(2, 0, experts);
-  RoutingArguments routing = routing_of(layer_weights.routing, logits, ids, weights);
-  routing.logit_bias = view_of(layer_weights.router_bias);
+  RoutingArguments routing =
+      routing_of(layer_weights.routing, logits, layer_weights.router_bias, ids, weights);
 
   if (tiles) {
     launch_tile_router(launcher, {input.source, router, view_of(logits), tokens},
@@ -147,11 +183,16 @@ MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, RoutedMatmu
     return input;
   }
   const Tensor normed = layer.is_block() ? launcher.arena().take(Type::f32, {tokens, hidden}) : Tensor{};
-  launch_token_router(
-      launcher,
-      {input.source, router, shared_router, view_of(logits), column_of(shared_logit), view_of(normed)},
-      tokens);
-  if (tokens == 1 && routing.has_few_experts()) {
+  // Many small blocks of gate and up would spread unevenly if they started early.
+  const Gpu& gpu = launcher.gpu();
+  const bool rehearses = gpu.warpgroups && tokens == 1 &&
+                         2 * routing.top_k * expert_bytes(layer_weights.experts.gate_up.gate) <=
+                             int64_t{lone_gated_bytes} * gpu.multiprocessors;
+  launch_token_router(launcher,
+                      {input.source, router, shared_router, view_of(logits), column_of(shared_logit),
+                       view_of(normed), rehearses},
+                      tokens);
+  if (tokens <= 2 && routing.has_few_experts()) {
     matmul.route_within(routing);
   } else {
     launcher.begin_stage("top-k");
@@ -182,7 +223,8 @@ const char* queue(Launcher& launcher, const Linear& operation) {
 }
 
 const char* queue(Launcher& launcher, const Route& operation) {
-  launch_route(launcher, routing_of(operation.routing, operation.logits, operation.ids, operation.weights),
+  launch_route(launcher,
+               routing_of(operation.routing, operation.logits, {}, operation.ids, operation.weights),
                static_cast<int>(operation.logits.shape[0]));
   return "route";
 }
@@ -214,8 +256,10 @@ const char* queue(Launcher& launcher, const MoeExperts& operation) {
   const Type type = intermediate_type(operation.arithmetic, way);
   RoutedMatmul matmul(launcher, way, slots, true);
   MatmulInput input = input_of(operation.x);
-  MatmulInput hidden = queue_gate_up(launcher, matmul, input, experts, type);
-  queue_down(launcher, matmul, hidden, experts, {view_of(operation.weights)}, type, operation.out);
+  const ExpertBanks banks = banks_of(experts);
+  MatmulInput hidden = queue_gate_up(launcher, matmul, input, banks, type);
+  launcher.begin_stage("down");
+  matmul.multiply_and_combine(hidden, banks.down, {view_of(operation.weights)}, type, operation.out);
   return matmul.kernel_name();
 }
 
@@ -233,19 +277,22 @@ const char* queue(Launcher& launcher, const MoeLayer& operation) {
       operation.chosen_weights ? operation.chosen_weights : arena.take(Type::f32, {tokens, top_k});
   const Tensor shared_logit = shared.router ? arena.take(Type::f32, {tokens}) : Tensor{};
 
-  RoutedMatmul matmul(launcher, way, slots_of(ids, experts.count(), experts.first_expert), true);
+  Slots slots = slots_of(ids, experts.count(), experts.first_expert);
+  slots.with_shared = shares_launches(launcher, operation, way);
+  slots.top_k += slots.with_shared ? 1 : 0;
+  const ExpertBanks banks = banks_of(experts, slots.with_shared ? shared : SharedExpert{});
+  RoutedMatmul matmul(launcher, way, slots, true);
   MatmulInput input = queue_routing(launcher, operation, matmul, ids, weights, shared_logit);
-  MatmulInput hidden = queue_gate_up(launcher, matmul, input, experts, type);
-  Combination combination{view_of(weights)};
-  if (shared.gate) {
+  MatmulInput hidden = queue_gate_up(launcher, matmul, input, banks, type);
+  Combination combination{.weights = view_of(weights), .shared_gate = column_of(shared_logit)};
+  if (shared.gate && !slots.with_shared)
     combination.shared = view_of(queue_shared_expert(launcher, operation, way, input));
-    combination.shared_gate = column_of(shared_logit);
-  }
   if (operation.is_block()) {
     combination.residual = view_of(operation.x);
     combination.scale = operation.residual_scale;
   }
-  queue_down(launcher, matmul, hidden, experts, combination, type, operation.out);
+  launcher.begin_stage("down");
+  matmul.multiply_and_combine(hidden, banks.down, combination, type, operation.out);
   return matmul.kernel_name();
 }
 

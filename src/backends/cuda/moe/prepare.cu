@@ -8,11 +8,13 @@ namespace gatefuse::cuda {
 
 namespace {
 
-// By one warp, after the logits were staged.
-__device__ __forceinline__ void route_token(const RoutingArguments& routing, int token, float logit_scale,
-                                            float* scratch) {
+// By one warp.
+template <class Scale>
+__device__ __forceinline__ void route_token(const RoutingArguments& routing, int token, float* scratch,
+                                            Scale scale) {
   __shared__ Choices choices;
-  select_experts(routing, logit_scale, scratch, choices);
+  stage_logits(routing, token, scratch);
+  select_experts(routing, scale, scratch, choices);
   write_choices(routing.ids, routing.weights, token, choices);
 }
 
@@ -20,8 +22,7 @@ __global__ void route_kernel(const __grid_constant__ RoutingArguments routing, u
   extern __shared__ __align__(16) float dynamic_memory[];
   touch_arguments(routing);
   await_previous_kernel(clock);
-  stage_logits(routing, blockIdx.x, dynamic_memory);
-  route_token(routing, blockIdx.x, 1.0F, dynamic_memory);
+  route_token(routing, blockIdx.x, dynamic_memory, [] { return 1.0F; });
 }
 
 // A thread makes the 16 operands of one product: four values from each of four groups. If the kernel routes,
@@ -44,11 +45,18 @@ __global__ __launch_bounds__(288) void prepare_kernel(const __grid_constant__ Pr
   touch_arguments(arguments);
   await_previous_kernel(clock);
 
+  __shared__ float logit_scale;
+  if (routes && threadIdx.x >= threads) {
+    route_token(arguments.routing, token, dynamic_memory, [&, is_known = false]() mutable {
+      if (!is_known) synchronize_some(1, 64);
+      is_known = true;
+      return logit_scale;
+    });
+    return;
+  }
   float3 sums{};  // the shared expert's logit, the squares, the peak
   float4 values[4];
-  const bool is_router = routes && threadIdx.x >= threads;
-  if (is_router) stage_logits(arguments.routing, token, dynamic_memory);
-  int step = is_router ? steps : threadIdx.x;
+  int step = threadIdx.x;
   for (; step < steps; step += threads) {
     load_weighted(input, row, values, sums.y, [&](int j) { return index(step, j); });
 #pragma unroll
@@ -60,11 +68,11 @@ __global__ __launch_bounds__(288) void prepare_kernel(const __grid_constant__ Pr
                          load_four(arguments.shared_router, arguments.shared_router.data, index(step, j)));
     }
   }
-  sums = block_sums_and_peak(sums);
+  sums = block_sums_and_peak(sums, threads);
   const float factor = norm_factor(input, sums.y);
-  if (is_router) {
-    route_token(arguments.routing, token, factor, dynamic_memory);
-    return;
+  if (routes && threadIdx.x < 32) {
+    if (threadIdx.x == 0) logit_scale = factor;
+    arrive_with_some(1, 64);
   }
   const Range range = Range::of(sums.z);
 

@@ -3,11 +3,7 @@
 namespace gatefuse::cuda {
 
 RoutedMatmul::RoutedMatmul(Launcher& launcher, Way way, const Slots& slots, bool has_ids)
-    : launcher_(launcher),
-      way_(way),
-      slots_(slots),
-      has_ids_(has_ids),
-      sorted_(uses_tiles() && has_ids ? take_sorted_slots(launcher.arena(), slots) : SortedSlots{}) {}
+    : launcher_(launcher), way_(way), slots_(slots), has_ids_(has_ids) {}
 
 Tensor RoutedMatmul::take_slots(Type type, int64_t columns) {
   return launcher_.arena().take(type, {slots_.tokens, slots_.top_k, columns});
@@ -39,12 +35,23 @@ PrepareArguments RoutedMatmul::plan_preparation(MatmulInput& input, Type format)
   return {input.source, input.per_slot ? slots_.top_k : 1, input.prepared};
 }
 
+void RoutedMatmul::reserve_sorted() {
+  if (has_ids_ && !sorted_) sorted_ = take_sorted_slots(launcher_.arena(), slots_);
+}
+
+// The room does not depend on which kernel serves, and a plan leaves some for a shared slot.
+float* RoutedMatmul::take_part_sums(const Banks& banks) {
+  if (way_ != Way::tiles || !suits_stream(launcher_.gpu(), banks.first)) return nullptr;
+  const int64_t slots = int64_t{slots_.tokens} * (slots_.top_k + (has_ids_ && !slots_.with_shared ? 1 : 0));
+  return launcher_.arena().take<float>(std::min(slots, most_stream_slots(banks)) * stream_part_values(banks));
+}
+
 void RoutedMatmul::sort(const MatmulInput& input, const Banks& banks) {
-  if (!uses_tiles() || !has_ids_ || slots_.experts == 0) return;
-  const int tile_tokens =
-      streams(input, banks) ? StreamTile::tokens : most_tile_tokens(launcher_.gpu(), banks);
+  if (!uses_tiles() || !has_ids_ || slots_.experts == 0 || streams(input, banks)) return;
+  reserve_sorted();
+  const int tile_tokens = most_tile_tokens(launcher_.gpu(), banks);
   if (tile_tokens == sorted_tile_tokens_) return;
-  launch_sort(launcher_, slots_, tile_tokens, sorted_);
+  launch_sort(launcher_, slots_, tile_tokens, *sorted_);
   sorted_tile_tokens_ = tile_tokens;
   early_ = false;
 }
@@ -63,27 +70,32 @@ TokenArguments RoutedMatmul::token_arguments(const MatmulInput& input) const {
 void RoutedMatmul::stream(MatmulInput& input, const Banks& banks, const Combination& combination,
                           const Tensor& out) {
   // A workspace is planned without the addresses, so it must also serve the tile kernel.
-  reserve_prepared(input, banks.first.type);
-  sort(input, banks);
-  launch_stream_matmul(launcher_, banks, out, int64_t{slots_.tokens} * slots_.top_k,
+  if (!launcher_.launches()) {
+    reserve_sorted();
+    reserve_prepared(input, banks.first.type);
+  }
+  const bool takes_prepared =
+      input.is_prepared && !input.per_slot && input.prepared.order == Order::interleaved;
+  launch_stream_matmul(launcher_, banks, out, take_part_sums(banks),
                        {.x = input.source.x,
                         .norm_weight = input.source.norm_weight,
                         .eps = input.source.eps,
+                        .prepared = takes_prepared ? input.prepared : Activations{},
                         .residual = combination.residual,
                         .scale = combination.scale,
-                        .sorted = sorted_,
-                        .tokens = slots_.tokens,
+                        .slots = slots_,
                         .early = early_});
   streamed_ = true;
 }
 
 void RoutedMatmul::multiply_one_format(MatmulInput& input, const Banks& banks, const Tensor& out) {
   if (!uses_tiles()) {
-    launch_token_matmul(launcher_, banks, out, token_arguments(input));
+    occupation_ = launch_token_matmul(launcher_, banks, out, token_arguments(input), occupation_);
   } else if (streams(input, banks)) {
     stream(input, banks, {}, out);
   } else {
     sort(input, banks);
+    take_part_sums(banks);
     reserve_prepared(input, banks.first.type);
     if (!input.is_prepared) {
       PrepareArguments preparation = plan_preparation(input, banks.first.type);
@@ -93,7 +105,7 @@ void RoutedMatmul::multiply_one_format(MatmulInput& input, const Banks& banks, c
     }
     TileArguments arguments{};
     arguments.x = input.prepared;
-    arguments.sorted = sorted_;
+    arguments.sorted = sorted_.value_or(SortedSlots{});
     arguments.tokens = slots_.tokens;
     arguments.top_k = slots_.top_k;
     arguments.early = early_;
@@ -128,14 +140,14 @@ void RoutedMatmul::multiply_and_combine(MatmulInput& input, const Banks& banks,
     TokenArguments arguments = token_arguments(input);
     arguments.combines = true;
     arguments.combination = combination;
-    launch_token_matmul(launcher_, banks, out, arguments);
+    launch_token_matmul(launcher_, banks, out, arguments, occupation_);
     return;
   }
   const Tensor values = take_slots(partial_type, out.columns());
   if (!has_ids_ && streams(input, banks)) return stream(input, banks, combination, out);
   multiply(input, banks, values, false);
   launcher_.begin_stage("combine");
-  launch_combine(launcher_, {view_of(values), slots_, combination, view_of(out)});
+  launch_combine(launcher_, {view_of(values), slots_, combination, view_of(out), streamed_});
 }
 
 }  // namespace gatefuse::cuda

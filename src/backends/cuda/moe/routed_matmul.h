@@ -1,6 +1,8 @@
 // Matmuls over one set of slots, on the token kernel, or sorted into tiles.
 #pragma once
 
+#include <optional>
+
 #include "backends/cuda/matmul/matmul.h"
 #include "backends/cuda/moe/stages.h"
 
@@ -38,7 +40,7 @@ class RoutedMatmul {
 
   // Gives `input` room for its prepared form, and returns the arguments that fill it.
   PrepareArguments plan_preparation(MatmulInput& input, Type format);
-  // Into tiles that suit the kernel which serves these banks.
+  // Into tiles that suit the tile kernel which serves these banks, if one does.
   void sort(const MatmulInput& input, const Banks& banks);
 
   // On the tile kernel, empty slots are left as they were unless `clears` is set.
@@ -52,6 +54,8 @@ class RoutedMatmul {
  private:
   void multiply_one_format(MatmulInput& input, const Banks& banks, const Tensor& out);
   bool streams(const MatmulInput& input, const Banks& banks) const;
+  void reserve_sorted();
+  float* take_part_sums(const Banks& banks);
   void reserve_prepared(MatmulInput& input, Type format);
   void stream(MatmulInput& input, const Banks& banks, const Combination& combination, const Tensor& out);
   TokenArguments token_arguments(const MatmulInput& input) const;
@@ -62,8 +66,9 @@ class RoutedMatmul {
   bool has_ids_;
   bool early_ = false;
   bool streamed_ = false;
+  Occupation occupation_;
   RoutingArguments routing_;
-  SortedSlots sorted_;
+  std::optional<SortedSlots> sorted_;
   int sorted_tile_tokens_ = 0;
 };
 

@@ -18,34 +18,53 @@ __global__ __launch_bounds__(token_router_threads) void token_router_kernel(
   const bool is_shared = blockIdx.x == arguments.logits.columns;
   const View& router = is_shared ? arguments.shared_router : arguments.router;
   const char* router_row = router.row(is_shared ? 0 : blockIdx.x);
+  // The next kernel reads nothing before it waits, and may use the time to rehearse.
+  if (arguments.rehearses) release_next_kernel();
   prefetch_row(router, router_row, 0, INT_MAX, threadIdx.x, token_router_threads);
   if (blockIdx.x == 0)
     prefetch_row(input.norm_weight, input.norm_weight.data, 0, INT_MAX, threadIdx.x, token_router_threads);
   touch_arguments(arguments);
-  await_previous_kernel(clock);
 
   constexpr int step = 4 * token_router_threads;
-  float3 sums{};
-  float4 values[2];
-  for (int first = 4 * threadIdx.x; first < input.x.columns; first += 2 * step) {
-    float4 weights[2];
-    load_fours(router, weights, [&](int i) { return Place{router_row, first + i * step}; });
-    load_weighted(input, input.x.row(token), values, sums.y, [&](int i) { return first + i * step; });
-    sums.x = add_dot(add_dot(sums.x, values[0], weights[0]), values[1], weights[1]);
+  const char* x = input.x.row(token);
+  const View& normed = arguments.normed;
+  const bool holds_row = input.x.columns <= 2 * step;
+  float* logit =
+      reinterpret_cast<float*>((is_shared ? arguments.shared_logit : arguments.logits).row(token)) +
+      (is_shared ? 0 : blockIdx.x);
+  float3 sums;
+  float factor;
+#pragma unroll 1
+  for (int pass = arguments.rehearses ? 0 : 1; pass < 2; ++pass) {
+    const bool is_live = unforeseen(pass) == 1;
+    if (is_live) await_previous_kernel(clock);
+    sums = {};
+    float4 values[2];
+    int first = is_live ? 4 * threadIdx.x : input.x.columns;
+    do {
+      float4 weights[2];
+      load_fours(router, weights, [&](int i) { return Place{router_row, first + i * step}; });
+      load_weighted(input, x, values, sums.y, [&](int i) { return first + i * step; });
+      sums.x = add_dot(add_dot(sums.x, values[0], weights[0]), values[1], weights[1]);
+    } while ((first += 2 * step) < input.x.columns);
+    sums = block_sums_and_peak(sums);
+    factor = norm_factor(input, sums.y);
+    if (is_live && threadIdx.x == 0) *logit = sums.x * factor;
+    if (holds_row && blockIdx.x == 0) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (const int index = 4 * threadIdx.x + i * step; is_live && index < normed.columns)
+          store_four(normed, normed.row(token), index, values[i] * factor);
+      }
+    }
+    if (!is_live) __syncthreads();
   }
-  sums = block_sums_and_peak(sums);
-  const float factor = norm_factor(input, sums.y);
-  if (threadIdx.x == 0) {
-    reinterpret_cast<float*>(
-        (is_shared ? arguments.shared_logit : arguments.logits).row(token))[is_shared ? 0 : blockIdx.x] =
-        sums.x * factor;
-  }
-  if (arguments.normed.data == nullptr) return;
+  if (normed.data == nullptr || holds_row) return;
   // The first blocks share the writing.
   for (int first = 4 * threadIdx.x + blockIdx.x * step; first < input.x.columns; first += gridDim.x * step) {
     float4 weighted[1];
-    load_weighted(input, input.x.row(token), weighted, sums.y, [&](int) { return first; });
-    store_four(arguments.normed, arguments.normed.row(token), first, weighted[0] * factor);
+    load_weighted(input, x, weighted, sums.y, [&](int) { return first; });
+    store_four(normed, normed.row(token), first, weighted[0] * factor);
   }
 }
 

@@ -80,14 +80,16 @@ __device__ __forceinline__ void stage_logits(const RoutingArguments& routing, in
   __syncwarp();
 }
 
-// The staged logits are multiplied by `logit_scale` before their bias is added.
-__device__ __forceinline__ void select_experts(const RoutingArguments& routing, float logit_scale,
-                                               float* scratch, Choices& choices) {
+// The staged logits are multiplied by `scale()`, which is asked for as late as can be, before their bias is
+// added.
+template <class Scale>
+__device__ __forceinline__ void select_experts(const RoutingArguments& routing, Scale& scale, float* scratch,
+                                               Choices& choices) {
   if (routing.has_few_experts()) {
-    select_among_few(routing, scratch + few_experts, choices,
-                     [&](int expert) { return scratch[expert] * logit_scale; });
-    return weigh_choices(routing, scratch + few_experts, choices);
+    return select_among_few(
+        routing, true, scratch + few_experts, choices, [&](int expert) { return scratch[expert]; }, scale);
   }
+  const float logit_scale = scale();
   const int lane = threadIdx.x % 32;
   const int experts = routing.logits.columns;
   float* scores = scratch;

@@ -2,7 +2,6 @@
 // need not talk. The order within an expert varies from run to run, which no result depends on.
 
 #include "backends/cuda/matmul/hopper/arguments.h"
-#include "backends/cuda/matmul/stream/arguments.h"
 #include "backends/cuda/moe/slots.cuh"
 #include "backends/cuda/moe/stages.h"
 #include "backends/cuda/ptx/dependency.cuh"
@@ -39,15 +38,6 @@ __device__ __forceinline__ void for_each_slot(const Slots& slots, int begin, int
       if (expert >= 0) visit(first + i * blockDim.x, found[i], expert);
     }
   }
-}
-
-__device__ __forceinline__ int sum_through_lane(int value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int below = __shfl_up_sync(all_lanes, value, distance);
-    if (threadIdx.x % 32 >= distance) value += below;
-  }
-  return value;
 }
 
 // Tiles of about equal size cost less than full ones and a rest.
@@ -155,15 +145,13 @@ __global__ __launch_bounds__(1024) void short_sort_kernel(const __grid_constant_
 SortedSlots take_sorted_slots(Arena& arena, const Slots& slots) {
   const int all = slots.tokens * slots.top_k;
   return {arena.take<Slot>(all),
-          arena.take<Tile>(std::max(all / GeneralTile::most_tokens,
-                                    std::min(all, StreamTile::most_slots) / StreamTile::tokens) +
-                           std::min(all, slots.experts)),
+          arena.take<Tile>(all / GeneralTile::most_tokens + std::min(all, slots.experts)),
           arena.take<int>(1)};
 }
 
 void launch_sort(Launcher& launcher, const Slots& slots, int tile_tokens, const SortedSlots& sorted) {
   const int all = slots.tokens * slots.top_k;
-  if (const int threads = round_up(std::max(all, slots.experts), 32); threads <= StreamTile::most_slots) {
+  if (const int threads = round_up(std::max(all, slots.experts), 32); threads <= 1024) {
     launcher.launch(short_sort_kernel, {blocks_of(1), threads, sizeof(int) * slots.experts},
                     SortArguments{slots, sorted, tile_tokens});
     return;

@@ -23,6 +23,7 @@ struct TokenRouterArguments {
   View logits;
   View shared_logit;
   View normed;
+  bool rehearses = false;  // see `unforeseen`; it also lets the next kernel start early
 };
 void launch_token_router(Launcher& launcher, const TokenRouterArguments& arguments, int tokens);
 
@@ -61,8 +62,21 @@ struct CombineArguments {
   Slots slots;
   Combination combination;
   View out;
+  bool rehearses = false;  // see `unforeseen`; it reads the ids and the weights before it waits
 };
 void launch_combine(Launcher& launcher, const CombineArguments& arguments);
+
+// Finishes a matmul whose rows were cut into parts. Empty slots are left as they were.
+struct SumPartsArguments {
+  View sums;  // f32 [T, k, parts * sides * N], with N rounded up to 4
+  int parts;
+  Slots slots;
+  NormedInput input;  // with a norm, the sums are still to be divided by its rms
+  Epilogue epilogue;
+  View residual;  // optional
+  float scale;
+};
+void launch_sum_parts(Launcher& launcher, const SumPartsArguments& arguments);
 
 // Writes zeros to the empty slots of `out` [T, k, N] and, if there is a gate, the activation to the others.
 struct FinishSlotsArguments {

@@ -5,12 +5,14 @@
 
 namespace gatefuse::cuda {
 
-// Like __syncthreads, for warps that reach it from different places in the code.
-__device__ __forceinline__ void synchronize_block() { asm volatile("barrier.sync.aligned 1;" ::: "memory"); }
-
-// The same for some whole warps, at one of the block's 16 barriers.
+// Like __syncthreads for some whole warps, at one of the block's 16 barriers.
 __device__ __forceinline__ void synchronize_some(int barrier, int threads) {
   asm volatile("barrier.sync.aligned %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Counts a whole warp in, which goes on.
+__device__ __forceinline__ void arrive_with_some(int barrier, int threads) {
+  asm volatile("barrier.arrive.aligned %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 __device__ __forceinline__ void initialize_barrier(uint32_t barrier, int arrivals) {

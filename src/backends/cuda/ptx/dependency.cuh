@@ -5,6 +5,12 @@
 
 namespace gatefuse::cuda {
 
+__device__ __forceinline__ uint64_t nanoseconds() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
 // Every kernel calls this before it writes anything, or reads what the kernel before it wrote. It lets the
 // next kernel start only afterwards, so a kernel that has started knows that all but its direct predecessor
 // have finished. While stages are being timed, the first block's `thread` notes in `clock` when the kernel
@@ -13,11 +19,8 @@ __device__ __forceinline__ void await_previous_kernel(uint64_t* clock, uint32_t 
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 #endif
-  if (clock != nullptr && threadIdx.x == thread && (blockIdx.x | blockIdx.y | blockIdx.z) == 0) {
-    uint64_t nanoseconds;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
-    *clock = nanoseconds;
-  }
+  if (clock != nullptr && threadIdx.x == thread && (blockIdx.x | blockIdx.y | blockIdx.z) == 0)
+    *clock = nanoseconds();
 }
 
 // Brings the arguments into the constant cache. Otherwise each of their lines would miss after the wait.
@@ -30,17 +33,33 @@ __device__ __forceinline__ void touch_arguments(const Arguments& arguments) {
   if (mixed == 0x9E3779B9U) __nanosleep(0);  // a use that the compiler cannot remove
 }
 
+// Code that runs for the first time takes about twice as long. So a kernel that starts early rehearses: it
+// runs what follows its wait once without effect. This keeps the compiler from giving that pass a copy of its
+// own.
+__device__ __forceinline__ int unforeseen(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// It also keeps the compiler from putting a calculation off until after the wait.
+template <class Value>
+__device__ __forceinline__ Value* unforeseen(Value* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
+// For a block without work, which makes room for later kernels. If its kernel has yet to wait, one block
+// does, so that it does not end before the one before it.
+__device__ __forceinline__ void leave_idle(bool has_yet_to_wait, uint64_t* clock) {
+  if (has_yet_to_wait && blockIdx.x == 0) await_previous_kernel(clock);
+}
+
 // Lets the next kernel start before this one has waited, which hides its launch behind a short kernel. What
 // that kernel reads before its own wait must then come from no kernel that may still run.
 __device__ __forceinline__ void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
-}
-
-// Only for what no running kernel writes.
-__device__ __forceinline__ void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 // Safe at any time, since L2 is coherent.

@@ -35,6 +35,22 @@ __device__ __forceinline__ void multiply_tf32(float* sums, float4 left, float2 r
         "r"(__float_as_uint(left.w)), "r"(__float_as_uint(right.x)), "r"(__float_as_uint(right.y)));
 }
 
+// 16 x 32 unsigned bytes by 32 x 8 signed ones. Registers hold the inner indices from 4j, then from 4j + 16.
+__device__ __forceinline__ void multiply_bytes(int* sums, uint4 left, uint32_t right_low,
+                                               uint32_t right_high) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, "
+      "%1, "
+      "%2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_low), "r"(right_high));
+}
+
+// An 8 x 8 matrix of 16-bit values, of which a lane holds (g, 2j) and (g, 2j + 1).
+__device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Four 8 x 8 matrices of 16-bit values. Lanes 8m to 8m + 7 give the addresses of the rows of matrix m.
 __device__ __forceinline__ uint4 load_matrices(uint32_t address) {
   uint4 value;

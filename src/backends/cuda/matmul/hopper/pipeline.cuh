@@ -21,9 +21,8 @@ struct Work {
 
 struct WorkNotes {
   Work work;
-  TokenNotes<HopperTile> tokens;  // whose scales land with the first stage of activations
-  uint32_t
-      sources[HopperTile::most_tokens];  // rows of the activations, as [token / 32][token % 8][token / 8 % 4]
+  TokenNotes<HopperTile> tokens;              // whose scales land with the first stage of activations
+  uint32_t sources[HopperTile::most_tokens];  // rows of the activations
 };
 static_assert(sizeof(WorkNotes) == HopperTile::note_bytes);
 

@@ -61,10 +61,6 @@ __device__ __forceinline__ void load_weights(const HopperArguments& all, const P
   }
 }
 
-__device__ __forceinline__ int source_position(int token) {
-  return (token & ~31) + token % 8 * 4 + token / 8 % 4;
-}
-
 // One warp, which looks up each token's input and output.
 __device__ __forceinline__ void plan_work(const HopperArguments::Plain& arguments, const Pipeline& pipeline) {
   const int lane = threadIdx.x % 32;
@@ -85,49 +81,48 @@ __device__ __forceinline__ void plan_work(const HopperArguments::Plain& argument
     work = list.next();
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
-      notes.sources[source_position(32 * pass + lane)] = list.schedule.activation_row(slots[pass]);
+      notes.sources[32 * pass + lane] = list.schedule.activation_row(slots[pass]);
       notes.tokens.offsets[32 * pass + lane] = list.schedule.output_offset(slots[pass]);
     }
     arrive(ring.full());
   }
 }
 
-__device__ __forceinline__ const void* multiply_add_wide(uint32_t index, uint32_t stride, const void* base) {
-  const void* address;
-  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
-  return address;
-}
-
-// Thread (r, p) = (thread / 8, thread % 8) copies piece p of row r of every octet.
+// Thread (r, p) = (thread / 4, thread % 4) copies pieces p and p + 4 of every 16th row from r on. These warps
+// get few turns beside the others, so their addresses stay in registers, and move on only once a span.
 template <int quarters>
-__device__ __forceinline__ void gather_tile(const Activations& x, Ring& ring, uint32_t sources, int count) {
-  const int row = threadIdx.x % gather_threads / 8;
-  const int piece = threadIdx.x % 8;
-  const auto* from = reinterpret_cast<const uint4*>(x.values) + piece;
-  const auto row_at = [&](uint32_t source) {
-    return reinterpret_cast<const uint4*>(multiply_add_wide(source, 2 * x.row_values, from));
-  };
-  sources += 16 * row;
-#pragma unroll 1
-  for (int stages = x.row_values / (quarters * 64); stages > 0; --stages, from += quarters * 8) {
-    uint4 next = read_shared_128(fresh(sources));
-    uint32_t to = ring.stage() + row * quarter_bytes + (piece ^ row) * 16;
-    uint32_t passed = 0;
-    ring.await_empty();
-    // Kept as a loop, whose few registers the compiler need not recompute.
-#pragma unroll 1
-    for (int left = count - row; left > 0; left -= 32, to += 32 * quarters * quarter_bytes) {
-      const uint4* rows[4] = {row_at(next.x), row_at(next.y), row_at(next.z), row_at(next.w)};
-      if constexpr (quarters != 4)
-        next = read_shared_128(sources + (passed += 128) % sizeof(WorkNotes::sources));
+__device__ __forceinline__ void gather_tile(const Activations& x, Ring& ring, const uint32_t* sources,
+                                            int count) {
+  constexpr int passes = HopperTile::most_tokens / 16 / quarters;
+  constexpr int octet_bytes = 8 * quarters * quarter_bytes;
+  const int row = threadIdx.x % gather_threads / 4;
+  const int piece = threadIdx.x % 4;
+  const uint4* from[passes];
 #pragma unroll
-      for (int i = 0; i < 4 * quarters; ++i) {
-        if (8 * (i / quarters) < left)
-          copy_16_async(to + i * 8 * quarter_bytes, rows[i / quarters] + i % quarters * 8);
+  for (int pass = 0; pass < passes; ++pass)
+    from[pass] =
+        reinterpret_cast<const uint4*>(x.values + int64_t{sources[row + 16 * pass]} * x.row_values) + piece;
+  const uint32_t place = row / 8 * octet_bytes + row % 8 * quarter_bytes + (piece ^ row % 8) * 16;
+  const int left = count - row;
+#pragma unroll 1
+  for (int spans = x.row_values / span_values; spans > 0; --spans) {
+#pragma unroll
+    for (int first = 0; first < 4; first += quarters) {
+      const uint32_t to = ring.stage() + place;
+      ring.await_empty();
+#pragma unroll
+      for (int pass = 0; pass < passes; ++pass) {
+        if (16 * pass >= left) continue;
+#pragma unroll
+        for (int i = 0; i < 2 * quarters; ++i)
+          copy_16_async((to ^ i % 2 * 64) + 2 * pass * octet_bytes + i / 2 * 8 * quarter_bytes,
+                        from[pass] + 8 * first + 4 * i);
       }
+      arrive_after_copies(ring.full());
+      ring.advance();
     }
-    arrive_after_copies(ring.full());
-    ring.advance();
+#pragma unroll
+    for (const uint4*& next : from) next += 32;
   }
 }
 
@@ -144,9 +139,9 @@ __device__ __forceinline__ void gather_activations(const HopperArguments::Plain&
 #pragma unroll 1
     for (int token = threadIdx.x % gather_threads; token < count; token += gather_threads) {
       copy_4_async(shared_address(work.tokens.scales + token),
-                   arguments.tiles.x.scales + work.sources[source_position(token)]);
+                   arguments.tiles.x.scales + work.sources[token]);
     }
-    const uint32_t sources = notes.stage() + offsetof(WorkNotes, sources);
+    const uint32_t* sources = work.sources;
     const int quarters = stage_quarters(count, HopperTile::most_tokens);
     if (quarters == 4) {
       gather_tile<4>(arguments.tiles.x, ring, sources, count);

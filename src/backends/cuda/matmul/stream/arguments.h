@@ -8,13 +8,23 @@ namespace gatefuse::cuda {
 struct StreamTile {
   static constexpr int tokens = 8;
   static constexpr int most_slots = 1024;  // of a call
-  static constexpr int most_warps = 16;    // and so the most spans in a row
+  static constexpr int most_warps = 16;    // and so the most spans in a part of a row
   static constexpr int most_teams = 8;
-  static constexpr int stages = 2;             // of a team; more only lengthen the memory's queue
-  static constexpr int most_block_tiles = 32;  // a lane remembers one
-  static constexpr int barrier_bytes = 8 * most_teams * stages;
-  static constexpr int fixed_bytes = barrier_bytes + 4 * tokens * most_warps;  // with each warp's squares
-  static constexpr int sum_bytes = 16 * 32;                                    // of one warp for one item
+  static constexpr int stages = 2;  // of a team; more only lengthen the memory's queue
+  static constexpr int most_block_tiles = 32;
+  static constexpr int sum_bytes = 16 * 32;  // of one warp for one item
+};
+
+// The start of a block's shared memory.
+struct alignas(16) StreamMemory {
+  uint64_t landed[StreamTile::most_teams][StreamTile::stages];
+  float squares[StreamTile::most_warps][StreamTile::tokens];
+  int16_t found_slots[StreamTile::most_warps][StreamTile::tokens];
+  struct BlockTile {
+    int16_t expert;
+    int16_t first_rank;  // among the expert's slots
+  } tiles[StreamTile::most_block_tiles];
+  uint32_t tile_count;  // of the call
 };
 
 struct StreamArguments {
@@ -23,18 +33,23 @@ struct StreamArguments {
   View x;            // [T, k, K]
   View norm_weight;  // optional
   float eps;
-  View residual;  // optional [T, N]: out = residual + scale (sum + bias)
+  Activations prepared;  // optional, in the place of x
+  View residual;         // optional [T, N]: out = residual + scale (sum + bias)
   float scale;
-  SortedSlots sorted;
-  int tokens;
+  Slots slots;
+  bool early;  // the weights and the ids do not come from the kernel just before
+
+  uint32_t top_k_reciprocal;  // slot / top_k = slot * top_k_reciprocal >> 20
+  uint64_t run_share;         // 2^32 / runs, rounded up
+  int sort_bytes;             // of shared memory
   int strip_rows;
   int strips;  // of one expert
   int teams;
-
-  int batch;  // the items that a team finishes together; it has room for the sums of one more
-  int panel_bytes;
+  int part_spans;
+  int part_columns;  // if rows have several parts, `out` holds plain sums as [part][side][part_columns]
+  int batch;         // the items that a team finishes together; it has room for the sums of one more
+  Staging staging;
   bool read_once;
-  bool early;  // the weights and the tiles do not come from the kernel just before
 };
 
 using StreamKernel = void (*)(StreamArguments, uint64_t*);

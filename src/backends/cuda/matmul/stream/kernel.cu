@@ -4,12 +4,11 @@
 // the items, so it reads one long stretch of memory. A team of warps, one for each span, multiplies an item,
 // with the activations in registers for as long as the tile lasts. Each team has its own ring of strips.
 // Adding up an item's sums and storing them takes longer than its products, so the members do that for
-// several at once.
+// several at once. Rows that are too long for a team are cut into parts, which neighbouring blocks take.
 
 #include "backends/cuda/matmul/decode_chunk.cuh"
+#include "backends/cuda/matmul/stream/copier.cuh"
 #include "backends/cuda/matmul/stream/operands.cuh"
-#include "backends/cuda/ptx/barrier.cuh"
-#include "backends/cuda/ptx/bulk_copy.cuh"
 #include "backends/cuda/ptx/dependency.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 #include "formats/formats.h"
@@ -20,71 +19,6 @@ namespace {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// A block's items, counted from the start of its first tile.
-class StreamItems {
- public:
-  __device__ __forceinline__ explicit StreamItems(const StreamArguments& arguments)
-      : strips_(arguments.strips) {
-    const SortedSlots& sorted = arguments.sorted;
-    const uint32_t tiles =
-        sorted.slots != nullptr ? __ldcg(sorted.tile_count) : divide_up(arguments.tokens, StreamTile::tokens);
-    const uint32_t each = tiles * strips_ / gridDim.x;
-    const uint32_t longer = tiles * strips_ - each * gridDim.x;
-    const uint32_t first = blockIdx.x * each + min(blockIdx.x, longer);
-    const uint32_t first_tile = first / strips_;
-    begin = first - first_tile * strips_;
-    end = begin + each + (blockIdx.x < longer ? 1 : 0);
-    const int tile = first_tile + threadIdx.x % 32;
-    int4 fields{tile * StreamTile::tokens, 0,
-                min(arguments.tokens - tile * StreamTile::tokens, StreamTile::tokens)};
-    if (sorted.slots != nullptr && tile < tiles)
-      fields = __ldcg(reinterpret_cast<const int4*>(sorted.tiles) + tile);
-    expert_ = fields.y;
-    slots_ = fields.x * 16 + fields.z;
-  }
-
-  __device__ __forceinline__ uint32_t tile_of(uint32_t item) const { return item / strips_; }
-  // A whole warp calls these.
-  __device__ __forceinline__ int expert(uint32_t tile) const { return __shfl_sync(all_lanes, expert_, tile); }
-  // Of token lane / 4, or a negative token.
-  __device__ __forceinline__ Slot slot(const SortedSlots& sorted, uint32_t tile) const {
-    const int slots = __shfl_sync(all_lanes, slots_, tile);
-    const int g = threadIdx.x % 32 / 4;
-    if (g >= slots % 16) return {-1, 0};
-    if (sorted.slots == nullptr) return {slots / 16 + g, 0};
-    return bit_cast<Slot>(__ldcg(reinterpret_cast<const int2*>(sorted.slots) + slots / 16 + g));
-  }
-
-  uint32_t begin;
-  uint32_t end;
-
- private:
-  uint32_t strips_;
-  int expert_;  // of the lane's tile
-  int slots_;   // 16 times its first one, and their count
-};
-
-// By one warp. A panel keeps its offset from a multiple of 16.
-__device__ __forceinline__ void fetch_strip(const StreamArguments& arguments, const StreamItems& items,
-                                            uint32_t item, uint32_t stage, uint32_t barrier) {
-  if (item >= items.end) return;
-  const uint32_t tile = items.tile_of(item);
-  const int expert = items.expert(tile);
-  const int first_row = (item - tile * arguments.strips) * arguments.strip_rows;
-  if (!elect_one()) return;
-  const uint64_t policy = arguments.read_once ? read_once_policy() : normal_policy();
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const Side& rows = arguments.weights.sides[side];
-    const char* from = rows.data + expert * rows.expert_stride + first_row * rows.stride;
-    const int shift = reinterpret_cast<uintptr_t>(from) & 15;
-    const int count = min(rows.rows - first_row, warp_pairs);
-    const int bytes = count > 0 ? round_up(shift + count * static_cast<int>(rows.stride), 16) : 0;
-    arrive_and_expect(barrier, bytes);
-    if (bytes > 0) copy_bulk(stage + side * arguments.panel_bytes, from - shift, bytes, barrier, policy);
-  }
-}
-
 // From the squares that the team's members left.
 __device__ __forceinline__ void divide_by_rms(const StreamArguments& arguments, uint32_t squares,
                                               TileOperands& operands) {
@@ -93,7 +27,7 @@ __device__ __forceinline__ void divide_by_rms(const StreamArguments& arguments, 
 #pragma unroll
   for (int first = 0; first < StreamTile::most_warps; first += 4) {
     const int member = first + lane / 8;
-    if (member < arguments.weights.spans)
+    if (member < arguments.part_spans)
       sum += __uint_as_float(read_shared_32(squares + 4 * (StreamTile::tokens * member + lane % 8)));
   }
   sum += __shfl_xor_sync(all_lanes, sum, 8);
@@ -106,21 +40,26 @@ __device__ __forceinline__ void divide_by_rms(const StreamArguments& arguments, 
 // The sums of side 0 with tokens 2j and 2j + 1, and then those of side 1.
 template <class Format>
 __device__ __forceinline__ float4 multiply_strip(const StreamArguments& arguments, uint32_t stage,
-                                                 int first_row, int span, const TileOperands& right) {
+                                                 int first_row, int member, const TileOperands& right) {
   const Weights& weights = arguments.weights;
-  const auto row_bytes = static_cast<uint32_t>(weights.row_bytes);
+  const Staging& staging = arguments.staging;
+  const int values = weights.columns - (first_span(arguments) + member) * span_values;
+  if (values <= 0) return {};
+  const int g = threadIdx.x % 32 / 4;
   const auto address = [&](int side) {
     const uint32_t start =
-        stage + side * arguments.panel_bytes + threadIdx.x % 32 / 4 * row_bytes + span * Chunk<Format>::bytes;
+        stage + side * staging.panel_bytes + g * staging.pitch + member * Chunk<Format>::bytes;
     if constexpr (Chunk<Format>::aligned) return start;
-    return start + (static_cast<uint32_t>(reinterpret_cast<uintptr_t>(weights.sides[side].data)) +
-                    first_row * row_bytes) %
-                       16;
+    return start +
+           (static_cast<uint32_t>(reinterpret_cast<uintptr_t>(weights.sides[side].data)) +
+            (first_row + (staging.packed ? 0 : g)) * static_cast<uint32_t>(weights.sides[side].stride) +
+            first_span(arguments) * Chunk<Format>::bytes) %
+               16;
   };
   RowRanges<Format> ranges;
   float sums[2][4] = {};
   decode_chunk<4>(
-      {address(0), address(1)}, weights.columns - span * span_values, ranges, [](float, float) {},
+      {address(0), address(1)}, values, ranges, [](float, float) {},
       [&](int first_step, const uint32_t(&left)[16]) {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
@@ -157,11 +96,21 @@ __device__ __forceinline__ void finish_strip(const StreamArguments& arguments, u
   }
   float4 total{};
 #pragma unroll 4
-  for (int member = 0; member < arguments.weights.spans; ++member)
+  for (int member = 0; member < arguments.part_spans; ++member)
     total = add_scaled(
         total, bit_cast<float4>(read_shared_128(partials + member * StreamTile::sum_bytes + 16 * lane)),
         1.0F);
   float sums[4] = {total.x, total.y, total.z, total.w};
+  if (gridDim.x > 1) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int64_t place = epilogue.gated ? 2 * blockIdx.x + i / 2 : blockIdx.x;
+      if (exists(i))
+        reinterpret_cast<float*>(out.row(
+            slots[i % 2].token, slots[i % 2].choice))[place * arguments.part_columns + rows[i / 2]] = sums[i];
+    }
+    return;
+  }
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const View& bias = epilogue.biases[side];
@@ -194,40 +143,40 @@ __global__ __launch_bounds__(32 * StreamTile::most_warps,
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(16) float dynamic_memory[];
   const int lane = threadIdx.x % 32;
-  const int members = arguments.weights.spans;
+  auto& memory = *reinterpret_cast<StreamMemory*>(dynamic_memory);
+  const int members = arguments.part_spans;
   const int member = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
   const int team = __shfl_sync(all_lanes, threadIdx.y, 0);
+  const int span = first_span(arguments) + member;
   const auto synchronize_team = [&] { synchronize_some(1 + team, blockDim.x); };
-  const uint32_t memory = shared_address(dynamic_memory);
-  const uint32_t barriers = memory + 8 * team * StreamTile::stages;
-  const uint32_t squares = memory + StreamTile::barrier_bytes + 4 * StreamTile::tokens * members * team;
+  const uint32_t barriers = shared_address(memory.landed[team]);
+  const uint32_t squares = shared_address(memory.squares[members * team]);
   const uint32_t set_bytes = members * StreamTile::sum_bytes;
   const uint32_t all_sets_bytes = (arguments.batch + 1) * set_bytes;
-  const uint32_t stage_bytes = 2 * arguments.panel_bytes;
-  const uint32_t sets =
-      memory + StreamTile::fixed_bytes + team * (all_sets_bytes + StreamTile::stages * stage_bytes);
+  const uint32_t stage_bytes = 2 * arguments.staging.panel_bytes;
+  const uint32_t sets = shared_address(&memory + 1) + arguments.sort_bytes +
+                        team * (all_sets_bytes + StreamTile::stages * stage_bytes);
   const uint32_t ring = sets + all_sets_bytes;
   touch_arguments(arguments);
-  if (threadIdx.x < StreamTile::stages) initialize_barrier(barriers + 8 * threadIdx.x, 2);
+  if (threadIdx.x < StreamTile::stages)
+    initialize_barrier(barriers + 8 * threadIdx.x, 2 * StripCopier<Format>::runs(arguments));
   if (member == 0) publish_barriers();
-  synchronize_team();
+  StreamItems items(arguments, memory);
+  __syncthreads();
 
   uint64_t* own_clock = team == 0 ? clock : nullptr;
   if (!arguments.early) await_previous_kernel(own_clock);
-  const StreamItems items(arguments);
+  items.find();
   uint32_t item = items.begin + team;
-  if (member == 0) {
+  StripCopier<Format> copier(arguments, items, item, member);
 #pragma unroll 1
-    for (int stage = 0; stage < StreamTile::stages; ++stage) {
-      fetch_strip(arguments, items, item + stage * arguments.teams, ring + stage * stage_bytes,
-                  barriers + 8 * stage);
-      __syncwarp();
-    }
-  }
-  if (arguments.norm_weight.data != nullptr && member * span_values + 8 * lane < arguments.x.columns)
-    prefetch_to_l2(arguments.norm_weight.data + 4 * (member * span_values + 8 * lane));
+  for (int stage = 0; stage < StreamTile::stages; ++stage)
+    copier.copy_next(ring + stage * stage_bytes, barriers + 8 * stage);
+  const bool is_prepared = arguments.prepared.values != nullptr;
+  if (arguments.norm_weight.data != nullptr && span * span_values + 8 * lane < arguments.x.columns)
+    prefetch_to_l2(arguments.norm_weight.data + 4 * (span * span_values + 8 * lane));
   uint32_t tile = items.tile_of(item);
-  Slot slot = item < items.end ? items.slot(arguments.sorted, tile) : Slot{};
+  Slot slot = item < items.end ? items.slot(tile) : Slot{};
   if (arguments.early) await_previous_kernel(own_clock);
 
   int stage = 0;
@@ -236,13 +185,17 @@ __global__ __launch_bounds__(32 * StreamTile::most_warps,
 #pragma unroll 1
   while (item < items.end) {
     TileOperands operands;
-    const float own_squares = operands.load(
-        arguments, slot.token >= 0 ? arguments.x.row(slot.token, slot.choice) : nullptr, member);
-    if (arguments.norm_weight.data != nullptr) {
-      if (lane % 4 == 0)
-        write_shared_32(squares + 4 * StreamTile::tokens * member + lane, __float_as_uint(own_squares));
-      synchronize_team();
-      divide_by_rms(arguments, fresh(squares), operands);
+    if (is_prepared) {
+      operands.load(arguments.prepared, span < arguments.weights.spans ? slot.token : -1, span);
+    } else {
+      const float own_squares = operands.load(
+          arguments, slot.token >= 0 ? arguments.x.row(slot.token, slot.choice) : nullptr, span);
+      if (arguments.norm_weight.data != nullptr && gridDim.x == 1) {
+        if (lane % 4 == 0)
+          write_shared_32(squares + 4 * StreamTile::tokens * member + lane, __float_as_uint(own_squares));
+        synchronize_team();
+        divide_by_rms(arguments, fresh(squares), operands);
+      }
     }
     const uint32_t first_item = tile * arguments.strips;
     const uint32_t end = min(items.end, first_item + arguments.strips);
@@ -258,11 +211,7 @@ __global__ __launch_bounds__(32 * StreamTile::most_warps,
           sets + set + member * StreamTile::sum_bytes + 16 * lane,
           bit_cast<uint4>(multiply_strip<Format>(arguments, weights, first_row, member, operands)));
       synchronize_team();
-      if (member == members - 1) {
-        fetch_strip(arguments, items, item + StreamTile::stages * arguments.teams, weights,
-                    barriers + 8 * stage);
-        __syncwarp();
-      }
+      copier.copy_next(weights, barriers + 8 * stage);
       if (member == unfinished++) {
         own_row = first_row;
         own_set = set;
@@ -279,7 +228,7 @@ __global__ __launch_bounds__(32 * StreamTile::most_warps,
       }
     }
     tile = items.tile_of(item);
-    if (item < items.end) slot = items.slot(arguments.sorted, tile);
+    if (item < items.end) slot = items.slot(tile);
   }
 #endif
 }

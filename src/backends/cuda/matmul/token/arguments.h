@@ -6,15 +6,18 @@
 namespace gatefuse::cuda {
 
 inline constexpr int most_token_warps = 12;  // that multiply
-inline constexpr int most_warp_spans = 3;    // in one round
-inline constexpr int most_normed_spans = 2;  // the same, beside the weights of a norm
+inline constexpr int most_warp_units = 3;    // in one round
+inline constexpr int most_normed_units = 2;  // the same, beside the weights of a norm
 inline constexpr int most_strips = 8;
 inline constexpr int most_token_sums = 32;  // strips times the warps of a team
 inline constexpr int most_parcels = 16;     // a parcel is one strip of one slot
 inline constexpr int most_token_kernel_tokens = 16;
+inline constexpr int lone_gated_bytes = 165 * 1024;  // of gate and up, that a multiprocessor stages at once
 
 // A strip is 16 rows, as two panels of 8. A block stages its weights in rounds: some strips of all its slots,
 // or one strip of some slots, or some spans of one slot's strip. A team of warps multiplies a strip.
+// A unit is one span of one slot. A warp takes neighbouring spans or, if a round has several slots, the same
+// span of some.
 struct Rounds {
   int strips;
   int slots;
@@ -28,12 +31,36 @@ struct Rounds {
     uint8_t slot;
     uint8_t first_span;
   } roles[most_token_warps];
-  int warp_spans;
-  bool packed;  // a panel is copied in one piece, and not row by row
-  int pitch;    // between rows in shared memory
-  int panel_bytes;
+  int warp_units;
+  int slot_step;   // from one of a warp's units to the next
+  int unit_bytes;  // the same in shared memory
+  Staging staging;
   bool bulk;              // by the copy engine
   int parcels_under_way;  // at most, in bulk
+  int delay;              // nanoseconds from the block's start to its first bulk copy
+};
+
+// For numbers below 2^31. A division would take some 30 instructions.
+struct Divisor {
+  uint32_t divisor;
+  uint64_t reciprocal;
+
+  static Divisor of(int divisor) {
+    return {static_cast<uint32_t>(divisor), (uint64_t{1} << 63) / divisor + 1};
+  }
+#ifdef __CUDACC__
+  __device__ __forceinline__ uint32_t quotient(uint32_t number) const {
+    return __umul64hi(2 * number, reciprocal);
+  }
+#endif
+};
+
+// A block's shared memory, apart from the weights and the sums.
+struct TokenMemory {
+  uint64_t landed[most_parcels];
+  Choices routed;
+  Choices chosen;
+  float squares[most_token_warps];  // of x, by the members of the first team
 };
 
 struct TokenArguments {
@@ -43,10 +70,15 @@ struct TokenArguments {
   View norm_weight;  // optional f32, for a dense matmul that does not combine
   float eps;
   Slots slots;
-  bool combines;  // out is [T, N], by the combination
-  bool early;     // the weights and the routing do not come from the kernel just before
+  bool combines;   // out is [T, N], by the combination
+  bool early;      // the weights and the routing do not come from the kernel just before
+  bool rehearses;  // see `unforeseen`
+  bool rehearses_routing;
+  int sums_offset;       // in shared memory: [strip][member][row]; at first, the scores of the experts
+  int unwritten_offset;  // of a span's worth of shared memory that a rehearsal may read
   int strip_rows;
-  int first_strip;  // of this launch
+  Divisor choices;      // of a token, that blocks of their own take
+  Divisor all_choices;  // of all tokens
 
   Epilogue epilogue;
   RoutingArguments routing;  // if it has logits, it takes the place of slots.ids and combination.weights

@@ -8,6 +8,10 @@ namespace gatefuse::cuda {
 
 namespace {
 
+constexpr int reserved_bytes = 1024;  // of shared memory, by the system for each block
+constexpr int static_bytes = reserved_bytes + sizeof(TokenMemory);
+constexpr int granule_bytes = 128;  // in which shared memory is handed out
+
 // The size of equal parts of `count`, none larger than `most`.
 int even_part(int count, int most) { return divide_up(count, divide_up(count, std::max(most, 1))); }
 
@@ -15,88 +19,132 @@ struct Allowance {
   int bytes;
   int strips;
   int warps;
-  int warp_spans;
 };
 
-Rounds plan_rounds(const Weights& weights, int span_bytes, int slots, int held_spans, const Allowance& most) {
+Rounds plan_rounds(const Weights& weights, const MatmulKernels& kernels, int slots, int most_units,
+                   const Allowance& most) {
   Rounds rounds{};
-  rounds.spans = even_part(
-      weights.spans, std::min(most.bytes / (2 * warp_pairs * span_bytes), most_token_warps * held_spans));
+  rounds.spans = even_part(weights.spans, std::min(most.bytes / (2 * warp_pairs * kernels.span_bytes),
+                                                   most_token_warps * most_units));
+  rounds.staging = staging_of(weights, kernels, rounds.spans);
   const bool whole_rows = rounds.spans == weights.spans;
-  rounds.packed = whole_rows && weights.whole_pieces && weights.sides[0].stride == weights.row_bytes &&
-                  weights.sides[1].stride == weights.row_bytes;
-  // A row apart from the others gets room for its shift, and a pitch that spreads a warp over the banks.
-  rounds.pitch = rounds.packed ? static_cast<int>(weights.row_bytes)
-                               : round_up(rounds.spans * span_bytes + 15 - 32, 64) + 32;
-  rounds.panel_bytes = panel_bytes_of(rounds.pitch, rounds.spans * span_bytes);
-  const int room = most.bytes / (2 * rounds.panel_bytes);
-
-  const int fewest_slot_warps = divide_up(rounds.spans, held_spans);
-  rounds.slots = whole_rows ? even_part(slots, std::min(room, most_token_warps / fewest_slot_warps)) : 1;
-  rounds.strips =
-      whole_rows && rounds.slots == slots
-          ? std::clamp(std::min(std::min(room, most_parcels) / slots, most.strips), 1, most_strips)
-          : 1;
-  rounds.warp_spans = divide_up(
-      rounds.spans, std::min(divide_up(rounds.spans, most.warp_spans), most_token_warps / rounds.slots));
-  const int slot_warps = divide_up(rounds.spans, rounds.warp_spans);
+  const int room = most.bytes / (2 * rounds.staging.panel_bytes);
+  const int most_steps = most_token_warps / rounds.spans;
+  rounds.slots = whole_rows ? even_part(slots, std::min({room, most_parcels, most_steps * most_units})) : 1;
   rounds.slot_reciprocal = divide_up(1 << 12, rounds.slots);
-  rounds.team_warps = rounds.slots * slot_warps;
-  rounds.strips = std::min(rounds.strips, most_token_sums / rounds.team_warps);
+  if (rounds.slots == 1) {
+    rounds.warp_units = std::max(2, divide_up(rounds.spans, most_token_warps));
+    rounds.team_warps = divide_up(rounds.spans, rounds.warp_units);
+    rounds.unit_bytes = kernels.span_bytes;
+  } else {
+    rounds.slot_step = even_part(rounds.slots, most_steps);
+    rounds.warp_units = divide_up(rounds.slots, rounds.slot_step);
+    rounds.team_warps = rounds.slot_step * rounds.spans;
+    rounds.unit_bytes = rounds.slot_step * 2 * rounds.staging.panel_bytes;
+  }
+
+  const int most_in_one_round = std::min(
+      {room / slots, most_parcels / slots, most.strips, most_strips, most_token_sums / rounds.team_warps});
+  rounds.strips = whole_rows && rounds.slots == slots ? std::max(most_in_one_round, 1) : 1;
   rounds.teams = std::clamp(most.warps / rounds.team_warps, 1, rounds.strips);
   // A warp finishes two strips.
   rounds.strips = std::min(rounds.strips, 2 * rounds.teams * rounds.team_warps);
   for (int warp = 0; warp < rounds.teams * rounds.team_warps; ++warp) {
     const int member = warp % rounds.team_warps;
-    rounds.roles[warp] = {static_cast<uint8_t>(warp / rounds.team_warps), static_cast<uint8_t>(member),
-                          static_cast<uint8_t>(member / slot_warps),
-                          static_cast<uint8_t>(member % slot_warps * rounds.warp_spans)};
+    const bool by_slots = rounds.slots != 1;
+    rounds.roles[warp] = {
+        static_cast<uint8_t>(warp / rounds.team_warps), static_cast<uint8_t>(member),
+        static_cast<uint8_t>(by_slots ? member / rounds.spans : 0),
+        static_cast<uint8_t>(by_slots ? member % rounds.spans : member * rounds.warp_units)};
   }
   return rounds;
 }
 
+// Returns the dynamic shared memory that a block needs.
+int lay_out_memory(TokenArguments& arguments, int span_bytes) {
+  const Rounds& rounds = arguments.rounds;
+  const int sums = std::max(rounds.strips * rounds.team_warps * 2 * warp_pairs, few_experts);
+  arguments.sums_offset = 2 * rounds.strips * rounds.slots * rounds.staging.panel_bytes;
+  arguments.unwritten_offset = arguments.sums_offset + sums * static_cast<int>(sizeof(float));
+  return arguments.unwritten_offset + (arguments.rehearses ? span_bytes + 32 : 0);
+}
+
+int multiprocessor_bytes(const Gpu& gpu) { return static_cast<int>(gpu.shared_bytes) + reserved_bytes; }
+
+// Blocks that start early go wherever there is room, and two on one multiprocessor would take twice as long.
+// So a block asks for over half of what is left by the kernel before it, if that is on every multiprocessor.
+int bytes_to_fit_once(const Gpu& gpu, int held_bytes) {
+  return (multiprocessor_bytes(gpu) - held_bytes) / 2 + 1 - static_bytes;
+}
+
 }  // namespace
 
-void launch_token_matmul(Launcher& launcher, const Banks& banks, const Tensor& out,
-                         TokenArguments arguments) {
+Occupation launch_token_matmul(Launcher& launcher, const Banks& banks, const Tensor& out,
+                               TokenArguments arguments, Occupation before) {
   const Gpu& gpu = launcher.gpu();
   const MatmulKernels kernels = kernels_of(banks.first.type);
+  const Slots& slots = arguments.slots;
+  const bool norms = arguments.norm_weight.columns != 0;
+  const bool is_dense = slots.ids.columns == 0;
+  const int block_slots = arguments.combines ? slots.top_k : 1;
   arguments.weights = weights_of(banks, warp_pairs, 1);
   arguments.epilogue = epilogue_of(banks, out);
   arguments.strip_rows = banks.up ? warp_pairs : 2 * warp_pairs;
-  const bool norms = arguments.norm_weight.columns != 0;
-  const Slots& slots = arguments.slots;
-  const int strips = divide_up(banks.rows(), arguments.strip_rows);
-  const int choices = arguments.combines ? 1 : slots.top_k;
-  const int block_slots = arguments.combines ? slots.top_k : 1;
+  const int all_choices = slots.tokens * slots.top_k / block_slots;
+  arguments.choices = Divisor::of(slots.top_k / block_slots);
+  arguments.all_choices = Divisor::of(all_choices);
 
-  // If all weights fit the GPU's shared memory beside the next kernel's, each multiprocessor gets one block.
-  // Otherwise several small blocks hide each other's waits.
-  const int lone_bytes = std::min(109 * 1024, static_cast<int>(gpu.shared_bytes) - 6 * 1024);
-  const int share = divide_up(strips, std::max(gpu.multiprocessors / (slots.tokens * choices), 1));
-  const bool is_lone =
-      share == 1 || 2 * warp_pairs * arguments.weights.row_bytes * share * block_slots <= lone_bytes;
-  const int warp_spans = arguments.combines ? 3 : 2;
-  const Allowance most = is_lone ? Allowance{lone_bytes, share, most_token_warps, warp_spans}
-                                 : Allowance{42 * 1024, share, 4, warp_spans};
-  Rounds& rounds = arguments.rounds = plan_rounds(arguments.weights, kernels.span_bytes, block_slots,
-                                                  norms ? most_normed_spans : most_warp_spans, most);
+  // If all weights fit the GPU's shared memory beside the next kernel's, each multiprocessor gets one block,
+  // which is called lone. Otherwise several small blocks hide each other's waits. Gate and up are two thirds
+  // of an expert.
+  const int strips = divide_up(banks.rows(), arguments.strip_rows);
+  const int share = divide_up(strips, std::max(gpu.multiprocessors / all_choices, 1));
+  const int64_t share_bytes = 2 * warp_pairs * arguments.weights.row_bytes * share * block_slots;
+  const int lone_bytes =
+      std::min(banks.up ? lone_gated_bytes : 108 * 1024, static_cast<int>(gpu.shared_bytes) - 8 * 1024);
+  const bool follows_small_blocks = arguments.early && !is_dense && before.shared_bytes == 0;
+  const bool is_lone = share == 1 || (share_bytes <= lone_bytes - lone_bytes / 32 && !follows_small_blocks);
+  const Allowance most = is_lone ? Allowance{lone_bytes, share, most_token_warps}
+                         : arguments.combines && gpu.warpgroups ? Allowance{90 * 1024, share, 8}
+                                                                : Allowance{42 * 1024, share, 4};
+  Rounds& rounds = arguments.rounds =
+      plan_rounds(arguments.weights, kernels, block_slots, norms ? most_normed_units : most_warp_units, most);
   rounds.bulk = gpu.warpgroups && arguments.weights.whole_pieces;
+  const int parcel_bytes = 2 * rounds.staging.panel_bytes;
   // A matmul that combines starts while the one before it still reads, so it takes less of the memory's
   // queue.
-  const int kilobytes_under_way = arguments.combines ? (is_lone ? 21 : 14) : (is_lone ? 38 : 19);
-  rounds.parcels_under_way = std::max(1, kilobytes_under_way * 1024 / (2 * rounds.panel_bytes));
-  size_t shared_bytes = static_cast<size_t>(2 * rounds.strips * rounds.slots) * rounds.panel_bytes;
-  // With less, two early blocks could share a multiprocessor and leave another idle.
-  if (is_lone && arguments.early && gpu.warpgroups) shared_bytes = std::max<size_t>(shared_bytes, 110 * 1024);
+  const int bytes_under_way = (is_lone && (is_dense || !arguments.combines) ? 38
+                               : arguments.combines && !is_dense            ? 21
+                                                                            : 19) *
+                              1024;
+  rounds.parcels_under_way = std::max(is_lone ? 2 : 1, bytes_under_way / parcel_bytes);
 
-  const int row_blocks = divide_up(strips, rounds.strips);
-  for (int first = 0; first < row_blocks; first += UINT16_MAX) {
-    arguments.first_strip = first * rounds.strips;
-    const dim3 blocks(choices, slots.tokens, std::min(row_blocks - first, UINT16_MAX));
-    launcher.launch(norms ? kernels.normed_token : kernels.token,
-                    {blocks, 32 * (rounds.teams * rounds.team_warps + 1), shared_bytes}, arguments);
+  int64_t blocks = int64_t{all_choices} * divide_up(strips, rounds.strips);
+  const bool starts_early = is_lone && gpu.warpgroups && blocks <= gpu.multiprocessors &&
+                            (arguments.early || arguments.routing.top_k != 0);
+  arguments.rehearses = starts_early && arguments.early;
+  arguments.rehearses_routing = starts_early && !arguments.early;
+  int bytes = lay_out_memory(arguments, kernels.span_bytes);
+  if (starts_early && is_dense) {
+    // A model's projections. The one that norms fits once beside a down matmul, and gate and up beside the
+    // other.
+    bytes = std::max(bytes, norms ? 86 * 1024 : bytes_to_fit_once(gpu, 0) - granule_bytes - 1);
+  } else if (starts_early) {
+    const bool is_beside = before.shared_bytes + bytes + static_bytes <= multiprocessor_bytes(gpu);
+    bytes = std::max(bytes, bytes_to_fit_once(gpu, is_beside ? before.shared_bytes : 0));
+    // These weights are needed later than those of the kernel before, which should have the memory first.
+    constexpr double with_its_start = 1.3;  // of the time that its bytes take
+    if (is_beside && gpu.bytes_a_nanosecond > 0)
+      rounds.delay = static_cast<int>(with_its_start * static_cast<double>(before.weight_bytes) /
+                                      gpu.bytes_a_nanosecond);
   }
+  if (starts_early && !norms) blocks = gpu.multiprocessors;
+  launcher.launch(
+      norms ? kernels.normed_token : kernels.token,
+      {blocks_of(blocks), 32 * (rounds.teams * rounds.team_warps + 2), static_cast<size_t>(bytes)},
+      arguments);
+  if (!starts_early || norms) return {};
+  return {round_up(bytes + static_bytes, granule_bytes), share_bytes / share * strips * all_choices};
 }
 
 }  // namespace gatefuse::cuda

@@ -1,0 +1,248 @@
+// Attention for a token or a few on an F16 cache, built for latency. Such a call takes as long as its code
+// does to run once, so this kernel has little: keys and values go from memory straight to registers.
+//
+// A block takes one item for one key head, and its warps take turns at 16 keys. The keys, and then the
+// values' columns, are the wide operand of the matrix instruction, and the tile's 8 rows are the narrow one.
+
+#include "backends/cuda/attention/output.cuh"
+#include "backends/cuda/attention/stages.h"
+#include "backends/cuda/ptx/dependency.cuh"
+#include "backends/cuda/ptx/mma.cuh"
+
+namespace gatefuse::cuda::attention {
+
+namespace {
+
+constexpr int warp_keys = 16;
+constexpr int warps = SlimTile::keys / warp_keys;
+constexpr int tiles_ahead = 4;  // that are on their way to L2
+
+// Lane (g, j) = (lane / 4, lane % 4) has columns 32p + 8j on of keys g and g + 8, and columns 64p + 8g on of
+// values 2j, 2j + 1, 2j + 8 and 2j + 9.
+template <int size>
+class WarpKeys {
+ public:
+  __device__ __forceinline__ WarpKeys(const Problem& problem, const Assignment& assignment, Span span)
+      : problem_(problem),
+        k_(problem.k.at(assignment.item.slot, 0, assignment.kv_head)),
+        v_(problem.v.at(assignment.item.slot, 0, assignment.kv_head)),
+        end_(span.end) {}
+
+  // Keys past the end repeat the last one.
+  __device__ __forceinline__ void fetch(int first) {
+    const int g = threadIdx.x % 32 / 4;
+    const int j = threadIdx.x % 4;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const auto* row =
+          reinterpret_cast<const uint4*>(k_ + min(first + g + 8 * i, end_ - 1) * problem_.k.token_stride);
+#pragma unroll
+      for (int piece = 0; piece < size / 32; ++piece) keys[i][piece] = __ldcg(row + 4 * piece + j);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int key = min(first + 2 * j + i % 2 + i / 2 * 8, end_ - 1);
+      const auto* row = reinterpret_cast<const uint4*>(v_ + key * problem_.v.token_stride);
+#pragma unroll
+      for (int piece = 0; piece < size / 64; ++piece) values[i][piece] = __ldcg(row + 8 * piece + g);
+    }
+  }
+
+  __device__ __forceinline__ void prefetch(int first) const {
+    const int key = first + threadIdx.x % warp_keys;
+    if (key >= end_) return;
+    const char* row = threadIdx.x % 32 < warp_keys ? k_ + key * problem_.k.token_stride
+                                                   : v_ + key * problem_.v.token_stride;
+#pragma unroll
+    for (int offset = 0; offset < 2 * size; offset += 64) prefetch_to_l2(row + offset);
+  }
+
+  uint4 keys[2][size / 32];
+  uint4 values[4][size / 64];
+
+ private:
+  const Problem& problem_;
+  const char* k_;
+  const char* v_;
+  int end_;
+};
+
+// A lane's part of the results for rows 2j and 2j + 1.
+template <int size>
+struct WarpResults {
+  float2 summaries[2] = {{no_peak, 0}, {no_peak, 0}};
+  float sums[size / 16][4] = {};  // [piece and word of the values][column in the word and row]
+
+  __device__ __forceinline__ void attend(const WarpKeys<size>& tile, const uint32_t (&queries)[size / 8],
+                                         int first, const Span (&visible)[2], float scale) {
+    float scores[2][4] = {};
+#pragma unroll
+    for (int piece = 0; piece < size / 32; ++piece) {
+      const uint4 upper = tile.keys[0][piece];
+      const uint4 lower = tile.keys[1][piece];
+      const uint32_t left[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        multiply_f16(scores[i], left + 4 * i, queries[4 * piece + 2 * i], queries[4 * piece + 2 * i + 1]);
+    }
+    float weights[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int key = first + threadIdx.x % 32 / 4 + i / 2 * 8;
+      weights[i] =
+          key >= visible[i % 2].begin && key < visible[i % 2].end ? scores[0][i] + scores[1][i] : -INFINITY;
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float peak = fmaxf(fmaxf(weights[row], weights[row + 2]), summaries[row].x);
+#pragma unroll
+      for (int distance = 4; distance < 32; distance *= 2)
+        peak = fmaxf(peak, __shfl_xor_sync(all_lanes, peak, distance));
+      const float factor = power_of_two((summaries[row].x - peak) * scale);
+      weights[row] = power_of_two((weights[row] - peak) * scale);
+      weights[row + 2] = power_of_two((weights[row + 2] - peak) * scale);
+      summaries[row] = {peak, fmaf(summaries[row].y, factor, weights[row] + weights[row + 2])};
+#pragma unroll
+      for (int i = 0; i < size / 8; ++i) sums[i / 2][i % 2 * 2 + row] *= factor;
+    }
+    const uint32_t low = transpose_matrix(pack_halves(weights[0], weights[1]));
+    const uint32_t high = transpose_matrix(pack_halves(weights[2], weights[3]));
+#pragma unroll
+    for (int i = 0; i < size / 16; ++i) {
+      const auto word = [&](int key) { return reinterpret_cast<const uint32_t*>(tile.values[key])[i]; };
+      const uint32_t left[4] = {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
+                                __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
+      multiply_f16(sums[i], left, low, high);
+    }
+  }
+};
+
+template <int size>
+struct SharedResults {
+  float4 values[warps][SlimTile::rows][size / 4 + 1];
+  float2 summaries[warps][SlimTile::rows];
+
+  __device__ __forceinline__ void add(const WarpResults<size>& own) {
+    const int warp = threadIdx.x / 32;
+    const int g = threadIdx.x % 32 / 4;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = threadIdx.x % 4 * 2 + i;
+#pragma unroll
+      for (int quad = 0; quad < size / 32; ++quad) {
+        const float* first = own.sums[2 * quad];
+        const float* second = own.sums[2 * quad + 1];
+        values[warp][row][quad / 2 * 16 + 2 * g + quad % 2] = {first[i], first[2 + i], second[i],
+                                                               second[2 + i]};
+      }
+      float sum = own.summaries[i].y;
+#pragma unroll
+      for (int distance = 4; distance < 32; distance *= 2) sum += __shfl_xor_sync(all_lanes, sum, distance);
+      if (g == 0) summaries[warp][row] = {own.summaries[i].x, sum};
+    }
+  }
+
+  // Of all warps: the row's summary, and the factor of each warp's values.
+  __device__ __forceinline__ float2 join(int row, float scale, float (&factors)[warps]) const {
+    float2 total{no_peak, 0};
+#pragma unroll
+    for (int warp = 0; warp < warps; ++warp) total.x = fmaxf(total.x, summaries[warp][row].x);
+#pragma unroll
+    for (int warp = 0; warp < warps; ++warp) {
+      factors[warp] = power_of_two((summaries[warp][row].x - total.x) * scale);
+      total.y = fmaf(summaries[warp][row].y, factors[warp], total.y);
+    }
+    return total;
+  }
+};
+
+template <int size>
+__device__ __forceinline__ void load_queries(const Problem& problem, const char* row,
+                                             uint32_t (&words)[size / 8]) {
+  float4 values[size / 16];
+  load_fours({nullptr, {}, problem.q.type, size, true}, values, [&](int i) {
+    return Place{row, static_cast<int>(i / 2 * 32 + threadIdx.x % 4 * 8 + i % 2 * 4)};
+  });
+#pragma unroll
+  for (int i = 0; i < size / 16; ++i) {
+    words[2 * i] = pack_halves(values[i].x, values[i].y);
+    words[2 * i + 1] = pack_halves(values[i].z, values[i].w);
+  }
+}
+
+template <int size>
+__global__ __launch_bounds__(32 * warps, 3) void slim_kernel(const __grid_constant__ Pass pass,
+                                                             uint64_t* clock) {
+  __shared__ SharedResults<size> shared;
+  const Problem& problem = pass.problem;
+  const bool starts_early = problem.sequences.settled;
+  starts_early ? release_next_kernel() : await_previous_kernel(clock);
+  const Assignment assignment(pass);
+  if (assignment.rows == 0) return leave_idle(starts_early, clock);
+
+  const Item& item = assignment.item;
+  const auto own_row = [&](int row) { return min(row, assignment.rows - 1); };
+  const Span split = split_keys(pass, item);
+  Span visible[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    visible[i] =
+        visible_keys(problem.sequences, item, assignment.query(problem, own_row(threadIdx.x % 4 * 2 + i)));
+    visible[i].end = min(visible[i].end, split.end);
+  }
+  const Span span{max(split.begin, __shfl_sync(all_lanes, visible[0].begin, 0)),
+                  __shfl_sync(all_lanes, visible[1].end, 3)};
+  WarpKeys<size> tile(problem, assignment, span);
+  int key = span.begin + threadIdx.x / 32 * warp_keys;
+  if (key < span.end) tile.fetch(key);
+#pragma unroll 1
+  for (int ahead = 1; ahead < tiles_ahead; ++ahead) tile.prefetch(key + ahead * SlimTile::keys);
+
+  const int row = threadIdx.x / 16;
+  const char* query = unforeseen(assignment.in(problem.q, problem, own_row(threadIdx.x % 32 / 4)));
+  char* out = unforeseen(assignment.in(problem.out, problem, own_row(row)));
+  const int head = unforeseen(assignment.head(problem, own_row(row)));
+  if (starts_early) await_previous_kernel(clock);
+  uint32_t queries[size / 8];
+  WarpResults<size> results;
+  // Earlier steps wrote all keys but the queries' own.
+  if (starts_early && key < span.end && key + warp_keys > item.keys - item.queries) tile.fetch(key);
+  load_queries<size>(problem, query, queries);
+#pragma unroll 1
+  while (key < span.end) {
+    results.attend(tile, queries, key, visible, problem.scale);
+    key += SlimTile::keys;
+    if (key < span.end) tile.fetch(key);
+    tile.prefetch(key + (tiles_ahead - 1) * SlimTile::keys);
+  }
+  shared.add(results);
+  __syncthreads();
+
+  if (row >= assignment.rows) return;
+  float factors[warps];
+  const float2 summary = shared.join(row, problem.scale, factors);
+  const int64_t place = assignment.partial_row(pass, item.split, row);
+  if (item.splits != 1 && threadIdx.x % 16 == 0) pass.summaries[place] = summary;
+  const float factor = item.splits == 1 ? final_factor(problem, head, summary) : 1;
+#pragma unroll 1
+  for (int quad = threadIdx.x % 16; quad < size / 4; quad += 16) {
+    float4 values{};
+#pragma unroll
+    for (int warp = 0; warp < warps; ++warp)
+      values = add_scaled(values, shared.values[warp][row][quad], factors[warp]);
+    if (item.splits == 1) {
+      store_finished(problem, out, 4 * quad, values * factor);
+    } else {
+      reinterpret_cast<float4*>(pass.partials + place * size)[quad] = values;
+    }
+  }
+}
+
+}  // namespace
+
+void launch_slim(Launcher& launcher, const Pass& pass, int64_t items) {
+  launcher.launch(pass.problem.size == 64 ? slim_kernel<64> : slim_kernel<128>,
+                  {blocks_of(items * pass.problem.kv_heads), 32 * warps}, pass);
+}
+
+}  // namespace gatefuse::cuda::attention

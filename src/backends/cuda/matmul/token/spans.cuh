@@ -1,0 +1,204 @@
+// One token's span of activations as the right operand of a warp's products, and its product with 16 rows.
+//
+// The eight columns of the operand hold different parts of the span, so a lane loads just 8 activations.
+#pragma once
+
+#include "backends/cuda/matmul/decode_chunk.cuh"
+#include "backends/cuda/ptx/dependency.cuh"
+#include "backends/cuda/ptx/mma.cuh"
+
+namespace gatefuse::cuda {
+
+template <class Format, bool quantized = Format::quantized>
+class TokenSpan;
+
+// For float weights, in f16. Columns 2q and 2q + 1 hold quarter q, and each product is kept for one of them.
+template <class Format>
+class TokenSpan<Format, false> {
+ public:
+  // Of the lane's 8 activations.
+  __device__ __forceinline__ static int offset() {
+    const int lane = threadIdx.x % 32;
+    return group_of(Order::sequential, lane / 8, lane % 4) * formats::group_values + lane / 4 % 2 * 8;
+  }
+
+  __device__ __forceinline__ void round(const float4* x) {
+    const Range range = Range::of(warp_peak(raise_peak(raise_peak(0, x[0]), x[1])));
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float4 scaled = x[i] * range.factor();
+      words_[2 * i] = pack_halves(scaled.x, scaled.z);
+      words_[2 * i + 1] = pack_halves(scaled.y, scaled.w);
+    }
+    scale_ = range.inverse();
+  }
+
+  // A share of the sums of the lane's two rows. The four lanes that have these rows have all shares.
+  __device__ __forceinline__ float2 multiply(uint2 rows, int values) const {
+    float2 share{};
+    using Shape = Chunk<Format>;
+    RowRanges<Format> ranges;
+#pragma unroll 1
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      decode_chunk<4>(
+          {rows.x + quarter * Shape::bytes, rows.y + quarter * Shape::bytes},
+          values - quarter * Shape::values, ranges, [](float, float) {},
+          [&](int, const uint32_t(&left)[16]) {
+            float products[2][4] = {};
+#pragma unroll
+            for (int step = 0; step < 4; ++step)
+              multiply_f16(products[step / 2], left + 4 * step, words_[step % 2 * 2],
+                           words_[step % 2 * 2 + 1]);
+            if (threadIdx.x % 4 != quarter) return;
+            share = {(products[0][0] + products[1][1]) * ranges.inverse(0) * scale_,
+                     (products[0][2] + products[1][3]) * ranges.inverse(1) * scale_};
+          });
+    }
+    return share;
+  }
+
+ private:
+  uint32_t words_[4];
+  float scale_;
+};
+
+// Adds up a row's groups from the sums of (code - zero) times activation, and of the activations.
+template <class Format>
+class GroupSums {
+ public:
+  __device__ __forceinline__ explicit GroupSums(const StagedRow<Format>& row) : row_(row) {}
+
+  __device__ __forceinline__ void add(int quarter, int j, int products, int activations, float scale) {
+    const formats::Scales scales = row_.scales(quarter, j);
+    // A scale of wide range could overflow before the activations' own brings it back.
+    const float sum = Format::wide_range ? products * scale : products;
+    total_ = fmaf(scales.scale * scales.multiplier, sum, total_);
+    if constexpr (Format::has_minimum)
+      total_ = fmaf(-scales.minimum * scales.minimum_multiplier, activations, total_);
+  }
+
+  __device__ __forceinline__ float total(float scale) const {
+    static_assert(!Format::wide_range || !Format::has_minimum);
+    return Format::wide_range ? total_ : total_ * scale;
+  }
+
+ private:
+  const StagedRow<Format>& row_;
+  float total_ = 0;
+};
+
+// The format that most files are made of unpacks all its multipliers at once, and its sums fit integers.
+template <>
+class GroupSums<formats::Q4_K> {
+ public:
+  __device__ __forceinline__ explicit GroupSums(const StagedRow<formats::Q4_K>& row) {
+    const uint4 header = read_shared_128(row.address());
+    // The lane's groups of quarters 0 and 1 lie in one half of the block, and the others in the other.
+    const uint32_t selector = (threadIdx.x & 2) == 0 ? 0x7610 : 0x3254;
+    const auto own = [&](uint32_t word, uint32_t low_nibbles) {
+      return __byte_perm(word & 0x3F3F3F3FU,
+                         mask_and_merge(low_nibbles, 0x0F0F0F0FU, word >> 2 & 0x30303030U), selector);
+    };
+    factors_ = header.x;
+    multipliers_ = own(header.y, header.w);
+    minimum_multipliers_ = own(header.z, header.w >> 4);
+  }
+
+  __device__ __forceinline__ void add(int quarter, int /*j*/, int products, int activations,
+                                      float /*scale*/) {
+    products_ += products * static_cast<int>(__byte_perm(multipliers_, 0, 0x4440 + quarter));
+    minimums_ += activations * static_cast<int>(__byte_perm(minimum_multipliers_, 0, 0x4440 + quarter));
+  }
+
+  __device__ __forceinline__ float total(float scale) const {
+    const float2 factors = unpack_halves(factors_);
+    return fmaf(factors.x, products_, -factors.y * minimums_) * scale;
+  }
+
+ private:
+  uint32_t factors_;
+  uint32_t multipliers_;
+  uint32_t minimum_multipliers_;
+  int products_ = 0;
+  int minimums_ = 0;
+};
+
+// For quantized weights, whose codes go to the matrix units as they are: that takes half the instructions of
+// decoding them. Activations become 15-bit integers, as two signed bytes. Columns 2j and 2j + 1 hold the high
+// and the low bytes of group j ^ q of each quarter q, and zeros face the other groups, so lane j gets the
+// sums of that group alone, and scales them.
+template <class Format>
+class TokenSpan<Format, true> {
+ public:
+  __device__ __forceinline__ static int offset() {
+    return group_of(Order::interleaved, own_quarter(), threadIdx.x % 4) * formats::group_values +
+           (has_low_bytes() ? 8 : 0);
+  }
+
+  __device__ __forceinline__ void round(const float4* x) {
+    const auto* values = reinterpret_cast<const float*>(x);
+    float peak = fabsf(values[0]);
+#pragma unroll
+    for (int i = 1; i < 8; ++i) asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak) : "f"(fabsf(values[i])));
+    peak = warp_peak(peak);
+    const Range range = Range::of(peak);
+    scale_ = range.inverse() + (peak - peak);  // NaN if any value is not finite
+
+    // This leaves the integer plus 128 in the low bits, whose bytes are the high one and the low one plus
+    // 128.
+    constexpr float rounder = 0x1.8p23F + 128;
+    uint32_t bits[8];
+    uint32_t sum = 0U - 8 * __float_as_uint(rounder);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sum += bits[i] = __float_as_uint(fmaf(values[i], range.factor(), rounder));
+    sum_ = static_cast<int>(sum + __shfl_xor_sync(all_lanes, sum, 4));
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t first = __byte_perm(bits[4 * i], bits[4 * i + 1], 0x5140);
+      const uint32_t second = __byte_perm(bits[4 * i + 2], bits[4 * i + 3], 0x5140);
+      const uint32_t low = __byte_perm(first, second, 0x5410) ^ 0x80808080U;
+      const uint32_t high = __byte_perm(first, second, 0x7632);
+      const uint32_t other = __shfl_xor_sync(all_lanes, has_low_bytes() ? high : low, 4);
+      words_[i] = has_low_bytes() ? other : high;
+      words_[2 + i] = has_low_bytes() ? low : other;
+    }
+  }
+
+  __device__ __forceinline__ float2 multiply(uint2 addresses, int values) const {
+    const int j = threadIdx.x % 4;
+    const int own =
+        unforeseen(own_quarter());  // or the compiler would keep all 16 operands for the next strip
+    const StagedRow<Format> rows[2] = {{fresh(addresses.x), values}, {fresh(addresses.y), values}};
+    GroupSums<Format> sums[2] = {GroupSums<Format>(rows[0]), GroupSums<Format>(rows[1])};
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const formats::WordCodes first = rows[0].codes(quarter, j);
+      const formats::WordCodes second = rows[1].codes(quarter, j);
+      const auto right = [&](int i) { return quarter == own ? words_[i] : 0; };
+      int products[4] = {};
+#pragma unroll
+      for (int i = 0; i < 4; i += 2) {
+        multiply_bytes(products, {first.words[i], second.words[i], first.words[i + 1], second.words[i + 1]},
+                       right(i), right(i + 1));
+      }
+      const int activations = __shfl_sync(all_lanes, sum_, 8 * j + (j ^ quarter));
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        sums[side].add(quarter, j ^ quarter,
+                       256 * products[2 * side] + products[2 * side + 1] - Format::zero * activations,
+                       activations, scale_);
+      }
+    }
+    return {sums[0].total(scale_), sums[1].total(scale_)};
+  }
+
+ private:
+  __device__ __forceinline__ static int own_quarter() { return (threadIdx.x / 8 ^ threadIdx.x) % 4; }
+  __device__ __forceinline__ static bool has_low_bytes() { return (threadIdx.x & 4) != 0; }
+
+  uint32_t words_[4];
+  int sum_;  // of the group
+  float scale_;
+};
+
+}  // namespace gatefuse::cuda
