@@ -70,10 +70,6 @@ __global__ __launch_bounds__(288) void prepare_kernel(const __grid_constant__ Pr
   }
   sums = block_sums_and_peak(sums, threads);
   const float factor = norm_factor(input, sums.y);
-  if (routes && threadIdx.x < 32) {
-    if (threadIdx.x == 0) logit_scale = factor;
-    arrive_with_some(1, 64);
-  }
   const Range range = Range::of(sums.z);
 
   // Backwards, since the last values are still in registers.
@@ -93,6 +89,9 @@ __global__ __launch_bounds__(288) void prepare_kernel(const __grid_constant__ Pr
   }
   if (threadIdx.x == 0) out.scales[blockIdx.x] = range.inverse() * factor;
   if constexpr (routes) {
+    if (threadIdx.x == 0) logit_scale = factor;
+    __syncwarp();
+    if (threadIdx.x < 32) synchronize_some(1, 64);
     if (threadIdx.x == 0 && arguments.shared_router.data != nullptr)
       *reinterpret_cast<float*>(arguments.shared_logit.row(token)) = sums.x * factor;
   }

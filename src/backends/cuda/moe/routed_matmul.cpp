@@ -50,7 +50,7 @@ void RoutedMatmul::sort(const MatmulInput& input, const Banks& banks) {
   if (!uses_tiles() || !has_ids_ || slots_.experts == 0 || streams(input, banks)) return;
   reserve_sorted();
   const int tile_tokens = most_tile_tokens(launcher_.gpu(), banks);
-  if (tile_tokens == sorted_tile_tokens_) return;
+  if (!sorted_ || tile_tokens == sorted_tile_tokens_) return;
   launch_sort(launcher_, slots_, tile_tokens, *sorted_);
   sorted_tile_tokens_ = tile_tokens;
   early_ = false;
