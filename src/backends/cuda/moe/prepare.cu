@@ -48,7 +48,7 @@ __global__ __launch_bounds__(288) void prepare_kernel(const __grid_constant__ Pr
   __shared__ float logit_scale;
   if (routes && threadIdx.x >= threads) {
     route_token(arguments.routing, token, dynamic_memory, [&, is_known = false]() mutable {
-      if (!is_known) synchronize_some(1, 64);
+      if (!is_known) synchronize_some(1, blockDim.x);
       is_known = true;
       return logit_scale;
     });
@@ -91,7 +91,7 @@ __global__ __launch_bounds__(288) void prepare_kernel(const __grid_constant__ Pr
   if constexpr (routes) {
     if (threadIdx.x == 0) logit_scale = factor;
     __syncwarp();
-    if (threadIdx.x < 32) synchronize_some(1, 64);
+    synchronize_some(1, blockDim.x);
     if (threadIdx.x == 0 && arguments.shared_router.data != nullptr)
       *reinterpret_cast<float*>(arguments.shared_logit.row(token)) = sums.x * factor;
   }
