@@ -20,6 +20,9 @@ struct Gpu {
   bool dependent_launch = false;
   bool warpgroups = false;  // Hopper's wgmma
   Preference preference = Preference::none;
+
+  static constexpr int reserved_bytes = 1024;  // of shared memory, by the system for each block
+  int multiprocessor_bytes() const { return static_cast<int>(shared_bytes) + reserved_bytes; }
 };
 
 // Where the kernels of a timed run note their start.

@@ -67,33 +67,34 @@ class RowDecoder<formats::Q4_K, true> {
 
 // The high bits are read once for all four quarters, and one shift both aligns a word and picks its nibbles.
 template <>
-class RowDecoder<formats::Q6_K, true> {
+class LaneGroups<formats::Q6_K> {
  public:
-  __device__ __forceinline__ RowDecoder(uint32_t address, int j, int /*values*/)
+  __device__ __forceinline__ LaneGroups(uint32_t address, int j, int /*values*/)
       : nibbles_(address + (j & 2) * 32 + (j & 1) * 16),
         multipliers_(address + 192 + (j & 2) * 4 + (j & 1)),
-        block_scale_(half_to_float(read_shared_16(address + 208))),
+        scale_(half_to_float(read_shared_16(address + 208))),
         high_bits_(read_unaligned(address + 128 + j * 16, 0, 0)) {}
 
-  __device__ __forceinline__ void begin(int quarter, float /*factor*/) {
-    low_bits_ = read_unaligned(nibbles_, quarter % 2 * 32, quarter / 2 * 4);
-    scale_ = __float2half2_rn(block_scale_ * static_cast<int8_t>(read_shared_8(multipliers_ + 2 * quarter)));
+  __device__ __forceinline__ formats::WordCodes codes(int quarter) const {
+    formats::WordCodes codes = read_unaligned(nibbles_, quarter % 2 * 32, quarter / 2 * 4);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t high = high_bits_.words[i];
+      codes.words[i] = mask_and_merge(quarter == 3 ? high >> 2 : high << (4 - 2 * quarter), 0x30303030U,
+                                      codes.words[i] & 0x0F0F0F0FU);
+    }
+    return codes;
   }
 
-  __device__ __forceinline__ uint32_t operand(int quarter, int index) const {
-    const uint32_t high = high_bits_.words[index / 2];
-    const uint32_t codes = mask_and_merge(quarter == 3 ? high >> 2 : high << (4 - 2 * quarter), 0x30303030U,
-                                          low_bits_.words[index / 2] & 0x0F0F0F0FU);
-    return bit_cast<uint32_t>(__hmul2(two_codes(codes, index % 2, formats::Q6_K::zero), scale_));
+  __device__ __forceinline__ formats::Scales scales(int quarter) const {
+    return {scale_, static_cast<int8_t>(read_shared_8(multipliers_ + 2 * quarter))};
   }
 
  private:
   uint32_t nibbles_;
   uint32_t multipliers_;
-  float block_scale_;
+  float scale_;
   formats::WordCodes high_bits_;
-  formats::WordCodes low_bits_;
-  half2 scale_;
 };
 
 }  // namespace gatefuse::cuda

@@ -87,10 +87,24 @@ class StagedRow {
   int values_;
 };
 
+// Group j of each quarter of such a span.
+template <class Format>
+class LaneGroups {
+ public:
+  __device__ __forceinline__ LaneGroups(uint32_t address, int j, int values) : row_(address, values), j_(j) {}
+
+  __device__ __forceinline__ formats::WordCodes codes(int quarter) const { return row_.codes(quarter, j_); }
+  __device__ __forceinline__ formats::Scales scales(int quarter) const { return row_.scales(quarter, j_); }
+
+ private:
+  StagedRow<Format> row_;
+  int j_;
+};
+
 template <class Format, bool quantized = Format::quantized>
 class RowDecoder {
  public:
-  __device__ __forceinline__ RowDecoder(uint32_t address, int j, int values) : row_(address, values), j_(j) {}
+  __device__ __forceinline__ RowDecoder(uint32_t address, int j, int values) : groups_(address, j, values) {}
 
   __device__ __forceinline__ float peak() const {
     constexpr int reach = Format::zero > Format::largest_code - Format::zero
@@ -99,7 +113,7 @@ class RowDecoder {
     float peak = 0;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
-      const formats::Scales scales = row_.scales(quarter, j_);
+      const formats::Scales scales = groups_.scales(quarter);
       peak = fmaxf(peak, fabsf(scales.scale * scales.multiplier) * reach +
                              fabsf(scales.minimum * scales.minimum_multiplier));
     }
@@ -107,8 +121,8 @@ class RowDecoder {
   }
 
   __device__ __forceinline__ void begin(int quarter, float factor) {
-    codes_ = row_.codes(quarter, j_);
-    const formats::Scales scales = row_.scales(quarter, j_);
+    codes_ = groups_.codes(quarter);
+    const formats::Scales scales = groups_.scales(quarter);
     const float step = scales.scale * scales.multiplier;
     scale_ = __float2half2_rn(step * factor);
     offset_ = __float2half2_rn((step * (middle - Format::zero) - scales.minimum * scales.minimum_multiplier) *
@@ -125,8 +139,7 @@ class RowDecoder {
   // nearly cancel, and their rounding errors would add up over the group.
   static constexpr int middle = Format::has_minimum ? (Format::largest_code + 1) / 2 : Format::zero;
 
-  StagedRow<Format> row_;
-  int j_;
+  LaneGroups<Format> groups_;
   formats::WordCodes codes_;
   half2 scale_;
   half2 offset_;

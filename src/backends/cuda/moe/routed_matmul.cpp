@@ -35,8 +35,9 @@ PrepareArguments RoutedMatmul::plan_preparation(MatmulInput& input, Type format)
   return {input.source, input.per_slot ? slots_.top_k : 1, input.prepared};
 }
 
-void RoutedMatmul::reserve_sorted() {
-  if (has_ids_ && !sorted_) sorted_ = take_sorted_slots(launcher_.arena(), slots_);
+const SortedSlots& RoutedMatmul::reserve_sorted() {
+  if (!sorted_) sorted_ = take_sorted_slots(launcher_.arena(), slots_);
+  return *sorted_;
 }
 
 // The room does not depend on which kernel serves, and a plan leaves some for a shared slot.
@@ -48,10 +49,10 @@ float* RoutedMatmul::take_part_sums(const Banks& banks) {
 
 void RoutedMatmul::sort(const MatmulInput& input, const Banks& banks) {
   if (!uses_tiles() || !has_ids_ || slots_.experts == 0 || streams(input, banks)) return;
-  reserve_sorted();
+  const SortedSlots& sorted = reserve_sorted();
   const int tile_tokens = most_tile_tokens(launcher_.gpu(), banks);
-  if (!sorted_ || tile_tokens == sorted_tile_tokens_) return;
-  launch_sort(launcher_, slots_, tile_tokens, *sorted_);
+  if (tile_tokens == sorted_tile_tokens_) return;
+  launch_sort(launcher_, slots_, tile_tokens, sorted);
   sorted_tile_tokens_ = tile_tokens;
   early_ = false;
 }
@@ -71,7 +72,7 @@ void RoutedMatmul::stream(MatmulInput& input, const Banks& banks, const Combinat
                           const Tensor& out) {
   // A workspace is planned without the addresses, so it must also serve the tile kernel.
   if (!launcher_.launches()) {
-    reserve_sorted();
+    if (has_ids_) reserve_sorted();
     reserve_prepared(input, banks.first.type);
   }
   const bool takes_prepared =
@@ -95,7 +96,7 @@ void RoutedMatmul::multiply_one_format(MatmulInput& input, const Banks& banks, c
     stream(input, banks, {}, out);
   } else {
     sort(input, banks);
-    take_part_sums(banks);
+    take_part_sums(banks);  // for a call with fewer tokens, which may stream
     reserve_prepared(input, banks.first.type);
     if (!input.is_prepared) {
       PrepareArguments preparation = plan_preparation(input, banks.first.type);

@@ -54,7 +54,7 @@ class RoutedMatmul {
  private:
   void multiply_one_format(MatmulInput& input, const Banks& banks, const Tensor& out);
   bool streams(const MatmulInput& input, const Banks& banks) const;
-  void reserve_sorted();
+  const SortedSlots& reserve_sorted();
   float* take_part_sums(const Banks& banks);
   void reserve_prepared(MatmulInput& input, Type format);
   void stream(MatmulInput& input, const Banks& banks, const Combination& combination, const Tensor& out);

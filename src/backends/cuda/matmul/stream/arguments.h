@@ -10,19 +10,21 @@ struct StreamTile {
   static constexpr int most_slots = 1024;  // of a call
   static constexpr int most_warps = 16;    // and so the most spans in a part of a row
   static constexpr int most_teams = 8;
-  static constexpr int stages = 2;  // of a team; more only lengthen the memory's queue
+  static constexpr int most_stages = 3;  // of a team
   static constexpr int most_block_tiles = 32;
   static constexpr int sum_bytes = 16 * 32;  // of one warp for one item
 };
 
 // The start of a block's shared memory.
 struct alignas(16) StreamMemory {
-  uint64_t landed[StreamTile::most_teams][StreamTile::stages];
+  uint64_t landed[StreamTile::most_teams][StreamTile::most_stages];
   float squares[StreamTile::most_warps][StreamTile::tokens];
+  char* out_rows[StreamTile::most_warps][StreamTile::tokens];  // null for a token that the tile lacks
   int16_t found_slots[StreamTile::most_warps][StreamTile::tokens];
-  struct BlockTile {
+  struct alignas(8) BlockTile {
     int16_t expert;
     int16_t first_rank;  // among the expert's slots
+    int first_strip;
   } tiles[StreamTile::most_block_tiles];
   uint32_t tile_count;  // of the call
 };
@@ -36,20 +38,29 @@ struct StreamArguments {
   Activations prepared;  // optional, in the place of x
   View residual;         // optional [T, N]: out = residual + scale (sum + bias)
   float scale;
+  bool has_addends;  // a bias or a residual
   Slots slots;
   bool early;  // the weights and the ids do not come from the kernel just before
 
   uint32_t top_k_reciprocal;  // slot / top_k = slot * top_k_reciprocal >> 20
   uint64_t run_share;         // 2^32 / runs, rounded up
-  int sort_bytes;             // of shared memory
+  int counts_bytes;           // of shared memory
+  int sort_bytes;             // the same with the slots' experts
   int strip_rows;
   int strips;  // of one expert
   int teams;
+  int stages;
+  int first_stages;  // that are filled before the activations are loaded
   int part_spans;
   int part_columns;  // if rows have several parts, `out` holds plain sums as [part][side][part_columns]
-  int batch;         // the items that a team finishes together; it has room for the sums of one more
+  int batch;         // the items that a team finishes together
   Staging staging;
   bool read_once;
+
+  // Of a team's sums: for a batch and one more item. Half a tile's activations also pass through them.
+  GATEFUSE_INLINE int sets() const {
+    return batch < StreamTile::tokens / 2 ? StreamTile::tokens / 2 : batch + 1;
+  }
 };
 
 using StreamKernel = void (*)(StreamArguments, uint64_t*);

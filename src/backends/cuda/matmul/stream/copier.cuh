@@ -30,38 +30,33 @@ class StripCopier {
         items_(items),
         first_run_(arguments.part_spans - 1 - member),
         left_(first_run_ < runs(arguments) ? static_cast<int>(items.end - first_item) : 0),
-        strip_(first_item) {}
+        position_(first_item) {}
 
   __device__ __forceinline__ void copy_next(uint32_t stage, uint32_t barrier) {
     if (left_ <= 0) return;
     const Weights& weights = arguments_.weights;
     const Staging& staging = arguments_.staging;
-    for (; strip_ >= arguments_.strips; strip_ -= arguments_.strips) ++tile_;
-    const int expert = __shfl_sync(all_lanes, items_.expert(tile_), 0);
-    const int skipped = first_span(arguments_) * Chunk<Format>::bytes;
-    const int row_bytes =
-        min(static_cast<int>(weights.row_bytes) - skipped, arguments_.part_spans * Chunk<Format>::bytes);
-    if (elect_one()) {
-      const uint64_t policy = arguments_.read_once ? read_once_policy() : normal_policy();
-      int run = first_run_;
-#pragma unroll 1
-      do {
-        const int row = strip_ * arguments_.strip_rows + run;
-#pragma unroll
-        for (int side = 0; side < 2; ++side) {
-          const char* from = weights.start(side, expert) + row * weights.sides[side].stride + skipped;
-          const int shift = Chunk<Format>::aligned ? 0 : reinterpret_cast<uintptr_t>(from) & 15;
-          const int rows = min(weights.sides[side].rows - row, staging.packed ? warp_pairs : 1);
-          const int bytes = rows > 0 ? (shift + rows * row_bytes + 15) & ~15 : 0;
-          arrive_and_expect(barrier, bytes);
-          if (bytes > 0)
-            copy_bulk(stage + side * staging.panel_bytes + run * staging.pitch, from - shift, bytes, barrier,
-                      policy);
-        }
-      } while ((run += arguments_.part_spans) < runs(arguments_));
+    for (; position_ >= arguments_.strips; position_ -= arguments_.strips) ++tile_;
+    const int side = threadIdx.x % 2;
+    const int run = first_run_ + threadIdx.x % 32 / 2 * arguments_.part_spans;
+    if (run < runs(arguments_)) {
+      const int skipped = first_span(arguments_) * Chunk<Format>::bytes;
+      const int row_bytes =
+          min(static_cast<int>(weights.row_bytes) - skipped, arguments_.part_spans * Chunk<Format>::bytes);
+      const int row = items_.strip(tile_, position_) * arguments_.strip_rows + run;
+      const char* from =
+          weights.start(side, items_.expert(tile_)) + row * weights.sides[side].stride + skipped;
+      const int shift = Chunk<Format>::aligned ? 0 : reinterpret_cast<uintptr_t>(from) & 15;
+      const int rows = min(weights.sides[side].rows - row, staging.packed ? warp_pairs : 1);
+      const int bytes = rows > 0 ? (shift + rows * row_bytes + 15) & ~15 : 0;
+      arrive_and_expect(barrier, bytes);
+      if (bytes > 0) {
+        copy_bulk(stage + side * staging.panel_bytes + run * staging.pitch, from - shift, bytes, barrier,
+                  arguments_.read_once ? read_once_policy() : normal_policy());
+      }
     }
     __syncwarp();
-    strip_ += arguments_.teams;
+    position_ += arguments_.teams;
     left_ -= arguments_.teams;
   }
 
@@ -69,8 +64,8 @@ class StripCopier {
   const StreamArguments& arguments_;
   const StreamItems& items_;
   uint32_t first_run_;
-  int left_;  // the block's items from the next one on
-  int strip_;
+  int left_;      // the block's items from the next one on
+  int position_;  // in the tile
   int tile_ = 0;
 };
 

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/matmul/stream/arguments.h"
 #include "backends/cuda/moe/slots.cuh"
+#include "formats/plain_block.h"
 
 namespace gatefuse::cuda {
 
@@ -42,27 +43,46 @@ class StreamItems {
     return is_dense() ? 0 : memory_.tiles[tile].expert;
   }
 
+  __device__ __forceinline__ int strip(uint32_t tile, int position) const {
+    const int strip = position + (is_dense() ? 0 : memory_.tiles[tile].first_strip);
+    return strip < arguments_.strips ? strip : strip - arguments_.strips;
+  }
+  // Of a dense matmul.
+  __device__ __forceinline__ int first_token(uint32_t tile) const {
+    return (first_tile_ + tile) * StreamTile::tokens;
+  }
+
   // A whole warp calls this. It gives the slot of token lane / 4, or a negative token.
   __device__ __forceinline__ Slot slot(uint32_t tile) const {
     const int lane = threadIdx.x % 32;
     if (is_dense()) {
-      const int token = (first_tile_ + tile) * StreamTile::tokens + lane / 4;
+      const int token = first_token(tile) + lane / 4;
       return {token < arguments_.slots.tokens ? token : -1, 0};
     }
     const StreamMemory::BlockTile own = memory_.tiles[tile];
     int16_t* found = memory_.found_slots[thread() / 32];
-    int before = -own.first_rank;
+    // A lane looks at 8 of each 256 slots. As f16, experts compare two at a time, and -1 equals nothing.
+    const auto wanted = bit_cast<half2>(own.expert * 0x10001U);
+    uint32_t matches = 0;
+#pragma unroll
+    for (int part = 0; part < StreamTile::most_slots / 256; ++part) {
+      if (256 * part + 8 * lane >= all_slots()) continue;
+      const auto pairs =
+          bit_cast<formats::WordCodes>(reinterpret_cast<const uint4*>(experts())[32 * part + lane]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        matches |= __heq2_mask(bit_cast<half2>(pairs.words[i]), wanted) & 0x10001U << (4 * part + i);
+    }
+    const int through = sum_through_lane(__popc(matches)) - own.first_rank;
     __syncwarp();
-#pragma unroll 2
-    for (int index = lane; index < round_up(all_slots(), 32); index += 32) {
-      const bool matches = experts()[index] == own.expert;
-      const uint32_t matching = __ballot_sync(all_lanes, matches);
-      const uint32_t rank = before + __popc(matching & ((1U << lane) - 1));
-      if (matches && rank < StreamTile::tokens) found[rank] = static_cast<int16_t>(index);
-      before += __popc(matching);
+#pragma unroll 1
+    for (uint32_t rank = through - 1; matches != 0; matches &= matches - 1, --rank) {
+      const int bit = __ffs(matches) - 1;
+      if (rank < StreamTile::tokens)
+        found[rank] = static_cast<int16_t>(bit % 16 / 4 * 256 + 8 * lane + bit % 4 * 2 + bit / 16);
     }
     __syncwarp();
-    return lane / 4 < before ? slot_at(found[lane / 4]) : Slot{-1, 0};
+    return lane / 4 < __shfl_sync(all_lanes, through, 31) ? slot_at(found[lane / 4]) : Slot{-1, 0};
   }
 
   uint32_t begin;
@@ -78,7 +98,7 @@ class StreamItems {
   // Of each expert, the shared one included; and then each slot's expert.
   __device__ __forceinline__ int* counts() const { return reinterpret_cast<int*>(&memory_ + 1); }
   __device__ __forceinline__ int16_t* experts() const {
-    return reinterpret_cast<int16_t*>(counts() + arguments_.slots.experts + 1);
+    return reinterpret_cast<int16_t*>(counts() + arguments_.counts_bytes / sizeof(int));
   }
 
   // Where a run starts, in tiles with 32 bits of fraction.
@@ -114,6 +134,14 @@ class StreamItems {
     }
   }
 
+  // An expert's later tiles go through its strips in rotation, such that their blocks reach a strip at about
+  // the same time as the first tile's does. Then it comes from memory only once.
+  __device__ __forceinline__ int first_strip(uint32_t tiles, int tiles_before) const {
+    const float run = __fdividef(tiles, gridDim.y);  // in tiles
+    const float lag = tiles_before - run * rintf(__fdividef(tiles_before, run));
+    return min(__float2int_rn((lag - floorf(lag)) * arguments_.strips), arguments_.strips - 1);
+  }
+
   // By one warp, in which a lane takes neighbouring experts.
   __device__ __forceinline__ void list_tiles() const {
     const int all = arguments_.slots.experts + 1;
@@ -140,7 +168,8 @@ class StreamItems {
 #pragma unroll 1
       for (int rank = 0; rank < count; rank += StreamTile::tokens, ++tile) {
         if (tile >= 0 && tile <= last_tile)
-          memory_.tiles[tile] = {static_cast<int16_t>(expert), static_cast<int16_t>(rank)};
+          memory_.tiles[tile] = {static_cast<int16_t>(expert), static_cast<int16_t>(rank),
+                                 rank == 0 ? 0 : first_strip(tiles, rank / StreamTile::tokens)};
       }
     }
   }

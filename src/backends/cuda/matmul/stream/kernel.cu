@@ -6,11 +6,11 @@
 // Adding up an item's sums and storing them takes longer than its products, so the members do that for
 // several at once. Rows that are too long for a team are cut into parts, which neighbouring blocks take.
 
-#include "backends/cuda/matmul/decode_chunk.cuh"
 #include "backends/cuda/matmul/stream/copier.cuh"
-#include "backends/cuda/matmul/stream/operands.cuh"
+#include "backends/cuda/matmul/stream/epilogue.cuh"
+#include "backends/cuda/matmul/stream/inputs.cuh"
+#include "backends/cuda/matmul/stream/products.cuh"
 #include "backends/cuda/ptx/dependency.cuh"
-#include "backends/cuda/ptx/mma.cuh"
 #include "formats/formats.h"
 
 namespace gatefuse::cuda {
@@ -37,101 +37,21 @@ __device__ __forceinline__ void divide_by_rms(const StreamArguments& arguments, 
   operands.scales.y *= __shfl_sync(all_lanes, factor, lane % 4 * 2 + 1);
 }
 
-// The sums of side 0 with tokens 2j and 2j + 1, and then those of side 1.
+// Of the lane's two rows in the warp's span, from the start of a stage.
 template <class Format>
-__device__ __forceinline__ float4 multiply_strip(const StreamArguments& arguments, uint32_t stage,
-                                                 int first_row, int member, const TileOperands& right) {
-  const Weights& weights = arguments.weights;
+__device__ __forceinline__ uint2 row_offsets(const StreamArguments& arguments, int member, int first_row) {
   const Staging& staging = arguments.staging;
-  const int values = weights.columns - (first_span(arguments) + member) * span_values;
-  if (values <= 0) return {};
   const int g = threadIdx.x % 32 / 4;
-  const auto address = [&](int side) {
-    const uint32_t start =
-        stage + side * staging.panel_bytes + g * staging.pitch + member * Chunk<Format>::bytes;
+  const auto offset = [&](int side) {
+    const uint32_t start = side * staging.panel_bytes + g * staging.pitch + member * Chunk<Format>::bytes;
     if constexpr (Chunk<Format>::aligned) return start;
-    return start +
-           (static_cast<uint32_t>(reinterpret_cast<uintptr_t>(weights.sides[side].data)) +
-            (first_row + (staging.packed ? 0 : g)) * static_cast<uint32_t>(weights.sides[side].stride) +
-            first_span(arguments) * Chunk<Format>::bytes) %
-               16;
+    const Side& rows = arguments.weights.sides[side];
+    return start + (static_cast<uint32_t>(reinterpret_cast<uintptr_t>(rows.data)) +
+                    (first_row + (staging.packed ? 0 : g)) * static_cast<uint32_t>(rows.stride) +
+                    first_span(arguments) * Chunk<Format>::bytes) %
+                       16;
   };
-  RowRanges<Format> ranges;
-  float sums[2][4] = {};
-  decode_chunk<4>(
-      {address(0), address(1)}, values, ranges, [](float, float) {},
-      [&](int first_step, const uint32_t(&left)[16]) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          multiply_f16(sums[i % 2], left + 4 * i, right.words[2 * (first_step + i)],
-                       right.words[2 * (first_step + i) + 1]);
-      });
-  const auto restored = [&](int i) {
-    return (sums[0][i] + sums[1][i]) * ranges.inverse(i / 2) * (i % 2 == 0 ? right.scales.x : right.scales.y);
-  };
-  return {restored(0), restored(1), restored(2), restored(3)};
-}
-
-// By one warp, from the sums that the team's members left.
-__device__ __forceinline__ void finish_strip(const StreamArguments& arguments, uint32_t partials, int expert,
-                                             int first_row, Slot own_slot) {
-  const Epilogue& epilogue = arguments.epilogue;
-  const View& out = epilogue.out;
-  const int lane = threadIdx.x % 32;
-  const int rows[2] = {first_row + lane / 4, first_row + lane / 4 + (epilogue.gated ? 0 : warp_pairs)};
-  Slot slots[2];
-#pragma unroll
-  for (int t = 0; t < 2; ++t) {
-    const int holder = lane % 4 * 8 + 4 * t;
-    slots[t] = {__shfl_sync(all_lanes, own_slot.token, holder),
-                __shfl_sync(all_lanes, own_slot.choice, holder)};
-  }
-  const auto exists = [&](int i) { return rows[i / 2] < out.columns && slots[i % 2].token >= 0; };
-  float residuals[4] = {};
-  if (const View& residual = arguments.residual; residual.data != nullptr) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (exists(i)) residuals[i] = load(residual.row(slots[i % 2].token), residual.type, rows[i / 2]);
-    }
-  }
-  float4 total{};
-#pragma unroll 4
-  for (int member = 0; member < arguments.part_spans; ++member)
-    total = add_scaled(
-        total, bit_cast<float4>(read_shared_128(partials + member * StreamTile::sum_bytes + 16 * lane)),
-        1.0F);
-  float sums[4] = {total.x, total.y, total.z, total.w};
-  if (gridDim.x > 1) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int64_t place = epilogue.gated ? 2 * blockIdx.x + i / 2 : blockIdx.x;
-      if (exists(i))
-        reinterpret_cast<float*>(out.row(
-            slots[i % 2].token, slots[i % 2].choice))[place * arguments.part_columns + rows[i / 2]] = sums[i];
-    }
-    return;
-  }
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const View& bias = epilogue.biases[side];
-    if (bias.data == nullptr || rows[side] >= out.columns) continue;
-    const float value = load(bias.row(expert), bias.type, rows[side]);
-    sums[2 * side] += value;
-    sums[2 * side + 1] += value;
-  }
-  if (epilogue.gated) {
-    with_activation(epilogue.activation, [&](auto activate) {
-      sums[0] = activate(sums[0], sums[2]);
-      sums[1] = activate(sums[1], sums[3]);
-    });
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (i == 2 && epilogue.gated) break;
-    if (exists(i))
-      store(out.row(slots[i % 2].token, slots[i % 2].choice), out.type, rows[i / 2],
-            fmaf(sums[i], arguments.scale, residuals[i]));
-  }
+  return {offset(0), offset(1)};
 }
 
 #endif
@@ -152,13 +72,13 @@ __global__ __launch_bounds__(32 * StreamTile::most_warps,
   const uint32_t barriers = shared_address(memory.landed[team]);
   const uint32_t squares = shared_address(memory.squares[members * team]);
   const uint32_t set_bytes = members * StreamTile::sum_bytes;
-  const uint32_t all_sets_bytes = (arguments.batch + 1) * set_bytes;
+  const uint32_t all_sets_bytes = arguments.sets() * set_bytes;
   const uint32_t stage_bytes = 2 * arguments.staging.panel_bytes;
   const uint32_t sets = shared_address(&memory + 1) + arguments.sort_bytes +
-                        team * (all_sets_bytes + StreamTile::stages * stage_bytes);
+                        team * (all_sets_bytes + arguments.stages * stage_bytes);
   const uint32_t ring = sets + all_sets_bytes;
   touch_arguments(arguments);
-  if (threadIdx.x < StreamTile::stages)
+  if (threadIdx.x < arguments.stages)
     initialize_barrier(barriers + 8 * threadIdx.x, 2 * StripCopier<Format>::runs(arguments));
   if (member == 0) publish_barriers();
   StreamItems items(arguments, memory);
@@ -169,27 +89,40 @@ __global__ __launch_bounds__(32 * StreamTile::most_warps,
   items.find();
   uint32_t item = items.begin + team;
   StripCopier<Format> copier(arguments, items, item, member);
+  int filled = 0;
+  const auto fill_stages = [&](int count) {
 #pragma unroll 1
-  for (int stage = 0; stage < StreamTile::stages; ++stage)
-    copier.copy_next(ring + stage * stage_bytes, barriers + 8 * stage);
-  const bool is_prepared = arguments.prepared.values != nullptr;
+    for (; filled < count; ++filled) copier.copy_next(ring + filled * stage_bytes, barriers + 8 * filled);
+  };
+  fill_stages(arguments.first_stages);
   if (arguments.norm_weight.data != nullptr && span * span_values + 8 * lane < arguments.x.columns)
     prefetch_to_l2(arguments.norm_weight.data + 4 * (span * span_values + 8 * lane));
-  uint32_t tile = items.tile_of(item);
-  Slot slot = item < items.end ? items.slot(tile) : Slot{};
-  if (arguments.early) await_previous_kernel(own_clock);
 
+  char** out_rows = memory.out_rows[members * team + member];
+  const int values = arguments.weights.columns - span * span_values;
+  // A multiple of 8 rows moves a run's offset only if the rows have an odd number of bytes.
+  constexpr bool has_fixed_offsets = Format::block_bytes % 2 == 0;
+  uint2 offsets = row_offsets<Format>(arguments, member, 0);
+  const uint32_t own_sums = sets + member * StreamTile::sum_bytes;
   int stage = 0;
   uint32_t parity = 0;
   uint32_t set = 0;
+  bool has_waited = !arguments.early;
 #pragma unroll 1
   while (item < items.end) {
+    const uint32_t tile = items.tile_of(item);
+    const Slot slot = items.slot(tile);
+    note_out_rows(arguments, slot, out_rows);
+    if (!has_waited) await_previous_kernel(own_clock);
+    has_waited = true;
+
     TileOperands operands;
-    if (is_prepared) {
-      operands.load(arguments.prepared, span < arguments.weights.spans ? slot.token : -1, span);
+    if (arguments.prepared.values != nullptr) {
+      operands.load(arguments.prepared, values > 0 ? slot.token : -1, span);
     } else {
-      const float own_squares = operands.load(
-          arguments, slot.token >= 0 ? arguments.x.row(slot.token, slot.choice) : nullptr, span);
+      TileInputs inputs(arguments, slot, span);
+      synchronize_team();  // Some members may still be adding up the last tile's sums.
+      const float own_squares = inputs.round(own_sums, set_bytes, operands);
       if (arguments.norm_weight.data != nullptr && gridDim.x == 1) {
         if (lane % 4 == 0)
           write_shared_32(squares + 4 * StreamTile::tokens * member + lane, __float_as_uint(own_squares));
@@ -197,39 +130,43 @@ __global__ __launch_bounds__(32 * StreamTile::most_warps,
         divide_by_rms(arguments, fresh(squares), operands);
       }
     }
+    fill_stages(arguments.stages);
+    const SpanProducts<Format> products(operands);
+
     const uint32_t first_item = tile * arguments.strips;
     const uint32_t end = min(items.end, first_item + arguments.strips);
     int unfinished = 0;
     int own_row = 0;  // of the item that this member is to finish
     uint32_t own_set = 0;
 #pragma unroll 1
-    for (; item < end; item += arguments.teams) {
-      const int first_row = (item - first_item) * arguments.strip_rows;
+    do {
+      const int first_row = items.strip(tile, item - first_item) * arguments.strip_rows;
       const uint32_t weights = ring + stage * stage_bytes;
+      if constexpr (!has_fixed_offsets) offsets = row_offsets<Format>(arguments, member, first_row);
       await_phase(barriers + 8 * stage, parity);
-      write_shared_128(
-          sets + set + member * StreamTile::sum_bytes + 16 * lane,
-          bit_cast<uint4>(multiply_strip<Format>(arguments, weights, first_row, member, operands)));
+      const float4 sums =
+          values > 0 ? products.multiply({weights + offsets.x, weights + offsets.y}, values) : float4{};
+      write_shared_128(own_sums + set + 16 * lane, bit_cast<uint4>(sums));
       synchronize_team();
       copier.copy_next(weights, barriers + 8 * stage);
       if (member == unfinished++) {
         own_row = first_row;
         own_set = set;
       }
-      if (unfinished == arguments.batch || item + arguments.teams >= end) {
+      item += arguments.teams;
+      if (unfinished == arguments.batch || item >= end) {
         if (member < unfinished)
-          finish_strip(arguments, fresh(sets + own_set), items.expert(tile), own_row, slot);
+          finish_strip(arguments, items, tile, own_row, fresh(sets + own_set), out_rows);
         unfinished = 0;
       }
       set = set + set_bytes == all_sets_bytes ? 0 : set + set_bytes;
-      if (++stage == StreamTile::stages) {
+      if (++stage == arguments.stages) {
         stage = 0;
         parity ^= 1;
       }
-    }
-    tile = items.tile_of(item);
-    if (item < items.end) slot = items.slot(tile);
+    } while (item < end);
   }
+  if (!has_waited) await_previous_kernel(own_clock);
 #endif
 }
 

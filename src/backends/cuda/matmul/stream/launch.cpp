@@ -27,24 +27,30 @@ int64_t most_tiles(int64_t slots, int64_t experts) {
 size_t shared_bytes_of(const StreamArguments& arguments) {
   return sizeof(StreamMemory) + arguments.sort_bytes +
          static_cast<size_t>(arguments.teams) *
-             ((arguments.batch + 1) * arguments.part_spans * StreamTile::sum_bytes +
-              2 * StreamTile::stages * arguments.staging.panel_bytes);
+             (arguments.sets() * arguments.part_spans * StreamTile::sum_bytes +
+              2 * arguments.stages * arguments.staging.panel_bytes);
 }
 
 // Fills in the shape of a block, and returns how many fit a multiprocessor.
 int64_t shape_block(const Gpu& gpu, const Banks& banks, StreamArguments& arguments) {
   constexpr int largest_batch = 4;
-  constexpr size_t reserved_bytes = 1024;  // by the system, for each block
   const Slots& slots = arguments.slots;
   const int spans = arguments.part_spans = divide_up(arguments.weights.spans, parts_of(banks.first));
   arguments.staging = staging_of(arguments.weights, kernels_of(banks.first.type), spans);
-  arguments.sort_bytes = round_up(4 * (slots.experts + 1) + 2 * round_up(slots.tokens * slots.top_k, 32), 16);
-  arguments.teams = std::max(block_warps / spans, 1);
+  arguments.counts_bytes = round_up(4 * (slots.experts + 1), 16);
+  arguments.sort_bytes = arguments.counts_bytes + 2 * round_up(slots.tokens * slots.top_k, 32);
+  arguments.teams = std::clamp(block_warps / spans, 1, StreamTile::most_teams);
+  arguments.stages = 2;
   arguments.batch = std::min(spans, largest_batch);
-  while (shared_bytes_of(arguments) > gpu.shared_bytes) --arguments.batch;
-  return std::min<int64_t>(
-      StreamTile::most_warps / (arguments.teams * spans),
-      (gpu.shared_bytes + reserved_bytes) / (shared_bytes_of(arguments) + reserved_bytes));
+  // All weights of a small matrix can be under way at once, with one block on each multiprocessor.
+  const int64_t items = divide_up(slots.tokens, StreamTile::tokens) * arguments.strips;
+  if (banks.first.rank == 2 && arguments.weights.spans <= block_warps &&
+      items <= int64_t{StreamTile::most_stages} * arguments.teams * gpu.multiprocessors) {
+    arguments.stages = StreamTile::most_stages;
+    return 1;
+  }
+  return std::min<int64_t>(StreamTile::most_warps / (arguments.teams * spans),
+                           gpu.multiprocessor_bytes() / (shared_bytes_of(arguments) + Gpu::reserved_bytes));
 }
 
 }  // namespace
@@ -95,7 +101,7 @@ bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, i
   if (parts_of(banks.first) > 1 && kernels_of(banks.first.type).aligned &&
       tile_items >= 0.8 * gpu.multiprocessors)
     return false;
-  return passes * microseconds_a_pass <= std::max<double>(1.25 * microseconds_a_pass, weights.spans + 2);
+  return passes * microseconds_a_pass <= std::max<double>(1.2 * microseconds_a_pass, weights.spans + 2);
 }
 
 void launch_stream_matmul(Launcher& launcher, const Banks& banks, const Tensor& out, float* part_sums,
@@ -110,7 +116,10 @@ void launch_stream_matmul(Launcher& launcher, const Banks& banks, const Tensor& 
   arguments.strips = divide_up(banks.rows(), arguments.strip_rows);
   arguments.read_once = !dense || all_slots <= StreamTile::tokens;
   arguments.top_k_reciprocal = divide_up(1 << 20, slots.top_k);
+  arguments.has_addends = banks.first_bias || banks.up_bias || arguments.residual.columns != 0;
   const int64_t resident = shape_block(launcher.gpu(), banks, arguments);
+  // The activations would queue behind the weights, unless those have a long start.
+  arguments.first_stages = arguments.early && !dense ? arguments.stages : 1;
   const int64_t tiles =
       dense ? divide_up(all_slots, StreamTile::tokens) : most_tiles(all_slots, banks.experts());
   const int64_t runs =

@@ -8,8 +8,7 @@ namespace gatefuse::cuda {
 
 namespace {
 
-constexpr int reserved_bytes = 1024;  // of shared memory, by the system for each block
-constexpr int static_bytes = reserved_bytes + sizeof(TokenMemory);
+constexpr int static_bytes = Gpu::reserved_bytes + sizeof(TokenMemory);
 constexpr int granule_bytes = 128;  // in which shared memory is handed out
 
 // The size of equal parts of `count`, none larger than `most`.
@@ -69,12 +68,10 @@ int lay_out_memory(TokenArguments& arguments, int span_bytes) {
   return arguments.unwritten_offset + (arguments.rehearses ? span_bytes + 32 : 0);
 }
 
-int multiprocessor_bytes(const Gpu& gpu) { return static_cast<int>(gpu.shared_bytes) + reserved_bytes; }
-
 // Blocks that start early go wherever there is room, and two on one multiprocessor would take twice as long.
 // So a block asks for over half of what is left by the kernel before it, if that is on every multiprocessor.
 int bytes_to_fit_once(const Gpu& gpu, int held_bytes) {
-  return (multiprocessor_bytes(gpu) - held_bytes) / 2 + 1 - static_bytes;
+  return (gpu.multiprocessor_bytes() - held_bytes) / 2 + 1 - static_bytes;
 }
 
 }  // namespace
@@ -130,7 +127,7 @@ Occupation launch_token_matmul(Launcher& launcher, const Banks& banks, const Ten
     // other.
     bytes = std::max(bytes, norms ? 86 * 1024 : bytes_to_fit_once(gpu, 0) - granule_bytes - 1);
   } else if (starts_early) {
-    const bool is_beside = before.shared_bytes + bytes + static_bytes <= multiprocessor_bytes(gpu);
+    const bool is_beside = before.shared_bytes + bytes + static_bytes <= gpu.multiprocessor_bytes();
     bytes = std::max(bytes, bytes_to_fit_once(gpu, is_beside ? before.shared_bytes : 0));
     // These weights are needed later than those of the kernel before, which should have the memory first.
     constexpr double with_its_start = 1.3;  // of the time that its bytes take
