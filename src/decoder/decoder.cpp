@@ -160,21 +160,10 @@ void Decoder::run(std::span<const Piece> pieces) {
   for (size_t i = 0; i < arrays.size(); ++i)
     std::ranges::copy(arrays.at(i), indices.begin() + shape.offset(static_cast<Index>(i)));
 
-  runner_.run(shape, indices, [&](int first, const Tensor& logits) {
-    std::atomic<bool> out_of_memory = false;
-    Team(samplers_).for_ranges(logits.shape[0], 1, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        const auto& [destination, feed, position] = outputs[first + i];
-        const std::span row(reinterpret_cast<const float*>(logits.at(i)), vocabulary);
-        if (destination != nullptr) std::ranges::copy(row, destination);
-        try {
-          if (feed != nullptr) *feed->sampled = sample(row, feed->sampling, position);
-        } catch (const std::bad_alloc&) {
-          out_of_memory = true;
-        }
-      }
-    });
-    if (out_of_memory) throw std::bad_alloc();
+  runner_.run(shape, indices, samplers_, [&](int64_t output, std::span<const float> logits) {
+    const auto& [destination, feed, position] = outputs[output];
+    if (destination != nullptr) std::ranges::copy(logits, destination);
+    if (feed != nullptr) *feed->sampled = sample(logits, feed->sampling, position);
   });
 }
 

@@ -1,5 +1,7 @@
 #include "decoder/runner.h"
 
+#include <exception>
+#include <thread>
 #include <utility>
 
 #include "devices/devices.h"
@@ -93,7 +95,41 @@ std::vector<StageTime> Runner::profile_last_pass() {
   return device_.profile(all, execution_);
 }
 
-void Runner::run(const StepShape& shape, std::span<const int32_t> indices, const Receiver& receive) {
+// A download takes about as long as waking the readers, and as their work. So the loop's first item downloads
+// the rows in parts, while the others wait for theirs. The first part waits for the device, and so goes
+// ahead.
+void Runner::deliver(int first, int count, ThreadPool& readers, const Receiver& receive) {
+  const Tensor& logits = buffers_.logits;
+  auto* rows = static_cast<std::byte*>(staging_ ? staging_.get() : logits.data);
+  const int part = divide_up(count, 4);
+  std::atomic<int> landed = staging_ ? 0 : count;
+  const auto download_part = [&] {
+    const int size = std::min(part, count - landed);
+    download(rows + landed * logits.row_bytes(), logits.slice(0, landed, size));
+    landed += size;
+  };
+  if (landed < count) download_part();
+  const int first_item = landed < count ? -1 : 0;
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure;
+  Team(readers).for_ranges(count - first_item, 1, [&](int64_t begin, int64_t end) {
+    try {
+      for (int64_t row = begin + first_item; row < end + first_item; ++row) {
+        while (row < 0 && landed < count) download_part();
+        while (row >= landed && !failed) std::this_thread::yield();
+        if (row < 0 || failed) continue;
+        receive(first + row, {reinterpret_cast<const float*>(rows + row * logits.row_bytes()),
+                              static_cast<size_t>(logits.columns())});
+      }
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+  });
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Runner::run(const StepShape& shape, std::span<const int32_t> indices, ThreadPool& readers,
+                 const Receiver& receive) {
   last_shape_ = shape;
   device_.upload(buffers_.indices.data, indices.data(), indices.size_bytes(), stream_.get());
   if (shape.tokens == shape.sequences && shape.tokens == shape.outputs) {
@@ -111,12 +147,7 @@ void Runner::run(const StepShape& shape, std::span<const int32_t> indices, const
       program.predict(first, count);
       on_device(std::move(program.operations), false)();
     }
-    Tensor logits = buffers_.logits.slice(0, 0, count);
-    if (staging_) {
-      download(static_cast<std::byte*>(staging_.get()), logits);
-      logits.data = staging_.get();
-    }
-    receive(first, logits);
+    deliver(first, count, readers, receive);
   }
   if (shape.outputs == 0) device_.synchronize(stream_.get());
 }

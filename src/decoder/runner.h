@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "base/thread_pool.h"
 #include "decoder/placement.h"
 #include "decoder/program.h"
 #include "decoder/visits.h"
@@ -15,9 +16,10 @@ class Runner {
   Runner(Model model, Device& device, const Capacity& capacity, const Placement& placement,
          Arithmetic arithmetic, int threads, const Progress& progress);
 
-  // Gets some of the outputs from `first` on, as host memory that is valid during the call.
-  using Receiver = std::function<void(int first, const Tensor& logits)>;
-  void run(const StepShape& shape, std::span<const int32_t> indices, const Receiver& receive);
+  // Gets one output's logits, which are valid during the call. Several of the readers may call it at once.
+  using Receiver = std::function<void(int64_t output, std::span<const float> logits)>;
+  void run(const StepShape& shape, std::span<const int32_t> indices, ThreadPool& readers,
+           const Receiver& receive);
   std::vector<StageTime> profile_last_pass();
 
   const Model& model() const { return model_; }
@@ -38,6 +40,7 @@ class Runner {
   Pass build(const StepShape& shape, bool recorded);
   std::function<void()> on_device(std::vector<Operation> operations, bool recorded);
   std::function<void()> on_host(size_t layer, const Tensor& x);
+  void deliver(int first, int count, ThreadPool& readers, const Receiver& receive);
 
   Model model_;
   Device& device_;
