@@ -11,9 +11,10 @@
 namespace gatefuse::cpu::GATEFUSE_SET {
 namespace {
 
-template <int section_values, int span_values, bool has_minimum>
+template <int span_values, bool has_minimum>
 struct DotLoop {
   using Tile = CodeTile;
+  static constexpr int section_values = 32;
   static constexpr int spans = section_values / span_values;
   static constexpr int steps = span_values / 4;
   static constexpr bool has_starts = !has_minimum || code_bias != 0;
@@ -51,16 +52,17 @@ struct DotLoop {
 #pragma GCC unroll 8
     for (int token = 0; token < tokens; ++token)
       inputs[token] = reinterpret_cast<const Section*>(rows[token]) + stretch.first / section_values;
+    Floats totals[tokens * panel_vectors];
+    memcpy(totals, sums, sizeof(totals));
+    Pacer pacer = stretch.pacer;
 #pragma GCC unroll 1
     for (int64_t section = 0; section < stretch.count / section_values; ++section) {
-      stretch.pacer.advance(section_values * tokens);
-      Floats totals[tokens * panel_vectors] = {};
-#pragma GCC unroll 1
+      pacer.advance(section_values * tokens);
+#pragma GCC unroll 2
       for (int64_t span = 0; span < spans; ++span) add_span(stretch.tile, inputs, section, span, totals);
-#pragma GCC unroll 16
-      for (int i = 0; i < tokens * panel_vectors; ++i)
-        sums[i] = multiply_add(totals[i], broadcast(inputs[i / panel_vectors][section].scale), sums[i]);
     }
+    stretch.pacer = pacer;
+    memcpy(sums, totals, sizeof(totals));
   }
 
   template <int tokens>
@@ -83,11 +85,13 @@ struct DotLoop {
     }
 #pragma GCC unroll 16
     for (int i = 0; i < tokens * panel_vectors; ++i) {
-      totals[i] = multiply_add(to_floats(partial[i]), tile.scales[place][i % panel_vectors], totals[i]);
+      const Section& input = inputs[i / panel_vectors][section];
+      Floats sum = to_floats(partial[i]) * tile.scales[place][i % panel_vectors];
       if constexpr (has_minimum) {
-        const auto sum = load<float>(&inputs[i / panel_vectors][section].terms[int{has_starts}][span]);
-        totals[i] = multiply_add(-tile.minimums[place][i % panel_vectors], broadcast(sum), totals[i]);
+        sum = multiply_add(-tile.minimums[place][i % panel_vectors],
+                           broadcast(load<float>(&input.terms[int{has_starts}][span])), sum);
       }
+      totals[i] = multiply_add(sum, broadcast(input.scale), totals[i]);
     }
   }
 };
@@ -95,7 +99,7 @@ struct DotLoop {
 template <class Format>
 const Matmul* matmul_of() {
   if constexpr (Format::quantized) {
-    using Loop = DotLoop<section_values_of<Format>, Format::scale_values, Format::has_minimum>;
+    using Loop = DotLoop<Format::scale_values, Format::has_minimum>;
     static constexpr Matmul matmul{"int8 panels", &Loop::template encoding<Format::zero>,
                                    multiply_in_passes<Loop>};
     return &matmul;
