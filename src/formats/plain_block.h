@@ -41,20 +41,32 @@ struct WordCodes {
 
   GATEFUSE_INLINE WordCodes look_up(CodeTable table) const {
     WordCodes result{};
-    for (int i = 0; i < 4; ++i) {
 #ifdef __CUDA_ARCH__
-      // A byte permute selects among 8 bytes by nibble: look in both halves, then choose by bit 3.
-      const uint32_t nibbles = __byte_perm(words[i] | (words[i] >> 4), 0, 0x4420);
-      const uint32_t low = __byte_perm(table.low, table.low >> 32, nibbles & 0x7777U);
-      const uint32_t high = __byte_perm(table.high, table.high >> 32, nibbles & 0x7777U);
-      result.words[i] = __byte_perm(low, high, 0x3210U | ((nibbles & 0x8888U) >> 1));
-#else
-      for (int shift = 0; shift < 32; shift += 8) {
-        const uint32_t code = words[i] >> shift;
-        const uint64_t entries = (code & 8U) != 0 ? table.high : table.low;
-        result.words[i] |= static_cast<uint32_t>((entries >> ((code & 7U) * 8)) & 0xFFU) << shift;
+    // A byte permute selects among 8 bytes by nibble. From 8 on it repeats the byte's top bit, so each half
+    // of a table of 7 bits gives 0 for the other's codes. The eighth bit must be 0, or else the code's own
+    // top bit.
+    constexpr uint64_t top_bits = 0x8080808080808080U;
+    const auto select = [](uint64_t entries, uint32_t nibbles) {
+      uint32_t bytes;
+      asm("prmt.b32 %0, %1, %2, %3;"
+          : "=r"(bytes)
+          : "r"(static_cast<uint32_t>(entries)), "r"(static_cast<uint32_t>(entries >> 32)), "r"(nibbles));
+      return bytes;
+    };
+    if (const uint64_t tops = table.high & top_bits;
+        (table.low & top_bits) == 0 && (tops == 0 || tops == top_bits)) {
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t nibbles = __dp2a_hi(0x10000100U, words[i], __dp2a_lo(0x00100001U, words[i], 0U));
+        result.words[i] = (select(table.low, nibbles) + select(table.high ^ tops, nibbles ^ 0x8888U)) |
+                          (words[i] * 16 & static_cast<uint32_t>(tops));
       }
+      return result;
+    }
 #endif
+    for (int i = 0; i < 16; ++i) {
+      const uint32_t code = (*this)[i];
+      const uint64_t entries = (code & 8U) != 0 ? table.high : table.low;
+      result.words[i / 4] |= static_cast<uint32_t>((entries >> ((code & 7U) * 8)) & 0xFFU) << (i % 4 * 8);
     }
     return result;
   }

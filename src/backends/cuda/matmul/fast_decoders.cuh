@@ -1,8 +1,9 @@
-// Faster unpacks for the two formats that most files are made of. They give the general decoder's operands.
+// Faster unpacks for the formats that most files are made of. They give the general decoder's operands.
 #pragma once
 
 #include "backends/cuda/matmul/row_decoder.cuh"
-#include "formats/q4_k.h"
+#include "formats/mxfp4.h"
+#include "formats/q5_k.h"
 #include "formats/q6_k.h"
 
 namespace gatefuse::cuda {
@@ -14,19 +15,28 @@ __device__ __forceinline__ uint32_t mask_and_merge(uint32_t word, uint32_t mask,
   return merged;
 }
 
+// The header of a Q4_K or Q5_K block, in one read. Byte q of the multipliers is for group j of quarter q.
+struct SixBitScales {
+  half2 factors;
+  uint32_t multipliers;
+  uint32_t minimum_multipliers;
+
+  __device__ __forceinline__ static SixBitScales read(uint32_t address, int j) {
+    const uint4 header = read_shared_128(address);
+    const auto six_bits = [&](uint32_t word, uint32_t low_nibbles) {
+      return j < 2 ? word & 0x3F3F3F3FU : mask_and_merge(low_nibbles, 0x0F0F0F0FU, word >> 2 & 0x30303030U);
+    };
+    return {bit_cast<half2>(header.x), six_bits(header.y, header.w), six_bits(header.z, header.w >> 4)};
+  }
+};
+
 // All four multipliers at once, and high nibbles left in place.
 template <>
 class RowDecoder<formats::Q4_K, true> {
  public:
   __device__ __forceinline__ RowDecoder(uint32_t address, int j, int /*values*/)
       : address_(address + 16 + (j & 2) * 32 + (j & 1) * 16) {
-    const uint4 header = read_shared_128(address);
-    const auto six_bits = [&](uint32_t word, uint32_t low_nibbles) {
-      return j < 2 ? word & 0x3F3F3F3FU : mask_and_merge(low_nibbles, 0x0F0F0F0FU, word >> 2 & 0x30303030U);
-    };
-    const uint32_t multipliers = six_bits(header.y, header.w);
-    const uint32_t minimum_multipliers = six_bits(header.z, header.w >> 4);
-    const half2 factors = bit_cast<half2>(header.x);
+    const auto [factors, multipliers, minimum_multipliers] = SixBitScales::read(address, j);
     const half2 eight_scales = __hmul2_rn(__low2half2(factors), __float2half2_rn(8));
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -65,6 +75,27 @@ class RowDecoder<formats::Q4_K, true> {
   formats::WordCodes codes_;
 };
 
+// Single bytes of a warp's eight rows would often lie in one bank.
+template <>
+class LaneGroups<formats::Q5_K> {
+ public:
+  __device__ __forceinline__ LaneGroups(uint32_t address, int j, int values)
+      : row_(address, values), j_(j), header_(SixBitScales::read(address, j)) {}
+
+  __device__ __forceinline__ formats::WordCodes codes(int quarter) const { return row_.codes(quarter, j_); }
+
+  __device__ __forceinline__ formats::Scales scales(int quarter) const {
+    const float2 factors = __half22float2(header_.factors);
+    return formats::make_scales(factors.x, __byte_perm(header_.multipliers, 0, 0x4440 + quarter), factors.y,
+                                __byte_perm(header_.minimum_multipliers, 0, 0x4440 + quarter));
+  }
+
+ private:
+  StagedRow<formats::Q5_K> row_;
+  int j_;
+  SixBitScales header_;
+};
+
 // The high bits are read once for all four quarters, and one shift both aligns a word and picks its nibbles.
 template <>
 class LaneGroups<formats::Q6_K> {
@@ -95,6 +126,43 @@ class LaneGroups<formats::Q6_K> {
   uint32_t multipliers_;
   float scale_;
   formats::WordCodes high_bits_;
+};
+
+// E2M1 needs no table: with its bits moved to the top of an f16, it is that number times 2^-14.
+template <>
+class RowDecoder<formats::MXFP4, true> {
+ public:
+  __device__ __forceinline__ RowDecoder(uint32_t address, int j, int values)
+      : address_(address + (j & 2) * 2 * Format::block_bytes), shift_(j % 2 * 4) {
+    const StagedRow<Format> row(address, values);
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) scales_[quarter] = row.scales(quarter, j).scale;
+  }
+
+  __device__ __forceinline__ float peak() const {
+    return fmaxf(fmaxf(scales_[0], scales_[1]), fmaxf(scales_[2], scales_[3])) * Format::zero;
+  }
+
+  __device__ __forceinline__ void begin(int quarter, float factor) {
+    nibbles_ = read_unaligned(address_ + quarter + 1, 16 * quarter, shift_);
+    scale_ = __float2half2_rn(scales_[quarter] * factor);
+  }
+
+  __device__ __forceinline__ uint32_t operand(int /*quarter*/, int index) const {
+    const uint32_t word = nibbles_.words[index / 2];
+    const uint32_t bytes = (word & 0x07070707U) * 2 + (word & 0x08080808U) * 16;
+    const auto pair = bit_cast<half2>(__byte_perm(bytes, 0, index % 2 == 0 ? 0x2404 : 0x3414));
+    return bit_cast<uint32_t>(__hmul2(__hmul2(pair, __float2half2_rn(0x1p15F)), scale_));
+  }
+
+ private:
+  using Format = formats::MXFP4;
+
+  uint32_t address_;
+  int shift_;
+  float scales_[4];
+  formats::WordCodes nibbles_;
+  half2 scale_;
 };
 
 }  // namespace gatefuse::cuda

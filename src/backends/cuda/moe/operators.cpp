@@ -24,7 +24,7 @@ Way choose_way(const Gpu& gpu, const Arithmetic& arithmetic, int64_t tokens, int
   if (std::ranges::all_of(banks, [&](const Tensor& bank) { return suits_stream(gpu, bank); })) {
     // The token kernel is fast while it stages all weights at once. With a down bank, there is an up bank
     // too.
-    const int64_t most_bytes = int64_t{first.rank == 3 ? 48 : 14} << 20;
+    const int64_t most_bytes = int64_t{first.rank == 3 ? 32 : 14} << 20;
     const int64_t bytes = tokens * top_k * expert_bytes(first) * std::ssize(banks);
     if (tokens >= (first.rank == 3 ? 4 : 2) || bytes > most_bytes || gpu.preference == Preference::stream)
       return Way::tiles;

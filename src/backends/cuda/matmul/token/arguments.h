@@ -6,8 +6,7 @@
 namespace gatefuse::cuda {
 
 inline constexpr int most_token_warps = 12;  // that multiply
-inline constexpr int most_warp_units = 3;    // in one round
-inline constexpr int most_normed_units = 2;  // the same, beside the weights of a norm
+inline constexpr int most_warp_units = 2;    // in one round; more would spill registers
 inline constexpr int most_strips = 8;
 inline constexpr int most_token_sums = 32;  // strips times the warps of a team
 inline constexpr int most_parcels = 16;     // a parcel is one strip of one slot

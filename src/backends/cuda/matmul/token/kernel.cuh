@@ -40,16 +40,16 @@ __device__ __forceinline__ float weigh_units(const View& weight, const Rounds& r
 }
 
 // One warp's share of one round. Round -1 is a rehearsal.
-template <class Format, int most_units>
+template <class Format>
 __device__ __forceinline__ void multiply_round(const Round<Format>& round, Rounds::Role role, int units,
-                                               const TokenSpan<Format> (&operands)[most_units], int done,
+                                               const TokenSpan<Format> (&operands)[most_warp_units], int done,
                                                TokenMemory& memory, float* sums) {
   const Rounds& rounds = round.arguments.rounds;
   const int lane = threadIdx.x % 32;
   const bool is_live = done >= 0;
-  bool filled[most_units];
+  bool filled[most_warp_units];
 #pragma unroll
-  for (int unit = 0; unit < most_units; ++unit)
+  for (int unit = 0; unit < most_warp_units; ++unit)
     filled[unit] =
         unit < units && memory.chosen.ids[round.first_slot + role.slot + unit * rounds.slot_step] >= 0;
   int strip = role.team;
@@ -62,7 +62,7 @@ __device__ __forceinline__ void multiply_round(const Round<Format>& round, Round
     const int values = round.arguments.weights.columns - (round.first_span + role.first_span) * span_values;
     float2 total{};
 #pragma unroll
-    for (int unit = 0; unit < most_units; ++unit) {
+    for (int unit = 0; unit < most_warp_units; ++unit) {
       const int slot = role.slot + unit * rounds.slot_step;
       if (!(is_live ? filled[unit] : unit < rounds.warp_units)) continue;
       if (rounds.bulk && is_live)
@@ -146,8 +146,7 @@ __global__ __launch_bounds__((most_token_warps + 2) * 32,
       }
       if (done == 0) await_previous_kernel(clock);
 
-      constexpr int most_units = norms ? most_normed_units : most_warp_units;
-      float4 x[2 * most_units];
+      float4 x[2 * most_warp_units];
       load_units(arguments.x, x_row, rounds, first, units, x);
       if (done == 0 && combines && 2 * warp < rounds.strips)
         addend = load_addend(arguments.combination, token, row);
@@ -156,11 +155,9 @@ __global__ __launch_bounds__((most_token_warps + 2) * 32,
         if (is_live && role.team == 0 && lane == 0)
           memory.squares[role.member] = squares + (done == 0 ? 0 : memory.squares[role.member]);
       }
-      TokenSpan<Format> operands[most_units];
+      TokenSpan<Format> operands[most_warp_units];
 #pragma unroll
-      for (int i = 0; i < most_units; ++i) {
-        if (i < 2 || rounds.warp_units > 2) operands[i].round(x + 2 * i);
-      }
+      for (int i = 0; i < most_warp_units; ++i) operands[i].round(x + 2 * i);
       if (is_live && !copies_first) begin_round();
       if (is_live && !rounds.bulk) {
         await_copies<0>();

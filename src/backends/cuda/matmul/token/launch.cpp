@@ -20,19 +20,19 @@ struct Allowance {
   int warps;
 };
 
-Rounds plan_rounds(const Weights& weights, const MatmulKernels& kernels, int slots, int most_units,
-                   const Allowance& most) {
+Rounds plan_rounds(const Weights& weights, const MatmulKernels& kernels, int slots, const Allowance& most) {
   Rounds rounds{};
   rounds.spans = even_part(weights.spans, std::min(most.bytes / (2 * warp_pairs * kernels.span_bytes),
-                                                   most_token_warps * most_units));
+                                                   most_token_warps * most_warp_units));
   rounds.staging = staging_of(weights, kernels, rounds.spans);
   const bool whole_rows = rounds.spans == weights.spans;
   const int room = most.bytes / (2 * rounds.staging.panel_bytes);
   const int most_steps = most_token_warps / rounds.spans;
-  rounds.slots = whole_rows ? even_part(slots, std::min({room, most_parcels, most_steps * most_units})) : 1;
+  rounds.slots =
+      whole_rows ? even_part(slots, std::min({room, most_parcels, most_steps * most_warp_units})) : 1;
   rounds.slot_reciprocal = divide_up(1 << 12, rounds.slots);
   if (rounds.slots == 1) {
-    rounds.warp_units = std::max(2, divide_up(rounds.spans, most_token_warps));
+    rounds.warp_units = most_warp_units;
     rounds.team_warps = divide_up(rounds.spans, rounds.warp_units);
     rounds.unit_bytes = kernels.span_bytes;
   } else {
@@ -104,8 +104,7 @@ Occupation launch_token_matmul(Launcher& launcher, const Banks& banks, const Ten
   const Allowance most = is_lone ? Allowance{lone_bytes, share, most_token_warps}
                          : arguments.combines && gpu.warpgroups ? Allowance{90 * 1024, share, 8}
                                                                 : Allowance{42 * 1024, share, 4};
-  Rounds& rounds = arguments.rounds =
-      plan_rounds(arguments.weights, kernels, block_slots, norms ? most_normed_units : most_warp_units, most);
+  Rounds& rounds = arguments.rounds = plan_rounds(arguments.weights, kernels, block_slots, most);
   rounds.bulk = gpu.warpgroups && arguments.weights.whole_pieces;
   const int parcel_bytes = 2 * rounds.staging.panel_bytes;
   // A matmul that combines starts while the one before it still reads, so it takes less of the memory's

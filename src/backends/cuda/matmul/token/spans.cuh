@@ -63,7 +63,7 @@ class TokenSpan<Format, false> {
 };
 
 // Adds up a row's groups from the sums of (code - zero) times activation, and of the activations.
-template <class Format>
+template <class Format, bool six_bit_scales = Format::type == Type::q4_k || Format::type == Type::q5_k>
 class GroupSums {
  public:
   __device__ __forceinline__ explicit GroupSums(const StagedRow<Format>& row) : row_(row) {}
@@ -87,11 +87,11 @@ class GroupSums {
   float total_ = 0;
 };
 
-// The format that most files are made of unpacks all its multipliers at once, and its sums fit integers.
-template <>
-class GroupSums<formats::Q4_K> {
+// Q4_K and Q5_K unpack all their multipliers at once. A lane's sums fit integers: 64 * 31 * 63 * 2^14 < 2^31.
+template <class Format>
+class GroupSums<Format, true> {
  public:
-  __device__ __forceinline__ explicit GroupSums(const StagedRow<formats::Q4_K>& row) {
+  __device__ __forceinline__ explicit GroupSums(const StagedRow<Format>& row) {
     const uint4 header = read_shared_128(row.address());
     // The lane's groups of quarters 0 and 1 lie in one half of the block, and the others in the other.
     const uint32_t selector = (threadIdx.x & 2) == 0 ? 0x7610 : 0x3254;
