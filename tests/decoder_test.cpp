@@ -77,8 +77,13 @@ class RemoteDevice final : public Device {
     allocated += bytes;
     return Device::allocate(bytes);
   }
+  void download(void* host_memory, const void* device_memory, size_t bytes, void* stream) override {
+    if (downloads_left-- == 0) fail(Status::device_error, "lost");
+    Device::download(host_memory, device_memory, bytes, stream);
+  }
 
   size_t allocated = 0;
+  int downloads_left = INT32_MAX;
   int blocks = 0;
   bool lost = false;
 
@@ -253,6 +258,29 @@ TEST_F(Decoding, GivesOnlyTheLogitsAskedFor) {
     const Logits last = rows_from(all, 89);
     EXPECT_EQ(sampled, std::ranges::max_element(last) - last.begin());
   }
+}
+
+TEST_F(Decoding, LogitsArriveInPartsAndAnyPartMayFail) {
+  constexpr int sequences = 7;
+  RemoteDevice remote;
+  Decoder decoder(plain_.model, remote, {.sequences = sequences, .threads = 4, .arithmetic = invariant});
+  Decoder alone(plain_.model, *cpu_, {.arithmetic = invariant});
+  Logits logits(sequences * vocabulary);
+  Logits expected;
+  std::vector<Feed> feeds;
+  for (int i = 0; i < sequences; ++i) {
+    feeds.push_back({i, std::span(ids_).subspan(i, 1), 1, logits.data() + i * vocabulary});
+    alone.truncate(0, 0);
+    std::ranges::copy(feed(alone, feeds.back().tokens), std::back_inserter(expected));
+  }
+  for (const int downloads : {0, 1, 3}) {
+    remote.downloads_left = downloads;
+    expect_error(Status::device_error, "lost", [&] { decoder.step(feeds); });
+    EXPECT_EQ(decoder.length(sequences - 1), 0);
+  }
+  std::ranges::fill(logits, 0.0F);
+  decoder.step(feeds);
+  EXPECT_EQ(logits, expected);
 }
 
 TEST_F(Decoding, TruncatesACacheButNoRecurrentState) {

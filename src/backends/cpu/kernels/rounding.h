@@ -7,10 +7,6 @@ namespace gatefuse::cpu::GATEFUSE_SET {
 
 inline constexpr int largest_input = 127;
 
-// With 256, one large value in a short row could take a gated product past its tolerance.
-template <class Format>
-inline constexpr int section_values_of = lesser(Format::block_values, 128);
-
 // Returns the scale.
 template <int values>
 GATEFUSE_INLINE float round_section(const float* inputs, uint32_t* codes) {

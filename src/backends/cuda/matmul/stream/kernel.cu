@@ -103,6 +103,8 @@ __global__ __launch_bounds__(32 * StreamTile::most_warps,
   // A multiple of 8 rows moves a run's offset only if the rows have an odd number of bytes.
   constexpr bool has_fixed_offsets = Format::block_bytes % 2 == 0;
   uint2 offsets = row_offsets<Format>(arguments, member, 0);
+  // The assembler would compute them anew for each item, unless they come from a shuffle.
+  offsets = {__shfl_sync(all_lanes, offsets.x, lane), __shfl_sync(all_lanes, offsets.y, lane)};
   const uint32_t own_sums = sets + member * StreamTile::sum_bytes;
   int stage = 0;
   uint32_t parity = 0;
@@ -135,14 +137,16 @@ __global__ __launch_bounds__(32 * StreamTile::most_warps,
 
     const uint32_t first_item = tile * arguments.strips;
     const uint32_t end = min(items.end, first_item + arguments.strips);
+    const auto first_row = [&](uint32_t of) {
+      return items.strip(tile, of - first_item) * arguments.strip_rows;
+    };
     int unfinished = 0;
-    int own_row = 0;  // of the item that this member is to finish
+    uint32_t own_item = 0;  // that this member is to finish
     uint32_t own_set = 0;
 #pragma unroll 1
     do {
-      const int first_row = items.strip(tile, item - first_item) * arguments.strip_rows;
       const uint32_t weights = ring + stage * stage_bytes;
-      if constexpr (!has_fixed_offsets) offsets = row_offsets<Format>(arguments, member, first_row);
+      if constexpr (!has_fixed_offsets) offsets = row_offsets<Format>(arguments, member, first_row(item));
       await_phase(barriers + 8 * stage, parity);
       const float4 sums =
           values > 0 ? products.multiply({weights + offsets.x, weights + offsets.y}, values) : float4{};
@@ -150,13 +154,13 @@ __global__ __launch_bounds__(32 * StreamTile::most_warps,
       synchronize_team();
       copier.copy_next(weights, barriers + 8 * stage);
       if (member == unfinished++) {
-        own_row = first_row;
+        own_item = item;
         own_set = set;
       }
       item += arguments.teams;
       if (unfinished == arguments.batch || item >= end) {
         if (member < unfinished)
-          finish_strip(arguments, items, tile, own_row, fresh(sets + own_set), out_rows);
+          finish_strip(arguments, items, tile, first_row(own_item), fresh(sets + own_set), out_rows);
         unfinished = 0;
       }
       set = set + set_bytes == all_sets_bytes ? 0 : set + set_bytes;
