@@ -6,6 +6,7 @@ namespace {
 // Up to this many slots, a batch waits for memory and not for arithmetic.
 constexpr int most_streaming_slots = 3;
 constexpr int most_strip_panels = 63;
+constexpr int fewest_panel_rows = 8;
 
 // Neighbouring rows of one expert, for one batch. A strip of n panels deals its rows out so that panel i has
 // rows i, i + n, i + 2n and so on. Each lane then reads one long run of memory, and a core fetches many such
@@ -25,20 +26,22 @@ struct alignas(vector_alignment) Sums {
 // An item of work is one panel for one batch.
 class Items {
  public:
-  Items(const Schedule& schedule, int64_t rows, int panel_rows)
-      : batches_(schedule.batches()),
-        rows_(rows),
-        panel_rows_(panel_rows),
-        panels_(divide_up(rows, panel_rows)) {}
+  Items(const Context& context, const Schedule& schedule, int64_t rows)
+      : batches_(schedule.batches()), rows_(rows), panel_rows_(context.kernels.panel_rows) {
+    // A small matrix, such as a router, arrives sooner if all threads read it, though they leave lanes
+    // unused.
+    while (panel_rows_ > fewest_panel_rows && 2 * count() <= context.team->threads()) panel_rows_ /= 2;
+    has_whole_panels_ = panel_rows_ == context.kernels.panel_rows;
+  }
 
-  int64_t count() const { return std::ssize(batches_) * panels_; }
+  int64_t count() const { return std::ssize(batches_) * batch_panels(); }
 
   // The longest strip that starts at `item` and stops before `end`.
   Strip strip(int64_t item, int64_t end) const {
-    const Batch& batch = batches_[item / panels_];
-    const int64_t first_row = item % panels_ * panel_rows_;
+    const Batch& batch = batches_[item / batch_panels()];
+    const int64_t first_row = item % batch_panels() * panel_rows_;
     int64_t panels = 1;
-    if (batch.count <= most_streaming_slots) {
+    if (batch.count <= most_streaming_slots && has_whole_panels_) {
       panels =
           std::clamp<int64_t>(std::min(end - item, (rows_ - first_row) / panel_rows_), 1, most_strip_panels);
       // Runs that lie a round number of bytes apart would compete for the same cache sets.
@@ -49,10 +52,12 @@ class Items {
   }
 
  private:
+  int64_t batch_panels() const { return divide_up(rows_, panel_rows_); }
+
   std::span<const Batch> batches_;
   int64_t rows_;
   int64_t panel_rows_;
-  int64_t panels_;
+  bool has_whole_panels_;
 };
 
 // One thread's use of a bank.
@@ -140,7 +145,7 @@ void share_out(const Context& context, const Items& items, const Body& body) {
 }  // namespace
 
 void project(const Context& context, const Schedule& schedule, const Bank& bank, const Tensor& out) {
-  const Items items(schedule, out.columns(), context.kernels.panel_rows);
+  const Items items(context, schedule, out.columns());
   share_out(context, items, [&](int64_t begin, int64_t end) {
     Multiplier multiplier(context, schedule, bank);
     for_strips(context, schedule, items, begin, end, out,
@@ -152,7 +157,7 @@ void project(const Context& context, const Schedule& schedule, const Bank& bank,
 
 void project_gated(const Context& context, const Schedule& schedule, const Bank& gate, const Bank& up,
                    const Activation& activation, const Tensor& out) {
-  const Items items(schedule, out.columns(), context.kernels.panel_rows);
+  const Items items(context, schedule, out.columns());
   share_out(context, items, [&](int64_t begin, int64_t end) {
     Multiplier gates(context, schedule, gate);
     Multiplier ups(context, schedule, up);

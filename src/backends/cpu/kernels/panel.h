@@ -60,7 +60,7 @@ GATEFUSE_INLINE void for_stretches(const Panel& panel, int cost, const Body& bod
     stretch.count = round_up(count, step_values);
     stretch.pacer = look_ahead<Pacer>(panel, index, stretches, bytes);
     stretch.pacer.row_bytes = bytes;
-    stretch.pacer.row_work = stretch.count / panel_rows * (Pacer::unpacking_cost + cost);
+    stretch.pacer.row_work = stretch.count / panel.row_count * (Pacer::unpacking_cost + cost);
     unpacker.unpack(rows.starts, stretch.first, count, stretch.pacer, &stretch.tile);
     body(stretch);
   }

@@ -96,10 +96,10 @@ bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, i
   const double microseconds_a_pass =
       all_strips * weights.spans / (StreamTile::most_warps * gpu.multiprocessors);
   // Rows that are cut into parts come more slowly than the tile kernel's, if that has work for most of the
-  // GPU.
+  // GPU. One tile of a dense matrix comes as fast, and suffers less when the clock drops.
   const double tile_items = all_strips * 2 * warp_pairs / (HopperTile::groups * HopperTile::group_rows);
-  if (parts_of(banks.first) > 1 && kernels_of(banks.first.type).aligned &&
-      tile_items >= 0.8 * gpu.multiprocessors)
+  if (parts_of(banks.first) > 1 && (experts > 1 || slots > StreamTile::tokens) &&
+      kernels_of(banks.first.type).aligned && tile_items >= 0.8 * gpu.multiprocessors)
     return false;
   return passes * microseconds_a_pass <= std::max<double>(1.2 * microseconds_a_pass, weights.spans + 2);
 }

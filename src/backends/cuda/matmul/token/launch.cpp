@@ -129,7 +129,7 @@ Occupation launch_token_matmul(Launcher& launcher, const Banks& banks, const Ten
     const bool is_beside = before.shared_bytes + bytes + static_bytes <= gpu.multiprocessor_bytes();
     bytes = std::max(bytes, bytes_to_fit_once(gpu, is_beside ? before.shared_bytes : 0));
     // These weights are needed later than those of the kernel before, which should have the memory first.
-    constexpr double with_its_start = 1.2;  // of the time that its bytes take
+    constexpr double with_its_start = 1.3;  // of the time that its bytes take
     if (is_beside && gpu.bytes_a_nanosecond > 0)
       rounds.delay = static_cast<int>(with_its_start * static_cast<double>(before.weight_bytes) /
                                       gpu.bytes_a_nanosecond);
