@@ -6,6 +6,7 @@
 #include "base/cpu_allowance.h"
 #include "base/error.h"
 #include "devices/devices.h"
+#include "formats/formats.h"
 #include "synthetic/weights.h"
 
 namespace gatefuse {
@@ -69,6 +70,31 @@ TEST(CpuDevice, ATokensBitsDependOnNeitherThreadsNorBatch) {
         EXPECT_EQ(std::memcmp(some.data(), all.data(), some.bytes()), 0)
             << kernel_set << ", " << threads << " threads, " << tokens << " tokens";
       }
+    }
+  }
+}
+
+// One token has a loop of its own, and many threads take fewer rows at a time.
+TEST(CpuDevice, OneTokenHasItsBitsOfABatchInEveryFormat) {
+  constexpr int64_t rows = 70;
+  constexpr int64_t columns = 768;
+  synthetic::Random random(7);
+  const HostTensor x = synthetic::gaussian(Type::f32, {3, columns}, random);
+  const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
+  for (const Type format : formats::decodable_types) {
+    const HostTensor weight = synthetic::weights(format, {rows, columns}, random, 0.02F);
+    for (const std::string& kernel_set : kernel_sets) {
+      const auto first_row = [&](int threads, int64_t tokens) {
+        const std::unique_ptr<Device> device = open_device("cpu", {threads, kernel_set});
+        HostTensor out(Type::f32, {tokens, rows});
+        const Linear call{x.view().slice(0, 0, tokens), weight.view(), {}, out.view()};
+        std::vector<std::byte> workspace(device->plan(call).workspace_bytes);
+        device->run(call, {nullptr, workspace.data(), workspace.size()});
+        return std::vector(out.data<float>(), out.data<float>() + rows);
+      };
+      const std::vector<float> expected = first_row(1, 3);
+      for (const int threads : {1, 16})
+        EXPECT_EQ(first_row(threads, 1), expected) << kernel_set << ", " << type_info(format).name;
     }
   }
 }

@@ -1,107 +1,22 @@
-// Fast precision on a CPU that sums four products of bytes into 32 bits. For each section of the inputs,
-//
-//   sum += input scale * sum over spans of (scale * sum of (code - zero) * input - minimum * sum of input).
-//
-// A step multiplies four codes of every row by four inputs of a token, which are broadcast.
-#include "backends/cpu/kernels/panel.h"
+// The unit for fast precision on a CPU with dot products of bytes.
+#include "backends/cpu/kernels/dot_one_token.h"
 #include "backends/cpu/kernels/peak.h"
-#include "backends/cpu/kernels/rounding.h"
 #include "formats/list.h"
 
 namespace gatefuse::cpu::GATEFUSE_SET {
 namespace {
 
-template <int span_values, bool has_minimum>
-struct DotLoop {
-  using Tile = CodeTile;
-  static constexpr int section_values = 32;
-  static constexpr int spans = section_values / span_values;
-  static constexpr int steps = span_values / 4;
-  static constexpr bool has_starts = !has_minimum || code_bias != 0;
-
-  struct Section {
-    uint32_t codes[spans * steps];
-    float scale;
-    // What a span's sum starts from, which takes the zero out of its codes; then the sums of its inputs.
-    uint32_t terms[int{has_starts} + int{has_minimum}][spans];
-  };
-
-  template <int zero>
-  static void encode(const float* inputs, int count, std::byte* blocks) {
-    static_assert(has_starts || zero == 0);
-    for (int i = 0; i < count / section_values; ++i) {
-      auto& section = reinterpret_cast<Section*>(blocks)[i];
-      section.scale = round_section<section_values>(inputs + i * section_values, section.codes);
-      for (int span = 0; span < spans; ++span) {
-        const int sum = sum_of_codes(section.codes + span * steps, span_values);
-        if constexpr (has_starts) section.terms[0][span] = static_cast<uint32_t>((code_bias - zero) * sum);
-        if constexpr (has_minimum)
-          section.terms[int{has_starts}][span] = bit_cast<uint32_t>(static_cast<float>(sum));
-      }
-    }
-  }
-
-  template <int zero>
-  static constexpr Encoding encoding{section_values, sizeof(Section), encode<zero>};
-
-  // Vectors of sums are [token, vector of rows].
-  template <int tokens>
-  __attribute__((noinline)) static void pass(Stretch<Tile>& stretch, const std::byte* const* rows,
-                                             Floats* __restrict sums) {
-    const Section* inputs[tokens];
-#pragma GCC unroll 8
-    for (int token = 0; token < tokens; ++token)
-      inputs[token] = reinterpret_cast<const Section*>(rows[token]) + stretch.first / section_values;
-    Floats totals[tokens * panel_vectors];
-    memcpy(totals, sums, sizeof(totals));
-    Pacer pacer = stretch.pacer;
-#pragma GCC unroll 1
-    for (int64_t section = 0; section < stretch.count / section_values; ++section) {
-      pacer.advance(section_values * tokens);
-#pragma GCC unroll 2
-      for (int64_t span = 0; span < spans; ++span) add_span(stretch.tile, inputs, section, span, totals);
-    }
-    stretch.pacer = pacer;
-    memcpy(sums, totals, sizeof(totals));
-  }
-
-  template <int tokens>
-  GATEFUSE_INLINE static void add_span(const Tile& tile, const Section* (&inputs)[tokens], int64_t section,
-                                       int64_t span, Floats* totals) {
-    const int64_t place = section * spans + span;
-    Words partial[tokens * panel_vectors];
-#pragma GCC unroll 16
-    for (int i = 0; i < tokens * panel_vectors; ++i)
-      partial[i] = has_starts ? broadcast(inputs[i / panel_vectors][section].terms[0][span]) : Words{};
-#pragma GCC unroll 8
-    for (int step = 0; step < steps; ++step) {
-#pragma GCC unroll 16
-      for (int i = 0; i < tokens * panel_vectors; ++i) {
-        const Section& input = inputs[i / panel_vectors][section];
-        partial[i] = add_products(partial[i], tile.codes[place * steps + step][i % panel_vectors],
-                                  broadcast(input.codes[span * steps + step]));
-        pin(partial[i]);
-      }
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < tokens * panel_vectors; ++i) {
-      const Section& input = inputs[i / panel_vectors][section];
-      Floats sum = to_floats(partial[i]) * tile.scales[place][i % panel_vectors];
-      if constexpr (has_minimum) {
-        sum = multiply_add(-tile.minimums[place][i % panel_vectors],
-                           broadcast(load<float>(&input.terms[int{has_starts}][span])), sum);
-      }
-      totals[i] = multiply_add(sum, broadcast(input.scale), totals[i]);
-    }
-  }
-};
+template <class Format>
+void multiply(const Panel& panel, const std::byte* const* inputs, int tokens, float* sums) {
+  if (tokens == 1) return multiply_one_token<Format>(panel, inputs[0], sums);
+  multiply_in_passes<DotLoopOf<Format>>(panel, inputs, tokens, sums);
+}
 
 template <class Format>
 const Matmul* matmul_of() {
   if constexpr (Format::quantized) {
-    using Loop = DotLoop<Format::scale_values, Format::has_minimum>;
-    static constexpr Matmul matmul{"int8 panels", &Loop::template encoding<Format::zero>,
-                                   multiply_in_passes<Loop>};
+    using Loop = DotLoopOf<Format>;
+    static constexpr Matmul matmul{"int8 panels", &Loop::template encoding<Format::zero>, multiply<Format>};
     return &matmul;
   }
   return nullptr;

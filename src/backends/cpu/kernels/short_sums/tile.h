@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/short_sums/lane_scales.h"
-#include "backends/cpu/kernels/short_sums/upcoming.h"
+#include "backends/cpu/kernels/upcoming.h"
 
 namespace gatefuse::cpu::GATEFUSE_SET {
 

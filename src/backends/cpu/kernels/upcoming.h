@@ -5,6 +5,10 @@
 
 namespace gatefuse::cpu::GATEFUSE_SET {
 
+// As __builtin_prefetch's locality. On Zen 4, 32 runs into the first level take twice as long as into the
+// second.
+enum class Cache { first = 3, second = 2 };
+
 // `bytes` bytes of each of `rows` rows, which will be needed later. They may lie outside every object.
 template <int rows, int bytes>
 struct Upcoming {
@@ -26,13 +30,15 @@ struct Upcoming {
     }
   }
 
+  template <Cache level = Cache::first>
   GATEFUSE_INLINE void prefetch() const {
 #pragma GCC unroll 16
     for (int row = 0; row < rows; ++row) {
 #pragma GCC unroll 16
       for (int offset = 0; offset < bytes; offset += 64) {
         // NOLINTNEXTLINE(performance-no-int-to-ptr)
-        __builtin_prefetch(reinterpret_cast<const void*>(address + row * stride + offset));
+        __builtin_prefetch(reinterpret_cast<const void*>(address + row * stride + offset), 0,
+                           static_cast<int>(level));
       }
     }
   }
