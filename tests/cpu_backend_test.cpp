@@ -1,6 +1,7 @@
 // What the CPU device promises beyond the conformance cases.
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <cstring>
 
 #include "base/cpu_allowance.h"
@@ -27,7 +28,7 @@ class TallBlock {
                                       weights(Type::f32, {experts, ffn})};
     layer_.weights.experts.down = weights(Type::f16, {experts, hidden, ffn});
     layer_.norm_weight = keep(synthetic::gaussian(Type::f32, {hidden}, random_));
-    layer_.arithmetic.precision = precision;
+    layer_.arithmetic = {precision, true};
     x_ = keep(synthetic::gaussian(Type::f32, {19, hidden}, random_));
   }
 
@@ -87,7 +88,8 @@ TEST(CpuDevice, OneTokenHasItsBitsOfABatchInEveryFormat) {
       const auto first_row = [&](int threads, int64_t tokens) {
         const std::unique_ptr<Device> device = open_device("cpu", {threads, kernel_set});
         HostTensor out(Type::f32, {tokens, rows});
-        const Linear call{x.view().slice(0, 0, tokens), weight.view(), {}, out.view()};
+        const Linear call{
+            x.view().slice(0, 0, tokens), weight.view(), {}, out.view(), {Precision::fast, true}};
         std::vector<std::byte> workspace(device->plan(call).workspace_bytes);
         device->run(call, {nullptr, workspace.data(), workspace.size()});
         return std::vector(out.data<float>(), out.data<float>() + rows);
@@ -95,6 +97,38 @@ TEST(CpuDevice, OneTokenHasItsBitsOfABatchInEveryFormat) {
       const std::vector<float> expected = first_row(1, 3);
       for (const int threads : {1, 16})
         EXPECT_EQ(first_row(threads, 1), expected) << kernel_set << ", " << type_info(format).name;
+    }
+  }
+}
+
+// Without batch invariance one token may sum in another order, but it rounds the same inputs.
+TEST(CpuDevice, OneTokenDiffersFromABatchOnlyInItsLastBits) {
+  constexpr int64_t rows = 70;
+  synthetic::Random random(8);
+  HostTensor ids(Type::i32, {1, 2});
+  std::fill_n(ids.data<int32_t>(), 2, 1);  // the same expert twice
+  const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
+  for (const Type format : {Type::q4_k, Type::q6_k}) {
+    for (const int64_t columns : {256, 35 * 256}) {
+      const HostTensor x = synthetic::gaussian(Type::f32, {1, 2, columns}, random);
+      const HostTensor weight = synthetic::weights(format, {2, rows, columns}, random, 0.02F);
+      for (const std::string& kernel_set : kernel_sets) {
+        const auto run = [&](int threads, bool batch_invariant) {
+          const std::unique_ptr<Device> device = open_device("cpu", {threads, kernel_set});
+          HostTensor out(Type::f32, {1, 2, rows});
+          const Arithmetic arithmetic{Precision::fast, batch_invariant};
+          const ExpertMatmul call{x.view(), weight.view(), ids.view(), {}, out.view(), arithmetic};
+          std::vector<std::byte> workspace(device->plan(call).workspace_bytes);
+          device->run(call, {nullptr, workspace.data(), workspace.size()});
+          return std::vector(out.data<float>(), out.data<float>() + 2 * rows);
+        };
+        SCOPED_TRACE(join_text(kernel_set, ", ", type_info(format).name, ", ", columns, " columns"));
+        const std::vector<float> expected = run(1, true);
+        const std::vector<float> alone = run(1, false);
+        EXPECT_EQ(run(16, false), alone);
+        const double typical = 0.02 * std::sqrt(static_cast<double>(columns));
+        for (size_t i = 0; i < alone.size(); ++i) EXPECT_NEAR(alone[i], expected[i], 1e-5 * typical);
+      }
     }
   }
 }

@@ -11,6 +11,14 @@ int64_t row_stride(const Encoding& encoding, int64_t columns) {
   return (divide_up(bytes, vector_alignment) | 1) * vector_alignment;
 }
 
+// A faster matmul than the usual one, or null. Shapes choose it, and not the routing, through which one token
+// would change another's bits.
+const Matmul* for_shape(const KernelSet& kernels, const Schedule& schedule, Type type) {
+  if (kernels.bulk != nullptr && schedule.mean_expert_slots() >= fewest_bulk_slots)
+    return kernels.bulk->matmul(type);
+  return kernels.one_token != nullptr && schedule.tokens() == 1 ? kernels.one_token(type) : nullptr;
+}
+
 }  // namespace
 
 Bank Inputs::feed(Context& context, const Schedule& schedule, const Tensor& weight, const Tensor& bias,
@@ -19,10 +27,9 @@ Bank Inputs::feed(Context& context, const Schedule& schedule, const Tensor& weig
   const FormatKernels& format = *kernels.format(weight.type);
   const bool fast = arithmetic.precision == Precision::fast && !is_float(weight.type);
   const Matmul* usual = fast ? kernels.fast->matmul(weight.type) : format.exact;
-  // Shapes choose the unit, and not the routing, through which one token would change another's bits.
-  const bool bulk = fast && kernels.bulk != nullptr && !arithmetic.batch_invariant &&
-                    schedule.mean_expert_slots() >= fewest_bulk_slots;
-  const Matmul* kernel = bulk ? kernels.bulk->matmul(weight.type) : usual;
+  const Matmul* special =
+      fast && !arithmetic.batch_invariant ? for_shape(kernels, schedule, weight.type) : nullptr;
+  const Matmul* kernel = special != nullptr ? special : usual;
 
   // Readers share rows only if they also would with fewer tokens, which this workspace must serve too.
   size_t form = 0;

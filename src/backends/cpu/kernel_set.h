@@ -47,12 +47,16 @@ struct Encoding {
   void (*encode)(const float* values, int count, std::byte* blocks);  // at most one piece
 };
 
+// Which rows a kernel reads fastest as one panel, while it waits for memory.
+enum class RowOrder { far_apart, neighbours };
+
 struct Matmul {
   const char* name;
   const Encoding* encoding;
   // sums[token * panel_rows + row] = the row times inputs[token]. The sums are aligned for vectors, and
   // those of missing rows are to be ignored. A sum's bits depend on its own row and input alone.
   void (*multiply)(const Panel& panel, const std::byte* const* inputs, int tokens, float* sums);
+  RowOrder row_order = RowOrder::far_apart;
 };
 
 struct FormatKernels {
@@ -89,6 +93,9 @@ struct KernelSet {
 
   // Shows the memory's limit, and returns a checksum.
   uint32_t (*read_memory)(const std::byte* data, size_t bytes);
+
+  // May find a faster matmul than `fast` has for a call of one token, with the same encoding.
+  const Matmul* (*one_token)(Type type) = nullptr;
 };
 
 }  // namespace gatefuse::cpu

@@ -22,7 +22,8 @@ extern const MatmulUnit fast_unit;
 }
 namespace avx512 {
 extern const KernelSet kernel_set;
-}
+const Matmul* find_one_token_matmul(Type type);
+}  // namespace avx512
 namespace amx {
 extern const MatmulUnit bulk_unit;
 }
@@ -38,11 +39,13 @@ struct Level {
 std::vector<Level> all_levels() {
   std::vector<Level> levels;
 #ifdef GATEFUSE_WITH_AVX512
-  KernelSet tiles = avx512::kernel_set;
+  KernelSet wide = avx512::kernel_set;
+  wide.one_token = avx512::find_one_token_matmul;
+  KernelSet tiles = wide;
   tiles.name = "amx";
   tiles.bulk = &amx::bulk_unit;
   levels.push_back({tiles, cpu_grants_amx});
-  levels.push_back({avx512::kernel_set, cpu_has_avx512_vnni});
+  levels.push_back({wide, cpu_has_avx512_vnni});
 #endif
 #ifdef GATEFUSE_WITH_AVX_VNNI
   KernelSet dot_products = avx2::kernel_set;

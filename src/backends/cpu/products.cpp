@@ -26,12 +26,12 @@ struct alignas(vector_alignment) Sums {
 // An item of work is one panel for one batch.
 class Items {
  public:
-  Items(const Context& context, const Schedule& schedule, int64_t rows)
+  Items(const Context& context, const Schedule& schedule, const Matmul& kernel, int64_t rows)
       : batches_(schedule.batches()), rows_(rows), panel_rows_(context.kernels.panel_rows) {
     // A small matrix, such as a router, arrives sooner if all threads read it, though they leave lanes
     // unused.
     while (panel_rows_ > fewest_panel_rows && 2 * count() <= context.team->threads()) panel_rows_ /= 2;
-    has_whole_panels_ = panel_rows_ == context.kernels.panel_rows;
+    deals_rows_ = panel_rows_ == context.kernels.panel_rows && kernel.row_order == RowOrder::far_apart;
   }
 
   int64_t count() const { return std::ssize(batches_) * batch_panels(); }
@@ -41,7 +41,7 @@ class Items {
     const Batch& batch = batches_[item / batch_panels()];
     const int64_t first_row = item % batch_panels() * panel_rows_;
     int64_t panels = 1;
-    if (batch.count <= most_streaming_slots && has_whole_panels_) {
+    if (batch.count <= most_streaming_slots && deals_rows_) {
       panels =
           std::clamp<int64_t>(std::min(end - item, (rows_ - first_row) / panel_rows_), 1, most_strip_panels);
       // Runs that lie a round number of bytes apart would compete for the same cache sets.
@@ -57,7 +57,7 @@ class Items {
   std::span<const Batch> batches_;
   int64_t rows_;
   int64_t panel_rows_;
-  bool has_whole_panels_;
+  bool deals_rows_;
 };
 
 // One thread's use of a bank.
@@ -145,7 +145,7 @@ void share_out(const Context& context, const Items& items, const Body& body) {
 }  // namespace
 
 void project(const Context& context, const Schedule& schedule, const Bank& bank, const Tensor& out) {
-  const Items items(context, schedule, out.columns());
+  const Items items(context, schedule, *bank.kernel, out.columns());
   share_out(context, items, [&](int64_t begin, int64_t end) {
     Multiplier multiplier(context, schedule, bank);
     for_strips(context, schedule, items, begin, end, out,
@@ -157,7 +157,7 @@ void project(const Context& context, const Schedule& schedule, const Bank& bank,
 
 void project_gated(const Context& context, const Schedule& schedule, const Bank& gate, const Bank& up,
                    const Activation& activation, const Tensor& out) {
-  const Items items(context, schedule, out.columns());
+  const Items items(context, schedule, *gate.kernel, out.columns());
   share_out(context, items, [&](int64_t begin, int64_t end) {
     Multiplier gates(context, schedule, gate);
     Multiplier ups(context, schedule, up);

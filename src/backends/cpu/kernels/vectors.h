@@ -9,7 +9,7 @@
 
 namespace gatefuse::cpu::GATEFUSE_SET {
 
-// A lane belongs to one row of weights, so no kernel ever sums across a vector.
+// In a panel, a lane belongs to one row of weights, so that no sum crosses a vector.
 inline constexpr int panel_vectors = 2;
 inline constexpr int panel_rows = panel_vectors * lanes;
 static_assert(panel_rows <= most_panel_rows);
