@@ -13,6 +13,12 @@
 namespace gatefuse {
 namespace {
 
+// Only these sum one token in another order, unless asked for batch invariance.
+bool has_row_kernel(const std::string& kernel_set, Type format, int64_t tokens) {
+  return (kernel_set == "avx512" || kernel_set == "amx") && (format == Type::q4_k || format == Type::q6_k) &&
+         tokens == 1;
+}
+
 // Tall enough for long strips, with a part of a panel left over.
 class TallBlock {
  public:
@@ -28,9 +34,11 @@ class TallBlock {
                                       weights(Type::f32, {experts, ffn})};
     layer_.weights.experts.down = weights(Type::f16, {experts, hidden, ffn});
     layer_.norm_weight = keep(synthetic::gaussian(Type::f32, {hidden}, random_));
-    layer_.arithmetic = {precision, true};
+    layer_.arithmetic.precision = precision;
     x_ = keep(synthetic::gaussian(Type::f32, {19, hidden}, random_));
   }
+
+  void set_batch_invariant(bool wanted) { layer_.arithmetic.batch_invariant = wanted; }
 
   HostTensor run(Device& device, int64_t tokens, std::vector<StageTime>* stages = nullptr) {
     HostTensor out(Type::f32, {tokens, hidden});
@@ -65,8 +73,11 @@ TEST(CpuDevice, ATokensBitsDependOnNeitherThreadsNorBatch) {
     TallBlock block(precision);
     const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
     for (const std::string& kernel_set : kernel_sets) {
+      block.set_batch_invariant(false);
       const HostTensor all = block.run(*open_device("cpu", {2, kernel_set}), 19);
       for (const auto& [threads, tokens] : {std::pair{1, 1}, {1, 5}, {3, 2}, {8, 7}}) {
+        block.set_batch_invariant(precision == Precision::fast &&
+                                  has_row_kernel(kernel_set, Type::q4_k, tokens));
         const HostTensor some = block.run(*open_device("cpu", {threads, kernel_set}), tokens);
         EXPECT_EQ(std::memcmp(some.data(), all.data(), some.bytes()), 0)
             << kernel_set << ", " << threads << " threads, " << tokens << " tokens";
@@ -88,8 +99,8 @@ TEST(CpuDevice, OneTokenHasItsBitsOfABatchInEveryFormat) {
       const auto first_row = [&](int threads, int64_t tokens) {
         const std::unique_ptr<Device> device = open_device("cpu", {threads, kernel_set});
         HostTensor out(Type::f32, {tokens, rows});
-        const Linear call{
-            x.view().slice(0, 0, tokens), weight.view(), {}, out.view(), {Precision::fast, true}};
+        const Arithmetic arithmetic{Precision::fast, has_row_kernel(kernel_set, format, tokens)};
+        const Linear call{x.view().slice(0, 0, tokens), weight.view(), {}, out.view(), arithmetic};
         std::vector<std::byte> workspace(device->plan(call).workspace_bytes);
         device->run(call, {nullptr, workspace.data(), workspace.size()});
         return std::vector(out.data<float>(), out.data<float>() + rows);
