@@ -7,6 +7,9 @@
 
 namespace gatefuse::decoder {
 
+// [T, heads, size] out of the columns from `first` on, with a head every `step` of them.
+Tensor heads_in(const Tensor& panel, int64_t first, int64_t heads, int64_t size, int64_t step);
+
 class Program {
  public:
   Program(const Model& model, const Buffers& buffers, const Device& device, Arithmetic arithmetic,
@@ -25,6 +28,7 @@ class Program {
  private:
   Tensor attend(const AttentionMixer& mixer, const LayerState& caches, const Tensor& panel);
   Tensor recall(const DeltaMixer& mixer, const LayerState& states, const Tensor& panel);
+  void gate_heads(const AttentionMixer& mixer, const Tensor& panel, const Tensor& mixed);
   Tensor indices(Index index) const;
   Tensor rows_of(const Tensor& buffer, int64_t columns) const;
 
