@@ -35,7 +35,8 @@ std::string ArithmeticChoice::text() const {
 std::string device_text(const DeviceInfo& device) {
   const bool threaded = device.host_memory && device.threads > 0;
   return join_text(device.name, ": ", device.description,
-                   threaded ? ", " + count_text(device.threads, "thread") : "");
+                   threaded ? ", " + count_text(device.threads, "thread") : "",
+                   device.passed_over.empty() ? "" : "; ", device.passed_over);
 }
 
 }  // namespace gatefuse::cli

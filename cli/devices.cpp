@@ -21,18 +21,21 @@ void print_device(const DeviceInfo& device, bool is_default) {
 }
 
 int list_devices() {
-  bool first = true;
+  bool has_default = false;
   for (const auto& [backend, census] : survey_backends()) {
     if (census.devices == 0) print_field(backend, "not available: " + census.reason);
     for (int index = 0; index < census.devices; ++index) {
       const std::string name = join_text(backend, ":", index);
       try {
-        print_device(open_device(name)->info(), first);
+        const bool is_default = !has_default && index < census.devices - census.emulated;
+        print_device(open_device(name)->info(), is_default);
+        has_default |= is_default;
       } catch (const Error& error) {
         print_field(name, join_text("cannot be opened: ", error.what()));
       }
-      first = false;
     }
+    if (census.devices != 0 && !census.unusable.empty())
+      print_field(backend, "not available: " + census.unusable);
   }
   return succeeded;
 }

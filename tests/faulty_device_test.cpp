@@ -39,7 +39,7 @@ class FaultyDevice : public Device {
               .threads = options.threads == 0 ? 2 : options.threads,
               .kernel_sets = {"sound", "faulty"}},
         fault_(std::move(fault)) {
-    choose_kernel_set(info_, options);
+    apply_options(info_, options);
   }
   const DeviceInfo& info() const override { return info_; }
 

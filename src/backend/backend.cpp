@@ -4,7 +4,8 @@
 
 namespace gatefuse {
 
-void choose_kernel_set(DeviceInfo& info, const DeviceOptions& options) {
+void apply_options(DeviceInfo& info, const DeviceOptions& options) {
+  info.passed_over = options.passed_over;
   info.kernel_set = options.kernel_set.empty() ? info.kernel_sets.front() : options.kernel_set;
   if (std::find(info.kernel_sets.begin(), info.kernel_sets.end(), info.kernel_set) != info.kernel_sets.end())
     return;

@@ -7,8 +7,9 @@ namespace gatefuse {
 
 struct Census {
   int devices = 0;
-  std::string reason;     // why there are none
-  bool emulated = false;  // all are software, which is opened only by name
+  std::string reason;    // why there are none
+  std::string unusable;  // why hardware that is there is not among them
+  int emulated = 0;      // the last ones are software, which is opened only by name
 };
 
 struct Backend {
@@ -17,7 +18,7 @@ struct Backend {
   std::unique_ptr<Device> (*open)(int index, const DeviceOptions& options);
 };
 
-// Sets info.kernel_set to the one asked for or the default. Throws if it is not among info.kernel_sets.
-void choose_kernel_set(DeviceInfo& info, const DeviceOptions& options);
+// Fills in what the options decide. Throws if their kernel set is not among info.kernel_sets.
+void apply_options(DeviceInfo& info, const DeviceOptions& options);
 
 }  // namespace gatefuse

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <span>
@@ -18,6 +19,7 @@ struct DeviceOptions {
   // One of DeviceInfo::kernel_sets, to be used wherever it can serve. Empty leaves the choice to the device.
   std::string kernel_set;
   ForeignThreads foreign_threads;  // CPU only
+  std::string passed_over;         // for DeviceInfo
 };
 
 struct DeviceInfo {
@@ -27,11 +29,13 @@ struct DeviceInfo {
   bool fuses = false;       // whether it takes the fused forms of Linear and QkNormRope
   int threads = 0;
   size_t memory_bytes = 0;
+  size_t largest_allocation = SIZE_MAX;  // where the driver limits it apart from the memory
   size_t cache_bytes = 0;                // the last level
   bool cache_is_assumed = false;         // the device does not say, so benchmarks allow for a large one
   std::string kernel_set;                // the one in use
   std::vector<std::string> kernel_sets;  // all that this hardware runs, the default first
   std::string kernel_set_reason;         // why that is the default, where it is not plain
+  std::string passed_over;               // the better hardware that "auto" could not use, and why
 };
 
 struct Plan {

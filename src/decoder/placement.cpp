@@ -101,9 +101,11 @@ std::string Placement::text(const Model& model, const DeviceInfo& device) const 
   std::string text =
       join_text(device.name, ": ", size_text(device_weight_bytes), " of weights, ", size_text(state_bytes),
                 " of cache and ", size_text(other_bytes + visit_bytes), " of working memory");
-  if (host_layers == 0) return text;
-  return join_text(text, "; cpu: the experts of ", host_layers, " of ", model.layers.size(), " layers, ",
-                   size_text(host_weight_bytes));
+  if (host_layers != 0) {
+    text += join_text("; cpu: the experts of ", host_layers, " of ", model.layers.size(), " layers, ",
+                      size_text(host_weight_bytes));
+  }
+  return device.passed_over.empty() ? text : join_text(text, "; ", device.passed_over);
 }
 
 size_t workspace_bytes(const Model& model, const Capacity& capacity, Arithmetic arithmetic,

@@ -53,19 +53,47 @@ int device_index(std::string_view name) {
 std::vector<BackendCensus> survey_backends() {
   std::vector<BackendCensus> survey;
   for (const Backend& backend : backends()) survey.push_back({backend.name, backend.census()});
-  std::ranges::stable_partition(survey, [](const BackendCensus& found) { return !found.census.emulated; });
+  std::ranges::stable_partition(survey, [](const BackendCensus& found) {
+    return found.census.emulated == 0 || found.census.emulated < found.census.devices;
+  });
   return survey;
 }
 
+std::unique_ptr<Device> open_best_device(std::span<const Backend> candidates, DeviceOptions options) {
+  const auto pass_over = [&](std::string_view name, std::string_view reason) {
+    options.passed_over +=
+        join_text(options.passed_over.empty() ? "" : "; ", name, " is not used (", reason, ")");
+  };
+  for (const Backend& backend : candidates.first(candidates.size() - 1)) {
+    const Census census = backend.census();
+    for (int index = 0; index < census.devices - census.emulated; ++index) {
+      // A wrong kernel set is the caller's mistake, and must not lead to another device.
+      DeviceOptions plain = options;
+      plain.kernel_set.clear();
+      std::unique_ptr<Device> device;
+      try {
+        device = backend.open(index, plain);
+      } catch (const Error& error) {
+        pass_over(join_text(backend.name, ":", index), error.what());
+        continue;
+      }
+      return options.kernel_set.empty() ? std::move(device) : backend.open(index, options);
+    }
+    if (!census.unusable.empty()) pass_over(backend.name, census.unusable);
+  }
+  return candidates.back().open(0, options);
+}
+
 std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options) {
-  const bool automatic = name.empty() || name == "auto";
+  const auto all = backends();
+  // The reference is last, and only for checking.
+  if (name.empty() || name == "auto") return open_best_device(std::span(all).first(all.size() - 1), options);
   std::string known = "auto";
-  for (const Backend& backend : backends()) {
+  for (const Backend& backend : all) {
     known += join_text(", ", backend.name);
-    if (!automatic && name.substr(0, name.find(':')) != backend.name) continue;
+    if (name.substr(0, name.find(':')) != backend.name) continue;
     const int index = device_index(name);
     const Census census = backend.census();
-    if (automatic && (census.devices == 0 || census.emulated)) continue;
     if (census.devices == 0) fail(Status::unsupported, "device '", name, "': ", census.reason);
     if (index >= census.devices) {
       fail(Status::invalid_argument, "device '", name, "': expected an index below ", census.devices);

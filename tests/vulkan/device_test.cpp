@@ -2,6 +2,7 @@
 #include <numeric>
 #include <set>
 
+#include "backends/cpu/cpu_backend.h"
 #include "backends/vulkan/shader_code.h"
 #include "devices/devices.h"
 #include "mock_driver.h"
@@ -75,9 +76,12 @@ TEST_F(VulkanDevice, SaysWhyThereIsNone) {
 }
 
 TEST_F(VulkanDevice, SoftwareIsNeverTheDefault) {
-  if (!backend().census().emulated) GTEST_SKIP() << "there is a GPU";
-  EXPECT_FALSE(open_device("auto")->info().name.starts_with("vulkan"));
-  EXPECT_EQ(survey_backends().back().backend, "vulkan");
+  const Census census = backend().census();
+  const bool has_gpu = census.devices > census.emulated;
+  EXPECT_EQ(census.emulated != 0, Instance(loader()).devices.back().is_software());
+  EXPECT_EQ(open_best_device(std::array{backend(), cpu::backend()})->info().name,
+            has_gpu ? "vulkan:0" : "cpu");
+  EXPECT_EQ(survey_backends().back().backend, has_gpu ? "reference" : "vulkan");
   EXPECT_EQ(open_device("vulkan")->info().name, "vulkan:0");
 }
 

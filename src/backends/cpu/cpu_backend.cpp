@@ -20,7 +20,7 @@ class CpuDevice final : public Device {
     info_.cache_bytes = host_cache_bytes();
     const std::vector<KernelSet> sets = usable_kernel_sets();
     for (const KernelSet& set : sets) info_.kernel_sets.emplace_back(set.name);
-    choose_kernel_set(info_, options);
+    apply_options(info_, options);
     for (const KernelSet& set : sets) {
       if (info_.kernel_set == set.name) kernels_ = set;
     }

@@ -31,7 +31,7 @@ class CudaDevice final : public Device {
     info_.cache_bytes = properties.l2CacheSize;
     info_.kernel_sets = {"general", "token"};
     if (code.warpgroups) info_.kernel_sets = {"hopper", "general", "token", "stream"};
-    choose_kernel_set(info_, options);
+    apply_options(info_, options);
 
     const bool is_general = info_.kernel_set == "general";
     gpu_.multiprocessors = properties.multiProcessorCount;
@@ -182,20 +182,25 @@ class CudaDevice final : public Device {
 };
 
 Census census() {
+  const auto unusable = [](const std::string& reason) { return Census{0, reason, reason}; };
   int devices = 0;
   const cudaError_t error = cudaGetDeviceCount(&devices);
   if (error != cudaSuccess) {
     cudaGetLastError();
     int driver = 0;
     cudaDriverGetVersion(&driver);
-    return {0, driver == 0 ? "no NVIDIA driver is installed" : cudaGetErrorString(error)};
+    if (driver == 0 || error == cudaErrorStubLibrary) return {0, "no NVIDIA driver is installed"};
+    if (error == cudaErrorNoDevice) return {0, cudaGetErrorString(error)};
+    if (error != cudaErrorInsufficientDriver) return unusable(cudaGetErrorString(error));
+    return unusable(join_text("the NVIDIA driver is for CUDA ", driver / 1000, ".", driver / 10 % 100,
+                              ", and this build needs ", CUDART_VERSION / 1000, "; update the driver"));
   }
   for (int index = 0; index < devices; ++index) {
     int major = 0;
     if (cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index) == cudaSuccess && major >= 8)
       return {devices, ""};
   }
-  return {0, "no GPU has compute capability 8.0 or newer"};
+  return unusable("no GPU has compute capability 8.0 or newer");
 }
 
 }  // namespace

@@ -87,11 +87,17 @@ __global__ __launch_bounds__(probe_threads) void multiply_kernel(MultiplyArgumen
 LoadedCode loaded_code() {
   cudaFuncAttributes attributes{};
   const cudaError_t error = cudaFuncGetAttributes(&attributes, multiply_kernel);
-  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction ||
-      error == cudaErrorUnsupportedPtxVersion || error == cudaErrorJitCompilerNotFound) {
-    fail(Status::unsupported, "cuda: this build has no code that the GPU and its driver can run (",
-         cudaGetErrorString(cudaGetLastError()),
-         "); it needs compute capability 8.0 or newer, and that architecture in CMAKE_CUDA_ARCHITECTURES");
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
+    cudaGetLastError();
+    fail(Status::unsupported,
+         "cuda: this build has no code for the GPU; it needs compute capability 8.0 or newer, and that "
+         "architecture in CMAKE_CUDA_ARCHITECTURES");
+  }
+  if (error == cudaErrorUnsupportedPtxVersion || error == cudaErrorJitCompilerNotFound) {
+    cudaGetLastError();
+    fail(Status::unsupported,
+         "cuda: the driver cannot compile this build's PTX; update the driver, or build with the GPU's "
+         "architecture in CMAKE_CUDA_ARCHITECTURES");
   }
   check(error, "load the kernels");
   return {attributes.ptxVersion >= 90, attributes.sharedSizeBytes >= 128 * 128};

@@ -50,7 +50,7 @@ void compute(const GatedDelta& call) { store_advanced(call); }
 
 class ReferenceDevice final : public Device {
  public:
-  explicit ReferenceDevice(const DeviceOptions& options) { choose_kernel_set(info_, options); }
+  explicit ReferenceDevice(const DeviceOptions& options) { apply_options(info_, options); }
 
   const DeviceInfo& info() const override { return info_; }
 

@@ -50,7 +50,6 @@ PFN_vkGetInstanceProcAddr system_loader() {
 
 Instance::Instance(PFN_vkGetInstanceProcAddr loader)
     : handle(create_instance(loader)), api(loader, handle.get()) {
-  std::string obstacles;
   for (VkPhysicalDevice physical : list_of<VkPhysicalDevice>(
            [&](auto... list) { api.EnumeratePhysicalDevices(handle.get(), list...); })) {
     Hardware hardware(api, physical);
@@ -60,8 +59,7 @@ Instance::Instance(PFN_vkGetInstanceProcAddr loader)
       obstacles += join_text(obstacles.empty() ? "" : "; ", hardware.description, " ", hardware.obstacle);
     }
   }
-  if (devices.empty())
-    fail(Status::unsupported, obstacles.empty() ? "the Vulkan drivers find no device" : obstacles);
+  if (devices.empty() && obstacles.empty()) fail(Status::unsupported, "the Vulkan drivers find no device");
   std::ranges::stable_sort(devices, {}, rank_of);
 }
 

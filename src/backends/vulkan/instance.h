@@ -9,12 +9,13 @@ namespace gatefuse::vulkan {
 PFN_vkGetInstanceProcAddr system_loader();
 
 struct Instance {
-  // Throws the reason if there is no such device.
+  // Throws the reason if there is no device at all.
   explicit Instance(PFN_vkGetInstanceProcAddr loader);
 
   Owned<VkInstance> handle;
   Api api;
   std::vector<Hardware> devices;  // discrete GPUs first, and software last
+  std::string obstacles;          // why the others cannot
 };
 
 }  // namespace gatefuse::vulkan

@@ -1,5 +1,7 @@
 #include "backends/vulkan/vulkan_backend.h"
 
+#include <algorithm>
+
 #include "backends/vulkan/vulkan_device.h"
 
 namespace gatefuse::vulkan {
@@ -12,7 +14,9 @@ class Driver {
       : instance_(std::make_shared<Instance>(loader)), contexts_(instance_->devices.size()) {}
 
   Census census() const {
-    return {static_cast<int>(contexts_.size()), "", instance_->devices.front().is_software()};
+    const std::string& obstacles = instance_->obstacles;
+    return {static_cast<int>(contexts_.size()), contexts_.empty() ? obstacles : "", obstacles,
+            static_cast<int>(std::ranges::count_if(instance_->devices, &Hardware::is_software))};
   }
 
   std::unique_ptr<Device> open(int index, const DeviceOptions& options) {
@@ -82,6 +86,7 @@ std::unique_ptr<Device> adopt_device(const EngineHandles& handles, const DeviceO
 
 Opener opener_through(Loader loader) {
   const auto driver = std::make_shared<Driver>(reinterpret_cast<PFN_vkGetInstanceProcAddr>(loader));
+  if (const Census census = driver->census(); census.devices == 0) fail(Status::unsupported, census.reason);
   return [driver](const DeviceOptions& options) { return driver->open(0, options); };
 }
 

@@ -37,7 +37,7 @@ class VulkanDevice final : public Device {
     info_.cache_bytes = size_t{64} << 20;
     info_.cache_is_assumed = true;
     list_kernel_sets(hardware_, info_);
-    choose_kernel_set(info_, options);
+    apply_options(info_, options);
     if (info_.kernel_set == "dot") set_ = KernelSet::dot;
     if (info_.kernel_set == "matrix") set_ = KernelSet::matrix;
   }
