@@ -298,6 +298,30 @@ TEST_F(Decoding, TruncatesACacheButNoRecurrentState) {
   EXPECT_EQ(recurrent.length(0), 90);
 }
 
+TEST_F(Decoding, AStoppedStepLeavesTheSequencesConsistent) {
+  for (const Loaded* loaded : {&plain_, &recurrent_}) {
+    Decoder decoder(loaded->model, *cpu_, {.chunk_tokens = 40, .arithmetic = invariant});
+    const Logits all = feed(decoder, ids_);
+    const Feed rest{0, std::span(ids_).subspan(30)};
+    for (const double stop : {1.0, 45.0, 60.0}) {
+      decoder.truncate(0, 0);
+      feed(decoder, std::span(ids_).first(30));
+      double last = 0;
+      expect_error(Status::internal, "stopped", [&] {
+        decoder.step({&rest, 1}, [&](double done, int64_t total) {
+          EXPECT_EQ(total, 60);
+          EXPECT_TRUE(done >= last && done < last + 10) << done << " after " << last;
+          last = done;
+          if (done >= stop) fail(Status::internal, "stopped");
+        });
+      });
+      const int held = decoder.is_recurrent() ? 0 : 30;
+      ASSERT_EQ(decoder.length(0), held);
+      EXPECT_EQ(feed(decoder, std::span(ids_).subspan(held)), rows_from(all, held));
+    }
+  }
+}
+
 TEST_F(Decoding, RestoresWholeStatesOnly) {
   Decoder decoder(recurrent_.model, *cpu_, {.sequences = 2, .arithmetic = invariant});
   const Feed start{0, std::span(ids_).first(30)};

@@ -1,6 +1,5 @@
 #include "whole_model/prospects.h"
 
-#include "base/cpu_allowance.h"
 #include "decoder/architectures.h"
 #include "decoder/decoder.h"
 #include "devices/devices.h"
@@ -12,9 +11,7 @@ Prospects::OnDevice try_device(const decoder::Model& model, const std::string& n
   try {
     const std::unique_ptr<Device> device = open_device(name);
     const DeviceInfo& info = device->info();
-    const decoder::Capacity capacity = decoder::capacity_of(model, info, {});
-    return {info.name, true,
-            decoder::plan_placement(model, capacity, {}, *device, cpu_allowance(), {}, 0).text(model, info)};
+    return {info.name, true, decoder::placement_of(model, *device, {}).text(model, info)};
   } catch (const Error& error) {
     return {name, false, error.what()};
   }

@@ -7,9 +7,12 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
+#include <chrono>
+
 #include "decoder/architectures.h"
 #include "decoder/decoder.h"
 #include "devices/devices.h"
+#include "files.h"
 
 namespace gatefuse::python {
 namespace {
@@ -38,6 +41,54 @@ struct Loaded {
   decoder::Decoder decoder;
 };
 
+nb::dict facts_of(const decoder::Model& model, const decoder::Capacity& capacity,
+                  const decoder::Placement& placement, const DeviceInfo& device) {
+  nb::dict facts;
+  facts["architecture"] = model.architecture;
+  facts["vocabulary"] = model.vocabulary();
+  facts["context"] = capacity.context;
+  facts["trained_context"] = model.trained_context;
+  facts["sequences"] = capacity.sequences;
+  facts["chunk_tokens"] = capacity.chunk_tokens;
+  facts["device"] = device.name;
+  facts["placement"] = placement.text(model, device);
+  return facts;
+}
+
+nb::dict examine(nb::handle file, const std::string& device_name, int context, int sequences,
+                 std::optional<int> host_layers, int threads) {
+  const gguf::File& whole = file_in(file);
+  const decoder::Options options{
+      .context = context, .sequences = sequences, .host_layers = host_layers, .threads = threads};
+  decoder::Model model;
+  decoder::Placement placement;
+  DeviceInfo info;
+  without_gil([&] {
+    model = decoder::read_model(whole.headers());
+    const std::unique_ptr<Device> device = open_device(device_name, {threads});
+    placement = decoder::placement_of(model, *device, options);
+    info = device->info();
+  });
+  return facts_of(model, decoder::capacity_of(model, info, options), placement, info);
+}
+
+// Runs Python's signal handlers, and reports. Another thread may keep the GIL for milliseconds, so this takes
+// it only at intervals, and at each tenth of the work if anybody listens.
+decoder::StepProgress step_progress(nb::handle report) {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::milliseconds interval(50);
+  return [report, interval, due = Clock::now() + interval, tenths = 0](double done, int64_t total) mutable {
+    const auto reached = static_cast<int>(10 * done / static_cast<double>(total));
+    if (Clock::now() < due && (report.is_none() || reached == tenths)) return;
+    with_gil([&] {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      if (!report.is_none()) report(done, total);
+    });
+    due = Clock::now() + interval;
+    tenths = reached;
+  };
+}
+
 class Decoder {
  public:
   Decoder(const nb::bytes& path, const std::string& device, int context, int sequences,
@@ -51,8 +102,10 @@ class Decoder {
         .threads = threads,
         .arithmetic = {exact ? Precision::exact : Precision::fast, batch_invariant},
         .progress = [&](size_t done, size_t total) {
-          const nb::gil_scoped_acquire gil;
-          progress(done, total);
+          with_gil([&] {
+            if (PyErr_CheckSignals() != 0) throw nb::python_error();
+            progress(done, total);
+          });
         }};
     without_gil([&] { loaded_ = std::make_unique<Loaded>(name, device, options); });
   }
@@ -65,21 +118,13 @@ class Decoder {
 
   nb::dict describe() const {
     const decoder::Decoder& own = loaded_->decoder;
-    const DeviceInfo& device = loaded_->device->info();
-    nb::dict facts;
-    facts["architecture"] = own.model().architecture;
-    facts["vocabulary"] = own.model().vocabulary();
-    facts["context"] = own.capacity().context;
-    facts["sequences"] = own.capacity().sequences;
-    facts["chunk_tokens"] = own.capacity().chunk_tokens;
+    nb::dict facts = facts_of(own.model(), own.capacity(), own.placement(), loaded_->device->info());
     facts["recurrent"] = own.is_recurrent();
-    facts["device"] = device.name;
-    facts["placement"] = own.placement().text(own.model(), device);
     return facts;
   }
 
   // The sampled tokens, with -1 for the feeds that ask for none.
-  std::vector<int32_t> step(const std::vector<Feed>& given) {
+  std::vector<int32_t> step(const std::vector<Feed>& given, nb::handle progress) {
     std::vector<int32_t> sampled(given.size(), -1);
     std::vector<decoder::Feed> feeds;
     for (const auto& [sequence, tokens, logits, sampling] : given) {
@@ -97,7 +142,7 @@ class Decoder {
       feed.sampling = {temperature, top_k, top_p, min_p, seed};
       feed.sampled = &sampled[feeds.size() - 1];
     }
-    use([&](decoder::Decoder& own) { own.step(feeds); });
+    use([&](decoder::Decoder& own) { own.step(feeds, step_progress(progress)); });
     return sampled;
   }
 
@@ -149,11 +194,13 @@ void define_decoder(nb::module_& module) {
            nb::arg("host_layers").none(), nb::arg("threads"), nb::arg("exact"), nb::arg("batch_invariant"),
            nb::arg("progress"))
       .def("describe", &Decoder::describe)
-      .def("step", &Decoder::step)
+      .def("step", &Decoder::step, nb::arg("feeds"), nb::arg("progress") = nb::none())
       .def("length", &Decoder::length)
       .def("truncate", &Decoder::truncate)
       .def("save", &Decoder::save)
       .def("restore", &Decoder::restore);
+  module.def("examine", &examine, nb::arg("file"), nb::arg("device"), nb::arg("context"),
+             nb::arg("sequences"), nb::arg("host_layers").none(), nb::arg("threads"));
 }
 
 }  // namespace gatefuse::python

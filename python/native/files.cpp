@@ -1,5 +1,8 @@
 #include "files.h"
 
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
 #include "model/load.h"
 #include "view.h"
 
@@ -7,7 +10,22 @@ namespace gatefuse::python {
 namespace {
 
 struct File {
+  using Starts = std::vector<std::pair<nb::bytes, uint64_t>>;
+
+  Starts starts;  // what a file of headers points into
   std::shared_ptr<const gguf::File> file;
+
+  File(const nb::bytes& label, Starts given) : starts(std::move(given)) {
+    std::vector<gguf::FileStart> views;
+    for (const auto& [bytes, size] : starts)
+      views.push_back({std::as_bytes(std::span(bytes.c_str(), bytes.size())), size});
+    try {
+      file = std::make_shared<gguf::File>(std::string(label.c_str(), label.size()), views);
+    } catch (const gguf::HeaderContinues& error) {
+      PyErr_SetString(PyExc_EOFError, error.what());
+      throw nb::python_error();
+    }
+  }
 
   explicit File(const nb::bytes& path) {
     const std::string name(path.c_str(), path.size());
@@ -16,6 +34,12 @@ struct File {
       // PyTorch knows no read-only tensors, and a write to one must not end the process.
       for (const gguf::TensorInfo& tensor : file->tensors()) allow_private_writes(mapped(tensor));
     });
+  }
+
+  const gguf::File& with_data() const {
+    if (!file->has_data())
+      fail(Status::invalid_argument, file->label(), ": only the header is here, and no tensor's data");
+    return *file;
   }
 
   static std::span<const std::byte> mapped(const gguf::TensorInfo& tensor) {
@@ -54,7 +78,7 @@ nb::object to_python(const gguf::Value& value) {
 
 // By the names of moe_layer's arguments.
 nb::dict moe_layer(const File& file, int layer) {
-  const model::MoeBlock block = model::load_moe_block(*file.file, layer);
+  const model::MoeBlock block = model::load_moe_block(file.with_data(), layer);
   const MoeWeights& weights = block.weights;
   const GateUp& pair = weights.experts.gate_up;
   nb::dict found;
@@ -91,9 +115,18 @@ nb::dict moe_layer(const File& file, int layer) {
 
 }  // namespace
 
+const gguf::File& file_in(nb::handle file) {
+  if (!nb::isinstance<File>(file)) throw nb::type_error("file: expected a File");
+  return *nb::cast<const File&>(file).file;
+}
+
 void define_file(nb::module_& module) {
   nb::class_<File>(module, "File")
       .def(nb::init<const nb::bytes&>())
+      .def_static(
+          "from_headers",
+          [](const nb::bytes& label, File::Starts parts) { return File(label, std::move(parts)); },
+          nb::arg("label"), nb::arg("parts"))
       .def("keys",
            [](const File& file) {
              nb::list keys;
@@ -110,11 +143,11 @@ void define_file(nb::module_& module) {
            })
       .def("tensor",
            [](const File& file, size_t index) {
-             return file.packed(file.file->view(File::item(file.file->tensors(), index)));
+             return file.packed(file.file->view(File::item(file.with_data().tensors(), index)));
            })
       .def("release",
            [](const File& file, size_t index) {
-             release_mapped_pages(File::mapped(File::item(file.file->tensors(), index)));
+             release_mapped_pages(File::mapped(File::item(file.with_data().tensors(), index)));
            })
       .def("moe_layers",
            [](const File& file) {

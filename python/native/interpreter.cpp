@@ -7,6 +7,15 @@
 #include "base/text.h"
 
 namespace gatefuse::python {
+namespace {
+
+// At exit, Python before 3.14 ends a daemon thread that takes the GIL by unwinding it, which would abort the
+// process.
+[[noreturn]] void wait_for_exit() {
+  while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+}
+
+}  // namespace
 
 void without_gil(const std::function<void()>& work) {
   std::exception_ptr error;
@@ -19,10 +28,23 @@ void without_gil(const std::function<void()>& work) {
   try {
     PyEval_RestoreThread(state);
   } catch (...) {
-    // At exit, Python before 3.14 ends a daemon thread here by unwinding it, which would abort the process.
-    while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+    wait_for_exit();
   }
   if (error) std::rethrow_exception(error);
+}
+
+void with_gil(const std::function<void()>& work) {
+  PyGILState_STATE state{};
+  try {
+    state = PyGILState_Ensure();
+    work();
+  } catch (const std::exception&) {
+    PyGILState_Release(state);
+    throw;
+  } catch (...) {
+    wait_for_exit();
+  }
+  PyGILState_Release(state);
 }
 
 nb::handle interned(const char* literal) {

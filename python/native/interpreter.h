@@ -14,6 +14,8 @@ namespace nb = nanobind;
 
 // Runs the work with the GIL released.
 void without_gil(const std::function<void()>& work);
+// Within such work, takes the GIL back for a while.
+void with_gil(const std::function<void()>& work);
 
 // The string for a literal, which is made only once.
 nb::handle interned(const char* literal);

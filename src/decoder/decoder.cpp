@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "base/cpu_allowance.h"
 
@@ -43,10 +44,14 @@ struct Output {
 
 }  // namespace
 
+Placement placement_of(const Model& model, const Device& device, const Options& options) {
+  return plan_placement(model, capacity_of(model, device.info(), options), options.arithmetic, device,
+                        threads_of(options), options.host_layers, options.device_budget);
+}
+
 Decoder::Decoder(const Model& model, Device& device, const Options& options)
     : capacity_(capacity_of(model, device.info(), options)),
-      placement_(plan_placement(model, capacity_, options.arithmetic, device, threads_of(options),
-                                options.host_layers, options.device_budget)),
+      placement_(placement_of(model, device, options)),
       runner_(
           model, device, capacity_, placement_, options.arithmetic, threads_of(options),
           options.progress ? options.progress : [](size_t, size_t) {}),
@@ -99,26 +104,20 @@ void Decoder::check(std::span<const Feed> feeds) const {
   }
 }
 
-void Decoder::step(std::span<const Feed> feeds) {
+void Decoder::step(std::span<const Feed> feeds, const StepProgress& progress) {
   check(feeds);
+  const std::vector<int> before = lengths_;
+  bool stopped = false;
   try {
-    std::vector<Piece> pieces;
-    int room = capacity_.chunk_tokens;
-    for (const Feed& feed : feeds) {
-      for (int first = 0; first < std::ssize(feed.tokens);) {
-        const int count = std::min(room, static_cast<int>(feed.tokens.size()) - first);
-        pieces.push_back({&feed, first, count});
-        first += count;
-        room -= count;
-        if (room != 0) continue;
-        run(pieces);
-        pieces.clear();
-        room = capacity_.chunk_tokens;
-      }
-    }
-    if (!pieces.empty()) run(pieces);
+    run_passes(feeds, [&](double done, int64_t total) {
+      stopped = true;
+      if (progress) progress(done, total);
+      stopped = false;
+    });
   } catch (...) {
     for (const Feed& feed : feeds) lengths_[feed.sequence] = 0;
+    if (stopped) runner_.wait();
+    if (stopped && !is_recurrent()) lengths_ = before;
     throw;
   }
   for (const Feed& feed : feeds) {
@@ -129,7 +128,28 @@ void Decoder::step(std::span<const Feed> feeds) {
   }
 }
 
-void Decoder::run(std::span<const Piece> pieces) {
+void Decoder::run_passes(std::span<const Feed> feeds, const StepProgress& progress) {
+  int64_t total = 0;
+  for (const Feed& feed : feeds) total += std::ssize(feed.tokens);
+  std::vector<Piece> pieces;
+  int64_t done = 0;
+  int taken = 0;
+  for (const Feed& feed : feeds) {
+    for (int first = 0; first < std::ssize(feed.tokens);) {
+      const int count =
+          std::min(capacity_.chunk_tokens - taken, static_cast<int>(feed.tokens.size()) - first);
+      pieces.push_back({&feed, first, count});
+      first += count;
+      taken += count;
+      if (taken != capacity_.chunk_tokens && done + taken != total) continue;
+      run(pieces, [&](double share) { progress(static_cast<double>(done) + share * taken, total); });
+      pieces.clear();
+      done += std::exchange(taken, 0);
+    }
+  }
+}
+
+void Decoder::run(std::span<const Piece> pieces, const Runner::PassProgress& progress) {
   const int64_t vocabulary = model().vocabulary();
   std::array<std::vector<int32_t>, static_cast<size_t>(Index::end)> arrays;
   const auto array = [&](Index index) -> std::vector<int32_t>& {
@@ -160,7 +180,7 @@ void Decoder::run(std::span<const Piece> pieces) {
   for (size_t i = 0; i < arrays.size(); ++i)
     std::ranges::copy(arrays.at(i), indices.begin() + shape.offset(static_cast<Index>(i)));
 
-  runner_.run(shape, indices, samplers_, [&](int64_t output, std::span<const float> logits) {
+  runner_.run(shape, indices, progress, samplers_, [&](int64_t output, std::span<const float> logits) {
     const auto& [destination, feed, position] = outputs[output];
     if (destination != nullptr) std::ranges::copy(logits, destination);
     if (feed != nullptr) *feed->sampled = sample(logits, feed->sampling, position);

@@ -21,6 +21,8 @@ struct Options {
 
 // Checks the options, and fills in their defaults.
 Capacity capacity_of(const Model& model, const DeviceInfo& device, const Options& options);
+// Refuses what a decoder would refuse before it loads weights, and allocates nothing.
+Placement placement_of(const Model& model, const Device& device, const Options& options);
 
 // Tokens to append to one sequence.
 struct Feed {
@@ -31,6 +33,10 @@ struct Feed {
   Sampling sampling;
   int32_t* sampled = nullptr;  // if given, it gets a token to follow the last one
 };
+
+// Gets the tokens of a step that are done, which advance within a pass, and their total. On a GPU, done means
+// queued.
+using StepProgress = std::function<void(double done, int64_t total)>;
 
 // One call at a time. The device, and the memory of any weights that stay on the host, must outlive it.
 class Decoder {
@@ -43,8 +49,9 @@ class Decoder {
   bool is_recurrent() const;
 
   // A call that is refused changes nothing. If the device fails midway, the sequences that were fed are
-  // emptied.
-  void step(std::span<const Feed> feeds);
+  // emptied. `progress` is called often, except in passes of one token for each sequence, and may throw to
+  // stop the step. The sequences then go back to where they were, or are emptied if the model is recurrent.
+  void step(std::span<const Feed> feeds, const StepProgress& progress = {});
 
   int length(int sequence) const;
   // A recurrent model can only be emptied.
@@ -66,7 +73,8 @@ class Decoder {
   };
 
   void check(std::span<const Feed> feeds) const;
-  void run(std::span<const Piece> pieces);
+  void run_passes(std::span<const Feed> feeds, const StepProgress& progress);
+  void run(std::span<const Piece> pieces, const Runner::PassProgress& progress);
   // What the layers remember of a sequence of this length, in the order in which it is saved.
   std::vector<Tensor> state_views(int sequence, int64_t length) const;
 

@@ -134,7 +134,7 @@ Layer LayerBuilder::finish() {
 Model read_layers(const gguf::File& file, RotationStyle rotation,
                   const std::function<void(LayerBuilder&)>& build) {
   Model model{.architecture = std::string(file.text("general.architecture").value_or("")),
-              .fingerprint = fingerprint_of(file)};
+              .fingerprint = file.has_data() ? fingerprint_of(file) : 0};
   model::LayerReader reader(file, model.architecture);
   const int hidden = reader.integer("embedding_length", 1, INT_MAX);
   model.trained_context = reader.integer("context_length", 1, INT_MAX);

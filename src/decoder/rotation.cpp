@@ -49,8 +49,8 @@ Rotation read_rotation(const gguf::File& file, model::LayerReader& reader, std::
   if (base <= 1) reader.refuse_key("rope.freq_base", join_text(": expected more than 1, got ", base));
   Rotation rotation{.magnitude = reader.multiplier("rope.scaling.attn_factor"),
                     .interleaved = style.interleaved};
-  const reference::Matrix divisors =
-      reference::load(reader.floats("rope_freqs.weight", {pairs}, model::Need::optional));
+  const Tensor stored = reader.floats("rope_freqs.weight", {pairs}, model::Need::optional);
+  const reference::Matrix divisors = reference::load(file.has_data() ? stored : Tensor{});
   for (int pair = 0; pair < pairs; ++pair) {
     const double divisor = divisors.rows() != 0 ? divisors[0][pair].value : 1;
     if (!(divisor > 0))

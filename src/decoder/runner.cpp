@@ -34,13 +34,6 @@ Runner::Runner(Model model, Device& device, const Capacity& capacity, const Plac
   if (placement.visit_bytes != 0) visits_.emplace(device, placement.visit_bytes, threads);
 }
 
-std::function<void()> Runner::on_device(std::vector<Operation> operations, bool recorded) {
-  if (recorded) return device_.record(operations, execution_);
-  return [this, operations = std::move(operations)] {
-    for (const Operation& operation : operations) device_.run(operation, execution_);
-  };
-}
-
 std::function<void()> Runner::on_host(size_t layer, const Tensor& x) {
   const model::MoeBlock& weights = model_.layers[layer].block;
   if (visits_ && x.shape[0] >= fewest_visit_tokens(weights, cpu_->info().threads)) {
@@ -81,9 +74,14 @@ std::vector<std::vector<Operation>> Runner::segments(const StepShape& shape) con
 Runner::Pass Runner::build(const StepShape& shape, bool recorded) {
   Pass pass;
   size_t layer = 0;
-  for (std::vector<Operation>& operations : segments(shape)) {
+  for (const std::vector<Operation>& operations : segments(shape)) {
     if (!pass.empty()) pass.push_back(on_host(layer++, buffers_.x.slice(0, 0, shape.tokens)));
-    pass.push_back(on_device(std::move(operations), recorded));
+    if (recorded) {
+      pass.push_back(device_.record(operations, execution_));
+      continue;
+    }
+    for (const Operation& operation : operations)
+      pass.emplace_back([this, operation] { device_.run(operation, execution_); });
   }
   return pass;
 }
@@ -128,28 +126,33 @@ void Runner::deliver(int first, int count, ThreadPool& readers, const Receiver& 
   if (failure) std::rethrow_exception(failure);
 }
 
-void Runner::run(const StepShape& shape, std::span<const int32_t> indices, ThreadPool& readers,
-                 const Receiver& receive) {
+void Runner::run(const StepShape& shape, std::span<const int32_t> indices, const PassProgress& progress,
+                 ThreadPool& readers, const Receiver& receive) {
   last_shape_ = shape;
   device_.upload(buffers_.indices.data, indices.data(), indices.size_bytes(), stream_.get());
+  const auto most = static_cast<int>(buffers_.logits.shape[0]);
   if (shape.tokens == shape.sequences && shape.tokens == shape.outputs) {
     Pass& pass = recordings_[shape.tokens];
     if (pass.empty()) pass = build(shape, true);
     for (const auto& part : pass) part();
   } else {
-    for (const auto& part : build(shape, false)) part();
+    const Pass pass = build(shape, false);
+    for (size_t index = 0; index < pass.size(); ++index) {
+      pass[index]();
+      progress(static_cast<double>(index + 1) / static_cast<double>(pass.size()));
+    }
   }
-  const auto most = static_cast<int>(buffers_.logits.shape[0]);
   for (int first = 0; first < shape.outputs; first += most) {
     const int count = std::min(most, shape.outputs - first);
     if (first != 0) {
+      progress(1);
       Program program(model_, buffers_, device_, arithmetic_, shape);
       program.predict(first, count);
-      on_device(std::move(program.operations), false)();
+      for (const Operation& operation : program.operations) device_.run(operation, execution_);
     }
     deliver(first, count, readers, receive);
   }
-  if (shape.outputs == 0) device_.synchronize(stream_.get());
+  if (shape.outputs == 0) wait();
 }
 
 }  // namespace gatefuse::decoder

@@ -18,8 +18,11 @@ class Runner {
 
   // Gets one output's logits, which are valid during the call. Several of the readers may call it at once.
   using Receiver = std::function<void(int64_t output, std::span<const float> logits)>;
-  void run(const StepShape& shape, std::span<const int32_t> indices, ThreadPool& readers,
-           const Receiver& receive);
+  // Gets the share of a pass that is done or queued, unless the pass is a recording.
+  using PassProgress = std::function<void(double share)>;
+  void run(const StepShape& shape, std::span<const int32_t> indices, const PassProgress& progress,
+           ThreadPool& readers, const Receiver& receive);
+  void wait() { device_.synchronize(stream_.get()); }
   std::vector<StageTime> profile_last_pass();
 
   const Model& model() const { return model_; }
@@ -38,7 +41,6 @@ class Runner {
   // The device's operations: before each block that runs on the host, and after the last.
   std::vector<std::vector<Operation>> segments(const StepShape& shape) const;
   Pass build(const StepShape& shape, bool recorded);
-  std::function<void()> on_device(std::vector<Operation> operations, bool recorded);
   std::function<void()> on_host(size_t layer, const Tensor& x);
   void deliver(int first, int count, ThreadPool& readers, const Receiver& receive);
 

@@ -23,9 +23,13 @@ void Cursor::expect(uint64_t count) const {
   if (count > limits::header_bytes - position_) {
     refuse("the header is past the limit of ", limits::header_bytes, " bytes");
   }
-  if (count > bytes_.size() - position_) {
+  if (count > file_bytes_ - position_) {
     fail(Status::bad_file, label_, ": the file ends within its header: expected at least ", position_ + count,
-         " bytes, got ", bytes_.size(), "; is it an unfinished download?");
+         " bytes, got ", file_bytes_, "; is it an unfinished download?");
+  }
+  if (count > bytes_.size() - position_) {
+    throw HeaderContinues(Status::bad_file, join_text(label_, ": the header has at least ", position_ + count,
+                                                      " bytes, of which ", bytes_.size(), " were given"));
   }
 }
 

@@ -16,7 +16,9 @@ size_t fixed_size(ValueType type);
 
 class Cursor {
  public:
-  Cursor(std::span<const std::byte> bytes, std::string_view label) : bytes_(bytes), label_(label) {}
+  // `unseen` bytes of the file follow those that are given.
+  Cursor(std::span<const std::byte> bytes, std::string_view label, uint64_t unseen = 0)
+      : bytes_(bytes), label_(label), file_bytes_(bytes.size() + unseen) {}
 
   uint64_t position() const { return position_; }
   // Names what is being read, such as a key or a tensor, in later errors. Null for nothing.
@@ -47,6 +49,7 @@ class Cursor {
 
   std::span<const std::byte> bytes_;
   std::string_view label_;
+  uint64_t file_bytes_;
   uint64_t position_ = 0;
   const char* kind_ = nullptr;
   std::string_view name_;

@@ -22,21 +22,48 @@ Result typed_value(const File& file, std::string_view key, Result (Value::*read)
 
 File::File(const std::string& path) : label_(printable(path)) {
   const auto bytes = mappings_.emplace_back(path).bytes();
-  header_ = parse_header(bytes, label_);
-  parts_ = {{path, bytes.size()}};
-  join_parts(path);
+  header_ = parse_header({bytes}, label_);
+  parts_ = {{path, bytes.size(), bytes}};
+  map_other_parts();
+  if (parts_.size() > 1) join_parts();
   index();
 }
 
 File::File(std::span<const std::byte> bytes, const std::string& name)
-    : label_(printable(name)), parts_{{name, bytes.size()}}, header_(parse_header(bytes, label_)) {
+    : label_(printable(name)), parts_{{name, bytes.size(), bytes}}, header_(parse_header({bytes}, label_)) {
   index();
   if (integer("split.count").value_or(1) > 1) {
     fail(Status::bad_file, label_, ": this is one part of a split model, which must be opened by its path");
   }
 }
 
+File::File(const std::string& name, std::span<const FileStart> starts)
+    : label_(printable(name)), has_data_(false) {
+  if (starts.empty()) fail(Status::invalid_argument, label_, ": expected at least one part, got none");
+  for (const auto& [bytes, file_bytes] : starts) {
+    parts_.push_back(
+        {starts.size() == 1 ? name : join_text(name, " (part ", parts_.size() + 1, ")"), file_bytes, bytes});
+  }
+  join_parts();
+  index();
+}
+
+File File::headers() const {
+  std::vector<FileStart> starts;
+  starts.reserve(parts_.size());
+  for (const Part& part : parts_) starts.push_back({part.known, part.bytes});
+  return {label_, starts};
+}
+
 void File::index() {
+  constexpr uintptr_t spacing = 256;
+  uintptr_t placeholder = spacing;
+  for (TensorInfo& tensor : header_.tensors) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): nothing is read there
+    tensor.data = has_data_ ? parts_[tensor.part].known.data() + tensor.offset
+                            : reinterpret_cast<const std::byte*>(placeholder);
+    placeholder += (tensor.bytes.value_or(0) / spacing + 1) * spacing;
+  }
   for (const Entry& entry : header_.metadata) {
     if (!values_.emplace(entry.key, &entry.value).second) {
       fail(Status::bad_file, label_, ": the key ", in_quotes(entry.key), " appears twice");

@@ -15,12 +15,20 @@ class File {
   struct Part {
     std::string path;
     uint64_t bytes = 0;
+    std::span<const std::byte> known;  // all of them, unless the file has only headers
   };
 
   // Any part of a split model opens the whole. Throws Status::io_error or Status::bad_file.
   explicit File(const std::string& path);
   // One whole file in memory that the caller keeps.
   File(std::span<const std::byte> bytes, const std::string& name);
+  // Only the headers, from the start of each part in order, in memory that the caller keeps. Throws
+  // HeaderContinues where a start is too short.
+  File(const std::string& name, std::span<const FileStart> starts);
+
+  // Without data, tensors have addresses that tell them apart and must not be read.
+  bool has_data() const { return has_data_; }
+  File headers() const;  // it must not outlive this file
 
   const std::string& label() const { return label_; }  // the path given, printable
   std::span<const Part> parts() const { return parts_; }
@@ -44,10 +52,12 @@ class File {
   Tensor view(const TensorInfo& tensor) const;
 
  private:
-  void join_parts(const std::string& path);
+  void map_other_parts();
+  void join_parts();
   void index();
 
   std::string label_;
+  bool has_data_ = true;
   std::vector<Part> parts_;
   std::vector<MappedFile> mappings_;
   Header header_;

@@ -16,10 +16,11 @@ constexpr uint64_t smallest_tensor = 8 + 4 + 4 + 8;
 constexpr uint64_t most_values = uint64_t{1} << 56;
 constexpr uint64_t largest_offset = uint64_t{1} << 60;
 
-uint32_t read_version(Cursor& cursor, std::span<const std::byte> file, std::string_view label) {
-  const std::string_view magic(reinterpret_cast<const char*>(file.data()), std::min<size_t>(file.size(), 4));
-  if (magic.empty() || !(std::string_view("GGUF").starts_with(magic) || magic == "FUGG")) {
-    cursor.refuse("expected a GGUF file, got ", describe_foreign_file(file));
+uint32_t read_version(Cursor& cursor, FileStart file, std::string_view label) {
+  const std::string_view magic(reinterpret_cast<const char*>(file.bytes.data()),
+                               std::min<size_t>(file.bytes.size(), 4));
+  if (file.file_bytes == 0 || !(std::string_view("GGUF").starts_with(magic) || magic == "FUGG")) {
+    cursor.refuse("expected a GGUF file, got ", describe_foreign_file(file.bytes));
   }
   cursor.take(4);
   const auto version = cursor.read<uint32_t>();
@@ -97,7 +98,7 @@ void check_apart(const Cursor& cursor, const Header& header) {
   }
 }
 
-void locate_tensors(const Cursor& cursor, std::span<const std::byte> file, Header& header) {
+void locate_tensors(const Cursor& cursor, uint64_t file_bytes, Header& header) {
   const uint64_t start = (cursor.position() + header.alignment - 1) / header.alignment * header.alignment;
   uint64_t end = 0;
   bool end_is_known = true;
@@ -109,17 +110,20 @@ void locate_tensors(const Cursor& cursor, std::span<const std::byte> file, Heade
       end_is_known = tensor.bytes.has_value();
     }
   }
-  if (end > file.size()) {
+  if (end > file_bytes) {
     cursor.refuse("the file is too short: expected ", end_is_known ? "" : "at least ", end, " bytes, got ",
-                  file.size(), "; is it an unfinished download?");
+                  file_bytes, "; is it an unfinished download?");
   }
-  for (TensorInfo& tensor : header.tensors) tensor.data = file.data() + tensor.offset;
 }
 
 }  // namespace
 
-Header parse_header(std::span<const std::byte> file, std::string_view label) {
-  Cursor cursor(file, label);
+Header parse_header(FileStart file, std::string_view label) {
+  if (file.file_bytes < file.bytes.size() || file.file_bytes > limits::part_bytes) {
+    fail(Status::invalid_argument, label, ": expected a size from the ", file.bytes.size(),
+         " bytes given to the limit of ", limits::part_bytes, ", got ", file.file_bytes);
+  }
+  Cursor cursor(file.bytes, label, file.file_bytes - file.bytes.size());
   Header header{read_version(cursor, file, label)};
   const uint64_t tensors = cursor.count("tensors", limits::tensors);
   const uint64_t entries = cursor.count("metadata keys", limits::entries);
@@ -127,7 +131,7 @@ Header parse_header(std::span<const std::byte> file, std::string_view label) {
   while (header.metadata.size() < entries) read_entry(cursor, header);
   while (header.tensors.size() < tensors) header.tensors.push_back(read_tensor(cursor, header.alignment));
   check_apart(cursor, header);
-  locate_tensors(cursor, file, header);
+  locate_tensors(cursor, file.file_bytes, header);
   return header;
 }
 

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "base/error.h"
 #include "base/tensor.h"
 #include "gguf/value.h"
 
@@ -18,6 +19,7 @@ inline constexpr uint64_t name_bytes = 65535;  // of a key or a tensor
 inline constexpr int nesting = 8;              // arrays within arrays
 inline constexpr uint64_t alignment = 1 << 30;
 inline constexpr int64_t parts = 4096;
+inline constexpr uint64_t part_bytes = uint64_t{1} << 50;
 }  // namespace limits
 
 inline constexpr uint32_t default_alignment = 32;
@@ -49,7 +51,18 @@ struct Header {
   std::vector<TensorInfo> tensors;
 };
 
-// Takes the whole file, and checks that every tensor lies within it. `label` opens each message.
-Header parse_header(std::span<const std::byte> file, std::string_view label);
+// The first bytes of a file, or all of them.
+struct FileStart {
+  std::span<const std::byte> bytes;
+  uint64_t file_bytes = bytes.size();
+};
+
+// The file has more of its header than was given.
+struct HeaderContinues : Error {
+  using Error::Error;
+};
+
+// Checks that every tensor lies within the file, and leaves their data null. `label` opens each message.
+Header parse_header(FileStart file, std::string_view label);
 
 }  // namespace gatefuse::gguf

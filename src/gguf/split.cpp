@@ -38,29 +38,41 @@ std::string suffix_of(int64_t index, int64_t parts) {
 
 }  // namespace
 
-void File::join_parts(const std::string& path) {
+void File::map_other_parts() {
   const Split opened = split_of(header_, label_);
   if (opened.parts == 1) return;
+  const Part own = parts_.front();
   const std::string suffix = suffix_of(opened.index, opened.parts);
-  if (!path.ends_with(suffix)) {
+  if (!own.path.ends_with(suffix)) {
     fail(Status::bad_file, label_, ": this is part ", opened.index + 1, " of ", opened.parts,
          " of a split model, so its name must end in ", suffix, " for the others to be found");
   }
-  const std::string stem = path.substr(0, path.size() - suffix.size());
+  const std::string stem = own.path.substr(0, own.path.size() - suffix.size());
   parts_.clear();
   for (int index = 0; index < opened.parts; ++index) {
-    const std::string part = stem + suffix_of(index, opened.parts);
-    const std::string label = printable(part);
-    if (!path_exists(part)) {
-      fail(Status::io_error, label, ": part ", index + 1, " of ", opened.parts,
-           " of this split model is missing");
+    const std::string path = stem + suffix_of(index, opened.parts);
+    if (!path_exists(path)) {
+      fail(Status::io_error, printable(path), ": part ", index + 1, " of ", opened.parts,
+           " of this split model is missing; put all parts into one folder");
     }
-    const auto bytes = mappings_.emplace_back(part).bytes();
-    parts_.push_back({part, bytes.size()});
-    Header header = parse_header(bytes, label);
-    if (split_of(header, label) != Split{index, opened.parts, opened.tensors}) {
+    const auto bytes = index == opened.index ? own.known : mappings_.emplace_back(path).bytes();
+    parts_.push_back({path, bytes.size(), bytes});
+  }
+}
+
+void File::join_parts() {
+  const int64_t parts = std::ssize(parts_);
+  int64_t tensors = -1;
+  for (int index = 0; index < parts; ++index) {
+    const Part& part = parts_[index];
+    const std::string label = printable(part.path);
+    Header header = parse_header({part.known, part.bytes}, label);
+    const Split split = split_of(header, label);
+    if (index == 0) tensors = split.tensors;
+    if (split != Split{index, parts, tensors}) {
       fail(Status::bad_file, label, ": expected part ", index + 1, " of the same split model as ", label_,
-           ", got a file with other split keys");
+           " (", parts, " in all), got a file with other split keys (part ", split.index + 1, " of ",
+           split.parts, ")");
     }
     for (TensorInfo& tensor : header.tensors) tensor.part = index;
     if (index == 0) {
@@ -71,9 +83,8 @@ void File::join_parts(const std::string& path) {
       fail(Status::bad_file, label_, ": the parts' tensors are past the limit of ", limits::tensors);
     }
   }
-  mappings_.erase(mappings_.begin());  // the opened part was mapped again in its turn
-  if (opened.tensors >= 0 && opened.tensors != std::ssize(header_.tensors)) {
-    fail(Status::bad_file, label_, ": expected ", opened.tensors, " tensors in all parts, got ",
+  if (tensors >= 0 && tensors != std::ssize(header_.tensors)) {
+    fail(Status::bad_file, label_, ": expected ", tensors, " tensors in all parts, got ",
          header_.tensors.size());
   }
 }

@@ -1,0 +1,108 @@
+"""Whether a model runs is known from its header, before the rest is downloaded."""
+
+import gguf
+import numpy as np
+import pytest
+from native_models import RECIPES
+from whole_models import write_whole_model
+
+from gatefuse import UnsupportedError, _native
+
+
+def start_of(path):
+    """The header, with the size of the whole."""
+    return path.read_bytes()[: gguf.GGUFReader(path).data_offset], path.stat().st_size
+
+
+def examine(file, context=0, sequences=1):
+    return _native.examine(file, "cpu", context, sequences, None, 1)
+
+
+def load(path, context=0, sequences=1):
+    return _native.Decoder(bytes(path), "cpu", context, sequences, None, 1, False, False, lambda *_: None)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("headers") / "model.gguf"
+    write_whole_model(path, RECIPES["mixtral"])
+    return path
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_header_tells_what_loading_does(name, tmp_path):
+    path = tmp_path / "model.gguf"
+    write_whole_model(path, RECIPES[name])
+    described = load(path, 100, 3).describe()
+    assert (described["context"], described["trained_context"]) == (100, 128)
+    del described["recurrent"]
+    for file in _native.File(bytes(path)), _native.File.from_headers(b"model", [start_of(path)]):
+        assert examine(file, 100, 3) == described
+
+
+def test_a_header_has_keys_and_names_but_no_data(model):
+    whole, header = _native.File(bytes(model)), _native.File.from_headers(b"model", [start_of(model)])
+    assert (header.keys(), header.tensor_names()) == (whole.keys(), whole.tensor_names())
+    assert header.value(0) == "llama"
+    for use in header.tensor, header.release, header.moe_layer:
+        with pytest.raises(ValueError, match="only the header"):
+            use(0)
+
+
+def test_too_few_bytes_ask_for_more_but_a_short_file_does_not(model):
+    start, size = start_of(model)
+    for count in range(0, len(start) - 32, 3):
+        with pytest.raises(EOFError):
+            _native.File.from_headers(b"model", [(start[:count], size)])
+    for part, words in [
+        ((start[:100], 100), "ends within its header"),
+        ((start, size - 64), "too short"),
+        ((start, 5), "expected a size"),
+        ((b"<html>", size), "HTML"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            _native.File.from_headers(b"model", [part])
+
+
+def test_the_parts_of_a_split_model_are_joined(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama", split_max_tensors=1)
+    for name in "abc":
+        writer.add_tensor(name, np.zeros(64, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    parts = [start_of(path) for path in sorted(tmp_path.iterdir())]
+    assert _native.File.from_headers(b"model", parts).tensor_names() == list("abc")
+    for wrong in [], parts[:1], parts[:2], parts[::-1]:
+        with pytest.raises(ValueError, match="part"):
+            _native.File.from_headers(b"model", wrong)
+
+
+@pytest.mark.parametrize(
+    ("edit", "context", "error"),
+    [
+        (lambda keys, tensors: keys.update({"general.architecture": "mamba"}), 0, UnsupportedError),
+        (lambda keys, tensors: tensors.pop("blk.1.attn_v.weight"), 0, ValueError),
+        (None, 1 << 24, MemoryError),
+    ],
+)
+def test_a_header_is_refused_as_its_file_is(edit, context, error, tmp_path):
+    path = tmp_path / "model.gguf"
+    write_whole_model(path, RECIPES["mixtral"], edit)
+    with pytest.raises(error) as loading:
+        load(path, context, 4096)
+    with pytest.raises(error) as examining:
+        examine(_native.File.from_headers(bytes(path), [start_of(path)]), context, 4096)
+    assert str(examining.value) == str(loading.value)
+
+
+def test_a_step_reports_and_can_be_stopped(model):
+    decoder, reports = load(model), []
+    decoder.step([(0, range(50), None, None)], lambda *report: reports.append(report))
+    assert reports == sorted(reports)
+    assert 0 < reports[0][0] < 25
+    assert reports[-1] == (50, 50)
+    with pytest.raises(ZeroDivisionError):
+        decoder.step([(0, range(50), None, None)], lambda done, total: 1 / 0)
+    assert decoder.length(0) == 50
