@@ -22,6 +22,16 @@ size_t host_memory_bytes() {
   return static_cast<size_t>(std::max(sysconf(_SC_PHYS_PAGES), 0L) * std::max(sysconf(_SC_PAGESIZE), 0L));
 }
 
+size_t host_available_bytes() {
+  constexpr std::string_view key = "MemAvailable:";
+  std::ifstream file("/proc/meminfo");
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with(key))
+      return std::min<size_t>(std::stoull(line.substr(key.size())) * 1024, host_memory_bytes());
+  }
+  return host_memory_bytes();
+}
+
 size_t host_cache_bytes() {
   size_t largest = 0;
   for (int index = 0;; ++index) {
