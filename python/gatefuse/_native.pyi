@@ -55,7 +55,7 @@ Feed: TypeAlias = tuple[int, Sequence[int], Any, Sampling | None]  # the third t
 class Decoder:
     def __init__(
         self,
-        path: bytes,
+        file: File,
         device: str,
         context: int,
         sequences: int,

@@ -24,18 +24,19 @@ using Sampling = std::tuple<float, int, float, float, uint64_t>;
 using Feed = std::tuple<int, std::vector<int32_t>, std::optional<Logits>, std::optional<Sampling>>;
 
 struct Loaded {
-  Loaded(const std::string& path, const std::string& device_name, const decoder::Options& options)
-      : file(path),
-        model(decoder::read_model(file)),
+  Loaded(std::shared_ptr<const gguf::File> opened, const std::string& device_name,
+         const decoder::Options& options)
+      : file(std::move(opened)),
+        model(decoder::read_model(*file)),
         device(open_device(device_name, {options.threads})),
         decoder(model, *device, options) {
     // Uploaded weights would otherwise count against the process's memory as well.
     if (device->info().host_memory || decoder.placement().host_layers != 0) return;
-    for (const gguf::TensorInfo& tensor : file.tensors())
+    for (const gguf::TensorInfo& tensor : file->tensors())
       release_mapped_pages({tensor.data, tensor.bytes.value_or(0)});
   }
 
-  gguf::File file;
+  std::shared_ptr<const gguf::File> file;
   decoder::Model model;
   std::unique_ptr<Device> device;
   decoder::Decoder decoder;
@@ -91,10 +92,10 @@ decoder::StepProgress step_progress(nb::handle report) {
 
 class Decoder {
  public:
-  Decoder(const nb::bytes& path, const std::string& device, int context, int sequences,
+  Decoder(nb::handle file, const std::string& device, int context, int sequences,
           std::optional<int> host_layers, int threads, bool exact, bool batch_invariant,
           const nb::callable& progress) {
-    const std::string name(path.c_str(), path.size());
+    const std::shared_ptr<const gguf::File> opened = file_with_data_in(file);
     const decoder::Options options{
         .context = context,
         .sequences = sequences,
@@ -107,7 +108,7 @@ class Decoder {
             progress(done, total);
           });
         }};
-    without_gil([&] { loaded_ = std::make_unique<Loaded>(name, device, options); });
+    without_gil([&] { loaded_ = std::make_unique<Loaded>(opened, device, options); });
   }
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
@@ -188,9 +189,9 @@ class Decoder {
 
 void define_decoder(nb::module_& module) {
   nb::class_<Decoder>(module, "Decoder")
-      .def(nb::init<const nb::bytes&, const std::string&, int, int, std::optional<int>, int, bool, bool,
+      .def(nb::init<nb::handle, const std::string&, int, int, std::optional<int>, int, bool, bool,
                     const nb::callable&>(),
-           nb::arg("path"), nb::arg("device"), nb::arg("context"), nb::arg("sequences"),
+           nb::arg("file"), nb::arg("device"), nb::arg("context"), nb::arg("sequences"),
            nb::arg("host_layers").none(), nb::arg("threads"), nb::arg("exact"), nb::arg("batch_invariant"),
            nb::arg("progress"))
       .def("describe", &Decoder::describe)

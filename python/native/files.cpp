@@ -120,6 +120,12 @@ const gguf::File& file_in(nb::handle file) {
   return *nb::cast<const File&>(file).file;
 }
 
+std::shared_ptr<const gguf::File> file_with_data_in(nb::handle file) {
+  const File& own = nb::cast<const File&>(file);
+  own.with_data();
+  return own.file;
+}
+
 void define_file(nb::module_& module) {
   nb::class_<File>(module, "File")
       .def(nb::init<const nb::bytes&>())

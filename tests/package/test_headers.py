@@ -19,7 +19,8 @@ def examine(file, context=0, sequences=1):
 
 
 def load(path, context=0, sequences=1):
-    return _native.Decoder(bytes(path), "cpu", context, sequences, None, 1, False, False, lambda *_: None)
+    file = _native.File(bytes(path))
+    return _native.Decoder(file, "cpu", context, sequences, None, 1, False, False, lambda *_: None)
 
 
 @pytest.fixture(scope="module")
