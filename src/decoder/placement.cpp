@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/host.h"
+#include "decoder/allocation_limit.h"
 #include "decoder/program.h"
 #include "decoder/visits.h"
 
@@ -135,7 +136,8 @@ Placement plan_placement(const Model& model, const Capacity& capacity, Arithmeti
     return nullptr;
   });
   for (const LayerState& state : buffers.states) placement.state_bytes += state[0].bytes() + state[1].bytes();
-  placement.other_bytes += workspace_bytes(model, capacity, arithmetic, device) - placement.state_bytes;
+  const size_t workspace = workspace_bytes(model, capacity, arithmetic, device);
+  placement.other_bytes += workspace - placement.state_bytes;
   placement.device_weight_bytes =
       model.embedding.bytes() + model.output_norm.bytes() + (is_tied(model) ? 0 : model.output.bytes());
   for (const Layer& layer : model.layers)
@@ -144,7 +146,7 @@ Placement plan_placement(const Model& model, const Capacity& capacity, Arithmeti
   const DeviceInfo& info = device.info();
   if (budget == 0) {
     const size_t free = info.host_memory ? host_memory_bytes() : device.free_memory();
-    budget = free == 0 ? SIZE_MAX : free - std::min(free / 4, reserved_bytes);
+    budget = info.memory_bytes == 0 ? SIZE_MAX : free - std::min(free / 4, reserved_bytes);
   }
   const auto with_host_layers = [&](Placement moved, bool visits) {
     const auto wants_more = [&] {
@@ -161,7 +163,8 @@ Placement plan_placement(const Model& model, const Capacity& capacity, Arithmeti
   };
   // A visit would give a token other bits than it has in a short pass.
   const Placement visiting = with_host_layers(placement, !arithmetic.batch_invariant);
-  placement = visiting.device_bytes() <= budget ? visiting : with_host_layers(placement, false);
+  const bool can_visit = visiting.device_bytes() <= budget && visiting.visit_bytes <= info.largest_allocation;
+  placement = can_visit ? visiting : with_host_layers(placement, false);
   const auto require_room = [&](const std::string& where, size_t needed, size_t room) {
     if (needed <= room) return;
     fail(Status::out_of_memory, "the model needs ", size_text(needed), " on ", where, ", which has room for ",
@@ -171,6 +174,7 @@ Placement plan_placement(const Model& model, const Capacity& capacity, Arithmeti
   require_room(info.name, placement.device_bytes(), budget);
   if (const size_t room = host_memory_bytes(); room != 0)
     require_room("cpu", placement.host_weight_bytes, room);
+  check_allocation_limit(model, capacity, placement, workspace, info);
   return placement;
 }
 
