@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(gatefuse VERSION 0.1.0 DESCRIPTION "Fused kernels for GGUF-quantized Mixture-of-Experts layers" LANGUAGES C CXX)
 
+include(cmake/nvcc.cmake)
 if(SKBUILD)
   include(cmake/wheel.cmake)
 endif()
@@ -20,13 +21,18 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
 endif()
 
 if(GATEFUSE_CUDA)
+  gatefuse_examine_nvcc(obstacle)
+  if(obstacle)
+    message(FATAL_ERROR "${obstacle}. Name a newer one in CUDACXX, with an empty build folder. "
+                        "`make CUDA=ON` fetches one.")
+  endif()
   # Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for newer GPUs.
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90a-real 90-virtual CACHE STRING "GPU architectures to compile for")
   endif()
   set(CMAKE_CUDA_RUNTIME_LIBRARY None)
   enable_language(CUDA)
-  find_package(CUDAToolkit 12 REQUIRED)
+  find_package(CUDAToolkit ${GATEFUSE_OLDEST_NVCC} REQUIRED)
   # CMake before 3.25.2 does not know that nvcc 12 takes C++20.
   if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
