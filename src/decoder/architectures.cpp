@@ -16,6 +16,7 @@ constexpr auto table = std::to_array<Architecture>({
     {"llama", read_llama},
     {"qwen2moe", read_qwen2moe},
     {"qwen3", read_qwen3},
+    {"qwen35", read_qwen35},
     {"qwen35moe", read_qwen35moe},
     {"qwen3moe", read_qwen3moe},
 });

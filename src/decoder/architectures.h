@@ -1,4 +1,4 @@
-// The architectures that the decoder runs. Each has one file in architectures/.
+// The architectures that the decoder runs. Each family has one file in architectures/.
 #pragma once
 
 #include "decoder/layers.h"
@@ -10,6 +10,7 @@ Model read_granitemoe(const gguf::File& file);
 Model read_llama(const gguf::File& file);
 Model read_qwen2moe(const gguf::File& file);
 Model read_qwen3(const gguf::File& file);
+Model read_qwen35(const gguf::File& file);
 Model read_qwen35moe(const gguf::File& file);
 Model read_qwen3moe(const gguf::File& file);
 

@@ -90,9 +90,21 @@ void LayerBuilder::gated_delta() {
   require_step(reader, "ssm.state_size", mixer.key_size, delta_head_step, largest_delta_head);
   require_step(reader, "ssm.inner_size", mixer.value_size, delta_head_step, largest_delta_head);
   const int64_t values = mixer.heads * mixer.value_size;
-  layer_.inputs = {projection("attn_qkv", mixer.channels(), hidden_),
-                   projection("attn_gate", values, hidden_), projection("ssm_alpha", mixer.heads, hidden_),
-                   projection("ssm_beta", mixer.heads, hidden_)};
+  std::vector<Projection>& inputs = layer_.inputs;
+  if (reader.has("attn_qkv_gate.weight")) {
+    inputs = {projection("attn_qkv_gate", mixer.channels() + values, hidden_)};
+  } else {
+    inputs = {projection("attn_qkv", mixer.channels(), hidden_), projection("attn_gate", values, hidden_)};
+  }
+  if (reader.has("ssm_beta_alpha.weight")) {
+    const auto [weight, bias] = projection("ssm_beta_alpha", 2 * mixer.heads, hidden_);
+    for (const int64_t first : {mixer.heads, int64_t{0}})
+      inputs.push_back(
+          {weight.slice(0, first, mixer.heads), bias ? bias.slice(0, first, mixer.heads) : bias});
+  } else {
+    for (const char* name : {"ssm_alpha", "ssm_beta"})
+      inputs.push_back(projection(name, mixer.heads, hidden_));
+  }
   const int width = reader.integer("ssm.conv_kernel", 2, widest_convolution);
   mixer.convolution = reader.floats("ssm_conv1d.weight", {mixer.channels(), width}, Need::required);
   mixer.decay_bias = reader.floats("ssm_dt.bias", {mixer.heads}, Need::required);
@@ -108,13 +120,13 @@ void LayerBuilder::experts() {
   layer_.block = model::load_moe_block(file_, index);
 }
 
-void LayerBuilder::dense() {
+void LayerBuilder::dense(const std::string& norm) {
   const auto bank = [](const Tensor& tensor) { return tensor ? tensor.repeat(0, 1) : Tensor{}; };
   const Projection gate = projection("ffn_gate", Checker::any, hidden_);
   const Projection up = projection("ffn_up", gate.weight.shape[0], hidden_);
   const Projection down = projection("ffn_down", hidden_, gate.weight.shape[0]);
   model::MoeBlock& block = layer_.block;
-  block.norm_weight = reader.floats("ffn_norm.weight", {hidden_}, Need::required);
+  block.norm_weight = reader.floats(norm + ".weight", {hidden_}, Need::required);
   block.eps = model_.eps;
   block.residual_scale = model_.residual_scale;
   // A lone expert has weight 1, whatever the router holds.

@@ -22,7 +22,7 @@ class LayerBuilder {
   void attention(AttentionStyle style = {});
   void gated_delta();
   void experts();
-  void dense();
+  void dense(const std::string& norm = "ffn_norm");
   Layer finish();
 
   const int index;

@@ -40,6 +40,52 @@ def qwen35_parameter(name, values):
     return values - 1 if kind.endswith("norm") and kind != "ssm_norm" else values
 
 
+def qwen35(architecture, model_type, feed_forward, **more):
+    return Recipe(
+        architecture,
+        model_type,
+        feed_forward
+        | {
+            "head_dim": 256,
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_num_key_heads": KEY_HEADS,
+            "linear_num_value_heads": VALUE_HEADS,
+            "linear_key_head_dim": KEY_SIZE,
+            "linear_value_head_dim": VALUE_SIZE,
+            "rope_parameters": {"partial_rotary_factor": 0.25},
+        },
+        {
+            "attention.key_length": 256,
+            "attention.value_length": 256,
+            "full_attention_interval": 2,
+            "rope.dimension_count": 64,
+            "rope.dimension_sections": [11, 11, 10, 0],
+            "ssm.conv_kernel": 4,
+            "ssm.state_size": KEY_SIZE,
+            "ssm.group_count": KEY_HEADS,
+            "ssm.time_step_rank": VALUE_HEADS,
+            "ssm.inner_size": VALUE_HEADS * VALUE_SIZE,
+        },
+        names={
+            "ffn_norm": "post_attention_norm",
+            "linear_attn.dt_bias": "ssm_dt.bias",
+            "linear_attn.A_log": "ssm_a",
+            "linear_attn.in_proj_qkv": "attn_qkv",
+            "linear_attn.in_proj_z": "attn_gate",
+            "linear_attn.in_proj_a": "ssm_alpha",
+            "linear_attn.in_proj_b": "ssm_beta",
+            "linear_attn.out_proj": "ssm_out",
+            "linear_attn.": "ssm_",
+        },
+        stored_shape=lambda name, shape: (shape[0], shape[2]) if "conv1d" in name else shape,
+        as_parameter=qwen35_parameter,
+        **more,
+    )
+
+
+QWEN35_EXPERTS = experts("num_experts", moe_intermediate_size=256, shared_expert_intermediate_size=256)
+QWEN35_JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+
 RECIPES = SHARED_RECIPES | {
     "qwen3": Recipe(
         "qwen3",
@@ -75,42 +121,8 @@ RECIPES = SHARED_RECIPES | {
         stored_shape=gpt_oss_shape,
         as_parameter=gpt_oss_parameter,
     ),
-    "qwen35moe": Recipe(
-        "qwen35moe",
-        "qwen3_5_moe_text",
-        experts("num_experts", moe_intermediate_size=256, shared_expert_intermediate_size=256, head_dim=256)
-        | {
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_num_key_heads": KEY_HEADS,
-            "linear_num_value_heads": VALUE_HEADS,
-            "linear_key_head_dim": KEY_SIZE,
-            "linear_value_head_dim": VALUE_SIZE,
-            "rope_parameters": {"partial_rotary_factor": 0.25},
-        },
-        {
-            "attention.key_length": 256,
-            "attention.value_length": 256,
-            "full_attention_interval": 2,
-            "rope.dimension_count": 64,
-            "rope.dimension_sections": [11, 11, 10, 0],
-            "ssm.conv_kernel": 4,
-            "ssm.state_size": KEY_SIZE,
-            "ssm.group_count": KEY_HEADS,
-            "ssm.time_step_rank": VALUE_HEADS,
-            "ssm.inner_size": VALUE_HEADS * VALUE_SIZE,
-        },
-        names={
-            "ffn_norm": "post_attention_norm",
-            "linear_attn.dt_bias": "ssm_dt.bias",
-            "linear_attn.A_log": "ssm_a",
-            "linear_attn.in_proj_qkv": "attn_qkv",
-            "linear_attn.in_proj_z": "attn_gate",
-            "linear_attn.in_proj_a": "ssm_alpha",
-            "linear_attn.in_proj_b": "ssm_beta",
-            "linear_attn.out_proj": "ssm_out",
-            "linear_attn.": "ssm_",
-        },
-        stored_shape=lambda name, shape: (shape[0], shape[2]) if "conv1d" in name else shape,
-        as_parameter=qwen35_parameter,
-    ),
+    "qwen35": qwen35("qwen35", "qwen3_5_text", {"intermediate_size": 512}),
+    "qwen35-joined": qwen35("qwen35", "qwen3_5_text", {"intermediate_size": 512}, joined=QWEN35_JOINED),
+    "qwen35moe": qwen35("qwen35moe", "qwen3_5_moe_text", QWEN35_EXPERTS),
+    "qwen35moe-joined": qwen35("qwen35moe", "qwen3_5_moe_text", QWEN35_EXPERTS, joined=QWEN35_JOINED),
 }

@@ -58,7 +58,8 @@ def test_perplexity_is_that_of_the_second_halves(model_pair):
 @pytest.mark.parametrize("name", RECIPES)
 def test_logits_match_llama_cpp(name, tmp_path):
     path = tmp_path / "model.gguf"
-    recipe = replace(RECIPES[name], merged=False)  # llama.cpp reads merged banks in few architectures
+    # llama.cpp reads merged banks and joined matrices in few architectures.
+    recipe = replace(RECIPES[name], merged=False, joined={})
     write_whole_model(path, recipe, lambda keys, tensors: keys.update({"tokenizer.ggml.model": "none"}))
     tests = [
         "--steps",

@@ -20,6 +20,7 @@ class Recipe:
     settings: dict
     keys: dict = field(default_factory=dict)
     merged: bool = False
+    joined: dict = field(default_factory=dict)  # the first layer's matrices that the file holds as one
     names: dict = field(default_factory=dict)  # beyond NAMES, and applied after them
     stored_shape: Callable = lambda name, shape: shape
     as_parameter: Callable = lambda name, values: values  # undoes what the converter does
@@ -156,6 +157,9 @@ def write_whole_model(path, recipe, edit=None):
         data = -np.abs(data) if name.endswith("ssm_a") else data
         parameter.copy_(torch.from_numpy(recipe.as_parameter(name, gguf.dequantize(data, kind))))
         tensors |= {key: (value, kind) for key, value in file_tensors(recipe, name, data).items()}
+    for name, parts in recipe.joined.items():
+        matrices, kinds = zip(*(tensors.pop(f"blk.0.{part}.weight") for part in parts), strict=True)
+        tensors[f"blk.0.{name}.weight"] = np.concatenate(matrices), kinds[0]
     if rotation["rope_type"] == "llama3":
         factors = 500.0 ** (-np.arange(32) / 32) / dense.model.rotary_emb.inv_freq.numpy()
         tensors["rope_freqs.weight"] = factors.astype(np.float32), Type.F32
