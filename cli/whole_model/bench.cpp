@@ -3,7 +3,7 @@
 #include "json.h"
 #include "subcommands.h"
 #include "text.h"
-#include "whole_model/workload.h"
+#include "whole_model/workload_limit.h"
 
 namespace gatefuse::cli {
 namespace {
@@ -15,68 +15,90 @@ struct Settings : ModelChoice {
   bool stages = false;
 };
 
+struct Report {
+  Json list = Json::array();
+  Table table{"llrrrrlrll"};
+  bool passed = true;
+};
+
+void measure(const Settings& settings, OwnEngine& engine, const Workload& workload,
+             const std::optional<TimeLimit>& limit, const Json& context, Report& report) {
+  WorkloadRun run(engine, workload, engine.vocabulary());
+  const TimedRun contender = [&] { return run.time_once(); };
+  const Timing timing = time_in_turns({&contender, 1}, settings.seconds, workload.name()).front();
+  Json stages = Json::object();
+  std::vector<std::string> parts;
+  for (const auto& [name, seconds] :
+       settings.stages ? engine.decoder().profile_last_pass() : std::vector<StageTime>{}) {
+    stages[name] = seconds * 1e6;
+    parts.push_back(name + " " + number_text(seconds * 1e6));
+  }
+  const double difference = relative_difference(run.logits(), run.logits_again());
+  const bool passed = difference <= largest_difference;
+  report.passed = report.passed && passed;
+  const double rate = workload.timed_tokens() / timing.median;
+  const double limit_rate = limit ? workload.timed_tokens() / limit->seconds() : 0;
+  report.table.add({workload.name(), context["kernels"], number_text(rate),
+                    number_text(timing.median * 1e3 / workload.steps), limit ? number_text(limit_rate) : "-",
+                    limit ? share_text(rate / limit_rate) : "-", limit ? limit->cause() : "-",
+                    error_text(difference), passed ? "ok" : "FAILED", joined(parts, " | ")});
+  report.list.push_back({{"test", workload.name()},
+                         {"tokens_per_second", rate},
+                         {"limit_tokens_per_second", limit ? Json(limit_rate) : Json()},
+                         {"share_of_limit", limit ? Json(rate / limit_rate) : Json()},
+                         {"limited_by", limit ? Json(limit->cause()) : Json()},
+                         {"runs", timing.runs},
+                         {"sequences", workload.sequences},
+                         {"depth", workload.depth},
+                         {"steps", workload.steps},
+                         {"step_tokens", workload.step_tokens},
+                         {"stages_us", stages},
+                         {"passed", passed},
+                         {"difference", difference}});
+  report.list.back().update(context);
+}
+
 int bench_model(const Settings& settings) {
   const decoder::Options options = settings.decoder_options();
-  const std::unique_ptr<Device> device = settings.device.open();
+  const std::vector<std::unique_ptr<Device>> devices = settings.open_devices();
   const std::shared_ptr<const gguf::File> file = settings.open();
-  OwnEngine engine(decoder::read_model(*file), *device, options);
+  const decoder::Model model = decoder::read_model(*file);
+  const std::optional<Limits> limits = measure_limits(*devices.front());
   if (!settings.json) {
     print_field("model", file->label());
-    print_field("device", device_text(device->info()));
+    print_field("device", device_text(devices.front()->info()));
+    if (limits) print_field("limits", limits_text(*limits));
   }
-  Json list = Json::array();
-  Table table("lrrrll");
-  table.add(
-      {"test", "tokens/s", "ms a step", "difference", "check", settings.stages ? "stages, µs a step" : ""});
-  int exit_code = succeeded;
-  for (const std::vector<Workload>& group : settings.workloads()) {
-    reserve_for(engine, group);
-    decoder::Decoder& decoder = engine.decoder();
-    const std::string placement = decoder.placement().text(decoder.model(), device->info());
-    if (!settings.json) print_field("memory", placement);
-    for (const Workload& workload : group) {
-      WorkloadRun run(engine, workload, engine.vocabulary());
-      const TimedRun contender = [&] { return run.time_once(); };
-      const Timing timing = time_in_turns({&contender, 1}, settings.seconds, workload.name()).front();
-      Json stages = Json::object();
-      std::vector<std::string> parts;
-      for (const auto& [name, seconds] :
-           settings.stages ? decoder.profile_last_pass() : std::vector<StageTime>{}) {
-        stages[name] = seconds * 1e6;
-        parts.push_back(name + " " + number_text(seconds * 1e6));
-      }
-      const double difference = relative_difference(run.logits(), run.logits_again());
-      const bool passed = difference <= largest_difference;
-      if (!passed) exit_code = failed;
-      const double rate = workload.timed_tokens() / timing.median;
-      table.add({workload.name(), number_text(rate), number_text(timing.median * 1e3 / workload.steps),
-                 error_text(difference), passed ? "ok" : "FAILED", joined(parts, " | ")});
-      list.push_back({{"test", workload.name()},
-                      {"tokens_per_second", rate},
-                      {"runs", timing.runs},
-                      {"sequences", workload.sequences},
-                      {"depth", workload.depth},
-                      {"steps", workload.steps},
-                      {"step_tokens", workload.step_tokens},
-                      {"stages_us", stages},
-                      {"passed", passed},
-                      {"difference", difference},
-                      {"model", file->label()},
-                      {"layers", decoder.model().layers.size()},
-                      {"cpu_expert_layers", decoder.placement().host_layers},
-                      {"device_bytes", decoder.placement().device_bytes()},
-                      {"device", device->info().name},
-                      {"hardware", device->info().description}});
+  Report report;
+  report.table.add({"test", "kernels", "tokens/s", "ms a step", "limit", "share", "bound by", "difference",
+                    "check", settings.stages ? "stages, µs a step" : ""});
+  for (const std::unique_ptr<Device>& device : devices) {
+    const DeviceInfo& info = device->info();
+    OwnEngine engine(model, *device, options);
+    for (const std::vector<Workload>& group : settings.workloads()) {
+      reserve_for(engine, group);
+      const decoder::Placement& placement = engine.decoder().placement();
+      if (!settings.json) print_field("memory", placement.text(model, info));
+      const Json context{{"model", file->label()},
+                         {"layers", model.layers.size()},
+                         {"cpu_expert_layers", placement.host_layers},
+                         {"device_bytes", placement.device_bytes()},
+                         {"device", info.name},
+                         {"hardware", info.description},
+                         {"kernels", info.kernel_set}};
+      for (const Workload& workload : group)
+        measure(settings, engine, workload, workload_limit(engine.decoder(), workload, limits), context,
+                report);
     }
   }
   if (settings.json) {
-    print_json(list);
+    print_json(report.list);
   } else {
     print_line();
-    table.print();
+    report.table.print();
   }
-  if (exit_code != succeeded) print_error("the logits differ between two ways of feeding the same tokens");
-  return exit_code;
+  if (!report.passed) print_error("the logits differ between two ways of feeding the same tokens");
+  return report.passed ? succeeded : failed;
 }
 
 }  // namespace

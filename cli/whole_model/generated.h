@@ -2,12 +2,11 @@
 #pragma once
 
 #include "gguf/writer.h"
+#include "whole_model/model_shapes.h"
 
 namespace gatefuse::cli {
 
-inline constexpr const char* generated_shape = "qwen3-30b-a3b";
-
-// 0 layers are all 48.
-gguf::Writer generated_model(int64_t layers);
+// 0 layers are all of the shape's.
+gguf::Writer generated_model(const ModelShape& shape, int64_t layers);
 
 }  // namespace gatefuse::cli

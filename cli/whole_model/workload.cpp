@@ -4,13 +4,34 @@
 #include <charconv>
 #include <cmath>
 
+#include "base/cpu_allowance.h"
 #include "base/host.h"
 #include "base/pages.h"
-#include "synthetic/random.h"
+#include "base/thread_pool.h"
 #include "text.h"
 #include "whole_model/generated.h"
+#include "whole_model/walk.h"
 
 namespace gatefuse::cli {
+namespace {
+
+// All cores share the page faults and the copies, which are nearly all the work.
+void write_to_memory(const gguf::Writer& writer, std::byte* memory) {
+  constexpr int64_t page_bytes = 4096;
+  ThreadPool pool(cpu_allowance());
+  Team team(pool);
+  team.for_ranges(static_cast<int64_t>(writer.bytes()) / page_bytes, 1024, [&](int64_t begin, int64_t end) {
+    for (int64_t page = begin; page < end; ++page) memory[page * page_bytes] = {};
+  });
+  writer.write([&](std::span<const std::byte> piece) {
+    team.for_ranges(std::ssize(piece), 8 * page_bytes, [&](int64_t begin, int64_t end) {
+      std::copy(piece.begin() + begin, piece.begin() + end, memory + begin);
+    });
+    memory += piece.size();
+  });
+}
+
+}  // namespace
 
 std::string Workload::name() const {
   if (step_tokens != 1) return join_text("prefill ", step_tokens);
@@ -20,12 +41,16 @@ std::string Workload::name() const {
 
 std::vector<Option> ModelChoice::options() {
   constexpr double longest = 1 << 22;
-  shape = generated_shape;
+  std::vector<std::string> names;
+  for (const ModelShape& one : model_shapes()) names.emplace_back(one.name);
+  shape = names.front();
   std::vector<Option> all{
       {"FILE", "FILE", "A GGUF file", &path},
-      {"--shape", "NAME", "Random weights of this shape", &shape, 0, 0, {generated_shape}, "FILE"},
-      {"--layers", "N", "Cut that shape to this many layers", &layers, 1, 48, {}, "FILE"},
+      {"--shape", "NAME", "Random weights in the shape of " + joined(names) + " (default: the first)", &shape,
+       0, 0, names, "FILE"},
+      {"--layers", "N", "Cut that shape to this many layers", &layers, 1, 4096, {}, "FILE"},
       {"--save", "PATH", "Keep the generated model as a GGUF file", &saved_path, 0, 0, {}, "FILE"},
+      {"--kernels", "NAME,...", "Kernel sets to time in turn (see `gatefuse devices`)", &kernel_sets},
       {"--cpu-experts", "N|all|auto", "The layers whose experts stay on the CPU", &cpu_experts},
       {"--steps", "N", "Of decoding", &steps, 1, longest},
       {"--sequences", "N,...", "Decode this many at once; 0 for none", &sequences, 0, 4096},
@@ -38,9 +63,16 @@ std::vector<Option> ModelChoice::options() {
   return all;
 }
 
+std::vector<std::unique_ptr<Device>> ModelChoice::open_devices() const {
+  std::vector<std::unique_ptr<Device>> devices;
+  devices.reserve(kernel_sets.size());
+  for (const std::string& name : kernel_sets) devices.push_back(device.open(name));
+  return devices;
+}
+
 std::shared_ptr<const gguf::File> ModelChoice::open() const {
   if (path) return std::make_shared<gguf::File>(*path);
-  const gguf::Writer writer = generated_model(layers);
+  const gguf::Writer writer = generated_model(find_model_shape(shape), layers);
   if (saved_path) {
     writer.write(*saved_path);
     return std::make_shared<gguf::File>(*saved_path);
@@ -52,8 +84,7 @@ std::shared_ptr<const gguf::File> ModelChoice::open() const {
   }
   const std::shared_ptr<std::byte> memory(static_cast<std::byte*>(allocate_pages(size)),
                                           [size](std::byte* pages) { free_pages(pages, size); });
-  std::byte* next = memory.get();
-  writer.write([&](std::span<const std::byte> piece) { next = std::ranges::copy(piece, next).out; });
+  write_to_memory(writer, memory.get());
   return {new gguf::File({memory.get(), size}, shape), [memory](const gguf::File* file) { delete file; }};
 }
 
@@ -92,14 +123,17 @@ void reserve_for(Engine& engine, std::span<const Workload> group) {
 }
 
 WorkloadRun::WorkloadRun(Engine& engine, Workload workload, int64_t vocabulary)
-    : engine_(engine),
-      workload_(workload),
-      vocabulary_(vocabulary),
-      prefix_(workload.depth),
-      ids_(static_cast<size_t>(workload.timed_tokens())) {
-  synthetic::Random random(7);
-  for (auto* ids : {&prefix_, &ids_}) {
-    for (int32_t& id : *ids) id = static_cast<int32_t>(random.below(vocabulary));
+    : engine_(engine), workload_(workload), vocabulary_(vocabulary) {
+  // The sequences start as far apart as they can, since real ones have little in common.
+  const int64_t rows = std::min(walk_rows, vocabulary);
+  const auto id = [&](int sequence, int position) {
+    return static_cast<int32_t>((sequence * rows / workload.sequences + position) % rows);
+  };
+  for (int position = 0; position < workload.depth; ++position) prefix_.push_back(id(0, position));
+  for (int first = workload.depth; first < workload.length(); first += workload.step_tokens) {
+    for (int sequence = 0; sequence < workload.sequences; ++sequence) {
+      for (int token = 0; token < workload.step_tokens; ++token) ids_.push_back(id(sequence, first + token));
+    }
   }
 }
 

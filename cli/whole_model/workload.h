@@ -26,6 +26,7 @@ struct ModelChoice {
   int64_t layers = 0;
   std::optional<std::string> saved_path;
   DeviceChoice device;
+  std::vector<std::string> kernel_sets{""};
   ArithmeticChoice arithmetic;
   std::string cpu_experts = "auto";
   int64_t steps = 128;
@@ -36,6 +37,7 @@ struct ModelChoice {
   bool json = false;
 
   std::vector<Option> options();
+  std::vector<std::unique_ptr<Device>> open_devices() const;  // one for each kernel set
   std::shared_ptr<const gguf::File> open() const;
   decoder::Options decoder_options() const;
   // In groups that share one reservation, since many long sequences would not fit.
@@ -45,7 +47,7 @@ struct ModelChoice {
 // Reserves what a group needs.
 void reserve_for(Engine& engine, std::span<const Workload> group);
 
-// One workload on one engine, with seeded token ids.
+// One workload on one engine, with the ids of the walk.
 class WorkloadRun {
  public:
   WorkloadRun(Engine& engine, Workload workload, int64_t vocabulary);

@@ -1,6 +1,10 @@
 """`gatefuse bench model`, and what `inspect` says of whole models."""
 
 import gguf
+import numpy as np
+import pytest
+
+ONE_STEP = ("--steps", 1, "--sequences", 1, "--depth", 0, "--prefill", 0, "--seconds", 0)
 
 
 def test_a_generated_model_is_saved_whole_and_runs(gatefuse, device, tmp_path):
@@ -18,6 +22,46 @@ def test_a_generated_model_is_saved_whole_and_runs(gatefuse, device, tmp_path):
     assert described["model_problem"] is None
     assert {"cpu": True}.items() <= {one["name"]: one["runs"] for one in described["devices"]}.items()
     assert described["metadata"][gguf.Keys.Tokenizer.LIST][33:36] == ["!", '"', "#"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers", "types"),
+    [
+        ("qwen3.5-35b-a3b", 1, {"attn_qkv": "Q8_0", "ssm_beta": "F32", "ffn_down_exps": "Q5_K"}),
+        ("qwen3.5-27b", 4, {"attn_qkv": "Q5_K", "ssm_beta": "Q8_0", "ffn_down": "Q6_K"}),
+        ("gpt-oss-20b", 1, {"attn_q": "Q8_0", "ffn_gate_inp": "F32", "ffn_down_exps": "MXFP4"}),
+    ],
+)
+def test_each_shape_has_its_types_and_the_walk(gatefuse, tmp_path, shape, layers, types):
+    path = tmp_path / "generated.gguf"
+    choice = ("--shape", shape, "--layers", layers, "--save", path, "--device", "cpu")
+    (result,) = gatefuse.json("bench", "model", *choice, *ONE_STEP)
+    assert (result["passed"], result["layers"]) == (True, layers)
+    assert result["share_of_limit"] * result["limit_tokens_per_second"] == pytest.approx(
+        result["tokens_per_second"]
+    )
+    described = gatefuse.json("inspect", path)
+    tensors = {tensor["name"]: tensor for tensor in described["tensors"]}
+    assert {name: tensors[f"blk.0.{name}.weight"]["type"].upper() for name in types} == types
+
+    embedding = tensors["token_embd.weight"]
+    row_bytes = embedding["bytes"] // embedding["shape"][0]
+    packed = np.fromfile(path, np.uint8, 1024 * row_bytes, offset=embedding["offset"]).reshape(1024, -1)
+    path.unlink()
+    rows = gguf.dequantize(packed, gguf.GGMLQuantizationType[embedding["type"].upper()]) / 4
+    assert np.mean(rows**2) == pytest.approx(1, abs=0.05)
+    for lag in (1, 4, 200):
+        expected = 0.6 * 0.995**lag + 0.15 * 0.7**lag
+        assert np.mean(rows[lag:] * rows[:-lag]) == pytest.approx(expected, abs=0.04)
+
+
+def test_kernel_sets_take_turns(gatefuse):
+    choice = ("--layers", 1, "--device", "cpu", "--kernels", "portable,portable")
+    assert [one["kernels"] for one in gatefuse.json("bench", "model", *choice, *ONE_STEP)] == ["portable"] * 2
+
+
+def test_a_shape_cannot_grow(gatefuse):
+    assert "at most the 24" in gatefuse.error("bench", "model", "--shape", "gpt-oss-20b", "--layers", 25)
 
 
 def test_inspect_says_what_a_model_lacks(gatefuse, model):
