@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
-from gatefuse import _native
+from gatefuse import _hub, _native
 from gatefuse._array import Array
 from gatefuse._packed import Packed
 
@@ -12,7 +12,16 @@ Path: TypeAlias = str | bytes | os.PathLike[str]
 Value = TypeVar("Value")
 
 
+def locate(path: Path, check: "Callable[[GGUFFile], object] | None" = None) -> Path:
+    """Downloads an `hf:` name, unless `check` refuses the file's header. Any other path stays as it is."""
+    if not isinstance(path, str) or not path.startswith("hf:"):
+        return path
+    name = path
+    return _hub.download(name, lambda header: check and check(GGUFFile(name, header)))
+
+
 def open_file(path: Path) -> _native.File:
+    path = locate(path)
     if not isinstance(path, str | bytes | os.PathLike):
         raise ValueError(f"path: expected a file's path, got {type(path).__name__}")
     if b"\0" in os.fsencode(path):
@@ -48,8 +57,8 @@ class _Lazy(Mapping[str, Value]):
 class GGUFFile:
     """A model in one file or several, from `open_gguf`. Its tensors stay valid after it is closed."""
 
-    def __init__(self, path: Path) -> None:
-        file = open_file(path)
+    def __init__(self, path: Path, _header: _native.File | None = None) -> None:
+        file = open_file(path) if _header is None else _header
         metadata = _Lazy(file.keys(), file.value)
         tensors = _Lazy(file.tensor_names(), lambda index: read_only(*file.tensor(index)))
         self._path = os.fsdecode(path)
@@ -91,5 +100,8 @@ class GGUFFile:
 
 
 def open_gguf(path: Path) -> GGUFFile:
-    """Maps a GGUF file, or all of a split model given any part. Nothing is read until it is used."""
+    """Maps a GGUF file, or all of a split model given any part. Nothing is read until it is used.
+
+    Wherever a path is taken, `hf:OWNER/REPO[:QUANT]` or `hf:OWNER/REPO/FILE` downloads the file first.
+    """
     return GGUFFile(path)

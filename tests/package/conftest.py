@@ -27,6 +27,9 @@ def seeded():
 
 def present(name):
     if name != "cpu" and f"{name}:0" not in gatefuse.devices():
+        assert f"GATEFUSE_TEST_{name.upper()}" not in os.environ, (
+            f"a {name} device is demanded, and there is none"
+        )
         pytest.skip(f"no {name} device")
     return name
 

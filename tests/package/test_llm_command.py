@@ -1,18 +1,16 @@
 """gatefuse-llm, as its users call it."""
 
-import hashlib
-import http.server
 import io
-import json
 import os
+import re
 import signal
 import subprocess
 import sys
-import threading
 
+import pexpect
 import pytest
 from native_models import RECIPES
-from test_llm_generation import never_ending
+from test_llm_generation import edited_model, finished, never_ending
 from whole_models import write_whole_model
 
 from gatefuse._llm_command import main
@@ -49,10 +47,11 @@ def test_run_prints_the_answer_apart_from_the_speeds(path, capsys, flags, option
         ({"general.architecture": "mamba"}, [], "got 'mamba'"),
         ({"tokenizer.ggml.pre": "novel"}, [], "got 'novel'"),
         ({"qwen3moe.rope.scaling.type": "longrope"}, [], "longrope"),
-        ({}, ["--context", "3"], "it has 6 tokens, and the context holds 3"),
+        ({}, ["--context", "3"], "it has 6 tokens, and the context holds 3; shorten it, or raise --context"),
         ({"qwen3moe.context_length": 4}, [], "the context holds 4"),
         ({"qwen3moe.block_count": 3}, [], "blk.2.attn_norm.weight"),
-        ({}, ["--top-p", "7"], "top_p: expected"),
+        ({}, ["--top-p", "7"], "top_p: expected a number from 0 to 1, got 7.0; change --top-p"),
+        ({}, ["--threads", "-1"], "change --threads"),
         ({}, ["--device", "abacus"], "abacus"),
     ],
 )
@@ -67,36 +66,170 @@ def test_what_cannot_run_is_refused_before_the_work(tmp_path, capsys, edit, flag
     assert message in printed.err
 
 
-def test_a_text_file_reads_as_its_author_meant(path, tmp_path, capsys):
-    text, file = "hello, café\nand a second line 😀\n", tmp_path / "text.txt"
-    outputs = set()
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
-        for newline in ("\n", "\r\n"):
-            file.write_text(text, encoding, newline=newline)
-            assert main(["perplexity", path, str(file), "--device", "cpu"]) == 0
-            outputs.add(capsys.readouterr().out)
-    assert len(outputs) == 1
-    file.write_text("hello, café.", "latin-1")
-    assert main(["perplexity", path, str(file)]) == 1
-    assert "text.txt: expected text in UTF-8 or UTF-16" in capsys.readouterr().err
+def command(*arguments, piped=b"", **options):
+    result = subprocess.run([*COMMAND, *arguments], input=piped, capture_output=True, timeout=120, **options)
+    assert b"Traceback" not in result.stderr
+    return result.returncode, result.stdout.decode(), result.stderr.decode()
 
 
-def test_chat_says_when_it_drops_turns(path, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("a message\n" * 4 + "x" * 99 + "\nhello\n"))
-    assert main(["chat", path, "--context", "48", *GREEDY]) == 0
+def pipe_in(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+
+@pytest.mark.parametrize(
+    ("words", "piped", "prompt"),
+    [
+        (["hello 12"], b"", "hello 12"),
+        (["--seed", "1", "hello", "12"], b"", "hello 12"),
+        (["--prompt", "Summarize"], b"some notes\n", "some notes\n\nSummarize"),
+        ([], b"some notes\n", "some notes\n"),
+    ],
+)
+def test_the_prompt_comes_from_arguments_and_a_pipe(path, words, piped, prompt):
+    reply = finished(Model(path, device="cpu").stream(prompt, temperature=0, max_tokens=6))
+    status, answer, notes = command("run", path, *words, *GREEDY, piped=piped)
+    assert (status, answer) == (0, reply.text + "\n")
+    assert f"prompt: {reply.prompt_tokens} tokens" in notes
+
+
+def test_closed_and_empty_input(path):
+    closed = {"piped": None, "preexec_fn": lambda: os.close(0)}
+    assert command("run", path, "hello", *GREEDY, **closed)[0] == 0
+    for arguments in (["chat", path], ["run", path, "--prompt-file", "-"], ["perplexity", path, "-"]):
+        status, _, notes = command(*arguments, **closed)
+        assert (status, "standard input is closed" in notes) == (1, True)
+    assert "there is no prompt" in command("run", path)[2]
+
+
+@pytest.mark.parametrize("subcommand", ["run", "chat", "perplexity"])
+def test_every_command_reads_text_alike(path, capsys, monkeypatch, subcommand):
+    flags = {"run": ["--prompt-file", "-", *GREEDY], "chat": GREEDY, "perplexity": ["-", "--device", "cpu"]}
+
+    def outcome(data, *more):
+        pipe_in(monkeypatch, data)
+        status = main([subcommand, path, *flags[subcommand], *more])
+        printed = capsys.readouterr()
+        return status, printed.err if status else printed.out
+
+    text = "Привет, café\nand 😀\n"
+    clean = outcome(text.encode())
+    assert clean[0] == 0
+    for encoding in ("utf-8", "utf-16-le", "utf-16-be"):
+        assert outcome(("\ufeff" + text.replace("\n", "\r\n")).encode(encoding)) == clean
+    assert outcome(text.encode("utf-16-be"), "--encoding", "utf-16be") == clean
+    assert outcome("café x".encode("cp1252"), "--encoding", "cp1252") == outcome("café x".encode())
+    for data in ("Привет".encode("utf-16-le"), "café x".encode("cp1252"), text.encode("utf-32"), b"caf\xc3"):
+        status, message = outcome(data)
+        assert (status, "standard input: " in message, "--encoding" in message) == (1, True, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["run", "--prompt-file", "/dev/zero"], "holds U+0000"),
+        (["run", "--prompt-file", "-"], "a text of at most 8388608 bytes"),
+        (["chat"], "lines of at most 8388608 bytes"),
+    ],
+)
+def test_input_past_the_limit_is_refused(path, capsys, monkeypatch, flags, message):
+    pipe_in(monkeypatch, b" " * 10_000_000)
+    assert main([flags[0], path, *flags[1:]]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_template_cannot_drive_the_terminal(tmp_path, capsys):
+    path = edited_model(tmp_path, **{"tokenizer.chat_template": "{{ raise_exception('\x1b[2J\x9b') }}"})
+    assert main(["run", str(path), "hello"]) == 1
+    assert "chat_template: \\x1b[2J\\x9b; --chat-template gives another" in capsys.readouterr().err
+    (tmp_path / "own.jinja").write_text("{{ messages[0].content }}")
+    for template, tokens in ((tmp_path / "own.jinja", 1), ("mistral-v7-tekken", 14)):
+        assert main(["run", str(path), "hello", "--chat-template", str(template), *GREEDY]) == 0
+        assert f"prompt: {tokens} tokens" in capsys.readouterr().err
+
+
+def test_run_tells_what_was_cut(tmp_path, capsys):
+    path = str(edited_model(tmp_path, **{"tokenizer.chat_template": "{{ messages[0].content }}<think>"}))
+    assert main(["run", path, "hello", "--context", "200", *GREEDY]) == 0
+    notes = capsys.readouterr().err
+    assert "past the trained length of 128" in notes
+    assert "still thinking when it reached the most tokens; raise --max-tokens" in notes
+
+
+def test_run_takes_a_prompt_past_the_default_context(tmp_path, capsys):
+    path = str(edited_model(tmp_path, **{"qwen3moe.context_length": 20_000}))
+    assert main(["run", path, "x" * 8200, *GREEDY]) == 0
+    assert "answer: 6 tokens" in capsys.readouterr().err
+
+
+def test_chat_says_when_it_drops_turns_and_when_one_fails(path, capsys, monkeypatch):
+    pipe_in(monkeypatch, b"a message\n" * 4 + b"x" * 99 + b"\nhello\n")
+    assert main(["chat", path, "--context", "48", *GREEDY]) == 1
     notes = capsys.readouterr().err
     assert notes.count("answer: 6 tokens") == 5
     assert "dropped" in notes
     assert "the context holds 48" in notes
 
 
+def test_a_note_waits_for_the_end_of_an_answer(path, monkeypatch):
+    both = io.StringIO()
+    monkeypatch.setattr(sys, "stdout", both)
+    monkeypatch.setattr(sys, "stderr", both)
+    pipe_in(monkeypatch, b"a message\n" * 2)
+    assert main(["chat", path, "--context", "48", *GREEDY, "--max-tokens", "12"]) == 0
+    assert re.search(
+        r"\n\[the context is full, so the oldest turn was dropped.*\]\n\[prompt", both.getvalue()
+    )
+
+
+def test_a_typed_chat(path):
+    def answered():
+        chat.expect(r"prompt: (\d+) tokens")
+        tokens = int(chat.match[1])
+        chat.expect(">")
+        return tokens
+
+    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    with pexpect.spawn(
+        COMMAND[0], [*COMMAND[1:], "chat", path, *GREEDY], env=environment, timeout=60
+    ) as chat:
+        chat.expect("/help lists.*>")
+        chat.send("half a line")
+        chat.expect("line")
+        chat.sendintr()
+        chat.expect(">")
+        chat.send("ello\x01h\r")  # Ctrl-A goes to the start of the line
+        assert answered() == 6
+        chat.send("/clear\r")
+        chat.expect("starts anew.*>")
+        chat.send("\x1b[A\x1b[A\r")  # two lines up
+        assert answered() == 1  # all else is the first prompt's
+        chat.send("/help\r")
+        chat.expect("forgets the conversation.*>")
+        chat.send("/exit\r")
+        chat.expect(pexpect.EOF)
+    assert chat.exitstatus == 0
+
+
+def test_a_long_prompt_shows_progress_and_can_be_stopped(tmp_path):
+    path = str(edited_model(tmp_path, **{"qwen3moe.context_length": 200_000}))
+    (tmp_path / "long.txt").write_text("x" * 150_000)
+    arguments = [*COMMAND[1:], "run", path, "--prompt-file", str(tmp_path / "long.txt"), *GREEDY]
+    with pexpect.spawn(COMMAND[0], arguments, timeout=60, preexec_fn=hear_interrupts) as run:
+        run.expect(r"reading: .*/150005")
+        run.sendintr()
+        run.expect(pexpect.EOF)
+    assert run.exitstatus == 130
+
+
+def hear_interrupts():
+    """A test runner in the background hands down an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_an_interrupt_stops_the_answer_and_not_the_chat(path):
     command = [*COMMAND, "chat", path, "--context", "100000", "--temperature", "0", "--device", "cpu"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    # A test runner in the background hands down an ignored SIGINT.
-    with subprocess.Popen(
-        command, **pipes, bufsize=0, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ) as chat:
+    with subprocess.Popen(command, **pipes, bufsize=0, preexec_fn=hear_interrupts) as chat:
         try:
             chat.stdin.write(b"hello\n")
             assert chat.stdout.read(1)
@@ -104,50 +237,5 @@ def test_an_interrupt_stops_the_answer_and_not_the_chat(path):
             notes = chat.communicate(b"x" * 100_001 + b"\n", timeout=60)[1].decode()
         finally:
             chat.kill()
-    assert chat.returncode == 0
+    assert chat.returncode == 1  # for the second turn
     assert notes.index("[stopped]") < notes.index("the context holds 100000")
-
-
-def test_a_download_is_made_once_and_then_serves_offline(path, tmp_path):
-    with open(path, "rb") as file:
-        content = file.read()
-    commit, downloads = "1" * 40, []
-    listing = {
-        "id": "owner/name",
-        "sha": commit,
-        "siblings": [{"rfilename": f"m-{q}.gguf"} for q in ("Q8_0", "Q4_K_M")],
-    }
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            body = json.dumps(listing).encode() if self.path.startswith("/api/") else content
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("X-Repo-Commit", commit)
-            self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            downloads.extend([self.path] * self.path.endswith(".gguf"))
-            self.wfile.write(self.do_HEAD())
-
-    def answer(offline):
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path),
-            "HF_HUB_OFFLINE": str(int(offline)),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "no_proxy": "127.0.0.1",
-        }
-        command = [*COMMAND, "run", "hf:owner/name:q8_0", "--prompt", "hello", *GREEDY]
-        return subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout.decode()
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            answers = {answer(offline) for offline in (False, False, True)}
-        finally:
-            server.shutdown()
-    assert answers == {Model(path, device="cpu").generate("hello", temperature=0, max_tokens=6) + "\n"}
-    assert downloads == ["/owner/name/resolve/main/m-Q8_0.gguf"]

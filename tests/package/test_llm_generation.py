@@ -1,10 +1,15 @@
 """Generation for one prompt or many, and conversations."""
 
+import gc
+import warnings
+import weakref
+
+import numpy as np
 import pytest
 from native_models import RECIPES
 from whole_models import with_vocabulary, write_whole_model
 
-from gatefuse.llm import Chat, Model
+from gatefuse.llm import Chat, Model, _prompts, _template, perplexity
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
 # Like those of thinking models, it rewrites the opening of every answer but the last.
@@ -23,6 +28,15 @@ def path(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "model.gguf"
     write_whole_model(path, RECIPES[request.param], never_ending)
     return path
+
+
+def edited_model(folder, **more):
+    def edit(keys, tensors):
+        never_ending(keys, tensors)
+        keys.update(more)
+
+    write_whole_model(folder / "model.gguf", RECIPES["qwen3moe"], edit)
+    return folder / "model.gguf"
 
 
 def finished(reply):
@@ -102,6 +116,112 @@ def test_a_full_chat_drops_its_oldest_turns(path):
     assert chat.messages == before
     assert finished(chat.send("go on", temperature=0)).ending == "context"
     assert len(chat.messages) == 3
+
+
+def test_dropping_turns_takes_work_in_proportion(path, monkeypatch):
+    model, rendered, ask = Model(path, device="cpu", context=64), [], _template._worker.ask
+    monkeypatch.setattr(
+        _template._worker,
+        "ask",
+        lambda asked: (rendered.append(len(asked["names"]["messages"])), ask(asked))[1],
+    )
+    drops = []
+    chat = Chat(model, on_drop=drops.append)
+    chat.messages += [{"role": role, "content": "12"} for _ in range(1000) for role in ("user", "assistant")]
+    assert len(finished(chat.send("hello", **GREEDY)).ids) == 6
+    assert drops == [995]  # five turns of eight tokens, and six for the question, fit three quarters
+    assert sum(rendered) < 2 * 2000
+
+
+def test_the_file_gives_the_defaults_and_the_caller_wins(tmp_path):
+    model = Model(edited_model(tmp_path, **{"general.sampling.top_k": 1, "general.sampling.temp": 5.0}))
+    greedy = model.generate("hello", **GREEDY)
+    assert {model.generate("hello", max_tokens=6, seed=seed) for seed in range(3)} == {greedy}
+    assert finished(Chat(model).send("hello", max_tokens=6)).text == greedy
+    assert model.generate("hello", max_tokens=6, seed=0, top_k=0) != greedy
+    with pytest.warns(UserWarning, match="general.sampling.mirostat, which gatefuse does not apply"):
+        Model(edited_model(tmp_path, **{"general.sampling.mirostat": 2}))
+    with pytest.raises(ValueError, match=r"general\.sampling\.top_p: expected a number"):
+        Model(edited_model(tmp_path, **{"general.sampling.top_p": "high"}))
+
+
+def test_numpy_numbers_are_settings(path):
+    model = Model(path, device="cpu", context=np.int64(32), sequences=np.int32(2))
+    settings = {"max_tokens": np.int64(4), "temperature": np.float32(1.5), "seed": np.uint64(3)}
+    assert model.generate("hello", **settings) == model.generate(
+        "hello", max_tokens=4, temperature=1.5, seed=3
+    )
+
+
+def test_the_caller_is_told_of_what_was_cut(path, tmp_path):
+    model = Model(path, device="cpu", context=16)
+    with pytest.warns(UserWarning, match="context is full; a larger `context=`") as told:
+        model.generate("hello")
+    assert told[0].filename == __file__
+    with pytest.warns(UserWarning, match="window is cut from 20 to the context's 16"):
+        perplexity(model, "x" * 40, window=20)
+    with pytest.warns(UserWarning, match="129 tokens is past the trained length of 128"):
+        Model(path, device="cpu", context=129)
+    thinker = Model(edited_model(tmp_path, **{"tokenizer.chat_template": "{{ messages[0].content }}<think>"}))
+    with pytest.warns(UserWarning, match="still thinking.*`max_tokens=`"):
+        assert thinker.generate("hello", **GREEDY) == ""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model.generate("hello", **GREEDY)
+
+
+def test_the_default_context_grows_for_a_prompt(path, monkeypatch):
+    expected = Model(path, device="cpu").generate("x" * 60, **GREEDY)
+    monkeypatch.setattr(_prompts, "_DEFAULT_CONTEXT", 32)
+    for answer in (
+        Model.generate,
+        lambda model, *asked, **how: finished(Chat(model).send(*asked, **how)).text,
+    ):
+        model = Model(path, device="cpu")
+        assert model.context == 32
+        assert answer(model, "x" * 60, **GREEDY) == expected
+        assert model.context == 128
+    with pytest.raises(ValueError, match="134 tokens, and the context holds 128; shorten it, since"):
+        model.generate("x" * 129)
+    with pytest.raises(ValueError, match="holds 32; shorten it, or raise `context=` up to the trained 128"):
+        Model(path, device="cpu", context=32).generate("x" * 60)
+
+
+def test_a_prompt_that_the_memory_cannot_hold_costs_nothing(path, monkeypatch):
+    monkeypatch.setattr(_prompts, "_DEFAULT_CONTEXT", 32)
+    model = Model(path, device="cpu")
+    before, load = model.generate("hello", **GREEDY), model._loading.decoder
+
+    def load_short(file, context):
+        if context > 70:
+            raise MemoryError("it is full")
+        return load(file, context)
+
+    monkeypatch.setattr(model._loading, "decoder", load_short)
+    with pytest.raises(MemoryError, match="its 85 tokens need a longer context, but it is full"):
+        model.generate("x" * 80, **GREEDY)
+    assert model.generate("hello", **GREEDY) == before
+    assert len(finished(model.stream("x" * 60, **GREEDY)).ids) == 6
+    assert model.context == 70
+
+
+def test_a_prompt_far_past_the_context_is_not_tokenized_whole(path):
+    with pytest.raises(ValueError, match="more than 4224 tokens, and the context holds 128"):
+        Model(path, device="cpu").stream("some words " * 700_000)
+
+
+@pytest.mark.parametrize("begin", [Model.stream, lambda model, text: Chat(model).send(text)])
+def test_a_model_is_freed_at_once_after_a_break(path, begin):
+    model = Model(path, device="cpu")
+    parts = weakref.ref(model), weakref.ref(model._scheduler)
+    gc.disable()
+    try:
+        for _ in begin(model, "hello"):
+            break
+        del model
+        assert [part() for part in parts] == [None, None]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,26 @@
 """Tokenizers built from a file's vocabulary."""
 
 import io
+import unicodedata
 from pathlib import Path
 
 import pytest
 import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
+from vocabularies import vocabulary_with
 from whole_models import byte_level_vocabulary
 
 import gatefuse
-from gatefuse._vocabulary import build_tokenizer
+from gatefuse._bpe import whole_tokenizer
+from gatefuse._vocabulary import Vocabulary
+from gatefuse.llm import Tokenizer, _tokenizer
 
 TEXTS = st.text(st.sampled_from("the quick weights 0123,'\n\té😀字"), max_size=40)
+
+
+def build_tokenizer(metadata):
+    return whole_tokenizer(metadata, Vocabulary(metadata))
 
 
 def byte_level(**keys):
@@ -47,15 +55,25 @@ def trained():
         "token_type": types,
         "bos_token_id": model.bos_id(),
     }
-    return model, build_tokenizer({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return model, build_tokenizer(metadata), Tokenizer(metadata)
 
 
 @given(TEXTS)
 def test_sentencepiece_gives_its_own_ids(trained, text):
-    model, tokenizer = trained
-    ids = tokenizer.encode(text).ids
-    assert ids == model.encode(text, add_bos=True)
-    assert tokenizer.decode(ids) == text
+    model, whole, own = trained
+    ids = model.encode(text, add_bos=True)
+    assert whole.encode(text).ids == own.encode(text) == ids
+    assert whole.decode(ids) == own.decode(ids, control=False) == text
+
+
+def test_a_long_text_gets_the_same_ids_in_slices(trained, monkeypatch):
+    text = (Path(__file__).parents[2] / "LICENSE").read_text() + "hello hello\nhello 12 hello " * 20
+    tokenizers = trained[2], Tokenizer(byte_level_vocabulary())
+    whole = [tokenizer.encode(text) for tokenizer in tokenizers]
+    monkeypatch.setattr(_tokenizer, "_SLICE", 80)
+    assert len(list(_tokenizer._slices(text))) > 20
+    assert [tokenizer.encode(text) for tokenizer in tokenizers] == whole
 
 
 @pytest.mark.parametrize(
@@ -66,7 +84,10 @@ def test_sentencepiece_gives_its_own_ids(trained, text):
         ("refact", ["I", "'", "M", " ", *"12345", "(", "camelCase", ")", "\n"]),
         ("qwen2", ["I", "'M", " ", *"12345", "(camelCase", ")\n"]),
         ("llama-bpe", ["I", "'M", " ", "123", "45", "(camelCase", ")\n"]),
+        ("dbrx", ["I", "'M", " ", "123", "45", "(camelCase", ")\n"]),
+        ("smaug-bpe", ["I", "'M", " ", "123", "45", "(camelCase", ")\n"]),
         ("tekken", ["I", "'M", " ", *"12345", "(camel", "Case", ")\n"]),
+        ("pixtral", ["I", "'M", " ", *"12345", "(camel", "Case", ")\n"]),
     ],
 )
 def test_each_family_splits_in_its_own_way(name, words):
@@ -88,6 +109,51 @@ def test_special_tokens():
     encoded = tokenizer.encode("<think>")
     assert encoded.tokens == ["<|start|>", "<think>", "<|stop|>"]
     assert tokenizer.decode(encoded.ids, skip_special_tokens=True) == "<think>"
+
+
+@pytest.mark.parametrize(("name", "has_bos"), [("dbrx", False), ("smaug-bpe", False), ("pixtral", True)])
+def test_a_family_decides_on_the_bos_where_the_file_does_not(name, has_bos):
+    assert byte_level(pre=name).encode("hello").tokens == ["<|start|>"] * has_bos + ["hello"]
+
+
+def test_a_user_defined_token_is_not_read_as_bytes():
+    metadata = vocabulary_with({"Zürich": 4, "<|né|>": 3})
+    tokenizer = build_tokenizer(metadata)
+    ids = tokenizer.encode("Zürich <|né|>é").ids
+    assert ids[0] == metadata["tokenizer.ggml.tokens"].index("Zürich")
+    assert tokenizer.decode(ids, False) == Tokenizer(metadata).decode(ids) == "Zürich <|né|>é"
+
+
+def test_text_is_normalized_where_the_file_asks():
+    composed, decomposed = (unicodedata.normalize(form, "한국어 Tiếng Việt") for form in ("NFC", "NFD"))
+    metadata = byte_level_vocabulary()
+    assert len(Tokenizer(metadata).encode(decomposed)) > len(ids := Tokenizer(metadata).encode(composed))
+    metadata["tokenizer.ggml.normalizer.nfc"] = True
+    assert Tokenizer(metadata).encode(decomposed) == build_tokenizer(metadata).encode(decomposed).ids == ids
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ends"),
+    [
+        ({"</s>": 3}, {"</s>"}),
+        ({"<end_of_turn>": 1, "<|eot_id|>": 4}, {"<end_of_turn>", "<|eot_id|>"}),
+        ({"<|file_sep|>": 4, "<|fim_prefix|>": 4}, {"<|file_sep|>"}),
+        ({"<|end|>": 3}, {"<|end|>"}),
+        ({"<|end|>": 3, "<|return|>": 3, "<|call|>": 3}, {"<|return|>", "<|call|>"}),
+        ({"</s>": 1, "<|tool_response>": 4}, {"<|tool_response>"}),
+    ],
+)
+def test_the_tokens_that_end_an_answer_whatever_their_type(tokens, ends):
+    tokenizer = Tokenizer(vocabulary_with(tokens))
+    assert {tokenizer.decode([number]) for number in tokenizer.end_tokens} == {
+        "<|stop|>",
+        "<|im_end|>",
+        *ends,
+    }
+    for token in ends:
+        assert len(ids := tokenizer.encode(token)) == 1
+        assert tokenizer.decode(ids, control=False) == ""
+        assert len(tokenizer.encode(token, control=False)) > 1
 
 
 def test_a_vocabulary_that_cannot_serve():

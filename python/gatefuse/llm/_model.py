@@ -1,39 +1,41 @@
 """A whole model: prompts in, text out."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from gatefuse import _native, _vocabulary
-from gatefuse._devices import refuse_left_out
-from gatefuse._gguf import Path, open_gguf
+from gatefuse._advice import warn
+from gatefuse._gguf import GGUFFile, Path, locate, open_gguf
 from gatefuse._options import Device, Precision
-from gatefuse.llm._generation import Job, Scheduler, Settings, require_count, require_room
-from gatefuse.llm._hub import locate
-from gatefuse.llm._reply import MARKERS, Piece, Reply, Splitter
+from gatefuse._vocabulary import has_vocabulary
+from gatefuse.llm._generation import Job, Scheduler
+from gatefuse.llm._loading import Loading
+from gatefuse.llm._prompts import Room, prompt_ids
+from gatefuse.llm._reader import AnswerReader, Reader
+from gatefuse.llm._reply import Reply
+from gatefuse.llm._settings import as_count, stored_settings
 from gatefuse.llm._tokenizer import Tokenizer
 
 
-def prompt_ids(tokenizer: Tokenizer, prompt: str, raw: bool, system: str | None) -> list[int]:
-    if raw and system is not None:
-        raise ValueError("system: a raw prompt has no place for it")
-    if raw:
-        return tokenizer.encode(prompt)
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    return tokenizer.encode_chat([*opening, {"role": "user", "content": prompt}])
+def examine(header: GGUFFile, loading: Loading, tokenizer: Tokenizer | None = None) -> None:
+    """Refuses a model that cannot run, before it is downloaded."""
+    loading.examine(header)
+    if tokenizer is None and has_vocabulary(header.metadata):
+        Tokenizer(header.metadata)
 
 
 class Model:
-    """A GGUF file, or `hf:OWNER/REPO[:QUANT]`, loaded on a device. It serves one thread at a time.
+    """A GGUF file or an `hf:` name, loaded on a device. It serves one thread at a time.
 
-    `context` defaults to the smaller of 8192 and the trained length. `sequences` is how many prompts run at
-    once; each has a cache of the whole context. On a GPU, the first `cpu_experts` layers keep their experts
-    in host memory, and "auto" takes as few as make the rest fit. With `batch_invariant`, a prompt's result
-    does not depend on its neighbours. `progress` shows a bar on a terminal.
+    Without `context`, that starts as the smaller of 8192 and the trained length, and grows for a prompt that
+    needs more. `sequences` is how many prompts run at once; each has a cache of the whole context. On a GPU,
+    the first `cpu_experts` layers keep their experts in host memory, and "auto" takes as few as make the rest
+    fit. With `batch_invariant`, a prompt's result does not depend on its neighbours. `chat_template` replaces
+    the file's. `progress` shows bars on a terminal, for loading and for long prompts.
     """
 
     def __init__(
@@ -48,42 +50,26 @@ class Model:
         precision: Precision = "fast",
         batch_invariant: bool = False,
         tokenizer: Tokenizer | None = None,
+        chat_template: str | None = None,
         progress: bool = False,
     ) -> None:
-        require_count("context", 1 if context is None else context, 1)
-        require_count("sequences", sequences, 1)
-        require_count("threads", threads, 0)
-        if cpu_experts not in ("all", "auto"):
-            require_count("cpu_experts", cpu_experts, 0)
-        if precision not in ("fast", "exact"):
-            raise ValueError(f"precision: expected 'fast' or 'exact', got {precision!r}")
-        refuse_left_out(device)
-        path = locate(path)
-        with open_gguf(path) as file:
-            if tokenizer is None and _vocabulary.has_vocabulary(file.metadata):
-                tokenizer = Tokenizer(file.metadata)
+        self._loading = Loading(
+            device, context, sequences, cpu_experts, threads, precision, batch_invariant, progress
+        )
+        if tokenizer is not None and chat_template is not None:
+            raise ValueError("chat_template: give it to the tokenizer, since that is given")
+        self._file = file = open_gguf(locate(path, lambda header: examine(header, self._loading, tokenizer)))
+        if tokenizer is None and has_vocabulary(file.metadata):
+            tokenizer = Tokenizer(file.metadata, chat_template)
         self._tokenizer = tokenizer
-        host_layers = None if cpu_experts == "auto" else 2**31 - 1 if cpu_experts == "all" else cpu_experts
-
-        with tqdm(
-            desc="loading", unit="B", unit_scale=True, leave=False, disable=None if progress else True
-        ) as bar:
-
-            def advance(done: int, total: int) -> None:
-                bar.total = total
-                bar.update(done - bar.n)
-
-            self._decoder = _native.Decoder(
-                os.fsencode(path), str(device), context or 0, sequences, host_layers, threads,
-                precision == "exact", bool(batch_invariant), advance,
-            )  # fmt: skip
-        facts = self._decoder.describe()
-        self.architecture: str = facts["architecture"]
-        self.device: str = facts["device"]
-        self.context: int = facts["context"]
-        self.placement: str = facts["placement"]
-        self._vocabulary_size: int = facts["vocabulary"]
-        self._scheduler = Scheduler(self._decoder, tokenizer.end_tokens if tokenizer else frozenset())
+        self._defaults = stored_settings(file.metadata)
+        self._room = Room(file.metadata, self._loading.context)
+        self._load(self._room.first)
+        if self.context > self._room.trained:
+            problem = (
+                f"the context of {self.context} tokens is past the trained length of {self._room.trained}"
+            )
+            warn(problem, "answers get worse beyond that, which a smaller $context rules out")
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -95,12 +81,10 @@ class Model:
         """The answer to one prompt, which is generated as the `Reply` is iterated over.
 
         `raw` skips the chat template. The settings are max_tokens=None, temperature=0.8 (0 is greedy),
-        top_k=40 (0 keeps all), top_p=0.95, min_p=0.05 and seed=None.
+        top_k=40 (0 keeps all), top_p=0.95, min_p=0.05 and seed=None, unless the file recommends others.
         """
-        job = self._job(prompt_ids(self.tokenizer, prompt, raw, system), Settings(**settings))
-        tokens = (token for _, token in self._scheduler.run([job]))
-        job.reply._pieces = self._pieces(job.reply, job.ids, tokens, raw)
-        return job.reply
+        (job,) = self._jobs([prompt], raw, system, settings)
+        return Reply(self._tokens([job]), job.outcome, self._reader(job.ids, raw))
 
     @overload
     def generate(
@@ -113,37 +97,88 @@ class Model:
     def generate(
         self, prompts: str | Iterable[str], *, raw: bool = False, system: str | None = None, **settings: Any
     ) -> str | list[str]:
-        """The answer to a prompt, or a list of answers, without the thinking. The options are `stream`'s."""
-        chosen = Settings(**settings)
-        texts = [prompts] if isinstance(prompts, str) else prompts
-        openings = [prompt_ids(self.tokenizer, prompt, raw, system) for prompt in texts]
-        jobs = [self._job(ids, chosen) for ids in openings]
-        for _ in self._scheduler.run(jobs):
+        """The answer to a prompt, or a list of answers, without the thinking. The options are `stream`'s.
+
+        It warns of an answer that the context cut, or that `max_tokens` ended while the model was thinking.
+        """
+        jobs = self._jobs([prompts] if isinstance(prompts, str) else prompts, raw, system, settings)
+        openings = [(len(job.ids), self._reader(job.ids, raw)) for job in jobs]
+        for _ in self._tokens(jobs):
             pass
-        for job, ids in zip(jobs, openings, strict=True):
-            for _ in self._pieces(job.reply, ids, job.ids[len(ids) :], raw):
-                pass
-        return jobs[0].reply.text if isinstance(prompts, str) else [job.reply.text for job in jobs]
+        answers = []
+        for job, (length, reader) in zip(jobs, openings, strict=True):
+            reply = Reply(job.ids[length:], job.outcome, reader)
+            answers.append("".join(piece.text for piece in reply if not piece.thinking))
+            if shortfall := reply._shortfall():
+                warn(*shortfall)
+        return answers[0] if isinstance(prompts, str) else answers
 
     def logits(self, ids: Sequence[int], last: int | None = None) -> NDArray[np.float32]:
         """The logits after each of the ids, or after the `last` few, as [tokens, vocabulary]."""
-        ids = [int(number) for number in ids]
-        require_room(ids, self.context)
+        ids = self._room.fitting(int(number) for number in ids)
         for number in (min(ids), max(ids)):
-            require_count("ids", number, 0, self._vocabulary_size - 1)
-        require_count("last", last or 0, 0, len(ids))
-        rows = np.empty((len(ids) if last is None else last, self._vocabulary_size), np.float32)
-        self._scheduler.forget()
-        try:
-            self._decoder.step([(0, ids, rows, None)])
-        finally:
-            self._scheduler.forget()
+            as_count("ids", number, 0, self._vocabulary_size - 1)
+        count = len(ids) if last is None else as_count("last", last, 0, len(ids))
+        rows = np.empty((count, self._vocabulary_size), np.float32)
+        self._make_room(len(ids), 0)
+        self._scheduler.logits(ids, rows)
         return rows
 
-    def _job(self, ids: list[int], settings: Settings) -> Job:
-        require_room(ids, self.context)
-        return Job(list(ids), settings.sampling(), settings.max_tokens)
+    @property
+    def _scheduler(self) -> Scheduler:
+        """It is missing only after a longer context failed to load."""
+        return self._loaded or self._load(self.context)
 
-    def _pieces(self, reply: Reply, prompt: list[int], tokens: Iterable[int], raw: bool) -> Iterator[Piece]:
-        decode = self.tokenizer._decoding(prompt, () if raw else MARKERS)
-        return reply._follow(tokens, decode, None if raw else Splitter(self.tokenizer.decode(prompt[-8:])))
+    def _load(self, context: int) -> Scheduler:
+        decoder = self._loading.decoder(self._file, context)
+        facts = decoder.describe()
+        self.architecture: str = facts["architecture"]
+        self.device: str = facts["device"]
+        self.context: int = facts["context"]
+        self.placement: str = facts["placement"]
+        self._vocabulary_size: int = facts["vocabulary"]
+        scheduler = Scheduler(decoder, self._tokenizer.end_tokens if self._tokenizer else frozenset())
+        self._loaded: Scheduler | None = scheduler
+        return scheduler
+
+    def _make_room(self, prompt: int, max_tokens: int | None) -> None:
+        """Loads the model again with a longer context, if the prompt needs one and the memory allows."""
+        choices = self._room.choices(self.context, prompt, max_tokens)
+        if choices[0] == self.context:
+            return
+        if self._loaded is not None:
+            self._loaded.close()  # a GPU may not hold the model twice
+        self._loaded = None
+        for context in choices:
+            try:
+                self._load(context)
+                return
+            except MemoryError as error:
+                problem = f"prompt: its {prompt} tokens need a longer context, but {error}"
+        raise MemoryError(problem)
+
+    def _jobs(
+        self, prompts: Iterable[str], raw: bool, system: str | None, settings: dict[str, Any]
+    ) -> list[Job]:
+        chosen = replace(self._defaults, **settings)
+        openings = [self._room.fitting(prompt_ids(self.tokenizer, prompt, raw, system)) for prompt in prompts]
+        self._make_room(max(map(len, openings), default=0), chosen.max_tokens)
+        return [Job(ids, chosen.sampling(), chosen.max_tokens) for ids in openings]
+
+    def _tokens(self, jobs: Sequence[Job], is_quiet: bool = False) -> Iterator[int]:
+        """Until the first one, a bar shows how much of a long prompt has been read."""
+        is_shown = self._loading.progress and not is_quiet
+        with tqdm(
+            desc="reading", unit=" tokens", leave=False, delay=0.5, disable=None if is_shown else True
+        ) as bar:
+
+            def advance(computed: float) -> None:
+                bar.total = sum(job.outcome.prompt_tokens for job in jobs)
+                bar.update(int(computed) - bar.n)
+
+            for token in self._scheduler.run(jobs, advance if is_shown else None):
+                bar.close()
+                yield token
+
+    def _reader(self, prompt: Sequence[int], raw: bool) -> Reader:
+        return (Reader if raw else AnswerReader)(self.tokenizer._vocabulary, prompt)

@@ -5,8 +5,9 @@ import math
 import numpy as np
 from tqdm import tqdm
 
-from gatefuse.llm._generation import require_count
+from gatefuse._advice import warn
 from gatefuse.llm._model import Model
+from gatefuse.llm._settings import as_count
 
 _FEWEST_TOKENS = 4
 
@@ -17,12 +18,17 @@ def perplexity(model: Model, text: str, *, window: int = 512, progress: bool = F
     The text is cut into whole windows of tokens, and the second half of each is scored. A shorter text is one
     window.
     """
-    require_count("window", window, _FEWEST_TOKENS)
+    window = as_count("window", window, _FEWEST_TOKENS)
     tokenizer = model.tokenizer
     ids = tokenizer.encode(text, control=False)
     if len(ids) < _FEWEST_TOKENS:
         raise ValueError(f"text: expected at least {_FEWEST_TOKENS} tokens, got {len(ids)}")
-    window = min(window, len(ids), max(model.context, _FEWEST_TOKENS))
+    window, most = min(window, len(ids)), max(model._room.most, _FEWEST_TOKENS)
+    if window > most:
+        warn(
+            f"the window is cut from {window} to the context's {most} tokens", "a larger $context avoids that"
+        )
+        window = most
     starts = range(0, len(ids) - window + 1, window)
     surprise, scored = 0.0, window - window // 2 - 1
     for start in tqdm(starts, unit="window", leave=False, disable=None if progress else True):

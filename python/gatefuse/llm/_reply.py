@@ -1,75 +1,11 @@
-"""An answer as it streams in, with the model's thinking told apart."""
+"""An answer as it streams in."""
 
-import re
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Literal, NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterable
 
-# gpt-oss writes its parts as <|start|>assistant<|channel|>NAME<|message|>TEXT<|end|>.
-MARKERS = ("<think>", "</think>", "<|channel|>", "<|message|>", "<|end|>")
-
-Ending = Literal["end_token", "max_tokens", "context"]
-
-
-class Piece(NamedTuple):
-    text: str
-    thinking: bool = False
-
-
-class Splitter:
-    """Sorts text into thinking and answer. A marker may come in several pieces."""
-
-    def __init__(self, prompt_end: str) -> None:
-        self._state = "thinking" if prompt_end.rstrip().endswith("<think>") else "start"
-        self._held = ""
-        self._is_fresh = True  # the space after a marker is not shown
-
-    def feed(self, text: str) -> Iterator[Piece]:
-        self._held += text
-        while self._held:
-            before = self._state
-            if piece := self._advance():
-                yield piece
-            if self._state == before:
-                return
-
-    def finish(self) -> Iterator[Piece]:
-        if self._state != "header" and (piece := self._release(len(self._held))):
-            yield piece
-
-    def _release(self, count: int) -> Piece | None:
-        text, self._held = self._held[:count], self._held[count:]
-        text = text.lstrip() if self._is_fresh else text
-        self._is_fresh = self._is_fresh and not text
-        return Piece(text, self._state in ("thinking", "analysis")) if text else None
-
-    def _enter(self, state: str, marker: str) -> None:
-        self._state, self._held, self._is_fresh = state, self._held.partition(marker)[2], True
-
-    def _advance(self) -> Piece | None:
-        if self._state == "start":
-            opening = self._held.lstrip()
-            if opening.startswith("<think>"):
-                self._enter("thinking", "<think>")
-            elif opening.startswith("<|channel|>"):
-                self._state = "header"
-            elif not "<think>".startswith(opening):
-                self._state = "answer"
-            return None
-        if self._state == "header":
-            if "<|message|>" in self._held:
-                is_final = re.search(r"<\|channel\|>\s*final", self._held)
-                self._enter("answer" if is_final else "analysis", "<|message|>")
-            return None
-        if self._state == "answer":
-            return self._release(len(self._held))
-        marker, after = ("</think>", "answer") if self._state == "thinking" else ("<|end|>", "header")
-        if marker in self._held:
-            piece = self._release(self._held.index(marker))
-            self._enter(after, marker)
-            return piece
-        begun = max(count for count in range(len(marker)) if self._held.endswith(marker[:count]))
-        return self._release(len(self._held) - begun)
+from gatefuse.llm._generation import Ending, Outcome
+from gatefuse.llm._reader import Piece, Reader
 
 
 class Reply:
@@ -79,36 +15,71 @@ class Reply:
     computed, and `prompt_seconds` includes the first new token.
     """
 
-    def __init__(self) -> None:
-        self.text = ""
-        self.thinking = ""
+    # Nothing that it holds refers back to it, so a reply that is dropped halfway frees its model at once.
+    def __init__(
+        self,
+        tokens: Iterable[int],
+        outcome: Outcome,
+        reader: Reader,
+        on_text: Callable[[str], object] | None = None,
+    ) -> None:
         self.ids: list[int] = []
-        self.ending: Ending | None = None
-        self.prompt_tokens = 0
         self.prompt_seconds = 0.0
         self.decode_seconds = 0.0
-        self._pieces: Iterator[Piece] = iter(())
+        self._tokens, self._outcome, self._reader, self._on_text = iter(tokens), outcome, reader, on_text
+        self._ready = deque[Piece]()
+        self._given: dict[bool, list[str]] = {False: [], True: []}  # by whether it is thinking
+        self._start: float | None = None
 
-    def __iter__(self) -> Iterator[Piece]:
-        return self._pieces
+    @property
+    def text(self) -> str:
+        return "".join(self._given[False])
 
-    def _follow(
-        self, ids: Iterable[int], decode: Callable[[int], str], splitter: Splitter | None
-    ) -> Iterator[Piece]:
-        start = time.perf_counter()
-        for number in ids:
-            elapsed = time.perf_counter() - start
-            self.prompt_seconds = self.prompt_seconds if self.ids else elapsed
-            self.decode_seconds = elapsed - self.prompt_seconds
-            self.ids.append(number)
-            text = decode(number)
-            yield from map(self._kept, splitter.feed(text) if splitter else [Piece(text)] * bool(text))
-        if splitter:
-            yield from map(self._kept, splitter.finish())
+    @property
+    def thinking(self) -> str:
+        return "".join(self._given[True])
 
-    def _kept(self, piece: Piece) -> Piece:
-        if piece.thinking:
-            self.thinking += piece.text
-        else:
-            self.text += piece.text
+    @property
+    def ending(self) -> Ending | None:
+        return self._outcome.ending
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._outcome.prompt_tokens
+
+    def __iter__(self) -> "Reply":
+        return self
+
+    def __next__(self) -> Piece:
+        while not self._ready and self._advance():
+            pass
+        if not self._ready:
+            raise StopIteration
+        piece = self._ready.popleft()
+        self._given[piece.thinking].append(piece.text)
+        if self._on_text is not None and not piece.thinking:
+            self._on_text(piece.text)
         return piece
+
+    def _advance(self) -> bool:
+        """Whether there was another token."""
+        if self._start is None:
+            self._start = time.perf_counter()
+        number = next(self._tokens, None)
+        if number is None:
+            self._ready += self._reader.finish()
+            return False
+        elapsed = time.perf_counter() - self._start
+        self.prompt_seconds = self.prompt_seconds if self.ids else elapsed
+        self.decode_seconds = elapsed - self.prompt_seconds
+        self.ids.append(number)
+        self._ready += self._reader.feed(number)
+        return True
+
+    def _shortfall(self) -> tuple[str, str] | None:
+        """Why the answer is not whole, if the caller may not have meant it, and what to do."""
+        if self.ending == "context":
+            return "the answer was cut, since the context is full", "a larger $context makes room"
+        if self.ending == "max_tokens" and self._reader.is_thinking:
+            return "the model was still thinking when it reached the most tokens", "raise $max_tokens"
+        return None

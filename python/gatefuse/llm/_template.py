@@ -1,43 +1,121 @@
-"""Runs a file's chat template, which is a program from a stranger, in Jinja's sandbox."""
+"""Runs a file's chat template, which is a program from a stranger, in a sandbox with limits."""
 
+import atexit
 import json
-import re
+import os
+import signal
+import subprocess
+import sys
+import threading
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from gatefuse._advice import AdvisedError
+from gatefuse._chat_formats import as_jinja
 
 Message = Mapping[str, str]
 
+_SECONDS, _SECONDS_PER_MESSAGE = 1.0, 0.001
+_PROBE = "gatefuse0probe"
 
-def _refuse(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)
+
+class _Worker:
+    """One process of _template_worker.py serves all templates. It starts when it is first needed."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            process.kill()
+            process.communicate()
+
+    def ask(self, request: Mapping[str, Any]) -> dict[str, str]:
+        line = json.dumps(request, ensure_ascii=False).encode(errors="replace") + b"\n"
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self.stop()
+                self._process = self._start()
+            process, reply = self._process, b""
+            assert process.stdin is not None and process.stdout is not None
+            try:
+                process.stdin.write(line)
+                process.stdin.flush()
+                reply = process.stdout.readline()
+            except BrokenPipeError:
+                pass
+            finally:
+                if not reply.endswith(b"\n"):  # also after an interrupt, when a reply may still be coming
+                    self.stop()
+        if reply.endswith(b"\n"):
+            return dict(json.loads(reply))
+        if process.returncode == -signal.SIGPROF:
+            return {"error": f"it computes for longer than {request['seconds']:.1f} s"}
+        return {"error": f"the process that ran it ended with the status {process.returncode}"}
+
+    @staticmethod
+    def _start() -> "subprocess.Popen[bytes]":
+        program = Path(__file__).with_name("_template_worker.py")
+        # It finds Jinja where this process does, and its own session keeps Ctrl-C from it.
+        start = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv[1], None, '__main__')"
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", start, program, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
 
 
-def _to_json(value: object, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which no model was trained on."""
-    return json.dumps(value, **{"ensure_ascii": False, **options})
+_worker = _Worker()
+atexit.register(_worker.stop)
+os.register_at_fork(after_in_child=_worker.forget)
 
 
 class ChatTemplate:
     def __init__(self, source: str, names: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        # These tags only mark what training learns from.
-        source = re.sub(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", r"\1if true\2", source)
-        source = re.sub(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", r"\1endif\2", source)
+        self._names = names
+        self._is_kept: dict[str, bool] = {}
         try:
-            self._template = environment.from_string(source, {**helpers, **names})
-        except (jinja2.TemplateError, RecursionError) as error:
-            raise ValueError(f"tokenizer.chat_template: {error}") from None
+            self._source = as_jinja(source)
+        except ValueError as error:
+            raise self._error(str(error)) from None
 
     def render(self, messages: Sequence[Message], opens_answer: bool) -> str:
-        try:
-            return self._template.render(messages=messages, add_generation_prompt=opens_answer)
-        except Exception as error:  # a template can raise anything
-            raise ValueError(f"tokenizer.chat_template: {error}") from None
+        text = self._rendered(messages, opens_answer)
+        roles = {message.get("role") for message in messages}
+        if "user" in roles and not self._keeps("user"):
+            raise self._error("it leaves the user's message out")
+        if "system" in roles and not self._keeps("system"):
+            raise AdvisedError(
+                "tokenizer.chat_template: it leaves a system message out",
+                "put that text into the prompt, and not into $system",
+            )
+        return text
+
+    def _keeps(self, role: str) -> bool:
+        if role not in self._is_kept:
+            question = [{"role": "user", "content": "Hello"}] if role == "system" else []
+            self._is_kept[role] = _PROBE in self._rendered(
+                [{"role": role, "content": _PROBE}, *question], True
+            )
+        return self._is_kept[role]
+
+    def _rendered(self, messages: Sequence[Message], opens_answer: bool) -> str:
+        names = {**self._names, "messages": messages, "add_generation_prompt": opens_answer}
+        seconds = _SECONDS + _SECONDS_PER_MESSAGE * len(messages)
+        reply = _worker.ask({"source": self._source, "names": names, "seconds": seconds})
+        if "error" in reply:
+            raise self._error(reply["error"])
+        return reply["text"]
+
+    @staticmethod
+    def _error(problem: str) -> AdvisedError:
+        advice = "$chat_template gives another template, and $raw goes without one"
+        return AdvisedError(f"tokenizer.chat_template: {problem}", advice)

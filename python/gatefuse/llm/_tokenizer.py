@@ -2,15 +2,26 @@
 
 import re
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 
-from tokenizers.decoders import DecodeStream
-
-from gatefuse import _vocabulary
+from gatefuse import _bpe
+from gatefuse._advice import AdvisedError
+from gatefuse._chat_formats import stored_template
 from gatefuse._gguf import Path, open_gguf
-from gatefuse.llm._hub import locate
+from gatefuse._vocabulary import Kind, Metadata, Vocabulary, has_vocabulary
 from gatefuse.llm._template import ChatTemplate, Message
+
+PROMPT_BYTES = 8 << 20  # about two million tokens
+
+# The tokenizers library takes 200 bytes of memory for each byte of text, so it gets a slice at a time.
+_SLICE = 1 << 17
+# No vocabulary joins a letter to a space and a letter that follow it, or a line's end to the next letter.
+_LAST_SEAM = re.compile(r".*(?:[^\W\d_](?= [^\W\d_])|\S\n(?=[^\W\d_]))", re.DOTALL)
+# A user-defined token in brackets marks a part of a conversation. The others are words, or runs of spaces.
+_BRACKETED = re.compile(r"[<\[◁].+[>\]▷]", re.DOTALL)
+_OF_AN_ANSWER = re.compile("think|tool_call", re.IGNORECASE)
 
 
 def _checked(text: object, name: str) -> str:
@@ -21,38 +32,74 @@ def _checked(text: object, name: str) -> str:
     return text
 
 
+def require_prompt_size(texts: Iterable[str]) -> None:
+    if (size := sum(len(text.encode(errors="replace")) for text in texts)) > PROMPT_BYTES:
+        raise ValueError(f"prompt: expected at most {PROMPT_BYTES} bytes, got {size}; give it in parts")
+
+
+def _slices(text: str) -> Iterator[str]:
+    """They are cut where it changes no token, if there is such a place."""
+    start = 0
+    while len(text) - start > _SLICE:
+        seam = _LAST_SEAM.match(text, start + _SLICE // 2, start + _SLICE)
+        end = seam.end() if seam else start + _SLICE
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Where several begin at one place, it finds the longest."""
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+def _parts(text: str, pattern: re.Pattern[str]) -> Iterator[tuple[str, bool]]:
+    """What the pattern finds and what lies between, each with whether it was found."""
+    end = 0
+    for found in pattern.finditer(text):
+        if found.start() > end:
+            yield text[end : found.start()], False
+        yield found[0], True
+        end = found.end()
+    if end < len(text):
+        yield text[end:], False
+
+
 class Tokenizer:
     """A file's byte-level BPE or SentencePiece vocabulary. Make one with `from_gguf`."""
 
-    def __init__(self, metadata: _vocabulary.Metadata) -> None:
-        if not _vocabulary.has_vocabulary(metadata):
+    def __init__(self, metadata: Metadata, chat_template: str | None = None) -> None:
+        if not has_vocabulary(metadata):
             raise ValueError("the file has no vocabulary")
-        self._words = words = _vocabulary.build_tokenizer(metadata)
-        added = words.get_added_tokens_decoder()
-        self._controls = {token.content: number for number, token in added.items() if token.special}
-        spellings = sorted(self._controls, key=len, reverse=True)
-        self._control_pattern = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
-        words.encode_special_tokens = True  # as text: control tokens are found by the pattern alone
+        self._vocabulary = vocabulary = Vocabulary(metadata)
+        self._merger = _bpe.plain_tokenizer(metadata, vocabulary)
+        self._source = stored_template(metadata) if chat_template is None else chat_template
+        self.bos: int | None = vocabulary.roles.get("bos")
+        self.adds_bos: bool = _bpe.wants_bos(metadata, vocabulary)
+        self.end_tokens: frozenset[int] = frozenset(vocabulary.end_tokens)
 
-        roles = {role: _vocabulary.special_token(metadata, words, role) for role in ("bos", "eos")}
-        self._names = {f"{role}_token": token or "" for role, token in roles.items()}
-        self._source = metadata.get("tokenizer.chat_template")
-        self.bos: int | None = None if roles["bos"] is None else words.token_to_id(roles["bos"])
-        self.adds_bos: bool = words.encode("").ids[:1] == [self.bos]
-        self.end_tokens: frozenset[int] = frozenset(_vocabulary.end_tokens(metadata, words))
+        defined = vocabulary.of_kind(Kind.USER_DEFINED)
+        self._whole = vocabulary.of_kind(Kind.UNKNOWN, Kind.CONTROL) | defined
+        words = {
+            name for name in defined if not _BRACKETED.search(name) and defined[name] not in self.end_tokens
+        }
+        markers = self._whole.keys() - words
+        self._any_whole, self._any_defined = _any_of(self._whole), _any_of(defined)
+        self._any_marker, self._any_word = _any_of(markers), _any_of(words)
+        self._any_but_an_answers = _any_of(markers - {name for name in defined if _OF_AN_ANSWER.search(name)})
 
     @classmethod
-    def from_gguf(cls, path: Path) -> "Tokenizer":
-        """From a GGUF file, or from `hf:OWNER/REPO[:QUANT]`."""
-        with open_gguf(locate(path)) as file:
-            return cls(file.metadata)
+    def from_gguf(cls, path: Path, *, chat_template: str | None = None) -> "Tokenizer":
+        """`chat_template` is Jinja source or a format's name, in place of the file's."""
+        with open_gguf(path) as file:
+            return cls(file.metadata, chat_template)
 
     def __len__(self) -> int:
-        return int(self._words.get_vocab_size())
+        return len(self._vocabulary.names)
 
     @property
     def has_template(self) -> bool:
-        return isinstance(self._source, str)
+        return self._source is not None
 
     def encode(self, text: str, add_bos: bool | None = None, *, control: bool = True) -> list[int]:
         """The ids of a text.
@@ -60,62 +107,76 @@ class Tokenizer:
         `add_bos` defaults to what the file asks for, and never adds a second one. Without `control`, a
         spelling such as "<|im_end|>" stays ordinary text.
         """
-        text = _checked(text, "text")
-        ids = self._with_controls(text, str) if control else self._plain(text)
-        return self._begun(ids, add_bos)
+        return list(self._text_ids(text, add_bos, control))
 
     def encode_chat(self, messages: Sequence[Message], *, opens_answer: bool = True) -> list[int]:
         """The ids of messages with a "role" and a "content", under the file's template.
 
-        Only the template can make control tokens: one that a message spells stays text.
+        Only the template makes markers: one that a message spells stays text. An assistant's message may
+        hold the markers of its own thinking and tool calls, where the vocabulary shows those.
         """
-        mark = secrets.token_hex(8)
-        spellings = list(self._controls)
-
-        def hidden(text: str) -> str:
-            return self._control_pattern.sub(lambda found: f"{mark}{spellings.index(found[0])}{mark}", text)
-
-        def restored(text: str) -> str:
-            return re.sub(rf"{mark}(\d+?){mark}", lambda found: spellings[int(found[1])], text)
-
-        safe = [{key: hidden(_checked(value, key)) for key, value in one.items()} for one in messages]
-        return self._begun(self._with_controls(self._template.render(safe, opens_answer), restored), None)
+        return list(self._chat_ids(messages, opens_answer))
 
     def decode(self, ids: Iterable[int], *, control: bool = True) -> str:
         """The text of ids. Without `control`, control tokens are left out."""
         ids = [int(number) for number in ids]
         if unknown := [number for number in ids if not 0 <= number < len(self)]:
             raise ValueError(f"ids: expected 0 to {len(self) - 1}, got {unknown[0]}")
-        return str(self._words.decode(ids, skip_special_tokens=not control))
+        vocabulary = self._vocabulary
+        data = b"".join(vocabulary.bytes_of(n) for n in ids if control or not vocabulary.is_hidden(n))
+        return data.removeprefix(b" " * vocabulary.adds_space).decode(errors="replace")
 
-    def _decoding(self, before: Sequence[int], shown: Iterable[str]) -> Callable[[int], str]:
-        """Gives the text that each further id completes. Only the control tokens in `shown` have any."""
-        controls = dict.fromkeys(self._controls.values(), "")
-        controls.update({self._controls[text]: text for text in shown if text in self._controls})
-        # SentencePiece drops a space at the very start, so a continuation must not look like one.
-        is_continued = bool(before) and before[-1] not in controls
-        stream = DecodeStream(self._plain("a") if is_continued else [], skip_special_tokens=False)
+    # The rest is lazy, so that a caller can stop at the end of the context.
 
-        def step(number: int) -> str:
-            return controls[number] if number in controls else stream.step(self._words, number) or ""
+    def _text_ids(self, text: str, add_bos: bool | None = None, control: bool = True) -> Iterator[int]:
+        pattern = self._any_whole if control else self._any_defined
+        return self._begun(self._ids(_checked(text, "text"), pattern), add_bos)
 
-        return step
+    def _chat_ids(self, messages: Sequence[Message], opens_answer: bool = True) -> Iterator[int]:
+        require_prompt_size(_checked(value, key) for message in messages for key, value in message.items())
+        # The template sees a stand-in for each marker that a message spells, and cannot forge one.
+        mark, names, ids = secrets.token_hex(8), self._vocabulary.names, self._whole
+        stand_in = re.compile(rf"{mark}(\d+)\.")
+
+        def disguised(message: Message) -> Mapping[str, str]:
+            pattern = self._any_but_an_answers if message.get("role") == "assistant" else self._any_marker
+            return {
+                key: pattern.sub(lambda found: f"{mark}{ids[found[0]]}.", text)
+                for key, text in message.items()
+            }
+
+        def encoded(text: str) -> Iterator[int]:
+            for part, is_marker in _parts(text, self._any_marker):
+                if is_marker:
+                    yield ids[part]
+                else:
+                    yield from self._ids(
+                        stand_in.sub(lambda found: names[int(found[1])], part), self._any_word
+                    )
+
+        return self._begun(
+            encoded(self._template.render([disguised(m) for m in messages], opens_answer)), None
+        )
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        if not isinstance(self._source, str):
-            raise ValueError("the file has no chat template, so it takes only raw prompts")
-        return ChatTemplate(self._source, self._names)
+        if self._source is None:
+            raise AdvisedError(
+                "the file has no chat template", "$chat_template gives one, and $raw goes without one"
+            )
+        names = {f"{role}_token": self._vocabulary.name_of(role) or "" for role in ("bos", "eos")}
+        return ChatTemplate(self._source, names)
 
-    def _plain(self, text: str) -> list[int]:
-        return list(self._words.encode(text, add_special_tokens=False).ids) if text else []
+    def _ids(self, text: str, whole: re.Pattern[str]) -> Iterator[int]:
+        for part, is_whole in _parts(text, whole):
+            if is_whole:
+                yield self._whole[part]
+                continue
+            for piece in _slices(" " + part if self._vocabulary.adds_space else part):
+                yield from self._merger.encode(piece).ids
 
-    def _with_controls(self, text: str, restored: Callable[[str], str]) -> list[int]:
-        ids = []
-        for index, part in enumerate(self._control_pattern.split(text)):
-            ids += [self._controls[part]] if index % 2 else self._plain(restored(part))
-        return ids
-
-    def _begun(self, ids: list[int], add_bos: bool | None) -> list[int]:
-        wanted = self.adds_bos if add_bos is None else add_bos
-        return [self.bos, *ids] if wanted and self.bos is not None and ids[:1] != [self.bos] else ids
+    def _begun(self, ids: Iterator[int], add_bos: bool | None) -> Iterator[int]:
+        if self.bos is None or not (self.adds_bos if add_bos is None else add_bos):
+            return ids
+        first = next(ids, self.bos)
+        return chain([self.bos] if first == self.bos else [self.bos, first], ids)

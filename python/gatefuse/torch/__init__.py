@@ -4,10 +4,9 @@ The operators here are those of `gatefuse`. They call the kernels directly in ea
 custom ops of `torch.ops.gatefuse` under torch.compile, torch.export and any other tracing.
 """
 
-from importlib.util import find_spec as _find_spec
+from gatefuse import _extras
 
-if _find_spec("torch") is None:
-    raise ImportError("gatefuse.torch needs PyTorch; add it with: pip install 'torch>=2.11'")
+_extras.require("gatefuse.torch", "torch")
 
 from gatefuse._matmul import dequantize, gather_rows, linear
 from gatefuse._moe import combine, expert_gate_up, expert_matmul, moe_experts, route

@@ -2,18 +2,21 @@
 
 import os
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import nn
 
-from gatefuse._gguf import GGUFFile, Path
+from gatefuse import _native
+from gatefuse._chat_formats import as_jinja, stored_template
+from gatefuse._extras import require
+from gatefuse._gguf import GGUFFile, Path, locate
 from gatefuse._matmul import linear
 from gatefuse._moe_layer import MoE, read_layer
 from gatefuse._native import UnsupportedError
 from gatefuse._options import Device, Precision
 from gatefuse._packed import FLOAT_FORMATS, Packed
+from gatefuse._vocabulary import Vocabulary, has_vocabulary
 from gatefuse.torch._configuration import Architecture, Keys, configure
 from gatefuse.torch._dispatch import run
 from gatefuse.torch._modules import (
@@ -164,23 +167,26 @@ def _build_tokenizer(metadata: Mapping[str, Any]) -> tuple[Any, list[int]]:
     """The tokenizer and the ids that end a text."""
     from transformers import TokenizersBackend
 
-    from gatefuse._vocabulary import build_tokenizer, end_tokens, has_vocabulary, special_token
+    from gatefuse._bpe import whole_tokenizer
 
     if not has_vocabulary(metadata):
         return None, []
-    backend = build_tokenizer(metadata)
+    vocabulary = Vocabulary(metadata)
     roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-    tokens = {f"{own}_token": special_token(metadata, backend, role) for own, role in roles.items()}
+    tokens = {f"{own}_token": vocabulary.name_of(role) for own, role in roles.items()}
     tokens["pad_token"] = tokens["pad_token"] or tokens["eos_token"]
-    ends = end_tokens(metadata, backend)
+    try:
+        template = as_jinja(stored_template(metadata) or "") or None
+    except UnsupportedError:
+        template = None  # transformers then asks for one, if it is ever needed
     tokenizer = TokenizersBackend(  # type: ignore[no-untyped-call]
-        tokenizer_object=backend,
-        chat_template=metadata.get("tokenizer.chat_template"),
+        tokenizer_object=whole_tokenizer(metadata, vocabulary),
+        chat_template=template,
         padding_side="left",
         model_input_names=["input_ids", "attention_mask"],
         **tokens,
     )
-    return tokenizer, ends
+    return tokenizer, vocabulary.end_tokens
 
 
 def load_gguf(
@@ -198,8 +204,7 @@ def load_gguf(
     KV cache: by default float32 on the CPU, and bfloat16 on a GPU. The tokenizer is None if the file has no
     vocabulary, or with `tokenizer=False`.
     """
-    if find_spec("transformers") is None:
-        raise ImportError("load_gguf needs transformers; add it with: pip install 'transformers>=5.17'")
+    require("load_gguf", "transformers")
     place = usable(device)
     if dtype is None:
         dtype = torch.float32 if place.type == "cpu" else torch.bfloat16
@@ -207,6 +212,13 @@ def load_gguf(
         raise ValueError(f"load_gguf: dtype: expected torch.float32, float16 or bfloat16, got {dtype!r}")
     if precision not in ("fast", "exact"):
         raise ValueError(f"load_gguf: precision: expected 'fast' or 'exact', got {precision!r}")
+
+    def examine(header: GGUFFile) -> None:
+        _native.examine(header._contents()[0], str(place), 1, 1, 0, 0)
+        if tokenizer:
+            _build_tokenizer(header.metadata)
+
+    path = locate(path, examine)
     with GGUFFile(path) as file:
         try:
             text, ends = _build_tokenizer(file.metadata) if tokenizer else (None, [])

@@ -1,0 +1,135 @@
+"""Turns generated ids into text, and tells a model's thinking from its answer."""
+
+import codecs
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gatefuse._vocabulary import Kind, Vocabulary
+
+# What opens thinking, and what then closes it.
+_THINKING = {
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",
+    "<seed:think>": "</seed:think>",
+    "<mm:think>": "</mm:think>",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "◁think▷": "◁/think▷",
+}
+# These only frame the answer.
+_FRAMES = ("<|START_RESPONSE|>", "<|END_RESPONSE|>")
+
+
+class Piece(NamedTuple):
+    text: str
+    thinking: bool = False
+
+
+class Reader:
+    """Reads the continuation of a prompt as plain text. It gives whole characters, and loses none."""
+
+    is_thinking = False
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
+        self._vocabulary = vocabulary
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # SentencePiece puts a space before a text, which is none of it.
+        self._drops_space = vocabulary.adds_space and (not prompt or vocabulary.is_hidden(prompt[-1]))
+
+    def feed(self, number: int) -> Iterator[Piece]:
+        if text := self._text(number):
+            yield Piece(text)
+
+    def finish(self) -> Iterator[Piece]:
+        if text := self._decoder.decode(b"", final=True):
+            yield Piece(text)
+
+    def _text(self, number: int) -> str:
+        vocabulary = self._vocabulary
+        # A model may have more rows of logits than its vocabulary has tokens.
+        if number >= len(vocabulary.names) or vocabulary.is_hidden(number):
+            return ""
+        data = vocabulary.bytes_of(number).removeprefix(b" " * self._drops_space)
+        self._drops_space = False
+        return self._decoder.decode(data)
+
+
+class AnswerReader(Reader):
+    """Reads an answer, and leaves its markers out.
+
+    A marker that has a token of its own counts only as that token. Any other counts where it is spelled: an
+    opening one at the very start of the answer, and its closing one within the thinking.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
+        super().__init__(vocabulary, prompt)
+        known = (*_THINKING, *_THINKING.values(), *_FRAMES)
+        own = [vocabulary.ids[marker] for marker in known if marker in vocabulary.ids]
+        self._markers = {number: vocabulary.names[number] for number in own + vocabulary.channel_markers}
+        self._spelled = [opening for opening in _THINKING if opening not in vocabulary.ids]
+        self._closing = ""  # of the thinking that is under way, if it will be spelled
+        self._held = ""  # text that may yet turn out to be a marker
+        self._header: str | None = None  # between two parts of an answer in channels
+        self._is_fresh = True  # the space after a marker is not shown
+
+        # A template may open the thinking for the model.
+        end = b"".join(map(vocabulary.bytes_of, prompt[-16:])).decode(errors="replace").rstrip()
+        for opening in filter(end.endswith, _THINKING):
+            number = vocabulary.ids.get(opening)
+            if number is None or number in prompt[-4:] or vocabulary.kinds[number] == Kind.NORMAL:
+                self._think(opening)
+
+    def feed(self, number: int) -> Iterator[Piece]:
+        if number in self._markers:
+            yield from self.finish()
+            self._mark(self._markers[number])
+        elif self._header is not None:
+            self._header += self._text(number)
+        else:
+            self._held += self._text(number)
+            yield from self._settle()
+
+    def finish(self) -> Iterator[Piece]:
+        self._held += self._decoder.decode(b"", final=True)
+        yield from self._release(len(self._held))
+
+    def _mark(self, marker: str) -> None:
+        if marker in _THINKING:
+            self._think(marker)
+        elif marker in _THINKING.values():
+            self._enter(is_thinking=False)
+        elif marker == "<|message|>":
+            self._enter(is_thinking=not re.search(r"<\|channel\|>\s*final", self._header or ""))
+            self._header = None
+        elif marker not in _FRAMES:
+            self._header = (self._header or "") + marker
+
+    def _think(self, opening: str) -> None:
+        self._enter(is_thinking=True)
+        self._closing = "" if _THINKING[opening] in self._vocabulary.ids else _THINKING[opening]
+
+    def _enter(self, is_thinking: bool) -> None:
+        self.is_thinking, self._is_fresh, self._closing, self._spelled = is_thinking, True, "", []
+
+    def _settle(self) -> Iterator[Piece]:
+        """Gives what is held, as far as it can be no part of a spelled marker."""
+        if self._spelled:
+            self._held = self._held.lstrip()
+            if opening := next(filter(self._held.startswith, self._spelled), None):
+                self._held = self._held.removeprefix(opening)
+                self._think(opening)
+            elif any(opening.startswith(self._held) for opening in self._spelled):
+                return
+            self._spelled = []
+        if self._closing and self._closing in self._held:
+            yield from self._release(self._held.index(self._closing))
+            self._held = self._held.removeprefix(self._closing)
+            self._enter(is_thinking=False)
+        begun = (count for count in range(len(self._closing)) if self._held.endswith(self._closing[:count]))
+        yield from self._release(len(self._held) - max(begun, default=0))
+
+    def _release(self, count: int) -> Iterator[Piece]:
+        text, self._held = self._held[:count], self._held[count:]
+        if text := text.lstrip() if self._is_fresh else text:
+            self._is_fresh = False
+            yield Piece(text, self.is_thinking)
