@@ -4,6 +4,7 @@
 
 #include "backends/cuda/operators.h"
 #include "backends/cuda/probes.h"
+#include "base/host.h"
 
 namespace gatefuse::cuda {
 
@@ -22,6 +23,7 @@ class CudaDevice final : public Device {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, index), "query the device");
     const LoadedCode code = loaded_code();
+    is_integrated_ = properties.integrated != 0;
     info_.name = join_text("cuda:", index);
     info_.description = join_text(properties.name, ", sm_", properties.major, properties.minor, ", ",
                                   properties.multiProcessorCount, " multiprocessors");
@@ -110,6 +112,8 @@ class CudaDevice final : public Device {
   }
 
   size_t free_memory() const override {
+    // CUDA counts the system's file cache as used, and a model that was just read fills it.
+    if (is_integrated_) return std::min(host_available_bytes(), info_.memory_bytes);
     const CurrentGpu current(index_);
     size_t free = 0;
     size_t total = 0;
@@ -177,6 +181,7 @@ class CudaDevice final : public Device {
   }
 
   int index_;
+  bool is_integrated_ = false;  // its memory is the system's
   DeviceInfo info_;
   Gpu gpu_;
 };
