@@ -1,4 +1,11 @@
+# Stands in for tests that this build lacks. It is skipped, unless GATEFUSE_TEST_VULKAN demands them.
+function(gatefuse_missing_vulkan_test name reason)
+  add_test(NAME ${name} COMMAND sh -c "echo '${reason}'; test -n \"\${GATEFUSE_TEST_VULKAN+set}\" || exit 77; exit 1")
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+endfunction()
+
 if(NOT GATEFUSE_WITH_VULKAN)
+  gatefuse_missing_vulkan_test(VulkanBackEnd "this build has no Vulkan back end")
   return()
 endif()
 get_property(baseline GLOBAL PROPERTY GATEFUSE_BASELINE_SHADERS)
@@ -15,9 +22,12 @@ add_dependencies(tests vulkan_test)
 
 # MoltenVK translates shaders in the same way. Metal 3 is the first with buffer addresses.
 find_program(GATEFUSE_SPIRV_CROSS spirv-cross)
+if(NOT GATEFUSE_SPIRV_CROSS)
+  gatefuse_missing_vulkan_test(VulkanMetal "spirv-cross is not installed")
+  return()
+endif()
 foreach(shader IN LISTS baseline)
   get_filename_component(name ${shader} NAME_WE)
   add_test(NAME VulkanMetal.${name} COMMAND ${GATEFUSE_SPIRV_CROSS} --msl --msl-version 30000 ${shader})
-  set_tests_properties(VulkanMetal.${name} PROPERTIES PASS_REGULAR_EXPRESSION "kernel void main0"
-                                                      DISABLED $<NOT:$<BOOL:${GATEFUSE_SPIRV_CROSS}>>)
+  set_tests_properties(VulkanMetal.${name} PROPERTIES PASS_REGULAR_EXPRESSION "kernel void main0")
 endforeach()
