@@ -54,6 +54,9 @@ int check(const Settings& settings) {
   conformance::Options options = settings.cases;
   options.threads = static_cast<int>(settings.device.threads);
   options.jobs = static_cast<int>(settings.jobs);
+  // These cases put two rows 4 GiB apart in one allocation.
+  const bool has_large_allocations = settings.device.open()->info().largest_allocation >= size_t{5} << 30;
+  if (!has_large_allocations) options.excluded = "-4GiB/";
   options.progress = [&](const conformance::Result& result, size_t done, size_t total) {
     if (settings.verbose || !result.passed) print_result(result);
     show_progress(result.name, done, total);
@@ -65,6 +68,8 @@ int check(const Settings& settings) {
   print_line();
   print_summary(report);
   print_line();
+  if (!has_large_allocations)
+    print_line("Views of over 4 GiB were left out, as the driver allows no such allocation.");
   print_line(join_text(report.results.size() - failures, " passed, ", failures, " failed, in ",
                        duration_text(report.seconds)));
   if (failures == 0) return succeeded;

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +13,16 @@ from numpy_moe import TOLERANCES, Layer, Model, row_errors
 def listing(gatefuse):
     text = gatefuse.output("devices")
     if "vulkan:0" not in text:
-        assert "GATEFUSE_TEST_VULKAN" not in os.environ or "no Vulkan back end" in text
+        assert "GATEFUSE_TEST_VULKAN" not in os.environ, text
         pytest.skip("no Vulkan device")
     return text[text.index("vulkan:0") :]
+
+
+def test_only_the_shared_helpers_convert_halves():
+    """A driver may flush subnormals in these built-ins. tests/vulkan checks the helpers around them."""
+    shaders = (Path(__file__).parents[2] / "src/backends/vulkan/shaders").rglob("*.*")
+    uses = {path.name: path.read_text().count("packHalf2x16(") for path in shaders}
+    assert {name: count for name, count in uses.items() if count} == {"values.glsl": 3, "decoder.glsl": 2}
 
 
 def test_devices_says_which_kernels_and_why(listing):

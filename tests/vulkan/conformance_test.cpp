@@ -1,6 +1,6 @@
-// The conformance cases under the validation layers. A software device takes seconds to compile each
-// pipeline, so these are subsets, and each keeps one device for all its cases. `gatefuse check` runs them
-// all.
+// The conformance cases under the validation layers, on a driver that flushes f16 subnormals. A software
+// device takes seconds to compile each pipeline, so these are subsets, and each keeps one device for all its
+// cases. `gatefuse check` runs them all.
 #include "conformance/conformance.h"
 
 #include "mock_driver.h"
@@ -10,15 +10,19 @@ namespace {
 
 class VulkanConformance : public VulkanTest {
  protected:
+  // Fails the test if the set is required and missing.
+  static bool has_set(const Device& device, const std::string& kernel_set) {
+    const bool present = std::ranges::count(device.info().kernel_sets, kernel_set) != 0;
+    EXPECT_TRUE(present || !is_required(kernel_set)) << device.info().kernel_set_reason;
+    return present;
+  }
+
   // The cases share a device's pipelines as long as it stays open.
   static void expect_passes(const std::string& kernel_set,
                             std::initializer_list<conformance::Options> selections) {
     const Opener opener = make_opener();
     const auto device = opener({});
-    if (std::ranges::count(device->info().kernel_sets, kernel_set) == 0) {
-      ASSERT_FALSE(is_required(kernel_set)) << device->info().kernel_set_reason;
-      GTEST_SKIP() << device->info().kernel_set_reason;
-    }
+    if (!has_set(*device, kernel_set)) GTEST_SKIP() << device->info().kernel_set_reason;
     for (conformance::Options options : selections) {
       options.kernel_set = kernel_set;
       // lavapipe serves these, but reports a smaller heap, so test_vulkan.py runs them without the layers.
@@ -33,7 +37,6 @@ TEST_F(VulkanConformance, BaselineMatmuls) {
   expect_passes("baseline", {{.filter = "moe_", .small = true},
                              {.filter = "expert_", .small = true},
                              {.filter = "linear/", .small = true},
-
                              {.filter = "/ids-"},
                              {.filter = "/many-slots/"},
                              {.filter = "linear/range-"}});
@@ -60,9 +63,29 @@ TEST_F(VulkanConformance, Dot) {
 }
 
 TEST_F(VulkanConformance, Matrix) {
+  driver.promises_subnormals = true;
   expect_passes("matrix", {{.filter = "expert_gate_up/formats/", .small = true},
                            {.filter = "linear/range-tiny-weights/MXFP4"},
+                           {.filter = "linear/range-subnormal-scales/Q6_K"},
                            {.filter = "cached_attention/", .small = true}});
+}
+
+TEST_F(VulkanConformance, MatrixWithoutAPromiseOfSubnormals) {
+  expect_passes("matrix", {{.filter = "linear/range-subnormal-"},
+                           {.filter = "cached_attention/outside/", .small = true}});
+}
+
+TEST_F(VulkanConformance, MatrixLeavesOutTuringsAttentionUnlessNamed) {
+  driver.promises_subnormals = true;
+  driver.identity = {.vendor = 0x10DE, .driver = VK_DRIVER_ID_NVIDIA_PROPRIETARY, .warps = 32};
+  const Opener opener = make_opener();
+  if (!has_set(*opener({}), "matrix")) GTEST_SKIP() << "no cooperative matrices";
+  const Tensor rows = Tensor::dense(nullptr, Type::f16, {64, 64});
+  const Tensor heads = Tensor::dense(nullptr, Type::f16, {1, 64, 1, 64});
+  const Attention attention{heads, heads, heads, heads};
+  EXPECT_STREQ(opener({})->plan(Linear{rows, rows, {}, rows}).kernel, "tile (matrix)");
+  EXPECT_STREQ(opener({})->plan(attention).kernel, "f32");
+  EXPECT_STREQ(opener({.kernel_set = "matrix"})->plan(attention).kernel, "matrix");
 }
 
 TEST_F(VulkanConformance, OnTheSmallestDevice) {

@@ -12,17 +12,6 @@ namespace {
 
 using VulkanDevice = VulkanTest;
 
-template <class Action>
-void expect_error(Status status, std::string_view part, const Action& action) {
-  try {
-    action();
-    ADD_FAILURE() << "expected an error with: " << part;
-  } catch (const Error& error) {
-    EXPECT_EQ(error.status(), status) << error.what();
-    EXPECT_NE(std::string_view(error.what()).find(part), std::string::npos) << error.what();
-  }
-}
-
 // A small call with its memory: it splits three numbers into three arrays.
 struct Split {
   explicit Split(Device& owner) : device(owner), memory(owner.allocate(sizeof(Values))) {

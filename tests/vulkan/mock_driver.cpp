@@ -2,14 +2,16 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <map>
+
+#include "flushing.h"
 
 namespace gatefuse::vulkan {
 namespace {
 
 constexpr std::string_view validation_layer = "VK_LAYER_KHRONOS_validation";
 constexpr std::string_view subset_extension = "VK_KHR_portability_subset";
+constexpr std::string_view budget_extension = "VK_EXT_memory_budget";
 
 MockDriver* mock = nullptr;
 VkInstance current_instance = VK_NULL_HANDLE;
@@ -28,18 +30,27 @@ Link* find_link(void* chain, VkStructureType type) {
 VkBool32 note_complaint(VkDebugUtilsMessageSeverityFlagBitsEXT /*severity*/,
                         VkDebugUtilsMessageTypeFlagsEXT /*type*/,
                         const VkDebugUtilsMessengerCallbackDataEXT* data, void* /*user*/) {
+  // The layers know that the real driver may not make this promise.
+  const std::string_view text = data->pMessage;
+  for (const char* subject : {"shaderDenormPreserveFloat16", "Capability (DenormPreserve) was declared"}) {
+    if (mock->promises_subnormals && text.find(subject) != std::string_view::npos) return VK_FALSE;
+  }
   const std::lock_guard lock(mock->mutex);
   mock->complaints.emplace_back(data->pMessage);
   return VK_TRUE;  // the call goes no further
+}
+
+bool has_validation_layer() {
+  return std::ranges::any_of(
+      list_of<VkLayerProperties>(GLOBAL(EnumerateInstanceLayerProperties)),
+      [](const VkLayerProperties& layer) { return layer.layerName == validation_layer; });
 }
 
 VkResult create_instance(const VkInstanceCreateInfo* given, const VkAllocationCallbacks* callbacks,
                          VkInstance* instance) {
   if (!mock->has_driver) return VK_ERROR_INCOMPATIBLE_DRIVER;
   mock->enumerates_portability = (given->flags & VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR) != 0;
-  mock->validates =
-      std::ranges::any_of(list_of<VkLayerProperties>(GLOBAL(EnumerateInstanceLayerProperties)),
-                          [](const VkLayerProperties& layer) { return layer.layerName == validation_layer; });
+  mock->validates = has_validation_layer();
   VkInstanceCreateInfo info = *given;
   std::vector<const char*> extensions(info.ppEnabledExtensionNames,
                                       info.ppEnabledExtensionNames + info.enabledExtensionCount);
@@ -82,24 +93,71 @@ VkResult list_devices(VkInstance instance, uint32_t* count, VkPhysicalDevice* de
 
 VkResult list_extensions(VkPhysicalDevice physical, const char* layer, uint32_t* count,
                          VkExtensionProperties* list) {
-  const VkResult result = REAL(EnumerateDeviceExtensionProperties)(physical, layer, count, list);
-  if (!mock->is_portability_subset) return result;
-  if (list != nullptr)
-    std::memcpy(list[*count].extensionName, subset_extension.data(), subset_extension.size() + 1);
-  ++*count;
-  return result;
+  auto all = list_of<VkExtensionProperties>([&](auto... real) {
+    REAL(EnumerateDeviceExtensionProperties)(physical, layer, real...);
+  });
+  const auto offer = [&](std::string_view name, bool offered) {
+    std::erase_if(all, [&](const VkExtensionProperties& one) { return one.extensionName == name; });
+    if (offered) name.copy(all.emplace_back().extensionName, name.size());
+  };
+  offer(subset_extension, mock->is_portability_subset);
+  offer(budget_extension, mock->budget.has_value());
+  offer(VK_NV_SHADER_SM_BUILTINS_EXTENSION_NAME, mock->identity && mock->identity->warps != 0);
+  if (list != nullptr) std::ranges::copy(all, list);
+  *count = all.size();
+  return VK_SUCCESS;
 }
 
 void get_properties(VkPhysicalDevice physical, VkPhysicalDeviceProperties* properties) {
   REAL(GetPhysicalDeviceProperties)(physical, properties);
+  if (mock->identity) {
+    properties->vendorID = mock->identity->vendor;
+    properties->deviceType = mock->identity->type;
+  }
   if (mock->change_properties) mock->change_properties(*properties);
+}
+
+#define LINK(Name, NAME) \
+  find_link<VkPhysicalDevice##Name>(properties, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_##NAME)
+
+void take_identity(VkPhysicalDeviceProperties2* properties, const Identity& identity) {
+  if (auto* link = LINK(DriverProperties, DRIVER_PROPERTIES)) link->driverID = identity.driver;
+  if (auto* link = LINK(ShaderIntegerDotProductProperties, SHADER_INTEGER_DOT_PRODUCT_PROPERTIES))
+    link->integerDotProduct4x8BitPackedMixedSignednessAccelerated = identity.mixed_dot;
+  if (auto* link = LINK(ShaderSMBuiltinsPropertiesNV, SHADER_SM_BUILTINS_PROPERTIES_NV))
+    link->shaderWarpsPerSM = identity.warps;
+  auto* subgroups = LINK(SubgroupSizeControlProperties, SUBGROUP_SIZE_CONTROL_PROPERTIES);
+  if (subgroups != nullptr && identity.least_subgroup != 0) {
+    subgroups->minSubgroupSize = identity.least_subgroup;
+    subgroups->maxSubgroupSize = 32;
+  }
 }
 
 void get_more_properties(VkPhysicalDevice physical, VkPhysicalDeviceProperties2* properties) {
   REAL(GetPhysicalDeviceProperties2)(physical, properties);
-  auto* buffers = find_link<VkPhysicalDeviceMaintenance4Properties>(
-      properties, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_4_PROPERTIES);
+  get_properties(physical, &properties->properties);
+  if (mock->identity) take_identity(properties, *mock->identity);
+  if (auto* link = LINK(FloatControlsProperties, FLOAT_CONTROLS_PROPERTIES))
+    link->shaderDenormPreserveFloat16 = mock->promises_subnormals;
+  auto* allocations = LINK(Maintenance3Properties, MAINTENANCE_3_PROPERTIES);
+  if (allocations != nullptr && mock->largest_allocation != 0)
+    allocations->maxMemoryAllocationSize = mock->largest_allocation;
+  auto* buffers = LINK(Maintenance4Properties, MAINTENANCE_4_PROPERTIES);
   if (buffers != nullptr && mock->largest_buffer != 0) buffers->maxBufferSize = mock->largest_buffer;
+}
+
+void get_memory(VkPhysicalDevice physical, VkPhysicalDeviceMemoryProperties* properties) {
+  REAL(GetPhysicalDeviceMemoryProperties)(physical, properties);
+  for (VkMemoryHeap& heap : properties->memoryHeaps)
+    heap.size = mock->heap_bytes != 0 ? mock->heap_bytes : heap.size;
+}
+
+void get_budget(VkPhysicalDevice physical, VkPhysicalDeviceMemoryProperties2* properties) {
+  get_memory(physical, &properties->memoryProperties);
+  auto* heaps = LINK(MemoryBudgetPropertiesEXT, MEMORY_BUDGET_PROPERTIES_EXT);
+  if (heaps == nullptr || !mock->budget) return;
+  std::ranges::fill(heaps->heapBudget, mock->budget->first);
+  std::ranges::fill(heaps->heapUsage, mock->budget->second);
 }
 
 void get_features(VkPhysicalDevice physical, VkPhysicalDeviceFeatures2* features) {
@@ -124,6 +182,7 @@ VkResult create_device(VkPhysicalDevice physical, const VkDeviceCreateInfo* give
                                       info.ppEnabledExtensionNames + info.enabledExtensionCount);
   if (mock->is_portability_subset)
     mock->enables_portability_subset = std::erase(extensions, subset_extension) != 0;
+  std::erase(extensions, budget_extension);
   info.enabledExtensionCount = extensions.size();
   info.ppEnabledExtensionNames = extensions.data();
   return counted([&] { return REAL(CreateDevice)(physical, &info, callbacks, device); });
@@ -132,6 +191,15 @@ VkResult create_device(VkPhysicalDevice physical, const VkDeviceCreateInfo* give
 void destroy_device(VkDevice device, const VkAllocationCallbacks* callbacks) {
   REAL(DestroyDevice)(device, callbacks);
   --mock->live_objects;
+}
+
+VkResult create_shader(VkDevice device, const VkShaderModuleCreateInfo* given,
+                       const VkAllocationCallbacks* callbacks, VkShaderModule* shader) {
+  const std::vector<uint32_t> code = flushing_subnormals({given->pCode, given->codeSize / sizeof(uint32_t)});
+  VkShaderModuleCreateInfo info = *given;
+  info.codeSize = code.size() * sizeof(uint32_t);
+  info.pCode = code.data();
+  return counted([&] { return REAL(CreateShaderModule)(device, &info, callbacks, shader); });
 }
 
 VkResult create_pipeline(VkDevice device, VkPipelineCache cache, uint32_t count,
@@ -188,6 +256,8 @@ PFN_vkVoidFunction find_function(VkInstance instance, const char* name) {
       REPLACE(EnumerateDeviceExtensionProperties, list_extensions),
       REPLACE(GetPhysicalDeviceProperties, get_properties),
       REPLACE(GetPhysicalDeviceProperties2, get_more_properties),
+      REPLACE(GetPhysicalDeviceMemoryProperties, get_memory),
+      REPLACE(GetPhysicalDeviceMemoryProperties2, get_budget),
       REPLACE(GetPhysicalDeviceFeatures2, get_features),
       REPLACE(CreateDevice, create_device),
       REPLACE(DestroyDevice, destroy_device),
@@ -205,7 +275,8 @@ PFN_vkVoidFunction find_function(VkInstance instance, const char* name) {
       OBJECT(Fence),
       OBJECT(PipelineLayout),
       OBJECT(QueryPool),
-      OBJECT(ShaderModule)};
+      REPLACE(CreateShaderModule, create_shader),
+      DESTROYER(DestroyShaderModule)};
   const auto found = replacements.find(name);
   return found != replacements.end() ? found->second : system_loader()(instance, name);
 }
@@ -228,6 +299,7 @@ void VulkanTest::SetUp() {
 
 void VulkanTest::TearDown() {
   EXPECT_EQ(driver.live_objects, 0);
+  EXPECT_FALSE(is_required() && !has_validation_layer()) << "the validation layers are not installed";
   driver.complaints.resize(std::min<size_t>(driver.complaints.size(), 5));
   for (const std::string& complaint : driver.complaints) ADD_FAILURE() << complaint;
 }

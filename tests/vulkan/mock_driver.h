@@ -1,21 +1,37 @@
 // A Vulkan loader that passes calls on to the real one, under the validation layers. On the way it can report
-// a smaller device, make calls fail, and count what happens.
+// another device, flush f16 subnormals, make calls fail, and count what happens.
 #pragma once
 
 #include <gtest/gtest.h>
 
 #include <atomic>
 #include <mutex>
+#include <optional>
 
 #include "backends/vulkan/instance.h"
 #include "backends/vulkan/vulkan_backend.h"
 
 namespace gatefuse::vulkan {
 
+// What a GPU's maker and generation are known by.
+struct Identity {
+  uint32_t vendor;
+  VkDriverId driver;
+  VkPhysicalDeviceType type = VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
+  bool mixed_dot = false;
+  uint32_t least_subgroup = 0;  // 0 keeps the device's
+  uint32_t warps = 0;           // of an NVIDIA multiprocessor
+};
+
 struct MockDriver {
   // What it pretends.
   std::function<void(VkPhysicalDeviceProperties&)> change_properties;
-  VkDeviceSize largest_buffer = 0;  // 0 keeps the device's
+  std::optional<Identity> identity;
+  std::optional<std::pair<VkDeviceSize, VkDeviceSize>> budget;  // and how much of it is used
+  VkDeviceSize largest_buffer = 0;                              // in these three, 0 keeps the device's
+  VkDeviceSize largest_allocation = 0;
+  VkDeviceSize heap_bytes = 0;
+  bool promises_subnormals = false;  // to shaders that ask; those of all others are flushed
   bool has_driver = true;
   bool has_devices = true;
   bool has_addresses = true;
@@ -38,6 +54,17 @@ struct MockDriver {
   std::mutex mutex;
   std::vector<std::string> complaints;  // of the validation layers
 };
+
+template <class Action>
+void expect_error(Status status, std::string_view part, const Action& action) {
+  try {
+    action();
+    ADD_FAILURE() << "expected an error with: " << part;
+  } catch (const Error& error) {
+    EXPECT_EQ(error.status(), status) << error.what();
+    EXPECT_NE(std::string_view(error.what()).find(part), std::string::npos) << error.what();
+  }
+}
 
 // Fails a test that leaks an object or draws a complaint. Without a device, the layers or a kernel set, tests
 // are skipped, unless GATEFUSE_TEST_VULKAN lists the kernel sets that must be there.

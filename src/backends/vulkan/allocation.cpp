@@ -38,6 +38,10 @@ Allocation::Allocation(const Connection& connection, Purpose purpose, size_t byt
   // Software has the host's memory, whatever it reports.
   if (bytes > (connection.hardware.is_software() ? size_t{1} << 40 : capacity))
     check(VK_ERROR_OUT_OF_DEVICE_MEMORY, action);
+  if (bytes > connection.hardware.largest_allocation) {
+    fail(Status::out_of_memory, "vulkan: cannot ", action, ": the driver allows ",
+         connection.hardware.largest_allocation, " in one piece");
+  }
 
   bytes_ = round_up(bytes, size_t{16});  // shaders read aligned pieces
   buffer_bytes_ = bytes_ <= buffer_bytes_ ? bytes_ : std::bit_floor(buffer_bytes_);

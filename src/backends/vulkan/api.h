@@ -28,6 +28,7 @@ namespace gatefuse::vulkan {
   apply(EnumerateDeviceExtensionProperties) apply(EnumeratePhysicalDevices) apply(FreeMemory) \
   apply(GetBufferDeviceAddress) apply(GetBufferMemoryRequirements) apply(GetDeviceQueue) \
   apply(GetPhysicalDeviceFeatures2) apply(GetPhysicalDeviceMemoryProperties) \
+  apply(GetPhysicalDeviceMemoryProperties2) \
   apply(GetPhysicalDeviceProperties) apply(GetPhysicalDeviceProperties2) \
   apply(GetPhysicalDeviceQueueFamilyProperties) apply(GetQueryPoolResults) apply(MapMemory) \
   apply(QueueSubmit) apply(ResetCommandPool) apply(ResetFences) apply(UpdateDescriptorSets) \

@@ -45,9 +45,14 @@ Tile matrix_tile(const Capabilities& capabilities, uint32_t size, Type aligned) 
   return {kernel, rows, keys, 8};
 }
 
+// Keys, values and their weights are not scaled, so all of them can be subnormal in f16.
+bool uses_matrices(const Launcher& launcher) {
+  return launcher.set == KernelSet::matrix && launcher.capabilities.keeps_subnormals;
+}
+
 Tile choose_tile(const Launcher& launcher, const Tensor& k, const Tensor& v, bool few_rows) {
   const uint32_t size = std::bit_ceil(std::max(narrow(k.columns()), 64U));
-  if (launcher.set == KernelSet::matrix) return matrix_tile(launcher.capabilities, size, aligned_type(k, v));
+  if (uses_matrices(launcher)) return matrix_tile(launcher.capabilities, size, aligned_type(k, v));
   constexpr uint32_t threads = 128;
   const uint32_t quads = size <= 128 ? 32 : 64;
   const uint32_t rows = few_rows || launcher.capabilities.shared_bytes < 32768 ? 8 : 16;
@@ -119,7 +124,7 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
                     count * divide_up(tile.rows * arguments.k.columns / 4, merge_threads),
                     merge_threads * 4 * value_work * arguments.splits);
   }
-  return launcher.set == KernelSet::matrix ? "matrix" : "f32";
+  return uses_matrices(launcher) ? "matrix" : "f32";
 }
 
 }  // namespace

@@ -5,7 +5,10 @@
 
 namespace gatefuse::vulkan {
 
-enum class KernelSet { baseline, dot, matrix };
+// matrix_matmul is matrix with attention in f32.
+enum class KernelSet { baseline, dot, matrix_matmul, matrix };
+
+inline bool has_matrix_matmuls(KernelSet set) { return set >= KernelSet::matrix_matmul; }
 
 // A cooperative product of m x k and k x n f16 values, in subgroups of this size.
 struct MatrixShape {
@@ -19,7 +22,8 @@ struct MatrixShape {
 struct Capabilities {
   uint32_t most_threads = 128;
   uint32_t shared_bytes = 16384;
-  bool software = false;  // where small kernels compile much faster, and are no slower
+  bool software = false;          // where small kernels compile much faster, and are no slower
+  bool keeps_subnormals = false;  // of f16, in shaders that ask for it
   MatrixShape matrix;
 };
 

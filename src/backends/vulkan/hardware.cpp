@@ -11,6 +11,7 @@ namespace {
 constexpr const char* dot_extension = "VK_KHR_shader_integer_dot_product";
 constexpr const char* matrix_extension = "VK_KHR_cooperative_matrix";
 constexpr const char* subgroup_extension = "VK_EXT_subgroup_size_control";
+constexpr const char* budget_extension = "VK_EXT_memory_budget";
 constexpr const char* portability_extension = "VK_KHR_portability_subset";
 constexpr const char* old_compiler = "the glslc of this build is too old for it";
 
@@ -75,10 +76,8 @@ std::string examine_matrices(const Api& api, Hardware& hardware, const Features&
     if (present == 0) return "the device lacks f16, the Vulkan memory model or control of subgroups";
   }
   Capabilities& capabilities = hardware.capabilities;
-  // Intel's matrix units work only in its narrowest subgroups.
-  constexpr uint32_t intel = 0x8086;
-  const uint32_t subgroup = std::clamp(hardware.properties.vendorID == intel ? 8U : 32U,
-                                       sizes.minSubgroupSize, sizes.maxSubgroupSize);
+  const uint32_t subgroup =
+      std::clamp(hardware.quirks.matrix_subgroup, sizes.minSubgroupSize, sizes.maxSubgroupSize);
   if (capabilities.most_threads < 256 || capabilities.shared_bytes < 32768 || subgroup > 64 ||
       sizes.maxComputeWorkgroupSubgroups * subgroup < 256) {
     return "the device's workgroups are too small";
@@ -91,6 +90,8 @@ void examine_features(const Api& api, Hardware& hardware) {
   const auto extensions = list_of<VkExtensionProperties>(
       [&](auto... list) { api.EnumerateDeviceExtensionProperties(hardware.handle, nullptr, list...); });
   hardware.portability_subset = has_extension(extensions, portability_extension);
+  hardware.has_budget = has_extension(extensions, budget_extension);
+  hardware.quirks = quirks_of(api, hardware.handle, extensions);
   Features features(has_extension(extensions, dot_extension),
                     has_extension(extensions, matrix_extension) &&
                         has_extension(extensions, subgroup_extension) && api.GetMatrixProperties != nullptr);
@@ -100,16 +101,30 @@ void examine_features(const Api& api, Hardware& hardware) {
 
   VkPhysicalDeviceProperties2 head{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2};
   VkPhysicalDeviceDriverProperties driver{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES};
+  VkPhysicalDeviceFloatControlsProperties floats{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FLOAT_CONTROLS_PROPERTIES};
+  VkPhysicalDeviceMaintenance3Properties allocations{
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_3_PROPERTIES};
   VkPhysicalDeviceMaintenance4Properties buffers{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_4_PROPERTIES};
   VkPhysicalDeviceShaderIntegerDotProductProperties dot{
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_PROPERTIES};
   buffers.maxBufferSize = VK_WHOLE_SIZE;
   chain(head, driver);
+  chain(head, floats);
+  chain(head, allocations);
   if (has_extension(extensions, "VK_KHR_maintenance4")) chain(head, buffers);
   if (features.dot.shaderIntegerDotProduct == VK_TRUE) chain(head, dot);
   api.GetPhysicalDeviceProperties2(hardware.handle, &head);
   hardware.description += printable(join_text(", ", driver.driverName, " ", driver.driverInfo));
   hardware.largest_buffer = buffers.maxBufferSize;
+  if (!hardware.quirks.exceeds_allocation_limit) {
+    // The driver rounds a buffer up to its alignment, and that must fit too.
+    constexpr size_t alignment = 65536;
+    hardware.largest_allocation = allocations.maxMemoryAllocationSize / alignment * alignment;
+  }
+  // Without independence, f32 would have to keep its subnormals too, which can be slow.
+  hardware.capabilities.keeps_subnormals =
+      floats.shaderDenormPreserveFloat16 == VK_TRUE &&
+      floats.denormBehaviorIndependence != VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE;
   hardware.fast_dot = dot.integerDotProduct4x8BitPackedSignedAccelerated == VK_TRUE;
 
   if (features.dot.shaderIntegerDotProduct == VK_FALSE) {
@@ -130,6 +145,11 @@ Hardware::Hardware(const Api& api, VkPhysicalDevice physical) : handle(physical)
   capabilities = {std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
                   limits.maxComputeSharedMemorySize, is_software()};
 
+  // Tensors take the first type that is on the device, and Vulkan promises one.
+  tensor_heap = std::ranges::find_if(memory.memoryTypes, [](const VkMemoryType& type) {
+                  return (type.propertyFlags & VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT) != 0;
+                })->heapIndex;
+
   // A queue without graphics leaves the display alone.
   queue_families = list_of<VkQueueFamilyProperties>(
       [&](auto... list) { api.GetPhysicalDeviceQueueFamilyProperties(physical, list...); });
@@ -149,19 +169,12 @@ Hardware::Hardware(const Api& api, VkPhysicalDevice physical) : handle(physical)
   }
 }
 
-size_t Hardware::memory_bytes() const {
-  size_t largest = 0;
-  for (const VkMemoryHeap& heap : std::span(memory.memoryHeaps, memory.memoryHeapCount)) {
-    if ((heap.flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) != 0) largest = std::max<size_t>(largest, heap.size);
-  }
-  return largest;
-}
-
 Owned<VkDevice> Hardware::create_device(const Api& api) const {
   Features features(dot_obstacle.empty(), matrix_obstacle.empty());
   std::vector<const char*> extensions;
   features.core.bufferDeviceAddress = VK_TRUE;
   if (portability_subset) extensions.push_back(portability_extension);
+  if (has_budget) extensions.push_back(budget_extension);
   if (dot_obstacle.empty()) {
     extensions.push_back(dot_extension);
     features.dot.shaderIntegerDotProduct = VK_TRUE;

@@ -5,6 +5,7 @@
 
 #include "backends/vulkan/api.h"
 #include "backends/vulkan/capabilities.h"
+#include "backends/vulkan/quirks.h"
 
 namespace gatefuse::vulkan {
 
@@ -12,7 +13,7 @@ struct Hardware {
   Hardware(const Api& api, VkPhysicalDevice physical);
 
   bool is_software() const { return properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU; }
-  size_t memory_bytes() const;
+  size_t memory_bytes() const { return memory.memoryHeaps[tensor_heap].size; }
   // Creates a device with one queue, and with the features of every set that has no obstacle.
   Owned<VkDevice> create_device(const Api& api) const;
 
@@ -23,7 +24,11 @@ struct Hardware {
   uint32_t queue_family = 0;
   std::string description;
   Capabilities capabilities;
+  Quirks quirks;
+  uint32_t tensor_heap = 0;
   VkDeviceSize largest_buffer = 0;
+  size_t largest_allocation = SIZE_MAX;
+  bool has_budget = false;
   bool portability_subset = false;
   bool fast_dot = false;  // dot products are instructions, and not emulated
 

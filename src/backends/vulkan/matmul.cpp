@@ -45,7 +45,7 @@ Tile tile_of(const Capabilities& capabilities, uint32_t form, uint32_t tokens) {
 
 // The tokens of a tile. All forms of a kernel set take the same, since they share one sort.
 uint32_t tile_tokens_for(const Launcher& launcher, int64_t slots, int64_t experts) {
-  const bool matrices = launcher.set == KernelSet::matrix;
+  const bool matrices = has_matrix_matmuls(launcher.set);
   // Loads scatter around their mean, and a second tile costs more than a wider one.
   const int64_t load = experts == 1 ? slots : divide_up(slots * 150, experts * 100);
   uint32_t tokens = std::bit_ceil(
@@ -89,7 +89,7 @@ bool Matmul::needs_tiles(const Arithmetic& arithmetic, int64_t tokens, int64_t t
 
 uint32_t Matmul::form_for(Type weight) const {
   if (!tiles_ || launcher_.set == KernelSet::baseline) return form_floats;
-  if (launcher_.set == KernelSet::matrix) return form_halves;
+  if (has_matrix_matmuls(launcher_.set)) return form_halves;
   return arithmetic_.precision == Precision::fast && !is_float(weight) ? form_bytes : form_floats;
 }
 

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/host.h"
 #include "base/portable.h"
 
 namespace gatefuse::vulkan {
@@ -55,6 +56,28 @@ void Memory::release(VkDeviceAddress address) noexcept {
   queue_.drain();
   const std::lock_guard lock(mutex_);
   allocations_.erase(address);
+}
+
+size_t Memory::free_bytes() const {
+  const Hardware& hardware = connection_.hardware;
+  size_t budget = hardware.memory_bytes();
+  size_t used = 0;
+  if (hardware.has_budget) {
+    VkPhysicalDeviceMemoryProperties2 head{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2};
+    VkPhysicalDeviceMemoryBudgetPropertiesEXT heaps{
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
+    chain(head, heaps);
+    connection_.api.GetPhysicalDeviceMemoryProperties2(hardware.handle, &head);
+    // Some drivers give a budget that is larger than the heap.
+    budget = std::min<size_t>(budget, heaps.heapBudget[hardware.tensor_heap]);
+    used = heaps.heapUsage[hardware.tensor_heap];
+  } else {
+    const std::lock_guard lock(mutex_);
+    used = spare_bytes_;
+    for (const auto& [address, entry] : allocations_) used += entry.allocation.bytes();
+  }
+  const size_t free = budget - std::min(used, budget);
+  return hardware.quirks.shares_host_memory ? std::min(free, host_available_bytes()) : free;
 }
 
 const Allocation* Memory::find(VkDeviceAddress address, size_t bytes) const {

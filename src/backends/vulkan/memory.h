@@ -15,6 +15,7 @@ class Memory {
 
   VkDeviceAddress allocate(size_t bytes);
   void release(VkDeviceAddress address) noexcept;
+  size_t free_bytes() const;
   // Null unless one allocation holds the whole range.
   const Allocation* find(VkDeviceAddress address, size_t bytes) const;
 

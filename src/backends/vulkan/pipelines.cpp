@@ -32,16 +32,20 @@ VkPipeline Pipelines::find(const Kernel& kernel) {
 Owned<VkPipeline> Pipelines::compile(const Kernel& kernel) const {
   const Api& api = connection_.api;
   const std::string action = join_text("compile the shader ", kernel.shader);
-  std::span<const uint32_t> code = shader_code(kernel.shader);
+  const Capabilities& capabilities = connection_.hardware.capabilities;
+  const std::span<const uint32_t> plain = shader_code(kernel.shader);
+  const std::vector<uint32_t> code =
+      capabilities.keeps_subnormals ? keeping_subnormals(plain) : std::vector(plain.begin(), plain.end());
   const Owned<VkShaderModule> shader =
       connection_.create(api.CreateShaderModule, api.DestroyShaderModule,
                          {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
-                          .codeSize = code.size_bytes(),
+                          .codeSize = code.size() * sizeof(uint32_t),
                           .pCode = code.data()},
                          action);
 
   auto values = kernel.constants;
-  values.back() = connection_.hardware.is_software();
+  values[17] = capabilities.software;  // both are in common.glsl
+  values[18] = capabilities.keeps_subnormals;
   std::vector<VkSpecializationMapEntry> places;
   places.reserve(values.size());
   for (uint32_t id = 0; id < values.size(); ++id) places.push_back({id, id * 4, 4});

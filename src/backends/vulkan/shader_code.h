@@ -3,10 +3,14 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <vector>
 
 namespace gatefuse::vulkan {
 
 // The SPIR-V of shaders/NAME.comp. It is empty if this build's compiler could not make it.
 std::span<const uint32_t> shader_code(std::string_view name);
+
+// The same shader, asking the driver to keep f16 subnormals. GLSL cannot ask for that on only some devices.
+std::vector<uint32_t> keeping_subnormals(std::span<const uint32_t> code);
 
 }  // namespace gatefuse::vulkan

@@ -1,29 +1,11 @@
 #include "backends/vulkan/vulkan_device.h"
 
+#include "backends/vulkan/kernel_sets.h"
 #include "backends/vulkan/operators.h"
 #include "backends/vulkan/probes.h"
 
 namespace gatefuse::vulkan {
 namespace {
-
-// Lists the sets, the default first, and says why.
-void list_kernel_sets(const Hardware& hardware, DeviceInfo& info) {
-  std::vector<std::string> slower;
-  std::string reasons;
-  const auto consider = [&](const char* name, const std::string& obstacle, bool fast, const char* merit) {
-    if (obstacle.empty()) (fast ? info.kernel_sets : slower).emplace_back(name);
-    const std::string reason = !obstacle.empty() ? obstacle : fast ? merit : "the device only emulates it";
-    if (info.kernel_sets.empty() || info.kernel_sets.front() == name)
-      reasons += join_text(reasons.empty() ? "" : "; ", info.kernel_sets.empty() ? "not " : "", name, ", as ",
-                           reason);
-  };
-  consider("matrix", hardware.matrix_obstacle, !hardware.is_software(),
-           "the device has cooperative matrices");
-  consider("dot", hardware.dot_obstacle, hardware.fast_dot, "the device has 8-bit dot products");
-  info.kernel_sets.emplace_back("baseline");
-  info.kernel_sets.insert(info.kernel_sets.end(), slower.begin(), slower.end());
-  info.kernel_set_reason = reasons;
-}
 
 // All streams are the one queue, in the order of the calls.
 class VulkanDevice final : public Device {
@@ -34,12 +16,12 @@ class VulkanDevice final : public Device {
     info_.description = hardware_.description;
     info_.host_memory = false;
     info_.memory_bytes = hardware_.memory_bytes();
+    info_.largest_allocation = hardware_.largest_allocation;
     info_.cache_bytes = size_t{64} << 20;
     info_.cache_is_assumed = true;
     list_kernel_sets(hardware_, info_);
     apply_options(info_, options);
-    if (info_.kernel_set == "dot") set_ = KernelSet::dot;
-    if (info_.kernel_set == "matrix") set_ = KernelSet::matrix;
+    set_ = kernel_set_named(info_.kernel_set);
   }
 
   const DeviceInfo& info() const override { return info_; }
@@ -99,6 +81,8 @@ class VulkanDevice final : public Device {
       return record_launches(launches);
     });
   }
+
+  size_t free_memory() const override { return context_->memory.free_bytes(); }
 
  protected:
   Plan plan_checked(const Operation& operation) const override {

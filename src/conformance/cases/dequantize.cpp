@@ -51,6 +51,12 @@ void add_dequantize_cases(Cases& cases) {
                   .layout = layout});
     }
     add(cases, {.label = "range-tiny", .rows = 9, .experts = 1, .format = format, .weight_deviation = 1e-4F});
+    // Every scale and minimum is subnormal in f16. Blocks of 256 have multipliers, which make them smaller.
+    add(cases, {.label = "range-subnormal-scales",
+                .rows = 9,
+                .experts = 1,
+                .format = format,
+                .weight_deviation = block > 32 ? 1e-4F : 1e-5F});
     add(cases, {.label = "range-large", .rows = 9, .experts = 1, .format = format, .weight_deviation = 6e3F});
   }
   add(cases, {.label = "range-subnormal", .experts = 1, .format = Type::mxfp4, .weight_deviation = 2e-38F});

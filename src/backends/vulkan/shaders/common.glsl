@@ -14,6 +14,10 @@ layout(constant_id = 1) const uint threads = 64;
 layout(constant_id = 17) const bool in_software = false;
 #define hidden_zero (in_software ? gl_WorkGroupID.y : 0)
 
+// Whether the driver has promised to keep f16 subnormals. Any other may flush them in every f16 instruction,
+// and nearly all scales of a Q6_K tensor are subnormal.
+layout(constant_id = 18) const bool keeps_subnormals = false;
+
 // The usual call of a model: activations are f32 in aligned quads, ids are i32, the activation is SwiGLU, and
 // there is no bias. A short dispatch spends much of its time fetching code, and this leaves a fraction of it.
 layout(constant_id = 16) const bool plain_call = false;

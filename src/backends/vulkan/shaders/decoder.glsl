@@ -83,7 +83,7 @@ uvec4 low_bytes(Span span) { return skip_lead(span.first, span.second, span.lead
 uvec4 high_bytes(Span span) { return skip_lead(span.second, span.third, span.lead); }
 // Of a span of 1 or 2 bytes.
 uint short_field(Span span) { return span.first.x >> (span.lead * 8); }
-float half_field(Span span) { return unpackHalf2x16(short_field(span)).x; }
+float half_field(Span span) { return unpack_pair(short_field(span)).x; }
 
 // In each byte, `width` bits from bit `from` on.
 uvec4 field(uvec4 bytes, uint from, uint width) { return (bytes >> from) & (((1u << width) - 1) * 0x01010101u); }
@@ -132,7 +132,8 @@ Run unpack_run(Fetched fetched, uint columns, uint run) {
 
 // code - zero, exactly. Going through f16 takes no conversion from integers, which is slow on many GPUs.
 vec4 centred_codes(uint codes, uint zero) {
-  precise vec4 centred = unpack_halves((uvec2(codes, codes >> 8) & 0x00FF00FFu) | 0x64006400u).xzyw - float(1024 + zero);
+  const uvec2 raised = (uvec2(codes, codes >> 8) & 0x00FF00FFu) | 0x64006400u;  // 1024 + code, never subnormal
+  precise vec4 centred = vec4(unpackHalf2x16(raised.x), unpackHalf2x16(raised.y)).xzyw - float(1024 + zero);
   return centred;
 }
 

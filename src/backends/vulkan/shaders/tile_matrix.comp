@@ -21,22 +21,24 @@ const uint token_matrices = tile_tokens / pass_tokens;
 SumMatrix sums[token_matrices][row_matrices];
 
 // Weights of a wide range may not fit f16. They nearly always do, so a row is first taken as it is, and only
-// if its largest value then proves too large or too small is the tile done again with that row scaled.
-shared float row_factors[wide_range ? threads : 1];
+// if its largest value then proves too large or too small is the tile done again with that row scaled. Where
+// subnormals may be flushed, any row of any format is too small.
+const bool scales_rows = wide_range || !keeps_subnormals;
+shared float row_factors[scales_rows ? threads : 1];
 shared bool any_row_scaled;
 float weight_factor = 1;
 float largest_weight = 0;
 bool is_second_try = false;
 
 bool needs_second_try() {
-  if (!wide_range || is_second_try) return false;
+  if (!scales_rows || is_second_try) return false;
   is_second_try = true;
   row_factors[thread_index()] = largest_weight;
   if (thread_index() == 0) any_row_scaled = false;
   barrier();
   const uint first = thread_index() / step_runs * step_runs;
   for (uint i = 0; i < step_runs; ++i) largest_weight = max(largest_weight, row_factors[first + i]);
-  if (largest_weight > 65504 || (largest_weight > 0 && largest_weight < 1.0 / 512)) {
+  if (largest_weight > 65504 || (largest_weight > 0 && (largest_weight < 1.0 / 512 || !keeps_subnormals))) {
     weight_factor = half_range_factor(largest_weight);
     any_row_scaled = true;
   }
@@ -47,13 +49,13 @@ bool needs_second_try() {
 }
 
 vec4 unscale(vec4 values, uint row) {
-  [[unroll]] for (uint i = 0; i < 4; ++i) values[i] *= wide_range ? row_factors[(row + i) * step_runs] : 1;
+  [[unroll]] for (uint i = 0; i < 4; ++i) values[i] *= scales_rows ? row_factors[(row + i) * step_runs] : 1;
   return values;
 }
 
 // In the order 0, 2, 1, 3, which is how bytes come out of a word two at a time.
 uvec2 decoded_halves(Run run, uint quad) {
-  if (quantized && !wide_range && half_decode != 0) {
+  if (quantized && !scales_rows && half_decode != 0) {
     const uint codes = run.codes[quad / 4][quad % 4];
     const uvec2 raised = (uvec2(codes, codes >> 8) & 0x00FF00FFu) | 0x64006400u;  // 1024 + code
     const f16vec2 scale = f16vec2(clamp(run.scale[quad / 4], -65504, 65504));
@@ -63,7 +65,7 @@ uvec2 decoded_halves(Run run, uint quad) {
     return uvec2(packFloat2x16(fma(even, scale, offset)), packFloat2x16(fma(odd, scale, offset)));
   }
   vec4 values = decoded_quad(run, quad);
-  if (wide_range) {
+  if (scales_rows) {
     largest_weight = max(largest_weight, largest_of(abs(values)));
     values *= weight_factor;
   }

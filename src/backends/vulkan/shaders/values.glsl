@@ -61,7 +61,16 @@ void store_packed(View view, Wide row, uint quad, uvec4 bits) {
   }
 }
 
-vec4 unpack_halves(uvec2 bits) { return vec4(unpackHalf2x16(bits.x), unpackHalf2x16(bits.y)); }
+// Two f16 values. A subnormal one is its low bits times 2^-24, which is a normal f32.
+vec2 unpack_pair(uint bits) {
+  const vec2 values = unpackHalf2x16(bits);
+  if (keeps_subnormals) return values;
+  const uvec2 halves = uvec2(bits, bits >> 16);
+  const uvec2 small = floatBitsToUint(vec2(halves & 0x3FF) * (1.0 / (1 << 24))) | (halves & 0x8000) << 16;
+  return mix(values, uintBitsToFloat(small), equal(halves & 0x7C00, uvec2(0)));
+}
+
+vec4 unpack_halves(uvec2 bits) { return vec4(unpack_pair(bits.x), unpack_pair(bits.y)); }
 vec4 unpack_bfloats(uvec2 bits) { return uintBitsToFloat((bits.xxyy << uvec4(16, 0, 16, 0)) & 0xFFFF0000u); }
 
 vec4 unpack_quad(uint type, uvec4 bits) {
@@ -73,10 +82,15 @@ vec4 unpack_quad(uint type, uvec4 bits) {
 uvec2 pack_halves(vec4 values) {
   const uvec4 bits = floatBitsToUint(values);
   const vec4 large = uintBitsToFloat(clamp(bits & 0x7F800000u, 113u << 23, 143u << 23) + (13u << 23));
-  precise vec4 rounded = abs(values) + large;
-  rounded = rounded - large;
-  const uvec2 signs = ((bits.xz >> 16) & 0x8000u) | (bits.yw & 0x80000000u);
-  return uvec2(packHalf2x16(rounded.xy), packHalf2x16(rounded.zw)) | signs;
+  precise vec4 sum = abs(values) + large;
+  precise vec4 rounded = sum - large;
+  uvec2 halves = uvec2(packHalf2x16(rounded.xy), packHalf2x16(rounded.zw));
+  if (!keeps_subnormals) {
+    // Below 2^-14, the sum's low bits are the result.
+    const uvec4 small = mix(uvec4(0), floatBitsToUint(sum) & 0x7FF, lessThan(bits & 0x7F800000u, uvec4(113u << 23)));
+    halves |= small.xz | small.yw << 16;
+  }
+  return halves | ((bits.xz >> 16) & 0x8000u) | (bits.yw & 0x80000000u);
 }
 
 uvec2 pack_bfloats(vec4 values) {

@@ -10,5 +10,5 @@ void iq4_xs_unpack(Fetched fetched, uint run, inout Run result) {
   iq4_nl_codes(low_bytes(fetched.b), result);
   const uvec2 header = low_bytes(fetched.a).xy;
   const uint multiplier = ((header.y >> (run * 4)) & 15) | ((header.x >> (16 + run * 2)) & 3) << 4;
-  result.scale = vec2(unpackHalf2x16(header.x).x * (float(multiplier) - 32));
+  result.scale = vec2(unpack_pair(header.x).x * (float(multiplier) - 32));
 }

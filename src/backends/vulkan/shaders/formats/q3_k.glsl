@@ -13,5 +13,5 @@ void q3_k_unpack(Fetched fetched, uint run, inout Run result) {
   const uvec2 bytes = run % 2 * 16 + uvec2(0, 8);
   const uvec2 low = (uvec2((run & 2) == 0 ? tail.x : tail.y) >> (bytes + (run & 4))) & 15;
   const uvec2 high = (tail.zz >> (bytes + (run & 6))) & 3;
-  result.scale = unpackHalf2x16(tail.w).x * (vec2(low | high << 4) - 32);
+  result.scale = unpack_pair(tail.w).x * (vec2(low | high << 4) - 32);
 }

@@ -6,7 +6,7 @@
 void q4_k_scales(uvec4 header, uint run, inout Run result) {
   const uvec3 bytes = header.yzw >> (run % 4 * 8);
   const uvec2 later = (uvec2(bytes.z, bytes.z >> 4) & 15) | ((bytes.xy >> 2) & 48);
-  const vec2 products = unpackHalf2x16(header.x) * vec2(run < 4 ? bytes.xy & 63 : later);
+  const vec2 products = unpack_pair(header.x) * vec2(run < 4 ? bytes.xy & 63 : later);
   result.scale = products.xx;
   result.minimum = products.yy;
 }

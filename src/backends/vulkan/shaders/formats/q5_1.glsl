@@ -9,6 +9,6 @@ void q5_1_unpack(Fetched fetched, uint run, inout Run result) {
   const uvec4 nibbles = uvec4(first.zw, high_bytes(fetched.a).xy);
   result.codes[0] = field(nibbles, 0, 4) | spread(first.y) << 4;
   result.codes[1] = field(nibbles, 4, 4) | spread(first.y >> 16) << 4;
-  result.scale = unpackHalf2x16(first.x).xx;
-  result.minimum = -unpackHalf2x16(first.x).yy;
+  result.scale = unpack_pair(first.x).xx;
+  result.minimum = -unpack_pair(first.x).yy;
 }
