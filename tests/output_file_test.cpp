@@ -105,10 +105,47 @@ TEST(OutputFile, RefusesBadPathsAtOnce) {
 }
 
 TEST(OutputFile, RespectsWriteProtection) {
-  if (geteuid() == 0) GTEST_SKIP() << "root may write any file";
   const Scratch folder;
+  fs::permissions(folder / "", fs::perms::all);
   fs::permissions(folder.write("out", "old"), fs::perms(0444));
-  expect_error(Status::io_error, "Permission denied", [&] { save(folder / "out", "new"); });
+  const auto try_as_a_user = [&] {
+    constexpr uid_t nobody = 65534;
+    if (geteuid() == 0 && setuid(nobody) != 0) _exit(2);  // root may write any file
+    save(folder / "other", "new");
+    expect_error(Status::io_error, "Permission denied", [&] { save(folder / "out", "new"); });
+    _exit(testing::Test::HasFailure() ? 1 : 0);
+  };
+  EXPECT_EXIT(try_as_a_user(), testing::ExitedWithCode(0), "");
+  EXPECT_EQ(folder.read("out"), "old");
+}
+
+TEST(OutputFile, LeavesNothingWhenASignalEndsTheProcess) {
+  const Scratch folder;
+  const auto interrupt = [&](int number) {
+    std::signal(number, SIG_DFL);
+    OutputFile first(folder.write("out", "old"));
+    OutputFile second(folder / "other");
+    first.write("new", 3);
+    second.write("new", 3);
+    std::raise(number);
+  };
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    EXPECT_EXIT(interrupt(number), testing::KilledBySignal(number), "");
+    EXPECT_EQ(folder.entries(), 1);
+    EXPECT_EQ(folder.read("out"), "old");
+  }
+}
+
+// As under nohup.
+TEST(OutputFile, LeavesAnIgnoredSignalIgnored) {
+  const Scratch folder;
+  const auto usual = std::signal(SIGHUP, SIG_IGN);
+  OutputFile file(folder / "out");
+  file.write("new", 3);
+  std::raise(SIGHUP);
+  file.commit();
+  std::signal(SIGHUP, usual);
+  EXPECT_EQ(folder.read("out"), "new");
 }
 
 }  // namespace

@@ -72,6 +72,7 @@ void OutputFile::open_temporary() {
   while (descriptor_ < 0) {
     const std::string name =
         std::filesystem::path(target_).replace_filename(join_text(".gatefuse-", getpid(), "-", serial++));
+    removal_ = remove_if_interrupted(name);
     descriptor_ = open(name.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, replaces ? 0600 : 0666);
     if (descriptor_ >= 0) {
       temporary_ = name;
@@ -107,13 +108,24 @@ void OutputFile::commit() {
   if (close(std::exchange(descriptor_, -1)) != 0) give_up();
   if (!target_.empty() && rename(temporary_.c_str(), target_.c_str()) != 0) give_up();
   temporary_.clear();
+  removal_.reset();
   closed_ = true;
+}
+
+bool OutputFile::is_standard_output() const {
+  struct stat own {};
+  struct stat standard {};
+  if (descriptor_named_by(follow_links(path_)) < 0 || fstat(descriptor_, &own) != 0 ||
+      fstat(STDOUT_FILENO, &standard) != 0)
+    return false;
+  return own.st_dev == standard.st_dev && own.st_ino == standard.st_ino;
 }
 
 void OutputFile::discard() {
   if (descriptor_ >= 0) close(std::exchange(descriptor_, -1));
   if (!temporary_.empty()) unlink(temporary_.c_str());
   temporary_.clear();
+  removal_.reset();
 }
 
 void OutputFile::give_up() {

@@ -1,5 +1,9 @@
 """`gatefuse bench model`, and what `inspect` says of whole models."""
 
+import signal
+import subprocess
+import time
+
 import gguf
 import numpy as np
 import pytest
@@ -62,6 +66,18 @@ def test_kernel_sets_take_turns(gatefuse):
 
 def test_a_shape_cannot_grow(gatefuse):
     assert "at most the 24" in gatefuse.error("bench", "model", "--shape", "gpt-oss-20b", "--layers", 25)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_save_leaves_nothing(gatefuse, tmp_path, number):
+    command = [gatefuse.path, "bench", "model", "--layers", "4", "--save", tmp_path / "model"]
+    # A shell starts its background jobs with Ctrl-C ignored.
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)) as process:
+        while process.poll() is None and not list(tmp_path.glob(".gatefuse-*-1")):
+            time.sleep(0.001)
+        process.send_signal(number)
+    assert process.returncode == -number
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_inspect_says_what_a_model_lacks(gatefuse, model):
