@@ -4,6 +4,8 @@
 
 #include <thread>
 
+#include "base/cgroup.h"
+#include "base/host.h"
 #include "file_helpers.h"
 
 namespace gatefuse {
@@ -11,7 +13,8 @@ namespace {
 
 using Files = std::initializer_list<std::pair<std::string, std::string>>;
 
-std::optional<double> quota_of(const std::string& mounts, const std::string& groups, Files files) {
+template <class Read>
+auto read_from(Read read, const std::string& mounts, const std::string& groups, Files files) {
   const Scratch root;
   const auto write = [&](const std::string& name, const std::string& contents) {
     std::filesystem::create_directories(std::filesystem::path(root / name).parent_path());
@@ -20,7 +23,11 @@ std::optional<double> quota_of(const std::string& mounts, const std::string& gro
   write("proc/self/mountinfo", "22 1 8:1 / / rw - ext4 /dev/sda1 rw\n" + mounts);
   write("proc/self/cgroup", groups);
   for (const auto& [name, contents] : files) write(name, contents);
-  return cgroup_cpu_quota(root / "");
+  return read(root / "");
+}
+
+std::optional<double> quota_of(const std::string& mounts, const std::string& groups, Files files) {
+  return read_from(cgroup_cpu_quota, mounts, groups, files);
 }
 
 constexpr const char* unified = "30 22 0:26 / /groups rw,nosuid shared:4 - cgroup2 cgroup2 rw\n";
@@ -58,6 +65,29 @@ TEST(CgroupQuota, MissingOrMalformedFilesSetNoLimit) {
   EXPECT_EQ(quota_of(unified, "nonsense\n", {{"groups/cpu.max", "1 1\n"}}), std::nullopt);
   for (const char* contents : {"", "100000", "100000 0", "-5 100000", "many"}) {
     EXPECT_EQ(quota_of(unified, "0::/\n", {{"groups/cpu.max", contents}}), std::nullopt) << contents;
+  }
+}
+
+TEST(HostMemory, IsTheTightestLimitOfTheCgroups) {
+  EXPECT_EQ(read_from(host_memory_bytes, unified, "0::/pods/pod/app\n",
+                      {{"groups/pods/memory.max", "8000000\n"},
+                       {"groups/pods/pod/memory.max", "3000000\n"},
+                       {"groups/pods/pod/app/memory.max", "max\n"},
+                       {"groups/pods/other/memory.max", "1000\n"}}),
+            3000000);
+  EXPECT_EQ(read_from(host_memory_bytes, "31 22 0:27 /docker/abc /room ro - cgroup cgroup rw,memory\n",
+                      "5:cpu:/other\n4:memory:/docker/abc/job\n0::/\n",
+                      {{"room/memory.limit_in_bytes", "5000000\n"},
+                       {"room/job/memory.limit_in_bytes", "9223372036854771712\n"}}),
+            5000000);
+}
+
+TEST(HostMemory, IsWhatIsInstalledWithoutATighterLimit) {
+  const size_t installed = read_from(host_memory_bytes, "", "", {});
+  EXPECT_GT(installed, 1 << 28);
+  for (const char* contents : {"max", "", "-5", "1000000000000000", "99999999999999999999999"}) {
+    EXPECT_EQ(read_from(host_memory_bytes, unified, "0::/\n", {{"groups/memory.max", contents}}), installed)
+        << contents;
   }
 }
 

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <fstream>
 
+#include "base/cgroup.h"
+
 namespace gatefuse {
 
 std::string host_processor_name() {
@@ -18,8 +20,11 @@ std::string host_processor_name() {
   return uname(&system) == 0 ? std::string(system.machine) + " processor" : "processor";
 }
 
-size_t host_memory_bytes() {
-  return static_cast<size_t>(std::max(sysconf(_SC_PHYS_PAGES), 0L) * std::max(sysconf(_SC_PAGESIZE), 0L));
+size_t host_memory_bytes(const std::string& root) {
+  const auto installed =
+      static_cast<size_t>(std::max(sysconf(_SC_PHYS_PAGES), 0L) * std::max(sysconf(_SC_PAGESIZE), 0L));
+  const size_t limit = cgroup_memory_limit(root).value_or(installed);
+  return installed != 0 ? std::min(installed, limit) : limit;
 }
 
 size_t host_available_bytes() {
