@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/interruption.h"
 
 namespace gatefuse {
 namespace {
@@ -138,6 +139,37 @@ constexpr bool thread_sanitizer = __has_feature(thread_sanitizer);
 #else
 constexpr bool thread_sanitizer = false;
 #endif
+
+TEST(ThreadPool, AnInterruptionEndsALoopMidwayAndThePoolGoesOn) {
+  constexpr int64_t count = 6400;
+  for (const int threads : {1, 3}) {
+    ThreadPool pool(threads);
+    const std::thread::id caller = std::this_thread::get_id();
+    std::atomic<int64_t> done = 0;
+    for (const bool stops : {true, false}) {
+      done = 0;
+      std::atomic<bool> polled = false;
+      Interruption interruption([&] {
+        EXPECT_EQ(std::this_thread::get_id(), caller);
+        polled = true;
+        if (stops) fail(Status::internal, "stopped");
+      });
+      const auto run = [&] {
+        Team(pool).for_ranges(count, 1, [&](int64_t begin, int64_t end) {
+          while (stops ? interruption.goes_on() : !polled) std::this_thread::yield();
+          done += end - begin;
+        });
+      };
+      if (stops) {
+        EXPECT_THROW(run(), Error);
+        EXPECT_LE(done, count / 32);
+      } else {
+        run();
+        EXPECT_EQ(done, count);
+      }
+    }
+  }
+}
 
 TEST(ThreadPool, WorksInAChildForkedWhileThePoolWasInUse) {
   if (thread_sanitizer) GTEST_SKIP() << "ThreadSanitizer cannot start threads after a fork";

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/interruption.h"
 
 namespace gatefuse {
 namespace {
@@ -202,6 +203,19 @@ Team::Team(ThreadPool& pool) : threads_(pool.threads()), foreign_(pool.foreign_)
 }
 
 void Team::run(const Loop& loop) {
+  Interruption* interruption = Interruption::current();
+  if (interruption == nullptr) return share(loop);
+  // A thread keeps its range, and so its cache, and takes a 32nd of the loop's time for a piece.
+  const int64_t piece = std::max({loop.count / (int64_t{32} * threads_), loop.shortest, int64_t{1}});
+  const auto in_pieces = [&](int64_t begin, int64_t end) {
+    for (; begin < end && interruption->goes_on(); begin += piece)
+      loop.call(loop.body, begin, std::min(begin + piece, end));
+  };
+  share(Loop::of(loop.count, loop.shortest, in_pieces));
+  interruption->rethrow_if_stopped();
+}
+
+void Team::share(const Loop& loop) {
   if (threads_ == 1 || loop.count <= loop.shortest) {
     if (loop.count > 0) loop.call(loop.body, 0, loop.count);
   } else if (workers_ != nullptr) {

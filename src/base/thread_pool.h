@@ -43,12 +43,10 @@ class Team {
 
   // Calls body(begin, end), which must not throw, on ranges that cover [0, count) once, and returns when all
   // are done. Ranges go to whichever thread is free. They shrink towards the end, down to about `shortest`
-  // items; a loop that short runs on the caller alone.
+  // items; a loop that short runs on the caller alone. An Interruption may end it early.
   template <class Body>
   void for_ranges(int64_t count, int64_t shortest, const Body& body) {
-    run({count, shortest, &body, [](const void* erased, int64_t begin, int64_t end) {
-           (*static_cast<const Body*>(erased))(begin, end);
-         }});
+    run(Loop::of(count, shortest, body));
   }
 
   struct Loop {
@@ -57,10 +55,18 @@ class Team {
 
     const void* body;
     void (*call)(const void* body, int64_t begin, int64_t end);
+
+    template <class Body>
+    static Loop of(int64_t count, int64_t shortest, const Body& body) {
+      return {count, shortest, &body, [](const void* erased, int64_t begin, int64_t end) {
+                (*static_cast<const Body*>(erased))(begin, end);
+              }};
+    }
   };
 
  private:
   void run(const Loop& loop);
+  void share(const Loop& loop);
 
   int threads_;
   ForeignThreads foreign_;

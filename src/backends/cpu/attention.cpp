@@ -7,6 +7,7 @@
 
 #include "backends/cpu/attention_kernels.h"
 #include "backends/cpu/operators.h"
+#include "base/interruption.h"
 
 namespace gatefuse::cpu {
 namespace {
@@ -187,10 +188,13 @@ struct Call {
     for (int64_t index = 0; index < count; ++index) sequences[index] = describe(index);
     const int64_t items = cut(sequences);
     std::atomic<int64_t> next = 0;
+    Interruption* interruption = Interruption::current();
     context.team->for_ranges(std::min<int64_t>(context.threads, items), 1,
                              [&](int64_t worker, int64_t /*end*/) {
-                               for (int64_t index = next++; index < items; index = next++)
+                               for (int64_t index = next++; index < items; index = next++) {
+                                 if (interruption != nullptr && !interruption->goes_on()) return;
                                  attend(item_at(sequences, index), memory + worker * worker_values);
+                               }
                              });
     if (std::ranges::all_of(sequences, [](const Sequence& sequence) { return sequence.splits == 1; })) return;
     context.team->for_ranges(items, 1, [&](int64_t begin, int64_t end) {
