@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "argument_fixture.h"
+#include "needed_device.h"
 
 namespace gatefuse {
 namespace {
@@ -145,9 +146,7 @@ void expect_steady_growth(const Device& device, Arithmetic arithmetic, size_t ca
 class Workspace : public testing::TestWithParam<std::string> {};
 
 TEST_P(Workspace, NeverShrinksAndGrowsLinearlyWithTokens) {
-  for (const BackendCensus& found : survey_backends()) {
-    if (found.backend == GetParam() && found.census.devices == 0) GTEST_SKIP() << found.census.reason;
-  }
+  NEEDS_DEVICE(GetParam());
   const DeviceInfo info = open_device(GetParam())->info();
   for (const std::string& kernel_set : info.kernel_sets) {
     const auto device = open_device(GetParam(), {.kernel_set = kernel_set});

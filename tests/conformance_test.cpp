@@ -8,6 +8,7 @@
 
 #include "devices/devices.h"
 #include "formats/formats.h"
+#include "needed_device.h"
 
 namespace gatefuse::conformance {
 namespace {
@@ -28,9 +29,7 @@ class Conformance : public testing::TestWithParam<std::tuple<std::string, std::s
 
 TEST_P(Conformance, Passes) {
   const auto& [backend, operation] = GetParam();
-  for (const BackendCensus& found : survey_backends()) {
-    if (found.backend == backend && found.census.devices == 0) GTEST_SKIP() << found.census.reason;
-  }
+  NEEDS_DEVICE(backend);
   const bool small = std::getenv("GATEFUSE_TEST_SMALL") != nullptr;  // NOLINT(concurrency-mt-unsafe)
   expect_no_failure(run(backend, {.filter = operation + "/", .small = small}));
 }

@@ -15,6 +15,14 @@ def required_path(variable):
     return os.path.abspath(os.environ[variable])
 
 
+def without_device(name):
+    """Skips the test, unless a variable demands the device."""
+    variable = f"GATEFUSE_TEST_{name.upper()}"
+    if variable in os.environ or name not in ("cuda", "vulkan"):
+        pytest.fail(f"no {name} device, though the tests need one ({variable})", pytrace=False)
+    pytest.skip(f"no {name} device")
+
+
 class Command:
     def __init__(self, path):
         self.path = path
@@ -62,7 +70,7 @@ def library_path():
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
 def device(request, gatefuse):
     if request.param == "cuda" and "cuda:0" not in gatefuse.output("devices"):
-        pytest.skip("no GPU")
+        without_device("cuda")
     return request.param
 
 

@@ -5,6 +5,7 @@ import ctypes as c
 import gguf
 import numpy as np
 import pytest
+from conftest import without_device
 
 Type = gguf.GGMLQuantizationType
 PROMISED = {"F32", "F16", "BF16", "Q4_K", "Q5_K", "Q6_K", "Q5_0", "Q8_0", "MXFP4"}
@@ -83,7 +84,7 @@ def opened(request, library):
     names, count = c.POINTER(c.c_char_p)(), c.c_size_t()
     assert library.gf_device_list(c.byref(names), c.byref(count)) == 0
     if request.param[0] not in {name.decode().split(":")[0] for name in names[: count.value]}:
-        pytest.skip("no GPU")
+        without_device(request.param[0])
     device = Device(library, *request.param)
     yield device
     library.gf_device_close(device.handle)
