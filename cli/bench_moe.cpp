@@ -105,6 +105,7 @@ class Benchmark {
     show_progress("timing the stages");
     result.stages = run.stages(settings_.seconds / 4);
     const auto [trace, verdict] = audit(chain_, run, settings_.arithmetic.arithmetic(), settings_.samples);
+    chain_.check_file();
     if (limits_) result.limit = time_limit(chain_, trace, *limits_);
     result.experts_used = trace.experts_used();
     result.busiest_load = trace.busiest_load();

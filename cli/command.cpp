@@ -121,7 +121,7 @@ int run_program(const Command& program, int argument_count, char** arguments) {
     if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return exit_code;
     return complain("cannot write to standard output", failed);
   } catch (const std::bad_alloc&) {
-    return complain("out of memory", failed);
+    return complain("out of memory; give smaller sizes (see --help)", failed);
   } catch (const std::exception& error) {
     return complain(error.what(), failed);
   }

@@ -137,7 +137,9 @@ int inspect(const Settings& settings) {
   const gguf::File file(settings.path);
   const MoeSurvey survey = survey_layers(file);
   if (settings.json) {
-    print_json(to_json(file, survey));
+    const Json result = to_json(file, survey);
+    file.check_unchanged();
+    print_json(result);
     return succeeded;
   }
   print_overview(file, survey);
@@ -145,6 +147,7 @@ int inspect(const Settings& settings) {
   print_types(file);
   print_line();
   print_contents(file);
+  file.check_unchanged();
   return succeeded;
 }
 

@@ -51,6 +51,7 @@ Input read_input(const std::string& path, int64_t hidden) {
   } catch (const Error& error) {
     fail(error.status(), path, ": ", error.what());
   }
+  check_source(file.bytes().data());
   if (array.shape.back() != hidden) {
     fail(Status::invalid_argument, path, ": expected a last axis of ", hidden,
          ", the layer's hidden size, got the shape ", shape_text(array.shape));
@@ -65,7 +66,7 @@ void protect_model(const Chain& chain, const std::string& output) {
   for (const gguf::File::Part& part : chain.file->parts()) {
     std::error_code absent;
     if (std::filesystem::equivalent(part.path, output, absent)) {
-      fail(Status::invalid_argument, "--output: ", output, " is the model itself");
+      fail(Status::invalid_argument, "--output: ", output, " is the model itself; give another path");
     }
   }
 }
@@ -102,7 +103,8 @@ void check_output(const Chain& chain, const Input& input, const Trace& trace, st
       ++spoiled;
     } else if (!all_finite(trace.output.view().slice(0, token, 1))) {
       fail(Status::invalid_argument, "the output for token ", token,
-           " is not finite: its input or the weights are out of range");
+           " is not finite: its input or the weights are out of range; scale --input down, or download the "
+           "file again");
     }
   }
   if (spoiled != 0)
@@ -110,7 +112,9 @@ void check_output(const Chain& chain, const Input& input, const Trace& trace, st
   std::erase_if(samples, [](const Sample& sample) { return !all_finite(sample.x.view()); });
   if (samples.empty()) return;
   const conformance::Verdict verdict = summarize(judge_samples(chain, samples, arithmetic));
-  if (!verdict.passed) fail(Status::internal, "the output differs from the reference: ", verdict.detail);
+  if (!verdict.passed)
+    fail(Status::internal, "the output differs from the reference: ", verdict.detail,
+         "; try another --kernels or --device, and report this with the output of `gatefuse check`");
   print_field("error", join_text(error_text(verdict.mean_error), " mean, ", error_text(verdict.error),
                                  " worst, ", error_text(verdict.bound), " allowed (",
                                  count_text(std::ssize(samples), "token"), " against float64)"));
@@ -139,10 +143,12 @@ HostTensor run_layer(Device& device, const Chain& chain, const Input& input, Ari
   std::vector<Sample> samples = spread_samples(1, input.rows.view().rows(), checked_tokens);
   show_progress("running the layer");
   const Trace trace = run.trace(samples);
+  chain.check_file();
   print_line();
   print_load(trace.loads.front());
   check_output(chain, input, trace, samples, arithmetic);
   print_time(device, run, chain, trace);
+  chain.check_file();
   return trace.output;
 }
 
@@ -155,7 +161,7 @@ int moe(const Settings& settings) {
   std::optional<OutputFile> output;
   if (settings.output) {
     protect_model(chain, *settings.output);
-    output.emplace(*settings.output);
+    if (output.emplace(*settings.output).is_standard_output()) print_to_standard_error();
   }
 
   const int64_t tokens = input.rows.view().rows();

@@ -14,6 +14,8 @@
 namespace gatefuse::cli {
 namespace {
 
+bool diverted = false;
+
 size_t width(std::string_view text) {
   return std::ranges::count_if(text, [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; });
 }
@@ -59,13 +61,15 @@ std::string count_text(long long count, std::string_view noun) {
 
 void print_line(std::string_view text) {
   clear_progress();
-  std::puts(printable(text).c_str());
+  std::fprintf(diverted ? stderr : stdout, "%s\n", printable(text).c_str());
   std::fflush(stdout);  // a run that is cut short keeps what it has printed
 }
 
 void print_field(std::string_view label, std::string_view text) {
   print_line(fmt::format("{:<10} {}", label, text));
 }
+
+void print_to_standard_error() { diverted = true; }
 
 void print_warning(std::string_view text) { complain("warning", text); }
 

@@ -21,6 +21,7 @@ std::string count_text(long long count, std::string_view noun);  // "1 token", "
 // All printing escapes its text.
 void print_line(std::string_view text = {});
 void print_field(std::string_view label, std::string_view text);  // in two columns
+void print_to_standard_error();  // from now on, as standard output carries data
 // On standard error.
 void print_warning(std::string_view text);
 void print_error(std::string_view text);

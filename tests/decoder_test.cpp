@@ -8,6 +8,7 @@
 #include "devices/devices.h"
 #include "file_helpers.h"
 #include "gatefuse/model.h"
+#include "needed_device.h"
 #include "tiny_language_model.h"
 
 namespace gatefuse::decoder {
@@ -100,19 +101,11 @@ class RemoteDevice final : public Device {
   DeviceInfo info_ = cpu_->info();
 };
 
-// Empty if the back end has a device.
-std::string why_absent(const std::string& name) {
-  for (const auto& [backend, census] : survey_backends()) {
-    if (backend == name && census.devices == 0) return "no device: " + census.reason;
-  }
-  return "";
-}
-
 class Architectures : public testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
   void SetUp() override {
     const std::string& name = std::get<0>(GetParam());
-    if (const std::string reason = why_absent(name); !reason.empty()) GTEST_SKIP() << reason;
+    NEEDS_DEVICE(name);
     device_ = open_device(name);
   }
 
@@ -141,9 +134,46 @@ TEST_P(Architectures, ExpertsOnTheHostMatchThoseOnTheDevice) {
   const Ids ids = text_of(42);
   Decoder whole(loaded_.model, *device_, {.arithmetic = {Precision::exact}});
   const Logits expected = feed(whole, ids);
-  Decoder split(loaded_.model, *device_, {.host_layers = 2, .threads = 2, .arithmetic = {Precision::exact}});
-  feed(split, std::span(ids).first(40));
-  EXPECT_LT(typical_error(feed(split, std::span(ids).last(2)), rows_from(expected, 40)), 1e-2);
+  // A device that works in host memory has nothing to split.
+  RemoteDevice remote;
+  Device& device = device_->info().host_memory ? remote : *device_;
+  for (const int host_layers : {1, 2}) {
+    Decoder split(loaded_.model, device,
+                  {.host_layers = host_layers, .threads = 2, .arithmetic = {Precision::exact}});
+    ASSERT_EQ(split.placement().host_layers, host_layers);
+    feed(split, std::span(ids).first(40));
+    remote.blocks = 0;
+    EXPECT_LT(typical_error(feed(split, std::span(ids).last(2)), rows_from(expected, 40)), 1e-2);
+    EXPECT_EQ(remote.blocks, &device == &remote ? 2 - host_layers : 0);
+  }
+}
+
+// Rounding to integers, routing and taking a maximum could each turn NaN into a number.
+TEST_P(Architectures, NaNInAnyTensorIsAnError) {
+  TinyLanguageModel tiny(std::get<1>(GetParam()));
+  for (auto& [name, layout] : tiny.tensors) {
+    if (layout.type == Type::mxfp4) layout.type = Type::q8_0;  // MXFP4 has no NaN
+  }
+  const Loaded whole(tiny);
+  const Ids ids = text_of(40);
+  for (const gguf::TensorInfo& tensor : whole.file.tensors()) {
+    SCOPED_TRACE(tensor.name);
+    // The first block of one row of each matrix, or of every token's embedding. All ones are NaN in each
+    // format.
+    std::vector<std::byte> bytes = whole.bytes;
+    const Tensor view = whole.file.view(tensor);
+    const int64_t step = tensor.name == "token_embd.weight" || view.rank == 1 ? 1 : view.shape[view.rank - 2];
+    for (int64_t row = 0; row < view.rows(); row += step)
+      std::fill_n(&bytes[tensor.offset + row * view.row_bytes()], type_info(view.type).block_bytes,
+                  std::byte{0xFF});
+    const gguf::File file(bytes, "damaged");
+    for (const size_t count : {1, 40}) {
+      expect_error(Status::bad_file, "damaged", [&] {
+        Decoder decoder(read_model(file), *device_, {});
+        feed(decoder, std::span(ids).first(count));
+      });
+    }
+  }
 }
 
 TEST_P(Architectures, NeighboursAndChunksChangeNoBit) {
@@ -194,7 +224,7 @@ INSTANTIATE_TEST_SUITE_P(Vulkan, Architectures, testing::Values(std::tuple("vulk
 
 // Only whole models use the fused forms of Linear, and the tiny ones have no rows that a kernel would cut up.
 TEST(FusedLinear, MatchesItsSteps_cuda) {
-  if (const std::string reason = why_absent("cuda"); !reason.empty()) GTEST_SKIP() << reason;
+  NEEDS_DEVICE("cuda");
   const std::unique_ptr<Device> gpu = open_device("cuda");
   const std::unique_ptr<Device> reference = open_device("reference");
   std::vector<Handle> memory;
@@ -319,6 +349,31 @@ TEST_F(Decoding, AStoppedStepLeavesTheSequencesConsistent) {
       ASSERT_EQ(decoder.length(0), held);
       EXPECT_EQ(feed(decoder, std::span(ids_).subspan(held)), rows_from(all, held));
     }
+  }
+}
+
+TEST_F(Decoding, ReportingChangesNoBit) {
+  for (const Loaded* loaded : {&plain_, &recurrent_}) {
+    Decoder decoder(loaded->model, *cpu_, {});
+    const Logits expected = feed(decoder, ids_);
+    decoder.truncate(0, 0);
+    Logits logits(expected.size());
+    const Feed all{0, ids_, 90, logits.data()};
+    decoder.step({&all, 1}, [](double /*done*/, int64_t /*total*/) {});
+    EXPECT_EQ(logits, expected);
+  }
+}
+
+TEST_F(Decoding, SaysWhatWouldMakeTheModelFit) {
+  RemoteDevice remote;
+  const size_t whole = placement_of(plain_.model, remote, {.context = 256}).device_bytes();
+  for (const auto& [words, options] : std::initializer_list<std::pair<const char*, Options>>{
+           {"; choose a smaller context, or", {.context = 1 << 20, .device_budget = whole}},
+           {"or fewer sequences", {.sequences = 4096, .device_budget = whole}},
+           {"how many experts stay", {.context = 256, .host_layers = 0, .device_budget = whole - 1}},
+           {"; take a smaller quantization", {.device_budget = 1}}}) {
+    expect_error(Status::out_of_memory, words,
+                 [&, &options = options] { placement_of(plain_.model, remote, options); });
   }
 }
 

@@ -16,7 +16,6 @@ std::vector<float> four_likely() {
   std::vector<float> logits(1100, -500);
   for (const auto& [id, share] : Shares{{1099, 0.4}, {3, 0.3}, {4, 0.2}, {600, 0.1}})
     logits[id] = static_cast<float>(7 + std::log(share));
-  logits[0] = NAN;
   logits[700] = -INFINITY;
   return logits;
 }
@@ -65,6 +64,17 @@ TEST(Sampler, DependsOnTheSeedAndThePosition) {
 
 TEST(Sampler, RefusesLogitsWithoutAFinitePeak) {
   for (const float value : {NAN, INFINITY, -INFINITY}) EXPECT_EQ(sample(std::vector(300, value), {1}, 0), -1);
+}
+
+TEST(Sampler, RefusesOneNaNAnywhere) {
+  for (size_t id = 0; id < four_likely().size(); ++id) {
+    std::vector<float> logits = four_likely();
+    ASSERT_TRUE(are_usable(logits));
+    logits[id] = NAN;
+    ASSERT_FALSE(are_usable(logits)) << id;
+    ASSERT_EQ(sample(logits, {}, 0), -1) << id;
+    ASSERT_EQ(sample(logits, {1, 2}, 0), -1) << id;
+  }
 }
 
 }  // namespace

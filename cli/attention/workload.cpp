@@ -56,7 +56,7 @@ AttentionWorkload::AttentionWorkload(Device& device, const AttentionShape& shape
   const int64_t bytes = 2 * (q_shape.bytes() + k_shape.bytes());
   if (device.info().memory_bytes != 0 && static_cast<size_t>(bytes) > device.info().memory_bytes) {
     fail(Status::out_of_memory, "the tensors take ", bytes, " bytes, and ", device.info().name, " has ",
-         device.info().memory_bytes);
+         device.info().memory_bytes, "; give fewer --sequences, or shorter ones with --tokens or --depth");
   }
 
   synthetic::Random random(1);

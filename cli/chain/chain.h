@@ -19,6 +19,9 @@ struct Chain {
 
   int64_t hidden_size() const { return blocks.front().weights.experts.hidden_size(); }
   std::vector<MoeWeights> weights() const;
+  void check_file() const {
+    if (file) file->check_unchanged();
+  }
   // A file's weights are used as mapped where the device can. Made-up ones each get memory of their own.
   std::vector<model::PlacedBlock> place(Device& device) const;
 };

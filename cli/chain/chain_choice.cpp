@@ -118,7 +118,8 @@ Chain ChainChoice::open(const DeviceInfo& info, std::optional<Type> format, int 
     const double needed = size.whole * static_cast<double>(count * copies);
     if (info.memory_bytes != 0 && needed > static_cast<double>(info.memory_bytes)) {
       fail(Status::out_of_memory, "the weights of ", count_text(count, "layer"), " need ", bytes_text(needed),
-           ", and ", info.name, " has ", bytes_text(info.memory_bytes));
+           ", and ", info.name, " has ", bytes_text(info.memory_bytes),
+           "; give fewer --layers or a smaller --shape");
     }
     chain = make_chain(sizes, count);
   }

@@ -43,7 +43,7 @@ RowRun::RowRun(Device& device, const Workload& workload, int64_t tokens)
   }
   if (info.memory_bytes != 0 && needed > 0.8 * static_cast<double>(info.memory_bytes)) {
     fail(Status::out_of_memory, count_text(tokens, "token"), " need ", bytes_text(needed), ", and ",
-         info.name, " has ", bytes_text(info.memory_bytes));
+         info.name, " has ", bytes_text(info.memory_bytes), "; give fewer --tokens");
   }
   for (const Workload::Array& array : workload.arrays) views_.push_back(place(array));
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/file_watch.h"
+
 namespace gatefuse::python {
 namespace {
 
@@ -89,6 +91,9 @@ void Call::run(const nb::list& results) {
     binding.point_to(view);
   }
   with_python_names(operation_, [&] { place_->is_host() ? run_on_host() : run_on_gpu(); });
+  Sources sources;
+  for (const Binding& binding : bindings_) sources.add(binding.view.data);
+  sources.check();
 }
 
 void Call::run_on_host() {

@@ -31,7 +31,7 @@ struct Loaded {
         device(open_device(device_name, {options.threads})),
         decoder(model, *device, options) {
     // Uploaded weights would otherwise count against the process's memory as well.
-    if (device->info().host_memory || decoder.placement().host_layers != 0) return;
+    if (decoder.reads_file()) return;
     for (const gguf::TensorInfo& tensor : file->tensors())
       release_mapped_pages({tensor.data, tensor.bytes.value_or(0)});
   }

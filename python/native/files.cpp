@@ -3,7 +3,9 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include "decoder/rotation.h"
 #include "model/load.h"
+#include "model/variants.h"
 #include "view.h"
 
 namespace gatefuse::python {
@@ -36,10 +38,15 @@ struct File {
     });
   }
 
+  const gguf::File& unchanged() const {
+    file->check_unchanged();
+    return *file;
+  }
+
   const gguf::File& with_data() const {
     if (!file->has_data())
       fail(Status::invalid_argument, file->label(), ": only the header is here, and no tensor's data");
-    return *file;
+    return unchanged();
   }
 
   static std::span<const std::byte> mapped(const gguf::TensorInfo& tensor) {
@@ -62,6 +69,11 @@ struct File {
     return nb::make_tuple(view, static_cast<int>(tensor.type));
   }
 };
+
+const File& own_file(nb::handle file) {
+  if (!nb::isinstance<File>(file)) throw nb::type_error("file: expected a File");
+  return nb::cast<const File&>(file);
+}
 
 nb::object to_python(const gguf::Value& value) {
   if (value.type() == gguf::ValueType::array) {
@@ -113,17 +125,31 @@ nb::dict moe_layer(const File& file, int layer) {
   return found;
 }
 
-}  // namespace
-
-const gguf::File& file_in(nb::handle file) {
-  if (!nb::isinstance<File>(file)) throw nb::type_error("file: expected a File");
-  return *nb::cast<const File&>(file).file;
+// By the names of transformers' rope_parameters, where attention_factor is the magnitude.
+nb::dict rotation(const File& file) {
+  const gguf::File& own = file.unchanged();
+  const decoder::RotationKeys keys =
+      decoder::read_rotation_keys(own, own.text("general.architecture").value_or(""));
+  nb::dict found;
+  found["rope_type"] = keys.yarn ? "yarn" : keys.factor != 1 ? "linear" : "default";
+  found["rope_theta"] = keys.base;
+  found["attention_factor"] = keys.magnitude;
+  if (keys.yarn || keys.factor != 1) found["factor"] = keys.factor;
+  if (!keys.yarn) return found;
+  found["original_max_position_embeddings"] = keys.yarn->original_context;
+  found["beta_fast"] = keys.yarn->beta_fast;
+  found["beta_slow"] = keys.yarn->beta_slow;
+  found["truncate"] = keys.yarn->whole_ramp;
+  return found;
 }
 
+}  // namespace
+
+const gguf::File& file_in(nb::handle file) { return *own_file(file).file; }
+
 std::shared_ptr<const gguf::File> file_with_data_in(nb::handle file) {
-  const File& own = nb::cast<const File&>(file);
-  own.with_data();
-  return own.file;
+  own_file(file).with_data();
+  return own_file(file).file;
 }
 
 void define_file(nb::module_& module) {
@@ -136,15 +162,18 @@ void define_file(nb::module_& module) {
       .def("keys",
            [](const File& file) {
              nb::list keys;
-             for (const gguf::Entry& entry : file.file->metadata()) keys.append(decoded(entry.key));
+             for (const gguf::Entry& entry : file.unchanged().metadata()) keys.append(decoded(entry.key));
              return keys;
            })
-      .def("value", [](const File& file,
-                       size_t index) { return to_python(File::item(file.file->metadata(), index).value); })
+      .def("value",
+           [](const File& file, size_t index) {
+             return to_python(File::item(file.unchanged().metadata(), index).value);
+           })
       .def("tensor_names",
            [](const File& file) {
              nb::list names;
-             for (const gguf::TensorInfo& tensor : file.file->tensors()) names.append(decoded(tensor.name));
+             for (const gguf::TensorInfo& tensor : file.unchanged().tensors())
+               names.append(decoded(tensor.name));
              return names;
            })
       .def("tensor",
@@ -161,7 +190,9 @@ void define_file(nb::module_& module) {
              for (const int layer : model::moe_layers(*file.file)) layers.append(layer);
              return layers;
            })
-      .def("moe_layer", &moe_layer);
+      .def("moe_layer", &moe_layer)
+      .def("rotation", &rotation)
+      .def("refuse_variants", [](const File& file) { model::refuse_model_variants(file.unchanged()); });
 }
 
 }  // namespace gatefuse::python

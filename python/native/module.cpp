@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/file_watch.h"
 #include "base/text.h"
 #include "call.h"
 #include "decoder.h"
@@ -53,6 +54,7 @@ View copy_to(nb::handle array, nb::handle device) {
     if (!is_upload) from.gpu != nullptr ? download(from, copy, stream) : copy_elements(from, copy);
     if (gpu != nullptr) copy = upload(is_upload ? from : copy, *gpu, nullptr);
   });
+  check_source(from.data);
   return copy;
 }
 

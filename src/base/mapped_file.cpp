@@ -7,6 +7,7 @@
 
 #include <cerrno>
 #include <system_error>
+#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -34,7 +35,7 @@ size_t place_in_page(const std::byte* address) { return reinterpret_cast<uintptr
 MappedFile::MappedFile(const std::string& path) {
   if (path.empty()) fail(Status::io_error, "expected a file's path, got an empty one");
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  const Descriptor file{open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+  Descriptor file{open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
   struct stat status {};
   if (file.number < 0 || fstat(file.number, &status) != 0) fail_with_errno(path, "open");
   if (!S_ISREG(status.st_mode)) {
@@ -47,6 +48,7 @@ MappedFile::MappedFile(const std::string& path) {
   void* memory = mmap(nullptr, size, PROT_READ, MAP_PRIVATE | MAP_NORESERVE, file.number, 0);
   if (memory == MAP_FAILED) fail_with_errno(path, "map");
   memory_ = {static_cast<std::byte*>(memory), Unmap{size}};
+  watch_ = watch_file(path, std::exchange(file.number, -1), bytes());
 }
 
 void MappedFile::Unmap::operator()(std::byte* memory) const { munmap(memory, size); }

@@ -1,10 +1,12 @@
-// A whole file, mapped read-only.
+// A whole file, mapped read-only. check_source() tells whether what was read from it can be trusted.
 #pragma once
 
 #include <cstddef>
 #include <memory>
 #include <span>
 #include <string>
+
+#include "base/file_watch.h"
 
 namespace gatefuse {
 
@@ -22,6 +24,7 @@ class MappedFile {
     void operator()(std::byte* memory) const;
   };
   std::unique_ptr<std::byte, Unmap> memory_{nullptr, Unmap{0}};
+  std::unique_ptr<WatchedFile, EndWatch> watch_;  // ends before the mapping
 };
 
 // For ranges of a MappedFile. Writes go to copies of the pages and never to the file. Releasing takes the

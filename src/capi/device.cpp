@@ -1,5 +1,6 @@
 #include "capi/device.h"
 
+#include "base/file_watch.h"
 #include "capi/boundary.h"
 #include "devices/devices.h"
 
@@ -126,7 +127,10 @@ gf_status gf_memory_free(gf_device* device, void* memory) {
 }
 
 gf_status gf_memory_upload(gf_device* device, void* to, const void* from, size_t bytes, void* stream) {
-  return guard([&] { copier(device, to, from, bytes).upload(to, from, bytes, stream); });
+  return guard([&] {
+    copier(device, to, from, bytes).upload(to, from, bytes, stream);
+    check_source(from);
+  });
 }
 
 gf_status gf_memory_download(gf_device* device, void* to, const void* from, size_t bytes, void* stream) {

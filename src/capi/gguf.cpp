@@ -17,7 +17,11 @@ struct gf_weights {
 
 namespace {
 
-const gguf::File& file_of(const gf_gguf* file) { return *required(file, "file").file; }
+const gguf::File& file_of(const gf_gguf* file) {
+  const gguf::File& own = *required(file, "file").file;
+  own.check_unchanged();
+  return own;
+}
 
 gf_bytes bytes_of(std::string_view text) { return {text.data(), text.size()}; }
 
@@ -77,6 +81,7 @@ gf_status gf_gguf_elements(const gf_value* array, int64_t first, int64_t count, 
     if (required(array, "array").type != GF_VALUE_ARRAY) {
       fail(Status::invalid_argument, "array: expected an array, got a value of type ", array->type);
     }
+    check_source(array->bytes.data);
     const gguf::Value own(gguf::ValueType::array,
                           std::as_bytes(std::span(array->bytes.data, array->bytes.length)));
     if (first < 0 || count < 0 || count > static_cast<int64_t>(own.size()) - first) {

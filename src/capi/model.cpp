@@ -16,7 +16,7 @@ struct gf_model {
         device(std::move(owner)),
         decoder(decoder::read_model(*file), *device, options),
         placement(decoder.placement().text(decoder.model(), device->info())) {
-    if (!device->info().host_memory && decoder.placement().host_layers == 0) file.reset();
+    if (!decoder.reads_file()) file.reset();
   }
 
   std::shared_ptr<const gguf::File> file;  // null if all weights were uploaded

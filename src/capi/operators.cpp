@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "base/file_watch.h"
 #include "capi/boundary.h"
 #include "capi/device.h"
 #include "capi/tensor.h"
@@ -13,9 +14,11 @@ namespace {
 // From C. A zero keeps the operator's own default.
 struct Import {
   const char* operation;
+  Sources& sources;
 
   void operator()(const gf_tensor& given, Tensor& own, const char* name) const {
     own = from_c(given, operation, name);
+    sources.add(own.data);
   }
   template <class Given, class Own>
   void operator()(const Given& given, Own& own, const char* /*name*/) const {
@@ -296,53 +299,53 @@ void pair(auto& copy, gf_gated_delta& call, GatedDelta& own) {
 }
 
 template <class Call, class Own>
-Operation import_as(const gf_operator& given) {
+Operation import_as(const gf_operator& given, Sources& sources) {
   auto call = read_sized<Call>(&given, given.size, Own::name);
-  const Import copy{Own::name};
+  const Import copy{Own::name, sources};
   Own own;
   pair(copy, call, own);
   return own;
 }
 
-Operation import_call(const gf_operator* call) {
+Operation import_call(const gf_operator* call, Sources& sources) {
   const gf_operator& given = required(call, "call");
   switch (given.kind) {
     case GF_OP_DEQUANTIZE:
-      return import_as<gf_dequantize, Dequantize>(given);
+      return import_as<gf_dequantize, Dequantize>(given, sources);
     case GF_OP_GATHER_ROWS:
-      return import_as<gf_gather_rows, GatherRows>(given);
+      return import_as<gf_gather_rows, GatherRows>(given, sources);
     case GF_OP_LINEAR:
-      return import_as<gf_linear, Linear>(given);
+      return import_as<gf_linear, Linear>(given, sources);
     case GF_OP_ROUTE:
-      return import_as<gf_route, Route>(given);
+      return import_as<gf_route, Route>(given, sources);
     case GF_OP_EXPERT_MATMUL:
-      return import_as<gf_expert_matmul, ExpertMatmul>(given);
+      return import_as<gf_expert_matmul, ExpertMatmul>(given, sources);
     case GF_OP_EXPERT_GATE_UP:
-      return import_as<gf_expert_gate_up, ExpertGateUp>(given);
+      return import_as<gf_expert_gate_up, ExpertGateUp>(given, sources);
     case GF_OP_COMBINE:
-      return import_as<gf_combine, Combine>(given);
+      return import_as<gf_combine, Combine>(given, sources);
     case GF_OP_MOE_EXPERTS:
-      return import_as<gf_moe_experts, MoeExperts>(given);
+      return import_as<gf_moe_experts, MoeExperts>(given, sources);
     case GF_OP_MOE_LAYER:
-      return import_as<gf_moe_layer, MoeLayer>(given);
+      return import_as<gf_moe_layer, MoeLayer>(given, sources);
     case GF_OP_RESIDUAL_NORM:
-      return import_as<gf_residual_norm, ResidualNorm>(given);
+      return import_as<gf_residual_norm, ResidualNorm>(given, sources);
     case GF_OP_QK_NORM_ROPE:
-      return import_as<gf_qk_norm_rope, QkNormRope>(given);
+      return import_as<gf_qk_norm_rope, QkNormRope>(given, sources);
     case GF_OP_GATED_ACTIVATION:
-      return import_as<gf_gated_activation, GatedActivation>(given);
+      return import_as<gf_gated_activation, GatedActivation>(given, sources);
     case GF_OP_SPLIT_QKV:
-      return import_as<gf_split_qkv, SplitQkv>(given);
+      return import_as<gf_split_qkv, SplitQkv>(given, sources);
     case GF_OP_KV_APPEND:
-      return import_as<gf_kv_append, KvAppend>(given);
+      return import_as<gf_kv_append, KvAppend>(given, sources);
     case GF_OP_ATTENTION:
-      return import_as<gf_attention, Attention>(given);
+      return import_as<gf_attention, Attention>(given, sources);
     case GF_OP_CACHED_ATTENTION:
-      return import_as<gf_cached_attention, CachedAttention>(given);
+      return import_as<gf_cached_attention, CachedAttention>(given, sources);
     case GF_OP_CAUSAL_CONV:
-      return import_as<gf_causal_conv, CausalConv>(given);
+      return import_as<gf_causal_conv, CausalConv>(given, sources);
     case GF_OP_GATED_DELTA:
-      return import_as<gf_gated_delta, GatedDelta>(given);
+      return import_as<gf_gated_delta, GatedDelta>(given, sources);
     default:
       if (given.kind > 0)
         fail(Status::unsupported, "call: gatefuse ", gf_version(), " has no operator of kind ", given.kind);
@@ -374,19 +377,24 @@ using namespace gatefuse::capi;
 
 gf_status gf_query(const gf_device* device, const gf_operator* call, gf_plan* plan) {
   return guard([&] {
-    const Plan own = required(device, "device").device->plan(import_call(call));
+    Sources unread;
+    const Plan own = required(device, "device").device->plan(import_call(call, unread));
     if (plan != nullptr) write_sized(plan, {plan->size, own.workspace_bytes, own.kernel}, plan->size, "plan");
   });
 }
 
 gf_status gf_run(gf_device* device, const gf_operator* call, const gf_execution* execution) {
-  return guard(
-      [&] { required(device, "device").device->run(import_call(call), import_execution(execution)); });
+  return guard([&] {
+    Sources sources;
+    required(device, "device").device->run(import_call(call, sources), import_execution(execution));
+    sources.check();
+  });
 }
 
 struct gf_recording {
   std::shared_ptr<Device> device;  // released last
   Replay replay;
+  std::vector<Sources> sources;  // of each call
 };
 
 gf_status gf_record(gf_device* device, const gf_operator* const* calls, size_t count,
@@ -397,13 +405,18 @@ gf_status gf_record(gf_device* device, const gf_operator* const* calls, size_t c
     if (count != 0) required(calls, "calls");
     std::vector<Operation> operations;
     operations.reserve(count);
-    for (size_t i = 0; i < count; ++i) operations.push_back(import_call(calls[i]));
-    *recording = new gf_recording{owner, owner->record(operations, import_execution(execution))};
+    std::vector<Sources> sources(count);
+    for (size_t i = 0; i < count; ++i) operations.push_back(import_call(calls[i], sources[i]));
+    *recording =
+        new gf_recording{owner, owner->record(operations, import_execution(execution)), std::move(sources)};
   });
 }
 
 gf_status gf_replay(gf_recording* recording) {
-  return guard([&] { required(recording, "recording").replay(); });
+  return guard([&] {
+    required(recording, "recording").replay();
+    for (const Sources& sources : recording->sources) sources.check();
+  });
 }
 
 void gf_recording_close(gf_recording* recording) { delete recording; }

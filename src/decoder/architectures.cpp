@@ -1,6 +1,7 @@
 #include "decoder/architectures.h"
 
 #include "model/architecture.h"
+#include "model/variants.h"
 
 namespace gatefuse::decoder {
 namespace {
@@ -23,6 +24,11 @@ constexpr auto table = std::to_array<Architecture>({
 
 }  // namespace
 
-Model read_model(const gguf::File& file) { return model::find_architecture(file, table).read(file); }
+Model read_model(const gguf::File& file) {
+  file.check_unchanged();
+  const Architecture& architecture = model::find_architecture(file, table);
+  model::refuse_model_variants(file);
+  return architecture.read(file);
+}
 
 }  // namespace gatefuse::decoder

@@ -4,7 +4,9 @@
 #include <cstring>
 #include <utility>
 
+#include "base/cgroup.h"
 #include "base/cpu_allowance.h"
+#include "base/host.h"
 
 namespace gatefuse::decoder {
 
@@ -35,28 +37,63 @@ int sampler_threads(const DeviceInfo& device, const Capacity& capacity, int thre
   return device.host_memory ? 1 : std::min({threads, capacity.sequences, 8});
 }
 
+// Names only settings that are enough.
+std::string way_to_fit(Options options, const DeviceInfo& device,
+                       const std::function<bool(const Options&)>& fits) {
+  constexpr int shortest_useful_context = 256;
+  if (std::exchange(options.host_layers, std::nullopt) && fits(options))
+    return "leave it to gatefuse how many experts stay on the CPU, or take a smaller quantization";
+  const bool several = std::exchange(options.sequences, 1) > 1;
+  options.context = shortest_useful_context;
+  if (fits(options))
+    return join_text("choose a smaller context", several ? " or fewer sequences" : "",
+                     ", or take a smaller quantization");
+  const bool limited = cgroup_memory_limit() == host_memory_bytes();
+  return join_text("take a smaller quantization or model", device.host_memory ? "" : ", or another device",
+                   limited ? ", or raise the memory limit of the container (cgroup)" : "");
+}
+
 // A token whose logits are wanted.
 struct Output {
   float* logits;  // where they go, if anywhere
-  const Feed* sampled_feed;
+  const Feed* feed;
+  bool samples;
   int position;
 };
 
 }  // namespace
 
 Placement placement_of(const Model& model, const Device& device, const Options& options) {
-  return plan_placement(model, capacity_of(model, device.info(), options), options.arithmetic, device,
-                        threads_of(options), options.host_layers, options.device_budget);
+  const auto plan = [&](const Options& tried) {
+    return plan_placement(model, capacity_of(model, device.info(), tried), tried.arithmetic, device,
+                          threads_of(tried), tried.host_layers, tried.device_budget);
+  };
+  const auto fits = [&](const Options& tried) {
+    try {
+      plan(tried);
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  };
+  try {
+    return plan(options);
+  } catch (const DoesNotFit& error) {
+    fail(error.status(), error.what(), "; ", way_to_fit(options, device.info(), fits));
+  }
 }
 
 Decoder::Decoder(const Model& model, Device& device, const Options& options)
     : capacity_(capacity_of(model, device.info(), options)),
       placement_(placement_of(model, device, options)),
+      reads_file_(device.info().host_memory || placement_.host_layers != 0),
       runner_(
           model, device, capacity_, placement_, options.arithmetic, threads_of(options),
           options.progress ? options.progress : [](size_t, size_t) {}),
       lengths_(capacity_.sequences),
-      samplers_(sampler_threads(device.info(), capacity_, threads_of(options))) {}
+      samplers_(sampler_threads(device.info(), capacity_, threads_of(options))) {
+  model.file->check_unchanged();
+}
 
 bool Decoder::is_recurrent() const {
   return std::ranges::any_of(
@@ -90,7 +127,8 @@ void Decoder::check(std::span<const Feed> feeds) const {
     fed[feed.sequence] = true;
     checker.require(held + count <= capacity_.context, "tokens", "expected at most ",
                     capacity_.context - held, ", since the sequence holds ", held, " and the context ",
-                    capacity_.context, ", got ", count);
+                    capacity_.context, ", got ", count,
+                    "; shorten the text, or load the model with a larger context");
     for (const int32_t id : feed.tokens) {
       checker.require(id >= 0 && id < model().vocabulary(), "tokens", "expected ids from 0 to ",
                       model().vocabulary() - 1, ", got ", id);
@@ -107,24 +145,25 @@ void Decoder::check(std::span<const Feed> feeds) const {
 void Decoder::step(std::span<const Feed> feeds, const StepProgress& progress) {
   check(feeds);
   const std::vector<int> before = lengths_;
+  spoiled_ = -1;
   bool stopped = false;
+  const StepProgress report = [&](double done, int64_t total) {
+    stopped = true;
+    progress(done, total);
+    stopped = false;
+  };
   try {
-    run_passes(feeds, [&](double done, int64_t total) {
-      stopped = true;
-      if (progress) progress(done, total);
-      stopped = false;
-    });
+    run_passes(feeds, progress ? report : progress);
   } catch (...) {
     for (const Feed& feed : feeds) lengths_[feed.sequence] = 0;
     if (stopped) runner_.wait();
     if (stopped && !is_recurrent()) lengths_ = before;
     throw;
   }
-  for (const Feed& feed : feeds) {
-    if (feed.sampled != nullptr && *feed.sampled < 0) {
-      fail(Status::bad_file, "sequence ", feed.sequence,
-           ": the logits are not finite, so the weights are damaged or a value passed the cache's range");
-    }
+  if (spoiled_ >= 0) {
+    fail(Status::bad_file, "sequence ", spoiled_.load(),
+         ": the logits are not finite, so the weights are damaged or a value passed the cache's range; "
+         "download the file again, or take another quantization");
   }
 }
 
@@ -142,7 +181,10 @@ void Decoder::run_passes(std::span<const Feed> feeds, const StepProgress& progre
       first += count;
       taken += count;
       if (taken != capacity_.chunk_tokens && done + taken != total) continue;
-      run(pieces, [&](double share) { progress(static_cast<double>(done) + share * taken, total); });
+      const Runner::PassProgress report = [&](double share) {
+        progress(static_cast<double>(done) + share * taken, total);
+      };
+      run(pieces, progress ? report : nullptr);
       pieces.clear();
       done += std::exchange(taken, 0);
     }
@@ -171,8 +213,7 @@ void Decoder::run(std::span<const Piece> pieces, const Runner::PassProgress& pro
       const bool samples = later == 0 && feed->sampled != nullptr;
       if (row < 0 && !samples) continue;
       array(Index::output_rows).push_back(tokens);
-      outputs.push_back(
-          {row >= 0 ? feed->logits + row * vocabulary : nullptr, samples ? feed : nullptr, length});
+      outputs.push_back({row >= 0 ? feed->logits + row * vocabulary : nullptr, feed, samples, length});
     }
   }
   const StepShape shape{tokens, static_cast<int>(pieces.size()), static_cast<int>(outputs.size())};
@@ -181,10 +222,12 @@ void Decoder::run(std::span<const Piece> pieces, const Runner::PassProgress& pro
     std::ranges::copy(arrays.at(i), indices.begin() + shape.offset(static_cast<Index>(i)));
 
   runner_.run(shape, indices, progress, samplers_, [&](int64_t output, std::span<const float> logits) {
-    const auto& [destination, feed, position] = outputs[output];
+    const auto& [destination, feed, samples, position] = outputs[output];
     if (destination != nullptr) std::ranges::copy(logits, destination);
-    if (feed != nullptr) *feed->sampled = sample(logits, feed->sampling, position);
+    if (samples) *feed->sampled = sample(logits, feed->sampling, position);
+    if (samples ? *feed->sampled < 0 : !are_usable(logits)) spoiled_ = feed->sequence;
   });
+  if (reads_file_) model().file->check_unchanged();
 }
 
 }  // namespace gatefuse::decoder

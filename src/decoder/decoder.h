@@ -38,7 +38,7 @@ struct Feed {
 // queued.
 using StepProgress = std::function<void(double done, int64_t total)>;
 
-// One call at a time. The device, and the memory of any weights that stay on the host, must outlive it.
+// One call at a time. The device, and the file if any weights stay on the host, must outlive it.
 class Decoder {
  public:
   Decoder(const Model& model, Device& device, const Options& options);
@@ -47,10 +47,12 @@ class Decoder {
   const Capacity& capacity() const { return capacity_; }
   const Placement& placement() const { return placement_; }
   bool is_recurrent() const;
+  bool reads_file() const { return reads_file_; }  // or else all weights were uploaded
 
-  // A call that is refused changes nothing. If the device fails midway, the sequences that were fed are
-  // emptied. `progress` is called often, except in passes of one token for each sequence, and may throw to
-  // stop the step. The sequences then go back to where they were, or are emptied if the model is recurrent.
+  // A call that is refused changes nothing. If the device fails midway or the file has changed, the sequences
+  // that were fed are emptied. `progress` is called often, except in passes of one token for each sequence,
+  // and may throw to stop the step. The sequences then go back to where they were, or are emptied if the
+  // model is recurrent.
   void step(std::span<const Feed> feeds, const StepProgress& progress = {});
 
   int length(int sequence) const;
@@ -80,8 +82,10 @@ class Decoder {
 
   Capacity capacity_;
   Placement placement_;
+  bool reads_file_;
   Runner runner_;
   std::vector<int> lengths_;
+  std::atomic<int> spoiled_ = -1;  // a sequence whose logits were not usable in this step
   ThreadPool samplers_;
 };
 

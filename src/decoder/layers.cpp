@@ -55,7 +55,7 @@ Projection LayerBuilder::projection(const std::string& name, int64_t rows, int64
 void LayerBuilder::attention(AttentionStyle style) {
   AttentionMixer mixer{.window = style.window, .gated = style.gated};
   const int heads = reader.integer("attention.head_count", 1, INT16_MAX);
-  const int size = head_size(reader);
+  const int size = reader.head_size();
   mixer.heads = heads;
   mixer.kv_heads = reader.integer("attention.head_count_kv", 1, heads, heads);
   mixer.size = reader.integer("attention.value_length", size, size, size);
@@ -114,11 +114,7 @@ void LayerBuilder::gated_delta() {
   layer_.mixer = mixer;
 }
 
-void LayerBuilder::experts() {
-  // Otherwise a missing router would be reported as a layer without experts.
-  reader.packed("ffn_gate_inp.weight", {Checker::any, hidden_});
-  layer_.block = model::load_moe_block(file_, index);
-}
+void LayerBuilder::experts() { layer_.block = model::read_moe_block(file_, reader, index); }
 
 void LayerBuilder::dense(const std::string& norm) {
   const auto bank = [](const Tensor& tensor) { return tensor ? tensor.repeat(0, 1) : Tensor{}; };
@@ -135,18 +131,18 @@ void LayerBuilder::dense(const std::string& norm) {
                    .experts = {{bank(gate.weight), bank(up.weight), bank(gate.bias), bank(up.bias)},
                                bank(down.weight),
                                bank(down.bias)}};
-  reader.refuse_unread("ffn_");
 }
 
 Layer LayerBuilder::finish() {
-  for (const char* prefix : {"attn_", "ssm_"}) reader.refuse_unread(prefix);
+  reader.refuse_unread("");
   return std::move(layer_);
 }
 
 Model read_layers(const gguf::File& file, RotationStyle rotation,
                   const std::function<void(LayerBuilder&)>& build) {
   Model model{.architecture = std::string(file.text("general.architecture").value_or("")),
-              .fingerprint = file.has_data() ? fingerprint_of(file) : 0};
+              .fingerprint = file.has_data() ? fingerprint_of(file) : 0,
+              .file = &file};
   model::LayerReader reader(file, model.architecture);
   const int hidden = reader.integer("embedding_length", 1, INT_MAX);
   model.trained_context = reader.integer("context_length", 1, INT_MAX);
@@ -159,7 +155,7 @@ Model read_layers(const gguf::File& file, RotationStyle rotation,
   model.output = reader.packed("output.weight", {model.vocabulary(), hidden}, Need::optional);
   if (!model.output) model.output = model.embedding;
   model.rotation = read_rotation(file, reader, model.architecture, rotation);
-  for (const char* prefix : {"rope_", "output"}) reader.refuse_unread(prefix);
+  for (const char* prefix : {"rope_", "output", "token_"}) reader.refuse_unread(prefix);
 
   const int blocks = reader.integer("block_count", 1, most_layers);
   const int layers = blocks - reader.integer("nextn_predict_layers", 0, blocks - 1, 0);

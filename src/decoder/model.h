@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "gguf/file.h"
 #include "model/moe_block.h"
 
 namespace gatefuse::decoder {
@@ -62,7 +63,8 @@ struct Rotation {
 
 struct Model {
   std::string architecture;
-  uint64_t fingerprint = 0;  // tells the states of different models apart
+  uint64_t fingerprint = 0;          // tells the states of different models apart
+  const gguf::File* file = nullptr;  // what the host views point into
   int trained_context = 0;
   Tensor embedding;
   std::vector<Layer> layers;

@@ -167,9 +167,9 @@ Placement plan_placement(const Model& model, const Capacity& capacity, Arithmeti
   placement = can_visit ? visiting : with_host_layers(placement, false);
   const auto require_room = [&](const std::string& where, size_t needed, size_t room) {
     if (needed <= room) return;
-    fail(Status::out_of_memory, "the model needs ", size_text(needed), " on ", where, ", which has room for ",
-         size_text(room), " (", placement.text(model, info), "; context ", capacity.context, ", sequences ",
-         capacity.sequences, ")");
+    throw DoesNotFit(join_text("the model needs ", size_text(needed), " on ", where, ", which has room for ",
+                               size_text(room), " (", placement.text(model, info), "; context ",
+                               capacity.context, ", sequences ", capacity.sequences, ")"));
   };
   require_room(info.name, placement.device_bytes(), budget);
   if (const size_t room = host_memory_bytes(); room != 0)

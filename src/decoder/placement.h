@@ -21,8 +21,12 @@ struct Placement {
 size_t workspace_bytes(const Model& model, const Capacity& capacity, Arithmetic arithmetic,
                        const Device& device);
 
+struct DoesNotFit : Error {
+  explicit DoesNotFit(const std::string& sizes) : Error(Status::out_of_memory, sizes) {}
+};
+
 // Without `host_layers`, takes the fewest that make the rest fit. Allocates nothing, and throws
-// Status::out_of_memory with the sizes. A `budget` of 0 is the device's free memory.
+// DoesNotFit with the sizes. A `budget` of 0 is the device's free memory.
 Placement plan_placement(const Model& model, const Capacity& capacity, Arithmetic arithmetic,
                          const Device& device, int threads, std::optional<int> host_layers, size_t budget);
 

@@ -4,6 +4,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/interruption.h"
 #include "devices/devices.h"
 
 namespace gatefuse::decoder {
@@ -126,6 +127,17 @@ void Runner::deliver(int first, int count, ThreadPool& readers, const Receiver& 
   if (failure) std::rethrow_exception(failure);
 }
 
+void Runner::run_reporting(const Pass& pass, const PassProgress& progress) {
+  size_t done = 0;
+  const auto report = [&] { progress(static_cast<double>(done) / static_cast<double>(pass.size())); };
+  Interruption interruption(report);
+  for (const auto& part : pass) {
+    part();
+    ++done;
+    if (!interruption.goes_on()) interruption.rethrow_if_stopped();
+  }
+}
+
 void Runner::run(const StepShape& shape, std::span<const int32_t> indices, const PassProgress& progress,
                  ThreadPool& readers, const Receiver& receive) {
   last_shape_ = shape;
@@ -135,17 +147,15 @@ void Runner::run(const StepShape& shape, std::span<const int32_t> indices, const
     Pass& pass = recordings_[shape.tokens];
     if (pass.empty()) pass = build(shape, true);
     for (const auto& part : pass) part();
+  } else if (progress) {
+    run_reporting(build(shape, false), progress);
   } else {
-    const Pass pass = build(shape, false);
-    for (size_t index = 0; index < pass.size(); ++index) {
-      pass[index]();
-      progress(static_cast<double>(index + 1) / static_cast<double>(pass.size()));
-    }
+    for (const auto& part : build(shape, false)) part();
   }
   for (int first = 0; first < shape.outputs; first += most) {
     const int count = std::min(most, shape.outputs - first);
     if (first != 0) {
-      progress(1);
+      if (progress) progress(1);
       Program program(model_, buffers_, device_, arithmetic_, shape);
       program.predict(first, count);
       for (const Operation& operation : program.operations) device_.run(operation, execution_);

@@ -18,7 +18,7 @@ class Runner {
 
   // Gets one output's logits, which are valid during the call. Several of the readers may call it at once.
   using Receiver = std::function<void(int64_t output, std::span<const float> logits)>;
-  // Gets the share of a pass that is done or queued, unless the pass is a recording.
+  // Gets the share of a pass that is done or queued, unless the pass is a recording. It may be empty.
   using PassProgress = std::function<void(double share)>;
   void run(const StepShape& shape, std::span<const int32_t> indices, const PassProgress& progress,
            ThreadPool& readers, const Receiver& receive);
@@ -42,6 +42,7 @@ class Runner {
   std::vector<std::vector<Operation>> segments(const StepShape& shape) const;
   Pass build(const StepShape& shape, bool recorded);
   std::function<void()> on_host(size_t layer, const Tensor& x);
+  static void run_reporting(const Pass& pass, const PassProgress& progress);
   void deliver(int first, int count, ThreadPool& readers, const Receiver& receive);
 
   Model model_;

@@ -23,23 +23,27 @@ std::span<const float> block_of(std::span<const float> logits, size_t block) {
   return logits.subspan(block * block_size, std::min(block_size, logits.size() - block * block_size));
 }
 
+// NaN counts as infinity.
 float peak_of(std::span<const float> values) {
   using Floats = float __attribute__((vector_size(16)));
   constexpr size_t chains = 4;
   constexpr size_t step = 4 * chains;
   Floats peaks[chains];
   std::fill_n(peaks, chains, Floats{} - INFINITY);
+  decltype(peaks[0] < peaks[1]) unordered{};
   size_t i = 0;
   for (; i + step <= values.size(); i += step) {
     for (size_t chain = 0; chain < chains; ++chain) {
       Floats next;
       std::memcpy(&next, &values[i + 4 * chain], sizeof(next));
       peaks[chain] = next > peaks[chain] ? next : peaks[chain];
+      unordered |= next != next;  // NOLINT(misc-redundant-expression): true for NaN
     }
   }
+  if ((unordered[0] | unordered[1] | unordered[2] | unordered[3]) != 0) return INFINITY;
   float peak = -INFINITY;
   for (const Floats& four : peaks) peak = std::max({peak, four[0], four[1], four[2], four[3]});
-  for (; i < values.size(); ++i) peak = std::max(peak, values[i]);
+  for (; i < values.size(); ++i) peak = std::isnan(values[i]) ? INFINITY : std::max(peak, values[i]);
   return peak;
 }
 
@@ -84,6 +88,8 @@ void Sampling::check(const Checker& checker) const {
   checker.require(top_p > 0 && top_p <= 1, "top_p", "expected a share above 0 and up to 1, got ", top_p);
   checker.require(min_p >= 0 && min_p <= 1, "min_p", "expected a share from 0 to 1, got ", min_p);
 }
+
+bool are_usable(std::span<const float> logits) { return std::isfinite(peak_of(logits)); }
 
 int32_t sample(std::span<const float> logits, const Sampling& sampling, int64_t position) {
   std::vector<float> peaks(divide_up(logits.size(), block_size));

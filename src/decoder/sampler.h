@@ -19,8 +19,11 @@ struct Sampling {
   void check(const Checker& checker) const;
 };
 
-// The draw depends on the seed and the position alone, so a sampler has no state to save. Logits that are NaN
-// take no part. Gives -1 if the largest one is not finite.
+// Whether none is NaN, and the largest is finite.
+bool are_usable(std::span<const float> logits);
+
+// The draw depends on the seed and the position alone, so a sampler has no state to save. Gives -1 for logits
+// that are not usable.
 int32_t sample(std::span<const float> logits, const Sampling& sampling, int64_t position);
 
 }  // namespace gatefuse::decoder

@@ -63,16 +63,17 @@ void Decoder::restore(int sequence, std::span<const std::byte> bytes) {
   if (header.version != state_version)
     fail(Status::unsupported, "state: expected format ", state_version, ", got ", header.version);
   if (header.fingerprint != model().fingerprint)
-    fail(Status::invalid_argument, "state: it was saved from a model with other weights");
+    fail(Status::invalid_argument,
+         "state: it was saved from a model with other weights; feed the text again");
   if (header.length > static_cast<uint64_t>(capacity_.context)) {
     fail(Status::invalid_argument, "state: expected at most the context's ", capacity_.context,
-         " tokens, got ", header.length);
+         " tokens, got ", header.length, "; load the model with a larger context");
   }
   const std::vector<Tensor> views = state_views(sequence, static_cast<int64_t>(header.length));
   if (bytes.size() != bytes_of(views))
     fail(Status::bad_file, "state: expected ", bytes_of(views), " bytes, got ", bytes.size());
   if (checksum(bytes.subspan(sizeof(Header)), header.length) != header.sum)
-    fail(Status::bad_file, "state: it is damaged, since its checksum does not match");
+    fail(Status::bad_file, "state: it is damaged, since its checksum does not match; feed the text again");
 
   lengths_[sequence] = 0;
   size_t offset = sizeof(Header);

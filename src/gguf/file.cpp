@@ -18,6 +18,15 @@ Result typed_value(const File& file, std::string_view key, Result (Value::*read)
   return result;
 }
 
+template <class Index>
+std::vector<std::string_view> names_with(const Index& index, std::string_view prefix) {
+  std::vector<std::string_view> names;
+  for (auto entry = index.lower_bound(prefix); entry != index.end() && entry->first.starts_with(prefix);
+       ++entry)
+    names.push_back(entry->first);
+  return names;
+}
+
 }  // namespace
 
 File::File(const std::string& path) : label_(printable(path)) {
@@ -49,6 +58,7 @@ File::File(const std::string& name, std::span<const FileStart> starts)
 }
 
 File File::headers() const {
+  check_unchanged();
   std::vector<FileStart> starts;
   starts.reserve(parts_.size());
   for (const Part& part : parts_) starts.push_back({part.known, part.bytes});
@@ -74,6 +84,18 @@ void File::index() {
       fail(Status::bad_file, label_, ": the tensor ", in_quotes(tensor.name), " appears twice");
     }
   }
+}
+
+void File::check_unchanged() const {
+  for (const MappedFile& mapping : mappings_) check_source(mapping.bytes().data());
+}
+
+std::vector<std::string_view> File::keys_with(std::string_view prefix) const {
+  return names_with(values_, prefix);
+}
+
+std::vector<std::string_view> File::tensors_with(std::string_view prefix) const {
+  return names_with(tensors_, prefix);
 }
 
 const Value* File::find_value(std::string_view key) const {

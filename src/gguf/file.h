@@ -37,9 +37,16 @@ class File {
   std::span<const Entry> metadata() const { return header_.metadata; }  // the first part's, in its order
   std::span<const TensorInfo> tensors() const { return header_.tensors; }
 
+  // Throws Status::io_error if a part was overwritten or cut short since it was opened.
+  void check_unchanged() const;
+
   // Null if there is none.
   const Value* find_value(std::string_view key) const;
   const TensorInfo* find_tensor(std::string_view name) const;
+
+  // The names that start so, in order.
+  std::vector<std::string_view> keys_with(std::string_view prefix) const;
+  std::vector<std::string_view> tensors_with(std::string_view prefix) const;
 
   // Empty if the key is absent. A value of another kind throws Status::bad_file.
   std::optional<int64_t> integer(std::string_view key) const;

@@ -38,7 +38,7 @@ const Entry& find_architecture(const gguf::File& file, const std::array<Entry, c
     known += join_text(known.empty() ? "" : ", ", entry.name);
   }
   fail(Status::unsupported, file.label(), ": expected one of the architectures ", known, ", got ",
-       in_quotes(*name));
+       in_quotes(*name), "; take a model of one of those");
 }
 
 std::span<const Architecture> architectures();

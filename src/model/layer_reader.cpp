@@ -1,12 +1,21 @@
 #include "model/layer_reader.h"
 
 #include <algorithm>
+#include <climits>
+#include <cmath>
 #include <limits>
 
+#include "backends/reference/matrix.h"
 #include "base/text.h"
 #include "formats/formats.h"
+#include "ops/attention.h"
 
 namespace gatefuse::model {
+
+void refuse_variant(const gguf::File& file, std::string_view key, const char* feature) {
+  fail(Status::unsupported, file.label(), ": key ", in_quotes(key), " asks for ", feature,
+       ", which gatefuse does not support; take a file without it");
+}
 
 LayerReader::LayerReader(const gguf::File& file, std::string_view architecture, std::optional<int> layer)
     : file_(file),
@@ -16,6 +25,17 @@ LayerReader::LayerReader(const gguf::File& file, std::string_view architecture, 
 
 void LayerReader::refuse_key(const char* name, const std::string& reason) const {
   fail(Status::bad_file, file_.label(), ": key ", in_quotes(key(name)), reason);
+}
+
+void LayerReader::require_neutral(const char* name, const char* feature,
+                                  const std::function<bool(const gguf::Value&)>& is_neutral) const {
+  const gguf::Value* value = file_.find_value(key(name));
+  if (value != nullptr && !is_neutral(*value)) refuse_variant(file_, key(name), feature);
+}
+
+int LayerReader::head_size() const {
+  const int heads = integer("attention.head_count", 1, INT16_MAX);
+  return integer("attention.key_length", 1, max_head_size, integer("embedding_length", 1, INT_MAX) / heads);
 }
 
 int LayerReader::integer(const char* name, int least, int most, std::optional<int> absent) const {
@@ -63,7 +83,31 @@ Tensor LayerReader::packed(std::string_view name, Checker::Shape shape, Need nee
 }
 
 Tensor LayerReader::floats(std::string_view name, Checker::Shape shape, Need need) {
-  return read(name, shape, need, std::array{Type::f32, Type::f16, Type::bf16});
+  const Tensor tensor = read(name, shape, need, std::array{Type::f32, Type::f16, Type::bf16});
+  // A bias of minus infinity rules an expert out.
+  if (tensor) check_values(name, tensor, true);
+  return tensor;
+}
+
+Tensor LayerReader::router(Checker::Shape shape) {
+  constexpr const char* name = "ffn_gate_inp.weight";
+  const Tensor tensor = packed(name, shape);
+  check_values(name, tensor, false);
+  return tensor;
+}
+
+void LayerReader::check_values(std::string_view name, const Tensor& tensor, bool allows_infinity) const {
+  if (!file_.has_data()) return;
+  std::vector<double> values(tensor.columns());
+  for (int64_t row = 0; row < tensor.rows(); ++row) {
+    reference::decode_row(tensor, row, values.data());
+    for (const double value : values) {
+      if (allows_infinity ? !std::isnan(value) : std::isfinite(value)) continue;
+      fail(Status::bad_file, file_.label(), ": tensor ", in_quotes(join_text(tensor_prefix_, name)),
+           " holds ", std::isnan(value) ? "NaN" : "an infinity",
+           ", so the file is damaged; download or convert it again");
+    }
+  }
 }
 
 Tensor LayerReader::read(std::string_view name, Checker::Shape shape, Need need,
@@ -79,7 +123,8 @@ Tensor LayerReader::read(std::string_view name, Checker::Shape shape, Need need,
   if (std::find(types.begin(), types.end(), info->type) == types.end()) {
     std::string known;
     for (const Type type : types) known += join_text(known.empty() ? "" : ", ", type);
-    fail(Status::unsupported, place, ": expected one of ", known, ", got ", info->type);
+    fail(Status::unsupported, place, ": expected one of ", known, ", got ", info->type,
+         "; take another quantization of the model, such as Q4_K_M or Q8_0");
   }
   // Writers drop or keep leading axes of size 1 as they please.
   Tensor tensor = file_.view(*info);
@@ -97,12 +142,10 @@ Tensor LayerReader::read(std::string_view name, Checker::Shape shape, Need need,
 }
 
 void LayerReader::refuse_unread(std::string_view prefix) const {
-  const std::string start = join_text(tensor_prefix_, prefix);
-  for (const gguf::TensorInfo& tensor : file_.tensors()) {
-    if (tensor.name.starts_with(start) && !read_.contains(tensor.name)) {
-      fail(Status::unsupported, file_.label(), ": tensor ", in_quotes(tensor.name),
-           " belongs to a variant of the architecture that is not supported");
-    }
+  for (const std::string_view name : file_.tensors_with(join_text(tensor_prefix_, prefix))) {
+    if (read_.contains(name)) continue;
+    fail(Status::unsupported, file_.label(), ": tensor ", in_quotes(name),
+         " belongs to a variant of the architecture that is not supported; take a file without it");
   }
 }
 

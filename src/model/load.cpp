@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 #include "model/architecture.h"
-#include "model/layer_reader.h"
+#include "model/variants.h"
 
 namespace gatefuse::model {
 namespace {
@@ -22,11 +22,25 @@ int moe_layer_of(std::string_view name) {
   return rest == ".ffn_down_exps.weight" || rest == ".ffn_gate_inp.weight" ? layer : -1;
 }
 
+// The first of the layers that may have experts, and their end.
+std::pair<int, int> layer_range(const gguf::File& file) {
+  const LayerReader keys(file, file.text("general.architecture").value_or(""));
+  const int blocks = keys.integer("block_count", 0, INT_MAX, INT_MAX);
+  return {keys.integer("leading_dense_block_count", 0, INT_MAX, 0),
+          blocks - keys.integer("nextn_predict_layers", 0, blocks, 0)};
+}
+
 int choose_layer(const gguf::File& file, std::optional<int> layer) {
+  // Listing all layers for each of them would take quadratic time.
+  const auto [first, end] = layer_range(file);
+  if (layer && *layer >= first && *layer < end &&
+      file.find_tensor(join_text("blk.", *layer, ".ffn_gate_inp.weight")) != nullptr)
+    return *layer;
   const std::vector<int> layers = moe_layers(file);
   if (layers.empty()) {
     fail(Status::invalid_argument, file.label(), ": the model has no MoE layer (its architecture is ",
-         in_quotes(file.text("general.architecture").value_or("")), ")");
+         in_quotes(file.text("general.architecture").value_or("")),
+         "); it can only run whole, as with gatefuse-llm");
   }
   if (layer && !std::binary_search(layers.begin(), layers.end(), *layer)) {
     fail(Status::invalid_argument, file.label(), ": layer: expected one of the MoE layers, ",
@@ -46,7 +60,11 @@ Routing load_routing(const gguf::File& file, LayerReader& reader, const Architec
                      int experts) {
   Routing routing{reader.integer("expert_used_count", 1, std::min(experts, max_top_k)),
                   architecture.normalize, architecture.score};
-  if (!architecture.routing_in_file) return routing;
+  if (!architecture.routing_in_file) {
+    reader.require_neutral("expert_group_count", "routing by groups",
+                           [](const gguf::Value& value) { return value.integer().value_or(2) <= 1; });
+    return routing;
+  }
   const int function = reader.integer("expert_gating_func", 0, 2, 0);
   if (function == 1) routing.score = Score::softmax;
   if (function == 2 || (function == 0 && is_early_glm_flash(file))) routing.score = Score::sigmoid;
@@ -122,10 +140,8 @@ std::string ranges_text(const std::vector<int>& layers) {
 }
 
 std::vector<int> moe_layers(const gguf::File& file) {
-  const LayerReader keys(file, file.text("general.architecture").value_or(""));
-  const int blocks = keys.integer("block_count", 0, INT_MAX, INT_MAX);
-  const int first = keys.integer("leading_dense_block_count", 0, INT_MAX, 0);
-  const int end = blocks - keys.integer("nextn_predict_layers", 0, blocks, 0);
+  file.check_unchanged();
+  const auto [first, end] = layer_range(file);
   std::set<int> layers;
   for (const gguf::TensorInfo& tensor : file.tensors()) {
     const int layer = moe_layer_of(tensor.name);
@@ -135,15 +151,21 @@ std::vector<int> moe_layers(const gguf::File& file) {
 }
 
 MoeBlock load_moe_block(const gguf::File& file, std::optional<int> layer) {
+  file.check_unchanged();
   const int chosen = choose_layer(file, layer);
+  LayerReader reader(file, architecture_of(file).name, chosen);
+  refuse_weight_variants(file);
+  return read_moe_block(file, reader, chosen);
+}
+
+MoeBlock read_moe_block(const gguf::File& file, LayerReader& reader, int layer) {
   const Architecture& architecture = architecture_of(file);
-  LayerReader reader(file, architecture.name, chosen);
   const int hidden = reader.integer("embedding_length", 1, INT_MAX);
   const int experts = reader.integer("expert_count", 1, max_experts);
   const Need biases = architecture.biases ? Need::required : Need::optional;
 
   MoeBlock block;
-  block.weights.router = reader.packed("ffn_gate_inp.weight", {experts, hidden});
+  block.weights.router = reader.router({experts, hidden});
   block.weights.router_bias = reader.floats("ffn_gate_inp.bias", {experts}, biases);
   block.weights.routing = load_routing(file, reader, architecture, experts);
   block.weights.experts = load_experts(reader, experts, hidden, biases);
@@ -152,9 +174,8 @@ MoeBlock load_moe_block(const gguf::File& file, std::optional<int> layer) {
   block.norm_weight = reader.floats(join_text(architecture.norm, ".weight"), {hidden}, Need::required);
   block.eps = reader.number("attention.layer_norm_rms_epsilon");
   block.residual_scale = reader.multiplier("residual_scale");
-  reader.refuse_unread("ffn_");
-  reader.refuse_unread("exp_probs_");
-  check_whole(file, chosen, block);
+  for (const char* prefix : {"ffn_", "exp_probs_", architecture.norm}) reader.refuse_unread(prefix);
+  check_whole(file, layer, block);
   return block;
 }
 

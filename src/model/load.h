@@ -1,7 +1,7 @@
 // Sets MoE layers up from a GGUF file's metadata.
 #pragma once
 
-#include "gguf/file.h"
+#include "model/layer_reader.h"
 #include "model/moe_block.h"
 
 namespace gatefuse::model {
@@ -15,5 +15,7 @@ std::string ranges_text(const std::vector<int>& layers);  // "0 to 3, 5"
 // tensor, Status::invalid_argument for a layer that has no experts, Status::unsupported for an architecture
 // or a type that this build lacks, and Status::bad_file for a file that contradicts itself.
 MoeBlock load_moe_block(const gguf::File& file, std::optional<int> layer = {});
+// For a caller that reads the rest of the layer too, and has refused the variants.
+MoeBlock read_moe_block(const gguf::File& file, LayerReader& reader, int layer);
 
 }  // namespace gatefuse::model

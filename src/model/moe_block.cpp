@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/file_watch.h"
+
 namespace gatefuse::model {
 namespace {
 
@@ -65,7 +67,10 @@ PlacedBlock place(const MoeBlock& block, Device& device) {
   const auto allocate = [&](size_t bytes) {
     return static_cast<std::byte*>(placed.memory.emplace_back(device.allocate(bytes)).get());
   };
-  for (const auto& [to, from, bytes] : relocate(placed, allocate)) device.upload(to, from, bytes, nullptr);
+  for (const auto& [to, from, bytes] : relocate(placed, allocate)) {
+    device.upload(to, from, bytes, nullptr);
+    check_source(from);
+  }
   return placed;
 }
 

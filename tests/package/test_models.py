@@ -111,7 +111,7 @@ def tensor_with(name, shape, kind=Type.F32):
     ("edit", "message"),
     [
         (keys_with(general__architecture="mamba"), "architectures .*got 'mamba'"),
-        (keys_with(llama__rope__scaling__type="longrope"), "scaling.type: .*got 'longrope'"),
+        (keys_with(llama__rope__scaling__type="longrope"), "scaling.type': .*got 'longrope'"),
         (keys_with(llama__rope__dimension_count=32), "dimension_count: expected 64, got 32"),
         (keys_with(llama__attention__head_count=0), "head_count: expected a positive integer, got 0"),
         (keys_with(llama__block_count=10**9), "attn_q.weight' is missing"),

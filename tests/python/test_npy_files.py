@@ -6,6 +6,7 @@ import pickle
 import resource
 import shutil
 import signal
+import subprocess
 
 import numpy as np
 import pytest
@@ -114,6 +115,18 @@ def test_failed_write_keeps_the_output(gatefuse, model, tmp_path):
     assert "y.npy" in gatefuse.error(*arguments, cwd=tmp_path, preexec_fn=allow_only_small_files)
     assert os.listdir(tmp_path) == ["y.npy"]
     assert (tmp_path / "y.npy").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("piped", [True, False])
+def test_standard_output_gets_the_array_alone(gatefuse, layer_output, model, tmp_path, piped):
+    layer_output(model, "--device", "reference")
+    command = [gatefuse.path, "moe", model, "--device", "reference", "--output", "/dev/stdout"]
+    with open(tmp_path / "redirected", "wb") as file:
+        result = subprocess.run(
+            command, stdout=subprocess.PIPE if piped else file, stderr=subprocess.PIPE, check=True
+        )
+    assert (result.stdout or (tmp_path / "redirected").read_bytes()) == (tmp_path / "y.npy").read_bytes()
+    assert b"8 random tokens" in result.stderr
 
 
 def test_output_may_replace_the_input(layer_output, model, tmp_path):

@@ -1,11 +1,11 @@
 """Turns a GGUF file's metadata into a configuration of transformers."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gatefuse._gguf import GGUFFile
 from gatefuse._native import UnsupportedError
-from gatefuse._packed import Packed
 
 Settings = dict[str, Any]
 
@@ -13,10 +13,11 @@ Settings = dict[str, Any]
 class Keys:
     """The checked keys of the file's own architecture."""
 
-    def __init__(self, metadata: Mapping[str, Any], tensors: Mapping[str, Packed]) -> None:
-        self.architecture = metadata.get("general.architecture")
-        self.tensors = tensors
-        self._metadata = metadata
+    def __init__(self, file: GGUFFile) -> None:
+        self.architecture = file.metadata.get("general.architecture")
+        self.tensors = file.tensors
+        self.native = file._contents()[0]
+        self._metadata = file.metadata
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._metadata.get(f"{self.architecture}.{name}", default)
@@ -61,25 +62,15 @@ def _rotation(keys: Keys) -> Settings:
             raise UnsupportedError(
                 f"{keys.architecture}.{name}: expected {keys.head_size()}, got {keys.get(name)}"
             )
-    rotation = {"rope_type": "default", "rope_theta": keys.multiplier("rope.freq_base", 10000.0)}
-    kind = keys.get("rope.scaling.type", "linear")
-    factor = keys.multiplier("rope.scaling.factor", keys.multiplier("rope.scale_linear"))
-    if kind not in ("none", "linear", "yarn"):
-        raise UnsupportedError(
-            f"{keys.architecture}.rope.scaling.type: expected none, linear or yarn, got {_shown(kind)}"
-        )
-    if kind == "none" or factor == 1:
-        return rotation
-    rotation.update(rope_type=kind, factor=factor)
-    if kind == "yarn":
-        original = keys.count("rope.scaling.original_context_length", keys.count("context_length"))
-        rotation["original_max_position_embeddings"] = original
-        for name in ("beta_fast", "beta_slow"):
-            if value := keys.multiplier(f"rope.scaling.yarn_{name}", 0):
-                rotation[name] = value
-        if value := keys.multiplier("rope.scaling.yarn_attn_factor", 0):
-            rotation["attention_factor"] = value
+    rotation = keys.native.rotation()
+    if rotation["rope_type"] != "yarn":
+        del rotation["attention_factor"]
     return rotation
+
+
+def rotation_magnitude(keys: Keys) -> float:
+    """transformers has a setting for this with YaRN alone."""
+    return float(keys.native.rotation()["attention_factor"])
 
 
 def _common(keys: Keys) -> Settings:
@@ -130,12 +121,19 @@ def _qwen3_moe(keys: Keys) -> tuple[str, Settings]:
     return "qwen3_moe", _experts(keys, "num_experts", "moe_intermediate_size") | {"norm_topk_prob": True}
 
 
+def _multipliers(keys: Keys) -> dict[str, tuple[str, float]]:
+    """Each key's setting in Granite, and the value that changes nothing."""
+    return {
+        "attention.scale": ("attention_multiplier", keys.head_size() ** -0.5),
+        "embedding_scale": ("embedding_multiplier", 1.0),
+        "residual_scale": ("residual_multiplier", 1.0),
+        "logit_scale": ("logits_scaling", 1.0),
+    }
+
+
 def _granite_moe(keys: Keys) -> tuple[str, Settings]:
     return "granitemoe", _experts(keys, "num_local_experts", "intermediate_size") | {
-        "attention_multiplier": keys.multiplier("attention.scale", keys.head_size() ** -0.5),
-        "embedding_multiplier": keys.multiplier("embedding_scale"),
-        "residual_multiplier": keys.multiplier("residual_scale"),
-        "logits_scaling": keys.multiplier("logit_scale"),
+        setting: keys.multiplier(key, neutral) for key, (setting, neutral) in _multipliers(keys).items()
     }
 
 
@@ -161,6 +159,13 @@ def configure(keys: Keys) -> tuple[Architecture, Any]:
             f"expected one of the architectures {', '.join(_ARCHITECTURES)}, got {_shown(keys.architecture)}"
         )
     architecture = _ARCHITECTURES[keys.architecture]
+    keys.native.refuse_variants()
     common = _common(keys)
     model_type, settings = architecture.settings(keys)
+    for key, (setting, neutral) in _multipliers(keys).items():
+        if setting not in settings and not math.isclose(keys.multiplier(key, neutral), neutral, rel_tol=1e-6):
+            raise UnsupportedError(
+                f"{keys.architecture}.{key}: transformers' {model_type} has no such multiplier; "
+                "run the file with gatefuse.llm"
+            )
     return architecture, AutoConfig.for_model(model_type, **common, **settings)

@@ -1,6 +1,7 @@
 """Loads a GGUF file as a model of transformers whose weights stay packed."""
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ from gatefuse._native import UnsupportedError
 from gatefuse._options import Device, Precision
 from gatefuse._packed import FLOAT_FORMATS, Packed
 from gatefuse._vocabulary import Vocabulary, has_vocabulary
-from gatefuse.torch._configuration import Architecture, Keys, configure
+from gatefuse.torch._configuration import Architecture, Keys, configure, rotation_magnitude
 from gatefuse.torch._dispatch import run
 from gatefuse.torch._modules import (
     PackedEmbedding,
@@ -58,6 +59,9 @@ class _Loader:
         self._indices = {name: index for index, name in enumerate(file.tensors)}
         self._device, self._dtype, self._options = device, dtype, options
         self.unread = dict(self._indices)
+        self._feed_forward = defaultdict(list)  # the tensors' names, by their layer's
+        for name in self._indices:
+            self._feed_forward[name.partition(".ffn_")[0]].append(name)
 
     def has(self, name: str) -> bool:
         return name in self._indices
@@ -109,7 +113,7 @@ class _Loader:
         """Reading the layer checks all of its tensors, and refuses any that it does not know."""
         arguments = read_layer(self._file, layer, mapped)[0]
         module = PackedMoE(MoE._of(arguments | self._options)).to(self._device, self._dtype)
-        for name in [name for name in self.unread if name.startswith(f"blk.{layer}.ffn_")]:
+        for name in filter(self.unread.__contains__, self._feed_forward[f"blk.{layer}"]):
             if self._device.type != "cpu":
                 self._file.release(self.unread[name])
             del self.unread[name]
@@ -137,7 +141,8 @@ def _fill_layer(loader: _Loader, architecture: Architecture, config: Any, layer:
 def _build_model(file: GGUFFile, device: torch.device, dtype: torch.dtype, options: dict[str, Any]) -> Any:
     from transformers import AutoModelForCausalLM
 
-    architecture, config = configure(Keys(file.metadata, file.tensors))
+    keys = Keys(file)
+    architecture, config = configure(keys)
     loader = _Loader(file, device, dtype, options)
     # On the meta device the dense weights are only shapes.
     with torch.device("meta"):
@@ -154,6 +159,7 @@ def _build_model(file: GGUFFile, device: torch.device, dtype: torch.dtype, optio
     else:
         model.lm_head = loader.linear("output", model.lm_head)
     body.rotary_emb = type(body.rotary_emb)(model.config).to(device)
+    body.rotary_emb.attention_scaling = rotation_magnitude(keys)
     if loader.has("rope_freqs.weight"):
         factors = loader.floats("rope_freqs.weight", config.head_dim // 2)
         body.rotary_emb.inv_freq /= factors
