@@ -1,6 +1,5 @@
 """The guide's examples, the example programs and the benchmarks."""
 
-import inspect
 import os
 import re
 import runpy
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from guides import run_examples
 from whole_models import RECIPES, with_vocabulary, write_whole_model
 
 import gatefuse
@@ -22,7 +22,6 @@ GUIDE = (ROOT / "docs/python.md").read_text(encoding="utf-8")
     "page", [ROOT / "docs/python.md", ROOT / "docs/models.md"], ids=lambda page: page.name
 )
 def test_the_guide_runs_and_prints_what_its_comments_say(tmp_path, monkeypatch, page):
-    guide = page.read_text(encoding="utf-8")
     write_whole_model(tmp_path / "model.gguf", RECIPES["qwen3moe"], with_vocabulary)
     monkeypatch.chdir(tmp_path)
     # In place of what torchrun would set up.
@@ -32,18 +31,7 @@ def test_the_guide_runs_and_prints_what_its_comments_say(tmp_path, monkeypatch, 
     join, alone = dist.init_process_group, {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     monkeypatch.setattr(dist, "init_process_group", lambda *given, **more: join(*given, **more, **alone))
 
-    lines, checked = guide.splitlines(), []
-
-    def checked_print(*values):
-        if comment := lines[inspect.currentframe().f_back.f_lineno - 1].partition("  # ")[2]:
-            assert " ".join(map(str, values)) == comment
-            checked.append(comment)
-
-    names = {"print": checked_print, "__name__": __name__}
-    for block in re.finditer(r"^```python\n(.*?)^```", guide, re.DOTALL | re.MULTILINE):
-        code = "\n" * guide.count("\n", 0, block.start(1)) + block[1]
-        exec(compile(code, page, "exec"), names)
-    assert len(checked) == len(re.findall(r"^ *print\(.*  # ", guide, re.MULTILINE)) > 0
+    assert run_examples(page) > 0
 
 
 def test_the_guide_names_all_that_is_public():

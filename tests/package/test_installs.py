@@ -1,18 +1,23 @@
-"""Each way to install gives a package and a command that work outside the checkout."""
+"""Each way to install gives a package and a command that work outside the checkout.
+
+tests/installs tries a git address, with each extra.
+"""
 
 import os
 import shutil
 import subprocess
 import sys
 import venv
+from importlib.metadata import requires
 from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
+from sources import copy_source, output
 
 import gatefuse
 
-ROOT = Path(__file__).parents[2]
 PROGRAM = """
 import gatefuse, numpy
 print(gatefuse.__file__)
@@ -23,26 +28,20 @@ print(gatefuse.devices())
 pytestmark = pytest.mark.skipif("GATEFUSE_DIST" not in os.environ, reason="run by `make test-package`")
 
 
-def output(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
 def source(way, folder):
     if way in ("whl", "tar.gz"):
         return next(Path(os.environ["GATEFUSE_DIST"]).glob(f"*.{way}"))
-    # A copy, so that git sees what is not yet committed, and the build leaves nothing in the checkout.
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".git", "build", ".*_cache", ".venv"))
-    if way == "folder":
-        return folder
-    author = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
-    for command in (["init"], ["add", "."], [*author, "commit", "--message=Source"]):
-        output("git", *command, cwd=folder)
-    return f"git+{folder.as_uri()}"
+    return copy_source(folder)
 
 
-@pytest.mark.parametrize("way", ["whl", "tar.gz", "folder", "git"])
+def test_every_dependency_has_both_bounds():
+    for requirement in map(Requirement, requires("gatefuse")):
+        assert requirement.name == "gatefuse" or {">=", "<"} <= {
+            one.operator for one in requirement.specifier
+        }
+
+
+@pytest.mark.parametrize("way", ["whl", "tar.gz", "folder"])
 def test_an_install_works_with_numpy_alone(tmp_path, way):
     prefix = tmp_path / "environment"
     venv.create(prefix, symlinks=True)
@@ -60,5 +59,5 @@ def test_an_install_works_with_numpy_alone(tmp_path, way):
     assert gatefuse.__version__ in output(prefix / "bin/gatefuse", "--version", cwd=tmp_path)
     text_command = [prefix / "bin/python", "-I", prefix / "bin/gatefuse-llm", "chat", "model.gguf"]
     assert (
-        "pip install huggingface_hub" in subprocess.run(text_command, capture_output=True, text=True).stderr
+        "pip install 'huggingface_hub<" in subprocess.run(text_command, capture_output=True, text=True).stderr
     )

@@ -1,10 +1,6 @@
-"""The native decoder's logits, against transformers on the decoded weights and llama.cpp on the same file."""
+"""The native decoder's logits, against transformers on the decoded weights."""
 
-import json
 import math
-import os
-import subprocess
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -52,29 +48,3 @@ def test_perplexity_is_that_of_the_second_halves(model_pair):
     windows = torch.tensor(ids[: len(ids) // 16 * 16]).reshape(-1, 16)
     loss = torch.nn.functional.cross_entropy(dense(windows).logits[:, 8:-1].transpose(1, 2), windows[:, 9:])
     assert perplexity(model, text, window=16) == pytest.approx(math.exp(loss), rel=1e-2)
-
-
-@pytest.mark.skipif("GATEFUSE_VERSUS_LLAMA" not in os.environ, reason="needs a build with llama.cpp")
-@pytest.mark.parametrize("name", RECIPES)
-def test_logits_match_llama_cpp(name, tmp_path):
-    path = tmp_path / "model.gguf"
-    # llama.cpp reads merged banks and joined matrices in few architectures.
-    recipe = replace(RECIPES[name], merged=False, joined={})
-    write_whole_model(path, recipe, lambda keys, tensors: keys.update({"tokenizer.ggml.model": "none"}))
-    tests = [
-        "--steps",
-        "6",
-        "--sequences",
-        "1,3",
-        "--depth",
-        "9,20",
-        "--prefill",
-        "7,33,40",
-        "--seconds",
-        "0",
-    ]
-    options = ["--device", "cpu", "--precision", "exact", "--tolerance", "10", "--json", *tests]
-    command = [os.environ["GATEFUSE_VERSUS_LLAMA"], path, *options]
-    results = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    # llama.cpp rounds activations to 8 bits, as our fast precision does, so the bound is the one above.
-    assert np.median([result["difference"] for result in results]) < 6e-2

@@ -18,11 +18,11 @@ from gatefuse.llm._loading import Loading
 from gatefuse.llm._model import Model
 from gatefuse.llm._prompts import Room, prompt_ids
 from gatefuse.llm._reply import Reply
+from gatefuse.llm._template import SOURCE_BYTES
 from gatefuse.llm._text_input import STANDARD_INPUT, read_lines, read_text
 from gatefuse.llm._tokenizer import PROMPT_BYTES, Tokenizer
 
 _LOADING = ("device", "context", "cpu_experts", "threads", "precision")
-_TEMPLATE_BYTES = 1 << 20
 _PERPLEXITY_BYTES = 64 << 20
 _CHAT_HELP = """\
 /clear  forgets the conversation, but for the system message
@@ -54,7 +54,7 @@ class _Start:
         self.loading = _given(options, _LOADING, Loading)
         template = options.chat_template
         if template is not None and (os.path.exists(template) or os.sep in template):
-            template = read_text(template, options.encoding, _TEMPLATE_BYTES)
+            template = read_text(template, options.encoding, SOURCE_BYTES)
 
         def prepared(metadata: Metadata) -> Tokenizer:
             tokenizer = Tokenizer(metadata, template)

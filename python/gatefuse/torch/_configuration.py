@@ -151,14 +151,18 @@ _ARCHITECTURES = {
 }
 
 
+def find_architecture(name: object) -> Architecture:
+    if not isinstance(name, str) or name not in _ARCHITECTURES:
+        raise UnsupportedError(
+            f"expected one of the architectures {', '.join(_ARCHITECTURES)}, got {_shown(name)}"
+        )
+    return _ARCHITECTURES[name]
+
+
 def configure(keys: Keys) -> tuple[Architecture, Any]:
     from transformers import AutoConfig
 
-    if not isinstance(keys.architecture, str) or keys.architecture not in _ARCHITECTURES:
-        raise UnsupportedError(
-            f"expected one of the architectures {', '.join(_ARCHITECTURES)}, got {_shown(keys.architecture)}"
-        )
-    architecture = _ARCHITECTURES[keys.architecture]
+    architecture = find_architecture(keys.architecture)
     keys.native.refuse_variants()
     common = _common(keys)
     model_type, settings = architecture.settings(keys)

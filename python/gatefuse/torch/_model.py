@@ -18,7 +18,7 @@ from gatefuse._native import UnsupportedError
 from gatefuse._options import Device, Precision
 from gatefuse._packed import FLOAT_FORMATS, Packed
 from gatefuse._vocabulary import Vocabulary, has_vocabulary
-from gatefuse.torch._configuration import Architecture, Keys, configure, rotation_magnitude
+from gatefuse.torch._configuration import Architecture, Keys, configure, find_architecture, rotation_magnitude
 from gatefuse.torch._dispatch import run
 from gatefuse.torch._modules import (
     PackedEmbedding,
@@ -220,6 +220,7 @@ def load_gguf(
         raise ValueError(f"load_gguf: precision: expected 'fast' or 'exact', got {precision!r}")
 
     def examine(header: GGUFFile) -> None:
+        find_architecture(header.metadata.get("general.architecture"))
         _native.examine(header._contents()[0], str(place), 1, 1, 0, 0)
         if tokenizer:
             _build_tokenizer(header.metadata)
