@@ -70,8 +70,8 @@ void File::index() {
   uintptr_t placeholder = spacing;
   for (TensorInfo& tensor : header_.tensors) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): nothing is read there
-    tensor.data = has_data_ ? parts_[tensor.part].known.data() + tensor.offset
-                            : reinterpret_cast<const std::byte*>(placeholder);
+    const auto* nowhere = reinterpret_cast<const std::byte*>(placeholder);
+    tensor.data = has_data_ ? parts_[tensor.part].known.data() + tensor.offset : nowhere;
     placeholder += (tensor.bytes.value_or(0) / spacing + 1) * spacing;
   }
   for (const Entry& entry : header_.metadata) {
