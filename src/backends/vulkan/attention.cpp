@@ -89,6 +89,7 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
   arguments.tiles = narrow(arguments.cached != 0 ? rows / tile.rows + arguments.sequences + 1
                                                  : divide_up<int64_t>(rows, tile.rows));
   arguments.tile_rows = tile.rows;
+  arguments.tile_keys = tile.keys;
   const int64_t heads = batch * arguments.kv_heads;
   const int64_t items = narrow(heads * arguments.tiles);
 

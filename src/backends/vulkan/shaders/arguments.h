@@ -214,6 +214,7 @@ STRUCT AttentionArguments {
   uint group;
   uint tiles;  // for each batch entry and key head
   uint tile_rows;
+  uint tile_keys;
   uint splits;
   uint first_item;
   float scale;  // positive, and for powers of two

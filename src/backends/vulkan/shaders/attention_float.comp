@@ -62,7 +62,7 @@ float reduce_rows(bool maximum) {
 
 void main() {
   const Item item = find_item(group_index() / arguments.splits);
-  if (item.rows == 0) return;
+  if (is_idle(item)) return;
   const uint quads = arguments.q.columns / 4;
   for (uint index = thread_index(); index < tile_rows * quads; index += threads) {
     const uint row = index / quads;

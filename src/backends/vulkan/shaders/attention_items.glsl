@@ -85,6 +85,14 @@ int end_of(Item item, uint row) {
   return arguments.causal != 0 ? max(int(item.keys - item.queries + query_of(item, row)) + 1, 0) : int(item.keys);
 }
 
+// Block b belongs to split b % splits, so a cache that is far from full leaves the later splits nothing to do. They
+// store nothing either. The first one always does, if only zeros.
+uint busy_splits(Item item) {
+  return clamp(divide_up(end_of(item, item.rows - 1), arguments.tile_keys), 1u, arguments.splits);
+}
+
+bool is_idle(Item item) { return item.rows == 0 || group_index() % arguments.splits >= busy_splits(item); }
+
 // The split's first block, and the end of all blocks.
 uvec2 blocks_of(Item item, uint split, uint block_keys) {
   const uint first = uint(max(end_of(item, 0) - int(arguments.window), 0)) / block_keys;

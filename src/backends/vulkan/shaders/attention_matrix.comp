@@ -195,7 +195,7 @@ void store_rows(Item item, uint first_row) {
 
 void main() {
   const Item item = find_item(group_index() / arguments.splits);
-  if (item.rows == 0) return;
+  if (is_idle(item)) return;
   const uvec2 blocks = blocks_of(item, group_index() % arguments.splits, block_keys);
   const uint first_row = gl_SubgroupID * matrix_m;
   const bool has_rows = first_row < item.rows;

@@ -12,19 +12,20 @@ void main() {
   if (row >= item.rows) return;
 
   const uint first_place = number * arguments.splits * arguments.tile_rows + row;
+  const uint splits = busy_splits(item);
   vec2 joined = vec2(no_peak, 0);
   vec4 sum = vec4(0);
   const uint batch = 4;  // splits whose loads are in flight together
-  for (uint first = 0; first < arguments.splits; first += batch) {
+  for (uint first = 0; first < splits; first += batch) {
     vec2 summaries[batch];
     vec4 partials[batch];
     [[unroll]] for (uint i = 0; i < batch; ++i) {
-      const uint place = first_place + min(first + i, arguments.splits - 1) * arguments.tile_rows;
+      const uint place = first_place + min(first + i, splits - 1) * arguments.tile_rows;
       summaries[i] = uintBitsToFloat(Pairs(arguments.summaries).at[place]);
       partials[i] = uintBitsToFloat(InputQuads(partial_row(place)).at[index % row_quads]);
     }
     [[unroll]] for (uint i = 0; i < batch; ++i) {
-      if (first + i >= arguments.splits || summaries[i].y == 0) continue;
+      if (first + i >= splits || summaries[i].y == 0) continue;
       const float peak = max(joined.x, summaries[i].x);
       const vec2 weights = exp2((vec2(joined.x, summaries[i].x) - peak) * arguments.scale);
       joined = vec2(peak, weights.x * joined.y + weights.y * summaries[i].y);
