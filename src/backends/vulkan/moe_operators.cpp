@@ -61,23 +61,27 @@ void queue_experts(Launcher& launcher, Matmul& matmul, Activations& input, const
   matmul.multiply_and_combine(hidden, {experts.down, experts.down_bias}, combination, out);
 }
 
-void queue_shared_expert(Launcher& launcher, const MoeLayer& call, bool tiles, Activations& input,
-                         Combination& combination) {
+// The first half of the shared expert. It gives the input of the second.
+Tensor queue_shared_gate_up(Launcher& launcher, const MoeLayer& call, Matmul& dense, Activations& input,
+                            Combination& combination) {
   const SharedExpert& shared = call.weights.shared;
-  const int64_t tokens = call.x.shape[0];
   launcher.begin_stage("shared expert");
-  Matmul matmul(launcher, tiles, call.arithmetic, tokens);
-  const Tensor products = matmul.take_slots(shared.down.columns());
-  const Tensor out = matmul.take_slots(call.x.columns());
-  matmul.multiply(input, {shared.gate, {}, shared.up, {}, call.weights.experts.gate_up.activation}, products);
+  const Tensor products = dense.take_slots(shared.down.columns());
+  dense.multiply(input, {shared.gate, {}, shared.up, {}, call.weights.experts.gate_up.activation}, products);
   if (shared.router) {
     launcher.alongside();
-    Matmul one_row(launcher, false, call.arithmetic, tokens);
+    Matmul one_row(launcher, false, call.arithmetic, call.x.shape[0]);
     combination.shared_gate = launcher.view(one_row.multiply_precisely(input, shared.router.repeat(0, 1)));
   }
+  return products;
+}
+
+Tensor queue_shared_down(Launcher& launcher, const Tensor& down, Matmul& dense, const Tensor& products) {
+  launcher.begin_stage("shared expert");
+  const Tensor out = dense.take_slots(down.shape[0]);
   Activations hidden(products);
-  matmul.multiply(hidden, {shared.down}, out);
-  combination.shared_rows = launcher.view(out);
+  dense.multiply(hidden, {down}, out);
+  return out;
 }
 
 }  // namespace
@@ -143,11 +147,22 @@ const char* queue(Launcher& launcher, const MoeLayer& call) {
   }
   const Tensor logits =
       Matmul(launcher, router_tiles, call.arithmetic, tokens).multiply_precisely(input, layer.router);
+
+  // The shared expert needs no routing, so its halves run beside the router and the top-k.
+  Combination combination{.weights = launcher.view(weights), .scale = 1};
+  Matmul dense(launcher, tiles, call.arithmetic, tokens);
+  Tensor shared_products;
+  if (layer.shared.gate) {
+    if (tiles == router_tiles) launcher.alongside();  // or else its input is made beside the router
+    shared_products = queue_shared_gate_up(launcher, call, dense, input, combination);
+  }
   launcher.begin_stage("top-k");
   launch_route(launcher, {logits, layer.routing, ids, weights}, layer.router_bias);
-
-  Combination combination{.weights = launcher.view(weights), .scale = 1};
-  if (layer.shared.gate) queue_shared_expert(launcher, call, tiles, input, combination);
+  if (layer.shared.gate) {
+    launcher.alongside();
+    combination.shared_rows =
+        launcher.view(queue_shared_down(launcher, layer.shared.down, dense, shared_products));
+  }
   if (call.is_block()) {
     combination.residual = launcher.view(call.x);
     combination.scale = call.residual_scale;
