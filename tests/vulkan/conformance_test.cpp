@@ -57,6 +57,10 @@ TEST_F(VulkanConformance, BaselineOthers) {
                              {.filter = "attention/", .small = true}});
 }
 
+TEST_F(VulkanConformance, BaselineSharedExperts) {
+  expect_passes("baseline", {{.filter = "moe_layer/like-qwen3.5/"}});
+}
+
 TEST_F(VulkanConformance, Dot) {
   expect_passes(
       "dot", {{.filter = "expert_gate_up/formats/", .small = true}, {.filter = "moe_layer/like-deepseek/"}});

@@ -210,10 +210,61 @@ VkResult create_pipeline(VkDevice device, VkPipelineCache cache, uint32_t count,
       [&] { return REAL(CreateComputePipelines)(device, cache, count, info, callbacks, pipeline); });
 }
 
-void dispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
+// A GPU may overlap the dispatches between two barriers, and lavapipe never does. So they are held back, and
+// recorded last to first. Every command buffer ends with a barrier.
+struct Dispatch {
+  VkPipeline pipeline;
+  VkPipelineLayout layout;
+  VkDescriptorSet arguments;
+  uint32_t arguments_offset;
+  uint32_t first_group;
+  std::array<uint32_t, 3> groups;
+};
+thread_local Dispatch bound;
+thread_local std::vector<Dispatch> held_back;
+
+void bind_pipeline(VkCommandBuffer /*commands*/, VkPipelineBindPoint /*point*/, VkPipeline pipeline) {
+  bound.pipeline = pipeline;
+}
+
+void bind_arguments(VkCommandBuffer /*commands*/, VkPipelineBindPoint /*point*/, VkPipelineLayout layout,
+                    uint32_t /*first*/, uint32_t /*sets*/, const VkDescriptorSet* set, uint32_t /*offsets*/,
+                    const uint32_t* offset) {
+  bound.layout = layout;
+  bound.arguments = *set;
+  bound.arguments_offset = *offset;
+}
+
+void push(VkCommandBuffer /*commands*/, VkPipelineLayout /*layout*/, VkShaderStageFlags /*stages*/,
+          uint32_t /*offset*/, uint32_t /*bytes*/, const void* value) {
+  bound.first_group = *static_cast<const uint32_t*>(value);
+}
+
+void dispatch(VkCommandBuffer /*commands*/, uint32_t x, uint32_t y, uint32_t z) {
   ++mock->dispatches;
   mock->most_groups = std::max({mock->most_groups.load(), x, y, z});
-  if (mock->runs_dispatches) REAL(CmdDispatch)(commands, x, y, z);
+  bound.groups = {x, y, z};
+  if (mock->runs_dispatches) held_back.push_back(bound);
+}
+
+template <class... Rest>
+void barrier(VkCommandBuffer commands, VkPipelineStageFlags before, Rest... rest) {
+  for (; !held_back.empty(); held_back.pop_back()) {
+    const Dispatch& last = held_back.back();
+    REAL(CmdBindPipeline)(commands, VK_PIPELINE_BIND_POINT_COMPUTE, last.pipeline);
+    REAL(CmdBindDescriptorSets)
+    (commands, VK_PIPELINE_BIND_POINT_COMPUTE, last.layout, 0, 1, &last.arguments, 1, &last.arguments_offset);
+    REAL(CmdPushConstants)
+    (commands, last.layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(uint32_t), &last.first_group);
+    REAL(CmdDispatch)(commands, last.groups[0], last.groups[1], last.groups[2]);
+  }
+  if (before == VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT) ++mock->barriers_between_dispatches;
+  REAL(CmdPipelineBarrier)(commands, before, rest...);
+}
+
+VkResult begin_commands(VkCommandBuffer commands, const VkCommandBufferBeginInfo* info) {
+  held_back.clear();  // of a recording that failed
+  return REAL(BeginCommandBuffer)(commands, info);
 }
 
 VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo* info, VkFence fence) {
@@ -263,7 +314,12 @@ PFN_vkVoidFunction find_function(VkInstance instance, const char* name) {
       REPLACE(DestroyDevice, destroy_device),
       REPLACE(CreateComputePipelines, create_pipeline),
       DESTROYER(DestroyPipeline),
+      REPLACE(BeginCommandBuffer, begin_commands),
+      REPLACE(CmdBindPipeline, bind_pipeline),
+      REPLACE(CmdBindDescriptorSets, bind_arguments),
+      REPLACE(CmdPushConstants, push),
       REPLACE(CmdDispatch, dispatch),
+      REPLACE(CmdPipelineBarrier, barrier),
       REPLACE(QueueSubmit, submit),
       REPLACE(WaitForFences, wait),
       CREATOR(AllocateMemory),

@@ -1,5 +1,5 @@
 // A Vulkan loader that passes calls on to the real one, under the validation layers. On the way it can report
-// another device, flush f16 subnormals, make calls fail, and count what happens.
+// another device, flush f16 subnormals, reorder dispatches, make calls fail, and count what happens.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -48,6 +48,7 @@ struct MockDriver {
   std::atomic<int> pipelines = 0;
   std::atomic<int> submissions = 0;
   std::atomic<int> dispatches = 0;
+  std::atomic<int> barriers_between_dispatches = 0;
   std::atomic<uint32_t> most_groups = 0;
   std::atomic<uint64_t> allocated_bytes = 0;
   std::atomic<uint64_t> most_buffer_bytes = 0;
