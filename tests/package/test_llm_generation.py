@@ -193,7 +193,7 @@ def test_a_prompt_that_the_memory_cannot_hold_costs_nothing(path, monkeypatch):
     before, load = model.generate("hello", **GREEDY), model._loading.decoder
 
     def load_short(file, context):
-        if context > 70:
+        if context > 75:
             raise MemoryError("it is full")
         return load(file, context)
 
@@ -202,7 +202,7 @@ def test_a_prompt_that_the_memory_cannot_hold_costs_nothing(path, monkeypatch):
         model.generate("x" * 80, **GREEDY)
     assert model.generate("hello", **GREEDY) == before
     assert len(finished(model.stream("x" * 60, **GREEDY)).ids) == 6
-    assert model.context == 70
+    assert model.context == 71  # the prompt and its answer
 
 
 def test_a_prompt_far_past_the_context_is_not_tokenized_whole(path):

@@ -1,6 +1,7 @@
 """What the subcommands of gatefuse-llm do. Each gives the exit code."""
 
 import argparse
+import contextlib
 import os
 import stat
 import sys
@@ -45,6 +46,15 @@ def _given(
     return given
 
 
+@contextlib.contextmanager
+def _naming_flags() -> Iterator[None]:
+    """The decoder says what would fit, but knows nothing of this command."""
+    try:
+        yield
+    except MemoryError as error:
+        raise MemoryError(f"{error} (see --context, --cpu-experts and --device)") from None
+
+
 class _Start:
     """A model's file, of which `prepare` has accepted the header: for a download, before the rest came."""
 
@@ -63,7 +73,8 @@ class _Start:
             return tokenizer
 
         def examine(header: GGUFFile) -> None:
-            Loading(**self.loading).examine(header)
+            with _naming_flags():
+                Loading(**self.loading).examine(header)
             prepared(header.metadata)
 
         self.path = locate(options.model, examine)
@@ -71,7 +82,8 @@ class _Start:
             self.tokenizer = prepared(file.metadata)
 
     def load(self, console: Console, **more: Any) -> Model:
-        model = Model(self.path, tokenizer=self.tokenizer, progress=True, **self.loading | more)
+        with _naming_flags():
+            model = Model(self.path, tokenizer=self.tokenizer, progress=True, **self.loading | more)
         console.note(model.placement)
         return model
 
