@@ -25,4 +25,5 @@ def git_address(folder):
     author = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], [*author, "commit", "--message=Source"]):
         output("git", *command, cwd=folder)
-    return f"git+{folder.as_uri()}@{output('git', 'rev-parse', 'HEAD', cwd=folder).strip()}"
+    commit = output("git", "rev-parse", "HEAD", cwd=folder).strip()
+    return f"git+file://localhost{folder}@{commit}"  # older pips take no address without a host
