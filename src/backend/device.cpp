@@ -14,7 +14,9 @@ Checker checked(const DeviceInfo& device, const Operation& operation, Scrutiny s
       [&](const auto& arguments) {
         arguments.check(checker);
         if constexpr (requires { arguments.is_fused(); }) {
-          if (arguments.is_fused() && !device.fuses)
+          const bool is_gated = std::holds_alternative<GatedDelta>(operation) ||
+                                std::holds_alternative<CachedAttention>(operation);
+          if (arguments.is_fused() && !(is_gated ? device.fuses_gates : device.fuses))
             fail(Status::unsupported, device.name, " has no fused ", arguments.name);
         }
       },

@@ -23,10 +23,11 @@ struct DeviceOptions {
 };
 
 struct DeviceInfo {
-  std::string name;         // "cpu", "cuda:0", "vulkan:0" or "reference"
-  std::string description;  // the hardware
-  bool host_memory = true;  // whether operators take ordinary host pointers
-  bool fuses = false;       // whether it takes the fused forms of Linear and QkNormRope
+  std::string name;          // "cpu", "cuda:0", "vulkan:0" or "reference"
+  std::string description;   // the hardware
+  bool host_memory = true;   // whether operators take ordinary host pointers
+  bool fuses = false;        // whether it takes the fused forms of Linear and QkNormRope
+  bool fuses_gates = false;  // and those of GatedDelta and CachedAttention
   int threads = 0;
   size_t memory_bytes = 0;
   size_t largest_allocation = SIZE_MAX;  // where the driver limits it apart from the memory

@@ -39,10 +39,11 @@ class Run {
  public:
   Run(const DeviceOpener& open, const Options& options)
       : open_(open), options_(options), cases_(selected_cases(options)) {
-    if (cases_.empty())
-      fail(Status::invalid_argument, "filter: no case has '", options.filter, "' in its name");
     devices_.push_back(open({options.threads, options.kernel_set}));
     report_.device = devices_.front()->info();
+    std::erase_if(cases_, [&](const Case& one) { return one.gated && !report_.device.fuses_gates; });
+    if (cases_.empty())
+      fail(Status::invalid_argument, "filter: no case has '", options.filter, "' in its name");
     for (const std::string& kernel_set : report_.device.kernel_sets) {
       if (!options.kernel_set.empty() || kernel_set == report_.device.kernel_set) continue;
       devices_.push_back(open({options.threads, kernel_set}));

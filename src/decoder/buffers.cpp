@@ -14,10 +14,12 @@ Buffers::Buffers(const Model& model, const Capacity& capacity, const Allocate& a
   const int64_t slots = capacity.sequences;
   int64_t panel_width = 0;
   int64_t convolved_width = 0;
+  int64_t key_heads = 0;
   for (const Layer& layer : model.layers) {
     panel_width = std::max(panel_width, layer.panel_width());
     if (const auto* delta = std::get_if<DeltaMixer>(&layer.mixer)) {
       convolved_width = std::max(convolved_width, delta->channels());
+      key_heads = std::max(key_heads, delta->key_heads);
       states.push_back({take(Type::f32, {slots, delta->convolution.columns() - 1, delta->channels()}),
                         take(Type::f32, {slots, delta->heads, delta->key_size, delta->value_size})});
     } else {
@@ -37,6 +39,7 @@ Buffers::Buffers(const Model& model, const Capacity& capacity, const Allocate& a
   convolved = take(Type::f32, {tokens, convolved_width});
   mixed = take(Type::f32, {tokens, panel_width});
   logits = take(Type::f32, {capacity.logit_rows(), model.vocabulary()});
+  counters = take(Type::i32, {slots * key_heads});
   angles = take(Type::f32, {capacity.context, 2, std::ssize(model.rotation.frequencies)});
   embedding_scale = take(Type::f32, {1});
   residual_scale = take(Type::f32, {model.hidden_size()});
@@ -46,6 +49,7 @@ void upload_constants(const Buffers& buffers, const Model& model, Device& device
   const auto upload = [&](const Tensor& tensor, const std::vector<float>& values) {
     device.upload(tensor.data, values.data(), tensor.bytes(), nullptr);
   };
+  upload(buffers.counters, std::vector<float>(buffers.counters.columns()));
   upload(buffers.angles, rotation_table(model.rotation, buffers.angles.shape[0]));
   upload(buffers.embedding_scale, {model.embedding_scale});
   upload(buffers.residual_scale, std::vector(model.hidden_size(), model.residual_scale));

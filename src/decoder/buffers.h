@@ -34,12 +34,13 @@ struct Buffers {
   Tensor mixed;
   Tensor logits;
 
+  Tensor counters;         // i32 zeros, for GatedDelta::Fusion
   Tensor angles;           // [context, 2, pairs]
   Tensor embedding_scale;  // [1]
   Tensor residual_scale;   // [H]
 };
 
-// Fills the last three.
+// Fills the last four.
 void upload_constants(const Buffers& buffers, const Model& model, Device& device);
 
 }  // namespace gatefuse::decoder

@@ -14,6 +14,7 @@ Program::Program(const Model& model, const Buffers& buffers, const Device& devic
       model_(model),
       buffers_(buffers),
       fuses_(device.info().fuses),
+      fuses_gates_(device.info().fuses_gates),
       arithmetic_(arithmetic),
       shape_(shape),
       normed_(buffers.normed.slice(0, 0, shape.tokens)) {}
@@ -91,21 +92,22 @@ Tensor Program::attend(const AttentionMixer& mixer, const LayerState& caches, co
   operations.emplace_back(rotation);
   if (!fuses_) operations.emplace_back(append);
 
-  // With a gate, the rows get unused heads that face K and V, so that one stride reaches every head's gate.
-  const Tensor mixed = rows_of(buffers_.mixed, mixer.gated ? panel.columns() / 2 : mixer.heads * size);
-  operations.emplace_back(CachedAttention{q,
-                                          caches[0],
-                                          caches[1],
-                                          indices(Index::starts),
-                                          indices(Index::lengths),
-                                          indices(Index::slots),
-                                          mixer.sinks,
-                                          heads_in(mixed, 0, mixer.heads, size, size),
-                                          mixer.window,
-                                          {mixer.scale, arithmetic_.batch_invariant},
-                                          true});
-  if (mixer.gated) gate_heads(mixer, panel, mixed);
-  return mixed.slice(1, 0, mixer.heads * size);
+  CachedAttention attention{q,
+                            caches[0],
+                            caches[1],
+                            indices(Index::starts),
+                            indices(Index::lengths),
+                            indices(Index::slots),
+                            mixer.sinks,
+                            {},
+                            mixer.window,
+                            {mixer.scale, arithmetic_.batch_invariant},
+                            true};
+  if (mixer.gated) return attend_gated(attention, panel);
+  const Tensor mixed = rows_of(buffers_.mixed, mixer.heads * size);
+  attention.out = heads_in(mixed, 0, mixer.heads, size, size);
+  operations.emplace_back(attention);
+  return mixed;
 }
 
 void Program::feed_forward(size_t layer) {

@@ -28,13 +28,14 @@ class Program {
  private:
   Tensor attend(const AttentionMixer& mixer, const LayerState& caches, const Tensor& panel);
   Tensor recall(const DeltaMixer& mixer, const LayerState& states, const Tensor& panel);
-  void gate_heads(const AttentionMixer& mixer, const Tensor& panel, const Tensor& mixed);
+  Tensor attend_gated(CachedAttention attention, const Tensor& panel);
   Tensor indices(Index index) const;
   Tensor rows_of(const Tensor& buffer, int64_t columns) const;
 
   const Model& model_;
   const Buffers& buffers_;
   bool fuses_;
+  bool fuses_gates_;
   Arithmetic arithmetic_;
   StepShape shape_;
   Tensor normed_;

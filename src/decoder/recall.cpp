@@ -16,23 +16,34 @@ Tensor Program::recall(const DeltaMixer& mixer, const LayerState& states, const 
   const int64_t channels = mixer.channels();
   const int64_t keys = mixer.key_heads * mixer.key_size;
   const int64_t values = mixer.heads * mixer.value_size;
-  const Tensor convolved = rows_of(buffers_.convolved, channels);
   const Tensor mixed = rows_of(buffers_.mixed, values);
+  // The fused form rounds a prompt in another way than single tokens.
+  const bool fused = fuses_gates_ && !arithmetic_.batch_invariant;
+  const Tensor inputs = fused ? panel : rows_of(buffers_.convolved, channels);
+  const auto value_heads = [&](const Tensor& rows, int64_t first) {
+    return heads_in(rows, first, mixer.heads, mixer.value_size, mixer.value_size);
+  };
+  GatedDelta rule{.q = heads_in(inputs, 0, mixer.key_heads, mixer.key_size, mixer.key_size),
+                  .k = heads_in(inputs, keys, mixer.key_heads, mixer.key_size, mixer.key_size),
+                  .v = value_heads(inputs, 2 * keys),
+                  .decay = panel.slice(1, channels + values, mixer.heads),
+                  .decay_bias = mixer.decay_bias,
+                  .decay_scale = mixer.decay_scale,
+                  .strength = panel.slice(1, channels + values + mixer.heads, mixer.heads),
+                  .state = states[1],
+                  .sequences = sequences,
+                  .out = value_heads(mixed, 0),
+                  .tiled_heads = true,
+                  .eps = model_.eps};
+  if (fused) {
+    rule.fusion = {mixer.convolution, states[0], mixer.norm, value_heads(panel, channels),
+                   buffers_.counters.slice(0, 0, shape_.sequences * mixer.key_heads)};
+    operations.emplace_back(rule);
+    return mixed;
+  }
   operations.emplace_back(
-      CausalConv{panel.slice(1, 0, channels), mixer.convolution, states[0], sequences, convolved, true});
-  operations.emplace_back(
-      GatedDelta{.q = heads_in(convolved, 0, mixer.key_heads, mixer.key_size, mixer.key_size),
-                 .k = heads_in(convolved, keys, mixer.key_heads, mixer.key_size, mixer.key_size),
-                 .v = heads_in(convolved, 2 * keys, mixer.heads, mixer.value_size, mixer.value_size),
-                 .decay = panel.slice(1, channels + values, mixer.heads),
-                 .decay_bias = mixer.decay_bias,
-                 .decay_scale = mixer.decay_scale,
-                 .strength = panel.slice(1, channels + values + mixer.heads, mixer.heads),
-                 .state = states[1],
-                 .sequences = sequences,
-                 .out = heads_in(mixed, 0, mixer.heads, mixer.value_size, mixer.value_size),
-                 .tiled_heads = true,
-                 .eps = model_.eps});
+      CausalConv{panel.slice(1, 0, channels), mixer.convolution, states[0], sequences, inputs, true});
+  operations.emplace_back(rule);
   const Tensor heads = recut(mixed, mixer.value_size);
   operations.emplace_back(ResidualNorm{.x = heads, .out = heads, .weight = mixer.norm, .eps = model_.eps});
   operations.emplace_back(
@@ -40,12 +51,20 @@ Tensor Program::recall(const DeltaMixer& mixer, const LayerState& states, const 
   return mixed;
 }
 
-void Program::gate_heads(const AttentionMixer& mixer, const Tensor& panel, const Tensor& mixed) {
-  const int64_t size = mixer.size;
+Tensor Program::attend_gated(CachedAttention attention, const Tensor& panel) {
+  const int64_t heads = attention.q.shape[1];
+  const int64_t size = attention.q.columns();
+  // For a gate apart, the rows get unused heads that face K and V, so that one stride reaches every head's.
+  const Tensor mixed = rows_of(buffers_.mixed, fuses_gates_ ? heads * size : panel.columns() / 2);
+  attention.out = heads_in(mixed, 0, heads, size, size);
+  if (fuses_gates_) attention.gate = heads_in(panel, size, heads, size, 2 * size);
+  operations.emplace_back(attention);
+  if (fuses_gates_) return mixed;
   operations.emplace_back(GatedActivation{.gate = recut(panel, 2 * size).slice(1, size, size),
                                           .up = recut(mixed, size),
                                           .out = recut(mixed, size),
                                           .activation = {ActivationKind::glu}});
+  return mixed.slice(1, 0, heads * size);
 }
 
 }  // namespace gatefuse::decoder

@@ -16,6 +16,9 @@ void CachedAttention::check(Checker& checker) const {
   checker.floats("out", out, {q.shape[0], q.shape[1], q.shape[2]});
   checker.writes(out);
   checker.require(window >= 0, "window", "expected a count of keys, or 0 for all, got ", window);
+  if (!gate) return;
+  checker.typed("gate", gate, Type::f32, {q.shape[0], q.shape[1], q.shape[2]});
+  checker.require(out.type == Type::f32, "out", "expected F32 with a gate, got ", out);
 }
 
 }  // namespace gatefuse

@@ -25,7 +25,11 @@ struct CachedAttention {
   // No operation that may still run writes the starts, lengths or slots, or the caches before the queries'
   // rows.
   bool settled = false;
+  // Optional f32, shaped as out, which is then f32 too and gets the factor logistic(gate). Only devices with
+  // DeviceInfo::fuses_gates take it.
+  Tensor gate;
 
+  bool is_fused() const { return static_cast<bool>(gate); }
   void check(Checker& checker) const;
 };
 

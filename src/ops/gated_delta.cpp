@@ -1,6 +1,27 @@
 #include "ops/gated_delta.h"
 
 namespace gatefuse {
+namespace {
+
+void check_fusion(Checker& checker, const GatedDelta& call) {
+  const GatedDelta::Fusion& fusion = call.fusion;
+  for (const Tensor* view : {&call.q, &call.k, &call.v, &call.decay, &call.strength, &call.out})
+    checker.require(view->type == Type::f32, "fusion", "expected F32 values for each token, got ", *view);
+  checker.require(call.sequences.starts.shape[0] != 0, "starts", "expected a sequence");
+  checker.floats("convolution", fusion.convolution, {call.channels(), Checker::any});
+  const int64_t width = fusion.convolution.columns();
+  checker.require(width >= 2 && width <= widest_convolution, "convolution", "expected a width from 2 to ",
+                  widest_convolution, ", got ", fusion.convolution);
+  checker.typed("past", fusion.past, Type::f32, {call.state.shape[0], width - 1, call.channels()});
+  checker.floats("norm_weight", fusion.norm_weight, {call.v.columns()});
+  checker.typed("gate", fusion.gate, Type::f32, {call.v.shape[0], call.v.shape[1], call.v.shape[2]});
+  checker.typed("counters", fusion.counters, Type::i32, {call.sequences.starts.shape[0] * call.q.shape[1]});
+  if (call.out.empty()) return;
+  checker.writes(fusion.past);
+  checker.writes(fusion.counters);
+}
+
+}  // namespace
 
 void GatedDelta::check(Checker& checker) const {
   constexpr int64_t any = Checker::any;
@@ -26,6 +47,7 @@ void GatedDelta::check(Checker& checker) const {
   checker.writes(out);
   if (!out.empty()) checker.writes(state);
   checker.not_negative("eps", eps);
+  if (is_fused()) check_fusion(checker, *this);
 }
 
 }  // namespace gatefuse

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/sequences.h"
+#include "ops/causal_conv.h"
 
 namespace gatefuse {
 
@@ -27,6 +27,21 @@ struct GatedDelta {
   bool tiled_heads = false;
   float eps = 1e-6F;
 
+  // What a layer does around it: all of these, or none. Only devices with DeviceInfo::fuses_gates take them,
+  // and a token's last bits then follow its batch. Every view with an entry for each token is f32. The starts
+  // rise from 0, the slots exist, and no operation that may still run writes an argument other than those
+  // views.
+  struct Fusion {
+    Tensor convolution;  // floats [C, W]: [q | k | v] first go through CausalConv, with SiLU
+    Tensor past;         // f32 [slots, W - 1, C], its state
+    Tensor norm_weight;  // floats [value size]: each head becomes rms(out) norm_weight silu(gate), with eps
+    Tensor gate;         // shaped as v
+    Tensor counters;     // i32 [S key_heads]; zeros before and after
+  };
+  Fusion fusion;
+
+  bool is_fused() const { return static_cast<bool>(fusion.convolution); }
+  int64_t channels() const { return 2 * q.shape[1] * q.columns() + v.shape[1] * v.columns(); }
   int64_t key_head(int64_t head) const {
     return tiled_heads ? head % q.shape[1] : head / (v.shape[1] / q.shape[1]);
   }

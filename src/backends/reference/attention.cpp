@@ -100,6 +100,13 @@ Matrix evaluate(const CachedAttention& call) {
             1, call.window, load(call.sinks)},
            out, start);
   }
+  const Matrix gate = load(call.gate);
+  for (int64_t row = 0; row < gate.rows(); ++row) {
+    for (int64_t i = 0; i < gate.columns(); ++i) {
+      const double share = logistic(gate[row][i].value);
+      out[row][i] = {out[row][i].value * share, out[row][i].size * share};
+    }
+  }
   return out;
 }
 

@@ -39,6 +39,7 @@ void perform(const KvAppend& call);
 struct Advanced {
   Matrix out;
   Matrix state;
+  Matrix past;  // of a fused GatedDelta
 };
 Advanced evaluate(const CausalConv& call);
 Advanced evaluate(const GatedDelta& call);

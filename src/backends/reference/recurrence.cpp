@@ -20,6 +20,39 @@ std::vector<double> normalized(std::span<const Number> head, double eps, double 
 
 double softplus(double value) { return std::max(value, 0.0) + std::log1p(std::exp(-std::abs(value))); }
 
+// Convolves the heads of one of [q | k | v], whose channels start at `first`.
+Matrix convolved(const GatedDelta& call, const Tensor& x, int64_t first, Matrix& past) {
+  const int64_t size = x.columns();
+  Matrix out(x.rows(), size);
+  for (int64_t head = 0; head < x.shape[1]; ++head, first += size) {
+    const Advanced part = evaluate(CausalConv{x.select(1, head),
+                                              call.fusion.convolution.slice(0, first, size),
+                                              call.fusion.past.slice(2, first, size),
+                                              call.sequences,
+                                              {},
+                                              true});
+    for (int64_t token = 0; token < x.shape[0]; ++token)
+      out.set_row(token * x.shape[1] + head, part.out[token]);
+    for (int64_t row = 0; row < past.rows(); ++row)
+      std::ranges::copy(part.state[row], past[row].begin() + first);
+  }
+  return out;
+}
+
+void normalize_and_gate(const GatedDelta& call, Matrix& out) {
+  const Matrix weight = load(call.fusion.norm_weight);
+  const Matrix gate = load(call.fusion.gate);
+  for (int64_t row = 0; row < out.rows(); ++row) {
+    double squares = 0;
+    for (const Number& number : out[row]) squares += number.value * number.value;
+    const double rms = std::sqrt(squares / static_cast<double>(out.columns()) + call.eps);
+    for (int64_t i = 0; i < out.columns(); ++i) {
+      const double factor = weight[0][i].value * gate[row][i].value * logistic(gate[row][i].value) / rms;
+      out[row][i] = {out[row][i].value * factor, out[row][i].size * std::abs(factor)};
+    }
+  }
+}
+
 }  // namespace
 
 Advanced evaluate(const CausalConv& call) {
@@ -51,16 +84,20 @@ Advanced evaluate(const CausalConv& call) {
 }
 
 Advanced evaluate(const GatedDelta& call) {
-  const Matrix q = load(call.q);
-  const Matrix k = load(call.k);
-  const Matrix v = load(call.v);
+  Advanced result{Matrix(call.v.rows(), call.v.columns()), load(call.state), load(call.fusion.past)};
+  const auto input = [&](const Tensor& x, int64_t place) {
+    return call.is_fused() ? convolved(call, x, place * call.q.shape[1] * call.q.columns(), result.past)
+                           : load(x);
+  };
+  const Matrix q = input(call.q, 0);
+  const Matrix k = input(call.k, 1);
+  const Matrix v = input(call.v, 2);
   const Matrix decay = load(call.decay);
   const Matrix decay_bias = load(call.decay_bias);
   const Matrix decay_scale = load(call.decay_scale);
   const Matrix strength = load(call.strength);
   const int64_t heads = call.v.shape[1];
   const int64_t size = q.columns();
-  Advanced result{Matrix(v.rows(), v.columns()), load(call.state)};
 
   const auto advance = [&](int64_t token, int64_t head, int64_t first_row) {
     const int64_t key_row = token * call.q.shape[1] + call.key_head(head);
@@ -89,6 +126,7 @@ Advanced evaluate(const GatedDelta& call) {
       for (int64_t token = stretch.first; token < stretch.end; ++token) advance(token, head, first_row);
     }
   }
+  if (call.is_fused()) normalize_and_gate(call, result.out);
   return result;
 }
 

@@ -26,6 +26,7 @@ struct Cached {
   Layout layout = Layout::dense;
   Property property = Property::none;
   bool small = false;
+  bool gated = false;
 
   int64_t tokens() const {
     int64_t sum = 0;
@@ -60,6 +61,9 @@ void build(Problem& problem, const Cached& cached) {
   problem.input(call.q,
                 synthetic::gaussian(heads.q, {cached.tokens(), heads.count, heads.size}, problem.random));
   problem.output(call.out, heads.out, {cached.tokens(), heads.count, heads.size});
+  if (cached.gated)
+    problem.input(call.gate,
+                  synthetic::gaussian(Type::f32, {cached.tokens(), heads.count, heads.size}, problem.random));
   for (Tensor* array : {&call.query_starts, &call.key_lengths, &call.slots})
     problem.input(*array, HostTensor(Type::i32, {count}));
   if (cached.sinks)
@@ -110,6 +114,7 @@ void add(Cases& cases, const Cached& cached) {
                 cached.window != 0 ? join_text(",window", cached.window) : "", cached.sinks ? ",sinks" : ""),
       {.layout = cached.layout, .property = cached.property, .small = cached.small},
       [cached](Problem& problem, const Setting&) { build(problem, cached); });
+  cases.back().gated = cached.gated;
 }
 
 std::vector<Sequence> decoding(int count, int most_keys, synthetic::Random& random) {
@@ -148,6 +153,22 @@ void add_features(Cases& cases, const std::vector<Sequence>& batch) {
     add(cases, {.label = property == Property::threads ? "threads" : "replay",
                 .sequences = batch,
                 .property = property});
+  }
+}
+
+void add_gates(Cases& cases) {
+  std::vector<std::vector<Sequence>> batches = kernel_batches();
+  batches.insert(batches.end(), {{{1, 5}}, {{1, 3000}}, {{1, 3}, {1, 3000}, {2, 70}}});
+  size_t index = 0;
+  for (const std::vector<Sequence>& batch : batches) {
+    for (const int64_t size : {72, 128, 256}) {
+      add(cases, {.label = "fused-gate",
+                  .sequences = batch,
+                  .heads = {8, 2, size, Type::f16, Type::f32, Type::f32},
+                  .layout = size == 72 ? turn(strided_layouts, index++) : Layout::dense,
+                  .small = size == 256,
+                  .gated = true});
+    }
   }
 }
 
@@ -203,6 +224,7 @@ void add_invariance(Cases& cases, synthetic::Random& random) {
 void add_cached_attention_cases(Cases& cases) {
   synthetic::Random random(22);
   for (const std::vector<Sequence>& batch : kernel_batches()) add_features(cases, batch);
+  add_gates(cases);
   add_bad_indices(cases);
   add_invariance(cases, random);
   for (const int count : {0, 31, 32, 63, 64, 300}) {

@@ -18,37 +18,44 @@ struct Mode {
   int64_t key_size = 32;
   int64_t value_size = 48;
   bool variant = true;  // SiLU, or tiled heads
+  float decay = 0.1F;
+  float deviation = 1;  // of the states, and of q, k and v
 
   int64_t tokens() const { return std::accumulate(counts.begin(), counts.end(), leading); }
   int64_t slot_count() const { return std::ssize(counts) + 1; }
+  int32_t slot(int32_t index) const { return static_cast<int32_t>(slot_count() - 1 - index); }
+  bool is_fresh(int32_t index) const { return lengths && index % 3 == 1 && counts[index] != 0 && !outside; }
 };
 
 HostTensor list_of(const std::vector<int32_t>& entries) {
   return HostTensor::copy_of(Tensor::dense(entries.data(), Type::i32, {std::ssize(entries)}));
 }
 
-void add_sequences(Problem& problem, const Mode& mode, Sequences& sequences, Tensor& state,
-                   std::initializer_list<int64_t> state_shape) {
-  const HostTensor content = synthetic::gaussian(Type::f32, state_shape, problem.random);
+void add_state(Problem& problem, const Mode& mode, Tensor& state, std::initializer_list<int64_t> shape) {
+  const HostTensor content = synthetic::gaussian(Type::f32, shape, problem.random, mode.deviation);
+  for (int32_t index = 0; index < std::ssize(mode.counts); ++index) {
+    const Tensor own = content.view().select(0, mode.slot(index));
+    if (mode.is_fresh(index)) std::memset(own.data, 0xFF, own.bytes());
+  }
+  problem.view(state, problem.array({.content = content, .read = true, .written = true}));
+}
+
+void add_sequences(Problem& problem, const Mode& mode, Sequences& sequences) {
   std::vector<int32_t> starts;
   std::vector<int32_t> slots;
   std::vector<int32_t> lengths;
   auto start = static_cast<int32_t>(mode.leading);
   for (const int32_t count : mode.counts) {
     const auto index = static_cast<int32_t>(starts.size());
-    const auto slot = static_cast<int32_t>(mode.slot_count() - 1 - index);
-    const bool fresh = mode.lengths && index % 3 == 1 && count != 0 && !mode.outside;
-    const Tensor own = content.view().select(0, slot);
-    if (fresh) std::memset(own.data, 0xFF, own.bytes());
+    const int32_t slot = mode.slot(index);
     starts.push_back(mode.outside && index == 3 ? -5 : start);
     slots.push_back(mode.outside && index < 2 ? turn(std::array{-1, slot + 2}, index) : slot);
-    lengths.push_back(fresh ? count : count + 1);
+    lengths.push_back(mode.is_fresh(index) ? count : count + 1);
     start += count;
   }
   problem.constant(sequences.starts, list_of(starts));
   problem.constant(sequences.slots, list_of(slots));
   if (mode.lengths) problem.constant(sequences.lengths, list_of(lengths));
-  problem.view(state, problem.array({.content = content, .read = true, .written = true}));
 }
 
 template <class Call>
@@ -56,6 +63,9 @@ void expect_result(Problem& problem, const Call& call, Type input) {
   const reference::Advanced expected = reference::evaluate(call);
   expect_rows(problem, "out", call.out, expected.out, input);
   expect_rows(problem, "state", call.state, expected.state, Type::f32);
+  if constexpr (requires { call.fusion; }) {
+    if (call.is_fused()) problem.expect("past", call.fusion.past, expected.past, {});
+  }
 }
 
 void build_convolution(Problem& problem, const Setting& setting, const Mode& mode) {
@@ -64,12 +74,27 @@ void build_convolution(Problem& problem, const Setting& setting, const Mode& mod
   const int64_t channels = setting.columns;
   problem.input(call.x, synthetic::gaussian(setting.input, {mode.tokens(), channels}, problem.random));
   problem.constant(call.weight, synthetic::gaussian(setting.side, {channels, mode.width}, problem.random));
-  add_sequences(problem, mode, call.sequences, call.state, {mode.slot_count(), mode.width - 1, channels});
+  add_sequences(problem, mode, call.sequences);
+  add_state(problem, mode, call.state, {mode.slot_count(), mode.width - 1, channels});
   problem.output(call.out, setting.output, {mode.tokens(), channels});
   expect_result(problem, call, setting.input);
 }
 
-void build_delta(Problem& problem, const Setting& setting, const Mode& mode) {
+void add_fusion(Problem& problem, const Setting& setting, const Mode& mode, GatedDelta& call) {
+  GatedDelta::Fusion& fusion = call.fusion;
+  synthetic::Random& random = problem.random;
+  problem.constant(fusion.convolution,
+                   synthetic::gaussian(setting.side, {call.channels(), mode.width}, random, 0.5F));
+  add_state(problem, mode, fusion.past, {mode.slot_count(), mode.width - 1, call.channels()});
+  problem.constant(fusion.norm_weight, synthetic::gaussian(setting.side, {mode.value_size}, random));
+  problem.input(fusion.gate,
+                synthetic::gaussian(Type::f32, {mode.tokens(), mode.heads, mode.value_size}, random));
+  const HostTensor zeros(Type::i32, {std::ssize(mode.counts) * mode.key_heads});
+  problem.view(fusion.counters, problem.array({.content = zeros, .read = true, .written = true}));
+  expect_bits(problem, "counters", fusion.counters, zeros);
+}
+
+void build_delta(Problem& problem, const Setting& setting, const Mode& mode, bool fused) {
   auto& call = problem.start<GatedDelta>();
   call.tiled_heads = mode.variant;
   if (!mode.variant) call.eps = 0.5F;
@@ -78,15 +103,17 @@ void build_delta(Problem& problem, const Setting& setting, const Mode& mode) {
                         float mean = 0) {
     return synthetic::gaussian(type, shape, problem.random, deviation, mean);
   };
-  problem.input_parts(draw(setting.input, {tokens, 2 * mode.key_heads, mode.key_size}), 1,
+  problem.input_parts(draw(setting.input, {tokens, 2 * mode.key_heads, mode.key_size}, mode.deviation), 1,
                       {{&call.q, mode.key_heads}, {&call.k, mode.key_heads}});
-  problem.input(call.v, draw(setting.input, {tokens, mode.heads, mode.value_size}));
-  problem.input_parts(draw(setting.side, {tokens, 2 * mode.heads}, setting.input_deviation), 1,
-                      {{&call.decay, mode.heads}, {&call.strength, mode.heads}});
+  problem.input(call.v, draw(setting.input, {tokens, mode.heads, mode.value_size}, mode.deviation));
+  problem.input_parts(
+      draw(fused ? Type::f32 : setting.side, {tokens, 2 * mode.heads}, setting.input_deviation), 1,
+      {{&call.decay, mode.heads}, {&call.strength, mode.heads}});
   problem.constant(call.decay_bias, draw(setting.side, {mode.heads}));
-  problem.constant(call.decay_scale, draw(setting.side, {mode.heads}, 0.02F, -0.1F));
-  add_sequences(problem, mode, call.sequences, call.state,
-                {mode.slot_count(), mode.heads, mode.key_size, mode.value_size});
+  problem.constant(call.decay_scale, draw(setting.side, {mode.heads}, 0.2F * mode.decay, -mode.decay));
+  add_sequences(problem, mode, call.sequences);
+  add_state(problem, mode, call.state, {mode.slot_count(), mode.heads, mode.key_size, mode.value_size});
+  if (fused) add_fusion(problem, setting, mode, call);
   problem.output(call.out, setting.output, {tokens, mode.heads, mode.value_size});
   expect_result(problem, call, setting.input);
 }
@@ -97,7 +124,54 @@ void add(Cases& cases, const Setting& setting, const Mode& mode) {
   add_named_case(cases, join_text(CausalConv::name, name, "-W", mode.width, "-C", setting.columns), setting,
                  [mode](Problem& problem, const Setting& same) { build_convolution(problem, same, mode); });
   add_named_case(cases, join_text(GatedDelta::name, name, "-", mode.key_size, "x", mode.value_size), setting,
-                 [mode](Problem& problem, const Setting& same) { build_delta(problem, same, mode); });
+                 [mode](Problem& problem, const Setting& same) { build_delta(problem, same, mode, false); });
+}
+
+void add_fused(Cases& cases, const Setting& setting, const Mode& mode) {
+  add_named_case(cases,
+                 join_text(GatedDelta::name, "/fused-", setting.label, "-T", mode.tokens(), "-W", mode.width,
+                           "-", mode.key_size, "x", mode.value_size),
+                 setting,
+                 [mode](Problem& problem, const Setting& same) { build_delta(problem, same, mode, true); });
+  cases.back().gated = true;
+}
+
+void add_fused_cases(Cases& cases) {
+  // A GPU takes a few tokens in turn, and more in chunks.
+  for (const std::vector<int32_t>& counts : {std::vector{1, 2, 0, 5, 1}, {1, 2, 0, 31, 32, 33, 100}}) {
+    add_fused(cases, {.label = "mixed", .small = true}, {counts});
+    add_fused(cases, {.label = "no-lengths"}, {.counts = counts, .lengths = false, .variant = false});
+    add_fused(cases, {.label = "saturated-gates", .input_deviation = 60}, {counts});
+    add_fused(cases, {.label = "quick-decay"}, {.counts = counts, .decay = 8});
+    add_fused(cases, {.label = "range-large"}, {.counts = counts, .deviation = 1e7F});
+    add_fused(cases, {.label = "range-small"}, {.counts = counts, .deviation = 1e-6F});
+    add_fused(cases, {.label = "large-groups"}, {.counts = counts, .key_heads = 1, .heads = 19});
+    add_fused(cases, {.label = "qwen3.5"},
+              {.counts = counts, .heads = 6, .key_size = 128, .value_size = 128});
+    add_fused(cases, {.label = "largest", .small = true},
+              {.counts = counts, .width = 8, .key_heads = 1, .heads = 1, .key_size = 256, .value_size = 256});
+    add_fused(cases, {.label = "replay", .property = Property::replay}, {{counts.back()}});
+  }
+  add_fused(cases, {.label = "decoding"}, {std::vector<int32_t>(300, 1)});
+  add_fused(cases, {.label = "long"},
+            {.counts = {2100, 333}, .key_heads = 1, .heads = 1, .key_size = 128, .decay = 1e-4F});
+
+  synthetic::Random random(31);
+  for (int index = 0; index < 16; ++index) {
+    const auto count = [&] { return static_cast<int32_t>(1 + random.below(index % 2 == 0 ? 5 : 80)); };
+    const int64_t key_heads = 1 + random.below(3);
+    add_fused(cases,
+              {.label = join_text("random-", index),
+               .side = turn(float_types, index),
+               .layout = index % 4 < 2 ? Layout::padded : Layout::dense},
+              {.counts = {count(), count(), count()},
+               .width = index < 10 ? 2 + index % 3 : 2 + index % 7,
+               .key_heads = key_heads,
+               .heads = key_heads * (1 + random.below(3)),
+               .key_size = 16 * (1 + random.below(10)),
+               .value_size = 16 * (1 + random.below(10)),
+               .variant = index % 5 < 3});
+  }
 }
 
 }  // namespace
@@ -138,6 +212,7 @@ void add_recurrence_cases(Cases& cases) {
          .value_size = 16 * (1 + random.below(6)),
          .variant = index % 5 < 3});
   }
+  add_fused_cases(cases);
 }
 
 }  // namespace gatefuse::conformance

@@ -5,6 +5,7 @@
 #include <cfloat>
 #include <cmath>
 #include <numbers>
+#include <utility>
 
 #include "backends/cuda/attention/stages.h"
 
@@ -86,6 +87,7 @@ class Call {
   }
 
   Problem problem;
+  View gate;  // until a launch has applied it
 
  private:
   int multiprocessors() const { return launcher_.gpu().multiprocessors; }
@@ -150,6 +152,14 @@ class Call {
     return std::min(tiles + partition.target, tiles * (most_granules + 1));
   }
 
+  void merge(const Pass& pass, int64_t items) {
+    const Partition& partition = pass.partition;
+    if (partition.target <= 1) return;
+    const bool has_all_rows = partition.fewest_queries == 1 && partition.most_queries == INT32_MAX;
+    const bool gates = has_all_rows && gate.vectors && problem.out.aligned;
+    launch_merge(launcher_, pass, items, gates ? std::exchange(gate, {}) : View{});
+  }
+
   // With more tokens, the narrow form's bandwidth counts for more.
   bool suits_slim() const {
     const auto is_plain = [](const Heads& heads) { return heads.type == Type::f16 && heads.aligned; };
@@ -166,7 +176,7 @@ class Call {
     const int64_t items = split(partition, std::max(target - 1, 0));
     const Pass pass{problem, partition, nullptr, partials_, summaries_};
     launch_slim(launcher_, pass, items);
-    if (partition.target > 1) launch_merge(launcher_, pass, items);
+    merge(pass, items);
   }
 
   void queue_general(Form form, Partition partition) {
@@ -182,7 +192,7 @@ class Call {
     }
     (operands_ == Type::f16 ? launch_general<Type::f16> : launch_general<Type::bf16>)(launcher_, pass, form,
                                                                                       items);
-    if (partition.target > 1) launch_merge(launcher_, pass, items);
+    merge(pass, items);
   }
 
   const char* queue_long(Partition partition) {
@@ -253,7 +263,10 @@ const char* queue(Launcher& launcher, const CachedAttention& operation) {
   sequences.count = static_cast<int>(operation.slots.shape[0]);
   if (operation.window > 0 && operation.window < sequences.window)
     sequences.window = static_cast<int>(operation.window);
-  return call.queue();
+  call.gate = view_of(operation.gate);
+  const char* kernel = call.queue();
+  if (call.gate.columns != 0) attention::launch_gate(launcher, call.problem, call.gate);
+  return kernel;
 }
 
 }  // namespace gatefuse::cuda

@@ -16,9 +16,11 @@ void launch_listing(Launcher& launcher, const Pass& pass, int64_t items, int* co
 template <Type type>
 void launch_general(Launcher& launcher, const Pass& pass, Form form, int64_t items);
 
-// Finishes the rows whose keys were split.
 void launch_slim(Launcher& launcher, const Pass& pass, int64_t items);
-void launch_merge(Launcher& launcher, const Pass& pass, int64_t items);
+
+// Finishes the rows whose keys were split. If there is a gate, it applies that to all rows of the pass.
+void launch_merge(Launcher& launcher, const Pass& pass, int64_t items, const View& gate);
+void launch_gate(Launcher& launcher, const Problem& problem, const View& gate);
 
 // Whether bulk tensor copies can read the view.
 bool suits_bulk_copies(const Heads& heads);

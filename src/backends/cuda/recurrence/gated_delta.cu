@@ -1,3 +1,5 @@
+// The plain form, which gives a token the same bits in any batch.
+//
 // The columns of a head's state are independent. A block keeps 16 of them in registers, with eight lanes for
 // each, and runs through one sequence. Its warps first bring a batch of tokens into shared memory.
 
@@ -5,6 +7,7 @@
 #include "backends/cuda/arithmetic.cuh"
 #include "backends/cuda/operators.h"
 #include "backends/cuda/ptx/dependency.cuh"
+#include "backends/cuda/recurrence/fused/launch.h"
 
 namespace gatefuse::cuda {
 
@@ -160,6 +163,7 @@ __global__ __launch_bounds__(threads) void delta_kernel(const __grid_constant__ 
 }  // namespace
 
 const char* queue(Launcher& launcher, const GatedDelta& operation) {
+  if (operation.is_fused()) return delta::queue_fused(launcher, operation);
   const DeltaArguments arguments{view_of(operation.q),
                                  view_of(operation.k),
                                  view_of(operation.v),

@@ -1,0 +1,189 @@
+// For decoding. A block keeps one head's state in registers, and fetches it before it waits. A warp has 16
+// columns, with eight lanes for every four.
+
+#include "backends/cuda/ptx/dependency.cuh"
+#include "backends/cuda/recurrence/fused/token.cuh"
+
+namespace gatefuse::cuda::delta {
+
+namespace {
+
+constexpr int size = usual_size;
+constexpr int threads = 2 * size;
+constexpr int warps = threads / 32;
+constexpr int blocks_at_once = 2;  // on a multiprocessor
+constexpr int parts = 8;
+constexpr int own_rows = size / parts;
+
+struct StepArguments : Arguments {
+  bool rehearses;
+  int resident_blocks;
+};
+
+struct Shared {
+  float4 q_and_k[2][size / 4];
+  float4 v[size / 4];
+  float4 squares[warps / 4];
+  bool is_last;
+};
+
+__device__ __forceinline__ float sum_of_parts(float value) {
+#pragma unroll
+  for (int distance = 32 / parts; distance < 32; distance *= 2)
+    value += __shfl_xor_sync(all_lanes, value, distance);
+  return value;
+}
+
+__device__ __forceinline__ float4 sum_of_parts(float4 value) {
+  return {sum_of_parts(value.x), sum_of_parts(value.y), sum_of_parts(value.z), sum_of_parts(value.w)};
+}
+
+__device__ __forceinline__ float element(float4 value, int index) {
+  return index == 0 ? value.x : index == 1 ? value.y : index == 2 ? value.z : value.w;
+}
+
+// Takes one token into the state, and gives the lane's four results. One pass reads the state with both q
+// and k: the new state's product with q is the old one's, plus the correction times k . q.
+__device__ __forceinline__ float4 advance(float4 (&state)[own_rows], const Shared& shared, int quad, int part,
+                                          float kept, float strength, const Arguments& arguments) {
+  float4 recalled{};
+  float4 read{};
+  float3 dots{};
+#pragma unroll
+  for (int i = 0; i < own_rows / 4; ++i) {
+    const float4 q = shared.q_and_k[0][i * parts + part];
+    const float4 k = shared.q_and_k[1][i * parts + part];
+    dots = {add_dot(dots.x, q, q), add_dot(dots.y, k, k), add_dot(dots.z, q, k)};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      recalled = add_scaled(recalled, state[4 * i + j], element(k, j));
+      read = add_scaled(read, state[4 * i + j], element(q, j));
+    }
+  }
+  const float q_factor = rsqrtf((sum_of_parts(dots.x) + arguments.eps) * arguments.q.columns);
+  const float k_factor = rsqrtf(sum_of_parts(dots.y) + arguments.eps);
+  const float4 correction =
+      add_scaled(shared.v[quad], sum_of_parts(recalled), -kept * k_factor) * (strength * k_factor);
+  const float4 result = add_scaled(sum_of_parts(read) * kept, correction, sum_of_parts(dots.z)) * q_factor;
+#pragma unroll
+  for (int i = 0; i < own_rows; ++i)
+    state[i] =
+        add_scaled(state[i] * kept, correction, element(shared.q_and_k[1][i / 4 * parts + part], i % 4));
+  return result;
+}
+
+// For the block that will take this one's place, so that memory stays busy while this one computes.
+__device__ __forceinline__ void prefetch_state(const Arguments& arguments, uint32_t block) {
+  constexpr int line_bytes = 128;
+  const int row = threadIdx.x / 2;
+  if (block >= gridDim.x || row >= arguments.q.columns) return;
+  const char* cells =
+      arguments.state_row(arguments.stretches.slots[block / arguments.heads], block % arguments.heads, row);
+  for (int offset = threadIdx.x % 2 * line_bytes; offset < arguments.v.columns * sizeof(float);
+       offset += 2 * line_bytes)
+    prefetch_to_l2(cells + offset);
+}
+
+__global__ __launch_bounds__(threads,
+                             blocks_at_once) void step_kernel(const __grid_constant__ StepArguments arguments,
+                                                              uint64_t* clock) {
+  __shared__ Shared shared;
+  const int head = blockIdx.x % arguments.heads;
+  const int key_head = arguments.key_head(head);
+  const Stretch stretch = arguments.stretch(blockIdx.x / arguments.heads);
+  if (stretch.first == stretch.end) return leave_idle(true, clock);
+
+  // Half of the threads convolve q, and the others k and v.
+  const int index = threadIdx.x % size;
+  const bool has_k = threadIdx.x >= size;
+  const bool has_key = index < arguments.q.columns;
+  const bool has_value = has_k && index < arguments.v.columns;
+  const int key_channel =
+      (has_k ? arguments.key_channel(key_head) : arguments.query_channel(key_head)) + index;
+  const int value_channel = arguments.value_channel(head) + index;
+  Channel<usual_width> key;
+  Channel<usual_width> value;
+  if (has_key) key.load_past(arguments, stretch, key_channel);
+  if (has_value) value.load_past(arguments, stretch, value_channel);
+
+  const int quad = threadIdx.x / 32 * 4 + threadIdx.x % 4;
+  const int part = threadIdx.x % 32 / 4;
+  const bool has_quad = 4 * quad < arguments.v.columns;
+  float4 state[own_rows];
+  const auto cells = [&](bool wanted) {
+    return Column(arguments.state_row(stretch.slot, head, 4 * part), arguments.state.strides[1], 4 * quad,
+                  has_quad && wanted ? arguments.q.columns - 4 * part : 0);
+  };
+  const Column old_cells = cells(!stretch.fresh);
+#pragma unroll
+  for (int i = 0; i < own_rows; ++i) state[i] = old_cells.load<float4>(i / 4 * 4 * parts + i % 4);
+  if (has_key) key.load_taps(arguments, key_channel);
+  if (has_value) value.load_taps(arguments, value_channel);
+  const int column = 4 * quad + part;
+  const bool writes = has_quad && part < 4;
+  const float weight = writes ? load(arguments.norm_weight.data, arguments.norm_weight.type, column) : 0;
+  const Decay decay(arguments, head);
+  uint32_t* counter = arguments.arrivals + blockIdx.x / arguments.heads * arguments.key_heads + key_head;
+
+  prefetch_state(arguments, blockIdx.x + arguments.resident_blocks);
+
+  // A rehearsal is a token that keeps all of the state and adds nothing.
+  const int first = stretch.first - unforeseen(arguments.rehearses);
+#pragma unroll 1
+  for (int token = first; token < stretch.end; ++token) {
+    const bool is_real = token >= stretch.first;
+    if (token == stretch.first) await_previous_kernel(clock);
+    const auto input = [&](bool exists, char* row, int at) {
+      return exists && is_real ? *floats_at(row, at) : 1;
+    };
+    const float key_input = input(has_key, (has_k ? arguments.k : arguments.q).row(token, key_head), index);
+    const float value_input = input(has_value, arguments.v.row(token, head), index);
+    const float decay_logit = input(true, arguments.decay.row(token), head);
+    const float strength_logit = input(true, arguments.strength.row(token), head);
+    const float gate = input(writes, arguments.gate.row(token, head), column);
+    reinterpret_cast<float*>(shared.q_and_k)[threadIdx.x] = key.output(key_input);
+    if (has_k) reinterpret_cast<float*>(shared.v)[index] = value.output(value_input);
+    if (is_real) {
+      key.push(key_input);
+      value.push(value_input);
+    }
+    const float kept = decay.kept(decay_logit);
+    __syncthreads();
+
+    // The heads of a group all read the past of q and k, so only the last to have used it may write it.
+    const uint32_t others = arguments.group() - 1;
+    const bool arrives = threadIdx.x == 0 && token == first;
+    const uint32_t earlier = arrives ? atomicInc(counter, others) : 0;
+    const float4 result = advance(state, shared, quad, part, is_real ? kept : 1,
+                                  is_real ? logistic(strength_logit) : 0, arguments);
+    float squares = add_dot(0, result, result);
+    squares += __shfl_xor_sync(all_lanes, squares, 1);
+    squares += __shfl_xor_sync(all_lanes, squares, 2);
+    if (threadIdx.x % 32 == 0) reinterpret_cast<float*>(shared.squares)[threadIdx.x / 32] = squares;
+    if (arrives) shared.is_last = earlier == others;
+    __syncthreads();
+
+    const float4 ones{1, 1, 1, 1};
+    squares = add_dot(0, shared.squares[0], ones) + add_dot(0, shared.squares[1], ones);
+    const float factor = rsqrtf(__fdividef(squares, arguments.v.columns) + arguments.eps);
+    const float gated = element(result, part) * factor * weight * silu(gate);
+    if (writes && is_real) *floats_at(arguments.out.row(token, head), column) = gated;
+  }
+  const Column new_cells = cells(true);
+#pragma unroll
+  for (int i = 0; i < own_rows; ++i) new_cells.store(i / 4 * 4 * parts + i % 4, state[i]);
+  if (has_key && shared.is_last) key.store_past(arguments, stretch.slot, key_channel);
+  if (has_value) value.store_past(arguments, stretch.slot, value_channel);
+}
+
+}  // namespace
+
+void launch_steps(Launcher& launcher, const Arguments& arguments) {
+  const int64_t blocks = int64_t{arguments.stretches.sequences} * arguments.heads;
+  const Gpu& gpu = launcher.gpu();
+  const int resident = blocks_at_once * gpu.multiprocessors;
+  launcher.launch(step_kernel, {blocks_of(blocks), threads},
+                  {arguments, gpu.dependent_launch && blocks <= resident, resident});
+}
+
+}  // namespace gatefuse::cuda::delta
