@@ -13,12 +13,10 @@ Buffers::Buffers(const Model& model, const Capacity& capacity, const Allocate& a
   };
   const int64_t slots = capacity.sequences;
   int64_t panel_width = 0;
-  int64_t convolved_width = 0;
   int64_t key_heads = 0;
   for (const Layer& layer : model.layers) {
     panel_width = std::max(panel_width, layer.panel_width());
     if (const auto* delta = std::get_if<DeltaMixer>(&layer.mixer)) {
-      convolved_width = std::max(convolved_width, delta->channels());
       key_heads = std::max(key_heads, delta->key_heads);
       states.push_back({take(Type::f32, {slots, delta->convolution.columns() - 1, delta->channels()}),
                         take(Type::f32, {slots, delta->heads, delta->key_size, delta->value_size})});
@@ -36,7 +34,6 @@ Buffers::Buffers(const Model& model, const Capacity& capacity, const Allocate& a
   x = take(Type::f32, {tokens, model.hidden_size()});
   normed = take(Type::f32, {tokens, model.hidden_size()});
   panel = take(Type::f32, {tokens, panel_width});
-  convolved = take(Type::f32, {tokens, convolved_width});
   mixed = take(Type::f32, {tokens, panel_width});
   logits = take(Type::f32, {capacity.logit_rows(), model.vocabulary()});
   counters = take(Type::i32, {slots * key_heads});

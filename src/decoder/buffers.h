@@ -28,9 +28,8 @@ struct Buffers {
   Tensor indices;  // i32, laid out by StepShape
   Tensor x;
   Tensor normed;
-  // Each layer cuts these three to its own widths.
+  // Each layer cuts these two to its own widths.
   Tensor panel;
-  Tensor convolved;
   Tensor mixed;
   Tensor logits;
 

@@ -19,7 +19,9 @@ Tensor Program::recall(const DeltaMixer& mixer, const LayerState& states, const 
   const Tensor mixed = rows_of(buffers_.mixed, values);
   // The fused form rounds a prompt in another way than single tokens.
   const bool fused = fuses_gates_ && !arithmetic_.batch_invariant;
-  const Tensor inputs = fused ? panel : rows_of(buffers_.convolved, channels);
+  // The buffer is as wide as the panel, so the convolved values fit behind the results.
+  const Tensor inputs =
+      fused ? panel : Tensor::dense(mixed.at(shape_.tokens), mixed.type, {shape_.tokens, channels});
   const auto value_heads = [&](const Tensor& rows, int64_t first) {
     return heads_in(rows, first, mixer.heads, mixer.value_size, mixer.value_size);
   };
