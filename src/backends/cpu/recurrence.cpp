@@ -39,8 +39,12 @@ void convolve(const Context& context, const CausalConv& call, const Stretch& str
       context.load(call.state, call.state.at(stretch.slot, tap), first, count, inputs[tap]);
     }
   }
+  const int64_t piece_bytes = row_bytes(call.x.type, count);
   int oldest = 0;
   for (int token = stretch.first; token < stretch.end; ++token, oldest = (oldest + 1) % width) {
+    // The pieces of successive tokens lie too far apart for the processor to foresee.
+    const std::byte* later = call.x.at(std::min(token + 4, stretch.end - 1)) + row_bytes(call.x.type, first);
+    for (int64_t offset = 0; offset < piece_bytes; offset += 64) __builtin_prefetch(later + offset);
     context.load(call.x, call.x.at(token), first, count, inputs[(oldest + width - 1) % width]);
     std::fill_n(sums, count, 0);
     for (int tap = 0; tap < width; ++tap)
@@ -60,20 +64,30 @@ void advance(const Context& context, const GatedDelta& call, const Stretch& stre
   const double bias = context.load_one(call.decay_bias, call.decay_bias.at(), head);
   const double scale = context.load_one(call.decay_scale, call.decay_scale.at(), head);
   const int64_t key_head = call.key_head(head);
-  float q[largest_delta_head];
-  float k[largest_delta_head];
-  float values[largest_delta_head];
-  for (int token = stretch.first; token < stretch.end; ++token) {
-    context.load(call.q, call.q.at(token, key_head), 0, key_size, q);
-    context.load(call.k, call.k.at(token, key_head), 0, key_size, k);
-    context.load(call.v, call.v.at(token, head), 0, value_size, values);
-    const double rate = context.load_one(call.decay, call.decay.at(token), head) + bias;
-    const double softplus = std::max(rate, 0.0) + std::log1p(std::exp(-std::abs(rate)));
-    const double strength = logistic(context.load_one(call.strength, call.strength.at(token), head));
-    context.kernels.rows->advance_state({state.at(), state.strides[0], q, k, values, key_size, value_size,
-                                         static_cast<float>(std::exp(scale * softplus)),
-                                         static_cast<float>(strength), call.eps});
-    context.store(call.out, call.out.at(token, head), 0, value_size, values);
+  static_assert(largest_delta_head <= DeltaSteps::largest_size);
+  constexpr int batch = 16;
+  alignas(vector_alignment) float q[batch * largest_delta_head];
+  alignas(vector_alignment) float k[batch * largest_delta_head];
+  alignas(vector_alignment) float values[batch * largest_delta_head];
+  float kept[batch];
+  float strength[batch];
+  for (int64_t first = stretch.first; first < stretch.end; first += batch) {
+    const auto count = static_cast<int>(std::min<int64_t>(batch, stretch.end - first));
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t token = first + i;
+      context.load(call.q, call.q.at(token, key_head), 0, key_size, q + i * key_size);
+      context.load(call.k, call.k.at(token, key_head), 0, key_size, k + i * key_size);
+      context.load(call.v, call.v.at(token, head), 0, value_size, values + i * value_size);
+      const double rate = context.load_one(call.decay, call.decay.at(token), head) + bias;
+      const double softplus = std::max(rate, 0.0) + std::log1p(std::exp(-std::abs(rate)));
+      kept[i] = static_cast<float>(std::exp(scale * softplus));
+      strength[i] =
+          static_cast<float>(logistic(context.load_one(call.strength, call.strength.at(token), head)));
+    }
+    context.kernels.rows->advance_state(
+        {state.at(), state.strides[0], q, k, values, kept, strength, count, key_size, value_size, call.eps});
+    for (int64_t i = 0; i < count; ++i)
+      context.store(call.out, call.out.at(first + i, head), 0, value_size, values + i * value_size);
   }
 }
 

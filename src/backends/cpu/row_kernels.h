@@ -1,4 +1,5 @@
-// What the row-wise operators of a transformer block ask of an instruction set. Each call serves one token.
+// What the row-wise operators of a transformer block ask of an instruction set. Each call serves one token,
+// apart from the delta rule's.
 #pragma once
 
 #include <cstddef>
@@ -48,17 +49,20 @@ struct GatedRows {
   float out_scale;
 };
 
-// One token of one head of the delta rule. The sizes are multiples of 16.
-struct DeltaStep {
+// Some tokens of one head of the delta rule. The sizes are multiples of 16, and the arrays hold the tokens
+// end to end.
+struct DeltaSteps {
+  static constexpr int largest_size = 256;
   std::byte* state;
   int64_t stride;
   float* q;  // these two get normalized
   float* k;
-  float* values;  // v, and afterwards the result
+  float* values;  // v, and afterwards the results
+  const float* kept;
+  const float* strength;
+  int tokens;
   int key_size;
   int value_size;
-  float kept;
-  float strength;
   float eps;
 };
 
@@ -68,7 +72,7 @@ struct RowKernels {
   void (*activate)(const Activation& activation, const GatedRows& rows);
   void (*copy)(Row from, Row to, int64_t columns);  // bit for bit, if the types agree
   void (*add_products)(const float* first, const float* second, int count, float* sums);
-  void (*advance_state)(const DeltaStep& step);
+  void (*advance_state)(const DeltaSteps& steps);
 };
 
 }  // namespace gatefuse::cpu

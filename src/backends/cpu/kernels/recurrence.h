@@ -19,44 +19,75 @@ GATEFUSE_INLINE void normalize_head(float* head, int size, float eps, float divi
   for (int i = 0; i < size; ++i) head[i] *= factor;
 }
 
-// These columns stay in the first cache between the two passes.
+// Some neighbouring columns of all rows of a state.
+struct Strip {
+  std::byte* first;
+  int64_t stride;
+
+  GATEFUSE_INLINE std::byte* cell(int row, int vector) const {
+    return first + row * stride + vector * sizeof(Floats);
+  }
+};
+
+// Each pass takes one token into the strip, and reads it with the next token's key. Between the first token
+// and the last, the strip lies in `spare`, where it stays in the first cache.
 template <int vectors>
-GATEFUSE_INLINE void advance_columns(const DeltaStep step, int first) {
-  const auto cell = [&](int row, int vector) GATEFUSE_LAMBDA {
-    return step.state + row * step.stride + (first + vector * lanes) * sizeof(float);
-  };
+GATEFUSE_INLINE void advance_columns(const DeltaSteps steps, int first, Floats* spare) {
+  const Strip own{steps.state + first * sizeof(float), steps.stride};
+  const Strip packed{reinterpret_cast<std::byte*>(spare), vectors * sizeof(Floats)};
   Floats recalled[vectors] = {};
-  for (int row = 0; row < step.key_size; ++row) {
+  for (int row = 0; row < steps.key_size; ++row) {
 #pragma GCC unroll 4
     for (int i = 0; i < vectors; ++i)
-      recalled[i] = multiply_add(load<Floats>(cell(row, i)), broadcast(step.k[row]), recalled[i]);
+      recalled[i] = multiply_add(load<Floats>(own.cell(row, i)), broadcast(steps.k[row]), recalled[i]);
   }
-  float* values = step.values + first;
-  Floats corrections[vectors];
-  Floats results[vectors] = {};
-#pragma GCC unroll 4
-  for (int i = 0; i < vectors; ++i)
-    corrections[i] = step.strength * (load<Floats>(values + i * lanes) - step.kept * recalled[i]);
-  for (int row = 0; row < step.key_size; ++row) {
-    const Floats key = broadcast(step.k[row]);
-    const Floats query = broadcast(step.q[row]);
+  for (int token = 0; token < steps.tokens; ++token) {
+    const bool is_last = token + 1 == steps.tokens;
+    const Strip from = token == 0 ? own : packed;
+    const Strip to = is_last ? own : packed;
+    const float* q = steps.q + token * steps.key_size;
+    const float* k = steps.k + token * steps.key_size;
+    const float* next_k = is_last ? k : k + steps.key_size;
+    float* values = steps.values + token * steps.value_size + first;
+    const float kept = steps.kept[token];
+    Floats corrections[vectors];
+    Floats results[vectors] = {};
 #pragma GCC unroll 4
     for (int i = 0; i < vectors; ++i) {
-      const Floats state = multiply_add(key, corrections[i], step.kept * load<Floats>(cell(row, i)));
-      save(state, cell(row, i));
-      results[i] = multiply_add(state, query, results[i]);
+      corrections[i] = steps.strength[token] * (load<Floats>(values + i * lanes) - kept * recalled[i]);
+      recalled[i] = Floats{};
     }
-  }
+#pragma GCC unroll 2
+    for (int row = 0; row < steps.key_size; ++row) {
+      const Floats key = broadcast(k[row]);
+      const Floats query = broadcast(q[row]);
+      const Floats next_key = broadcast(next_k[row]);
 #pragma GCC unroll 4
-  for (int i = 0; i < vectors; ++i) save(results[i], values + i * lanes);
+      for (int i = 0; i < vectors; ++i) {
+        const Floats state = multiply_add(key, corrections[i], kept * load<Floats>(from.cell(row, i)));
+        save(state, to.cell(row, i));
+        results[i] = multiply_add(state, query, results[i]);
+        recalled[i] = multiply_add(state, next_key, recalled[i]);
+      }
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < vectors; ++i) save(results[i], values + i * lanes);
+  }
 }
 
-inline void advance_state(const DeltaStep& step) {
-  normalize_head(step.k, step.key_size, step.eps, 1);
-  normalize_head(step.q, step.key_size, step.eps, static_cast<float>(step.key_size));
+inline void advance_state(const DeltaSteps& steps) {
+  const int size = steps.key_size;
+  for (int token = 0; token < steps.tokens; ++token) {
+    normalize_head(steps.k + token * size, size, steps.eps, 1);
+    normalize_head(steps.q + token * size, size, steps.eps, static_cast<float>(size));
+  }
+  Floats spare[2 * DeltaSteps::largest_size];
   int first = 0;
-  for (; first + 4 * lanes <= step.value_size; first += 4 * lanes) advance_columns<4>(step, first);
-  for (; first < step.value_size; first += lanes) advance_columns<1>(step, first);
+  // One token waits for memory, which longer pieces of rows suit better. It needs no spare strip.
+  for (; steps.tokens == 1 && first + 4 * lanes <= steps.value_size; first += 4 * lanes)
+    advance_columns<4>(steps, first, nullptr);
+  for (; first + 2 * lanes <= steps.value_size; first += 2 * lanes) advance_columns<2>(steps, first, spare);
+  for (; first < steps.value_size; first += lanes) advance_columns<1>(steps, first, spare);
 }
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET
