@@ -146,7 +146,7 @@ void add_fused_cases(Cases& cases) {
     add_fused(cases, {.label = "range-large"}, {.counts = counts, .deviation = 1e7F});
     add_fused(cases, {.label = "range-small"}, {.counts = counts, .deviation = 1e-6F});
     add_fused(cases, {.label = "large-groups"}, {.counts = counts, .key_heads = 1, .heads = 19});
-    add_fused(cases, {.label = "qwen3.5"},
+    add_fused(cases, {.label = "qwen3.5", .small = true},
               {.counts = counts, .heads = 6, .key_size = 128, .value_size = 128});
     add_fused(cases, {.label = "largest", .small = true},
               {.counts = counts, .width = 8, .key_heads = 1, .heads = 1, .key_size = 256, .value_size = 256});

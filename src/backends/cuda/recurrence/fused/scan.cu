@@ -5,7 +5,7 @@
 #include "backends/cuda/arithmetic.cuh"
 #include "backends/cuda/ptx/barrier.cuh"
 #include "backends/cuda/recurrence/fused/column.cuh"
-#include "backends/cuda/recurrence/fused/products.cuh"
+#include "backends/cuda/recurrence/fused/state_products.cuh"
 
 namespace gatefuse::cuda::delta {
 
@@ -13,25 +13,15 @@ namespace {
 
 constexpr int warp_columns = delta_head_step;
 constexpr int block_columns = 4 * warp_columns;
-constexpr int copying_threads = 128;
 constexpr int threads = copying_threads + 32 * block_columns / warp_columns;
-constexpr int token_tiles = chunk_tokens / 8;
 
-template <int size>
+template <class Tile>
 struct Stage {
-  static constexpr int count = size == usual_size ? 2 : 1;  // as many as every GPU has room for
-  KeyTile<size> tile;
+  static constexpr int count = Tile::size == usual_size ? 2 : 1;  // as many as every GPU has room for
+  Tile tile;
   Tables tables;
   float values[chunk_tokens][block_columns + 4];
 };
-
-template <class Object>
-__device__ __forceinline__ void copy_async(Object& to, const Object& from) {
-  const uint32_t address = shared_address(&to);
-#pragma unroll 4
-  for (int offset = threadIdx.x * 16; offset < sizeof(Object); offset += copying_threads * 16)
-    copy_16_async(address + offset, reinterpret_cast<const char*>(&from) + offset);
-}
 
 // With zeros past the last token and the last column.
 __device__ __forceinline__ void copy_values_async(float (&to)[chunk_tokens][block_columns + 4],
@@ -110,26 +100,24 @@ struct State {
     float corrections;
   };
 
-  // Chooses a unit that suits the decayed state, and corrections of this size.
+  // Chooses a unit for the decayed state, in which neither it nor the corrections pass `lane_peak`.
   __device__ __forceinline__ Factors change_unit(float kept, float lane_peak) {
     const float old_unit = kept * unit;
-    const Range range = Range::of(fmaxf(warp_peak(fmaxf(lane_peak, old_unit * peak_of(sums))), 0x1p-80F));
+    const Range range = Range::of(fmaxf(warp_peak(lane_peak), 0x1p-80F));
     unit = range.inverse() / key_scale;
     return {old_unit * (range.factor() * key_scale), range.factor()};
   }
 
   // `column` is the warp's first within the block.
-  __device__ __forceinline__ void advance(const Stage<size>& stage, int column,
-                                          Sums (&results)[token_tiles]) {
-    const TileReader<size> tile{shared_address(&stage.tile)};
+  template <class Tile>
+  __device__ __forceinline__ void advance(const Stage<Tile>& stage, int column, const Rows& out) {
     const Tables& tables = stage.tables;
+    const float kept = tables.from_start[chunk_tokens - 1];
+    float peak = 0;
     Sums read[2 * token_tiles] = {};  // with K, and then with Q
-#pragma unroll
-    for (int step = 0; step < size / 16; ++step) {
-      multiply_split<2 * token_tiles>(read, Left::of(sums[2 * step], sums[2 * step + 1], operand_factor),
-                                      [&](int i) { return tile.along_rows(8 * i, 16 * step); });
-    }
+    stage.tile.read(sums, operand_factor, read, [&] { peak = kept * unit * peak_of(sums); });
     Sums errors[token_tiles];
+    Sums results[token_tiles];
 #pragma unroll
     for (int i = 0; i < 4 * token_tiles; ++i) {
       const float factor = of_token(tables.from_start, i / 4, i) * (unit / (operand_factor * key_scale));
@@ -140,36 +128,28 @@ struct State {
     }
     Sums corrections[token_tiles] = {};
     multiply_triangle(corrections, errors, tables.corrections);
-    multiply_triangle(results, corrections, tables.readings);
 
+    Sums decayed[token_tiles];
 #pragma unroll
-    for (int i = 0; i < 4 * token_tiles; ++i) corrections[i / 4][i % 4] *= of_token(tables.to_end, i / 4, i);
-    const Factors factors = change_unit(tables.from_start[chunk_tokens - 1], peak_of(corrections));
-    Left lefts[chunk_tokens / 16];
+    for (int i = 0; i < 4 * token_tiles; ++i)
+      decayed[i / 4][i % 4] = corrections[i / 4][i % 4] * of_token(tables.to_end, i / 4, i);
+    const Factors factors = change_unit(kept, fmaxf(peak, peak_of(decayed)));
+    Left lefts[token_steps];
 #pragma unroll
-    for (int step = 0; step < chunk_tokens / 16; ++step)
-      lefts[step] = Left::of(corrections[2 * step], corrections[2 * step + 1], factors.corrections);
-      // The change is summed apart. The matrix units round towards zero, which would wear the state down.
-#pragma unroll
-    for (int first = 0; first < size / 8; first += 4) {
-      Sums change[4] = {};
-#pragma unroll
-      for (int step = 0; step < chunk_tokens / 16; ++step)
-        multiply_split<4>(change, lefts[step],
-                          [&](int i) { return tile.along_columns(16 * step, 8 * (first + i)); });
-#pragma unroll
-      for (int i = 0; i < 16; ++i)
-        sums[first + i / 4][i % 4] = fmaf(sums[first + i / 4][i % 4], factors.sums, change[i / 4][i % 4]);
-    }
+    for (int step = 0; step < token_steps; ++step)
+      lefts[step] = Left::of(decayed[2 * step], decayed[2 * step + 1], factors.corrections);
+    stage.tile.update(sums, factors.sums, lefts, [&] {
+      multiply_triangle(results, corrections, tables.readings);
+      out.store(results);
+    });
   }
 };
 
-template <int size>
-__global__ __launch_bounds__(threads, 1) void scan_kernel(const __grid_constant__ ChunkArguments arguments,
-                                                          uint64_t* clock) {
-  extern __shared__ uint4 memory[];
-  auto* stages = reinterpret_cast<Stage<size>*>(memory);
-  constexpr int stage_count = Stage<size>::count;
+template <class Tile>
+__device__ __forceinline__ void scan(const ChunkArguments& arguments, uint64_t* clock) {
+  extern __shared__ __align__(alignof(WarpgroupTile)) uint4 memory[];
+  auto* stages = reinterpret_cast<Stage<Tile>*>(memory);
+  constexpr int stage_count = Stage<Tile>::count;
   const int sequence = blockIdx.x / arguments.heads;
   const int head = blockIdx.x % arguments.heads;
   const Stretch stretch = arguments.stretch(sequence);
@@ -177,17 +157,18 @@ __global__ __launch_bounds__(threads, 1) void scan_kernel(const __grid_constant_
   if (chunks == 0) return leave_idle(true, clock);
 
   // The barrier hands a chunk over, and shows that the one before it is done with.
-  if (threadIdx.x < copying_threads) {
+  if (__shfl_sync(all_lanes, threadIdx.x, 0) < copying_threads) {
     const int64_t first = arguments.first_chunk(sequence);
-    const auto* tiles = static_cast<const KeyTile<size>*>(arguments.tiles) + arguments.key_head(head);
+    const auto* tiles = static_cast<const KeyTile<Tile::size>*>(arguments.tiles) + arguments.key_head(head);
     await_previous_kernel(clock);
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      Stage<size>& stage = stages[chunk % stage_count];
-      copy_async(stage.tile, tiles[(first + chunk) * arguments.key_heads]);
+      Stage<Tile>& stage = stages[chunk % stage_count];
+      stage.tile.fetch(tiles[(first + chunk) * arguments.key_heads]);
       copy_async(stage.tables, arguments.tables[(first + chunk) * arguments.heads + head]);
       copy_values_async(stage.values, arguments.out, stretch.first + chunk * chunk_tokens, stretch.end, head);
       commit_copies();
       await_copies<0>();
+      Tile::publish();
       synchronize_some(0, threads);
       if (stage_count == 1) synchronize_some(0, threads);
     }
@@ -202,36 +183,49 @@ __global__ __launch_bounds__(threads, 1) void scan_kernel(const __grid_constant_
     return Rows(arguments.state_row(stretch.slot, head, 0), arguments.state.strides[1],
                 exists && wanted ? arguments.q.columns : 0, column);
   };
-  State<size> state;
+  State<Tile::size> state;
   cells(!stretch.fresh).load(state.sums);
-  state.multiply(state.change_unit(1, 0).sums);
+  state.multiply(state.change_unit(1, peak_of(state.sums)).sums);
   await_previous_kernel(clock);
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
     const int first = stretch.first + chunk * chunk_tokens;
     const Rows out(arguments.out.row(first, head), arguments.out.strides[0], exists ? stretch.end - first : 0,
                    column);
-    Sums results[token_tiles];
     synchronize_some(0, threads);
-    state.advance(stages[chunk % stage_count], own_column, results);
+    state.advance(stages[chunk % stage_count], own_column, out);
     if (stage_count == 1) synchronize_some(0, threads);
-    out.store(results);
   }
   state.multiply(state.unit);
   cells(true).store(state.sums);
 }
 
-template <int size>
-void launch_sized(Launcher& launcher, const ChunkArguments& arguments) {
+template <class Tile>
+__global__ __launch_bounds__(threads, 1) void scan_kernel(const __grid_constant__ ChunkArguments arguments,
+                                                          uint64_t* clock) {
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+  if constexpr (!std::is_same_v<Tile, WarpgroupTile>)
+#endif
+    scan<Tile>(arguments, clock);
+}
+
+template <class Tile>
+void launch_with(Launcher& launcher, const ChunkArguments& arguments) {
   const dim3 blocks = blocks_of(int64_t{arguments.stretches.sequences} * arguments.heads,
                                 divide_up(arguments.v.columns, block_columns));
-  launcher.launch(scan_kernel<size>, {blocks, threads, Stage<size>::count * sizeof(Stage<size>)}, arguments);
+  launcher.launch(scan_kernel<Tile>, {blocks, threads, Stage<Tile>::count * sizeof(Stage<Tile>)}, arguments);
 }
 
 }  // namespace
 
 void launch_scan(Launcher& launcher, const ChunkArguments& arguments) {
-  (arguments.is_usual() ? launch_sized<usual_size> : launch_sized<largest_delta_head>)(launcher, arguments);
+  if (!arguments.is_usual()) {
+    launch_with<WarpTile<largest_delta_head>>(launcher, arguments);
+  } else if (launcher.gpu().warpgroups) {
+    launch_with<WarpgroupTile>(launcher, arguments);
+  } else {
+    launch_with<WarpTile<usual_size>>(launcher, arguments);
+  }
 }
 
 }  // namespace gatefuse::cuda::delta
