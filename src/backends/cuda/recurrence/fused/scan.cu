@@ -113,9 +113,8 @@ struct State {
   __device__ __forceinline__ void advance(const Stage<Tile>& stage, int column, const Rows& out) {
     const Tables& tables = stage.tables;
     const float kept = tables.from_start[chunk_tokens - 1];
-    float peak = 0;
     Sums read[2 * token_tiles] = {};  // with K, and then with Q
-    stage.tile.read(sums, operand_factor, read, [&] { peak = kept * unit * peak_of(sums); });
+    stage.tile.read(sums, operand_factor, read);
     Sums errors[token_tiles];
     Sums results[token_tiles];
 #pragma unroll
@@ -128,20 +127,19 @@ struct State {
     }
     Sums corrections[token_tiles] = {};
     multiply_triangle(corrections, errors, tables.corrections);
+    multiply_triangle(results, corrections, tables.readings);
+    out.store(results);
 
     Sums decayed[token_tiles];
 #pragma unroll
     for (int i = 0; i < 4 * token_tiles; ++i)
       decayed[i / 4][i % 4] = corrections[i / 4][i % 4] * of_token(tables.to_end, i / 4, i);
-    const Factors factors = change_unit(kept, fmaxf(peak, peak_of(decayed)));
+    const Factors factors = change_unit(kept, fmaxf(kept * unit * peak_of(sums), peak_of(decayed)));
     Left lefts[token_steps];
 #pragma unroll
     for (int step = 0; step < token_steps; ++step)
       lefts[step] = Left::of(decayed[2 * step], decayed[2 * step + 1], factors.corrections);
-    stage.tile.update(sums, factors.sums, lefts, [&] {
-      multiply_triangle(results, corrections, tables.readings);
-      out.store(results);
-    });
+    stage.tile.update(sums, factors.sums, lefts);
   }
 };
 

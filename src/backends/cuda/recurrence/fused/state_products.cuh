@@ -2,7 +2,6 @@
 // a state, transposed.
 //   read:   results += (factor state) [K | Q]^T
 //   update: state = factor state + corrections K
-// Both call `meanwhile` for work that needs neither's results.
 #pragma once
 
 #include "backends/cuda/attention/products.cuh"
@@ -30,24 +29,20 @@ struct WarpTile {
   __device__ __forceinline__ void fetch(const KeyTile<size>& from) { copy_async(tile, from); }
   __device__ __forceinline__ static void publish() {}
 
-  template <class Work>
   __device__ __forceinline__ void read(const Sums (&state)[size / 8], float factor,
-                                       Sums (&results)[2 * token_tiles], Work meanwhile) const {
+                                       Sums (&results)[2 * token_tiles]) const {
     const TileReader<size> reader{shared_address(&tile)};
 #pragma unroll
     for (int step = 0; step < size / 16; ++step) {
       multiply_split<2 * token_tiles>(results, Left::of(state[2 * step], state[2 * step + 1], factor),
                                       [&](int i) { return reader.along_rows(8 * i, 16 * step); });
     }
-    meanwhile();
   }
 
   // The change is summed apart, since the matrix units round towards zero and would wear the state down.
-  template <class Work>
   __device__ __forceinline__ void update(Sums (&state)[size / 8], float factor,
-                                         const Left (&corrections)[token_steps], Work meanwhile) const {
+                                         const Left (&corrections)[token_steps]) const {
     const TileReader<size> reader{shared_address(&tile)};
-    meanwhile();
 #pragma unroll
     for (int first = 0; first < size / 8; first += 4) {
       Sums change[4] = {};
@@ -92,9 +87,8 @@ struct alignas(1024) WarpgroupTile {
                  : GATEFUSE_FOUR("r", left, 0), "l"(right));
   }
 
-  template <class Work>
   __device__ __forceinline__ void read(const Sums (&state)[size / 8], float factor,
-                                       Sums (&results)[2 * token_tiles], Work meanwhile) const {
+                                       Sums (&results)[2 * token_tiles]) const {
     using namespace attention;
     auto& sums = reinterpret_cast<float(&)[32]>(results);
     pin(sums);
@@ -111,15 +105,15 @@ struct alignas(1024) WarpgroupTile {
       read_step(sums, left.low, part(0));
       read_step(sums, left.high, part(1));
       read_step(sums, left.high, part(0));
+      close_products();
+      // Without a wait, the compiler splits the whole state before it starts most products.
+      asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
     }
-    close_products();
-    meanwhile();
     await_products<0>(sums);
   }
 
-  template <class Work>
   __device__ __forceinline__ void update(Sums (&state)[size / 8], float factor,
-                                         Left (&corrections)[token_steps], Work meanwhile) const {
+                                         Left (&corrections)[token_steps]) const {
     using namespace attention;
     float change[size / 2] = {};
     pin(change);
@@ -140,7 +134,6 @@ struct alignas(1024) WarpgroupTile {
       mix_step<Type::f16>(change, corrections[step].high, part(0));
     }
     close_products();
-    meanwhile();
     await_products<0>(change);
 #pragma unroll
     for (int i = 0; i < size / 2; ++i) state[i / 4][i % 4] = fmaf(state[i / 4][i % 4], factor, change[i]);
