@@ -135,5 +135,5 @@ print(tokenizer.decode(model.generate(**prompt, max_new_tokens=16)[0]))"""
         assert user.run_examples("docs/python.md") > 0
         for name in REAL:
             user.take_model(name)
-            user.run_examples("README.md")
             assert "Paris" in user.run("python", "-c", program)
+        user.run_examples("README.md")
