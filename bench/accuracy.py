@@ -33,6 +33,8 @@ def llama_windows(options: argparse.Namespace, folder: Path) -> Iterator[tuple[l
     stored = folder / "logits"
     sizes = ["--ctx-size", options.window, "--batch-size", options.window, "--chunks", options.windows]
     files = ["--model", options.model, "--file", options.text, "--kl-divergence-base", stored]
+    # In longer passes, a build with BLAS would decode the weights, and not run its own kernels.
+    sizes += ["--ubatch-size", 16]
     command = [options.llama_perplexity, *files, *map(str, sizes), "--no-escape", "--device", "none"]
     subprocess.run(command, check=True, capture_output=True)
     window, vocabulary, windows = np.fromfile(stored, np.int32, 3, offset=8).tolist()

@@ -13,7 +13,7 @@ _DIM, _PLAIN = "\033[2m", "\033[0m"
 
 
 def inert(text: str) -> str:
-    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text.replace("\r", ""))
 
 
 def flag(option: str) -> str:

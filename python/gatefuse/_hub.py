@@ -1,7 +1,9 @@
 """Finds the file behind `hf:OWNER/REPO`, and downloads it into Hugging Face's cache."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from gatefuse import _native
 from gatefuse._extras import require
@@ -25,7 +27,8 @@ _USUAL_QUANTS = (
 _NAME = re.compile(r"hf:(?P<repository>[\w.-]+/[\w.-]+)(?::(?P<quant>.+)|/(?P<file>.+))?")
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # Image encoders, calibration data and drafters lie beside a model, and are none.
-_COMPANION = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash|dspark)[-_.]", re.IGNORECASE)
+_DRAFT = re.compile(r"(mtp|eagle3|dflash|dspark)[-_.]")
+_COMPANION = re.compile(f"mmproj|imatrix|^{_DRAFT.pattern}", re.IGNORECASE)
 # A first part's header holds the vocabulary, and so is much longer than those of the others.
 _HEADER_READS = ((1 << 24, 1 << 20), (1 << 26, 1 << 24), (1 << 28, 1 << 26))
 
@@ -49,6 +52,8 @@ def choose_files(names: Iterable[str], quant: str | None = None, file: str | Non
             raise ValueError(f"expected a GGUF file among {', '.join(files) or 'none'}, got {file}")
         return files[_PART.sub("", file)]
     models = [name for name in files if not _COMPANION.search(name.rpartition("/")[2])]
+    # Within a name, such a word may also mean a model that has the drafter built in.
+    models = [name for name in models if not _DRAFT.search(name)] or models
     if not models:
         raise ValueError("the repository has no GGUF file of a model; such names usually end in -GGUF")
     for ending in _USUAL_QUANTS if quant is None else [quant]:
@@ -62,20 +67,15 @@ def choose_files(names: Iterable[str], quant: str | None = None, file: str | Non
 
 def _cached(repository: str, quant: str | None, file: str | None) -> str | None:
     """The choice among all that was downloaded, at whichever commits. The newest copy of it wins."""
-    import huggingface_hub as hub
+    from huggingface_hub.constants import HF_HUB_CACHE
 
-    try:
-        repositories = hub.scan_cache_dir().repos
-    except hub.errors.CacheNotFound:
-        return None
-    own = [
-        one for one in repositories if (one.repo_type, one.repo_id.lower()) == ("model", repository.lower())
-    ]
+    # The client's own scan passes over a whole repository if one thing in it is missing.
+    snapshots = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}").glob("snapshots/*")
     paths: dict[str, str] = {}
-    for revision in sorted((r for one in own for r in one.revisions), key=lambda r: r.last_modified):
-        names = (one.file_path.relative_to(revision.snapshot_path).as_posix() for one in revision.files)
+    for snapshot in sorted(snapshots, key=os.path.getmtime):
+        names = (one.relative_to(snapshot).as_posix() for one in snapshot.rglob("*") if one.exists())
         for parts in _whole_models(names).values():
-            paths |= {part: str(revision.snapshot_path / part) for part in parts}
+            paths |= {part: str(snapshot / part) for part in parts}
     try:
         return paths[choose_files(paths, quant, file)[0]]
     except ValueError:

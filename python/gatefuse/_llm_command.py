@@ -27,7 +27,7 @@ def _add_model(parser: argparse.ArgumentParser, context_help: str, context: int 
         help="the layers whose experts stay on the CPU (default: as few as need be)")  # fmt: skip
     add("--threads", metavar="N", type=int, default=0, help="of the CPU (default: all that may be used)")
     add("--precision", choices=["fast", "exact"], default="fast", help="of the matmuls (default: fast)")
-    add("--encoding", metavar="E", default="utf-8",
+    add("--encoding", metavar="E",
         help="of files and pipes without a byte-order mark (default: utf-8)")  # fmt: skip
 
 

@@ -50,6 +50,8 @@ def test_a_quantization_names_its_files():
 
 def test_the_usual_choice_is_the_model_and_no_draft():
     assert choose_files([*DRAFTS, "a-long-name-MTP-Q4_K_M.gguf"]) == ["a-long-name-MTP-Q4_K_M.gguf"]
+    assert choose_files(["m-dflash-Q4_K_M.gguf", "m-Q8_0.gguf"]) == ["m-Q8_0.gguf"]
+    assert choose_files([*DRAFTS, "m-mtp-Q8_0.gguf"]) == ["m-mtp-Q8_0.gguf"]
     assert choose_files([*DRAFTS, "m-BF16.gguf", *PARTS]) == PARTS
     assert choose_files([*DRAFTS, "m-IQ2_XS.gguf"]) == ["m-IQ2_XS.gguf"]
     with pytest.raises(ValueError, match=r":QUANT.*a\.gguf, b\.gguf"):
@@ -77,6 +79,11 @@ def test_files_of_different_commits_serve_offline(hub, path, tmp_path):
     hub.commit = "2" * 40
     assert python(hub, length("Q6_K")) == "64\n"
     assert python(hub, f"{length('Q8_0')}; {length('Q6_K')}", offline=True) == "128\n64\n"
+    # A download whose filter matches nothing, and a file that was deleted to make room.
+    folder = next(hub.home.glob("hub/models--*"))
+    (folder / "refs/main").write_text("3" * 40)
+    next(folder.glob("snapshots/*/sub/*.gguf")).resolve().unlink()
+    assert python(hub, length("Q8_0"), offline=True) == "128\n"
 
 
 def test_every_loader_takes_such_a_name(hub, path):

@@ -92,13 +92,21 @@ def test_the_prompt_comes_from_arguments_and_a_pipe(path, words, piped, prompt):
     assert f"prompt: {reply.prompt_tokens} tokens" in notes
 
 
+def test_standard_input_that_is_the_prompts_file_counts_once(path, tmp_path):
+    (tmp_path / "prompt").write_text("hello")
+    with open(tmp_path / "prompt") as file:
+        notes = command("run", path, "--prompt-file", "/dev/stdin", *GREEDY, piped=None, stdin=file)[2]
+    assert "prompt: 6 tokens" in notes
+
+
 def test_closed_and_empty_input(path):
     closed = {"piped": None, "preexec_fn": lambda: os.close(0)}
     assert command("run", path, "hello", *GREEDY, **closed)[0] == 0
     for arguments in (["chat", path], ["run", path, "--prompt-file", "-"], ["perplexity", path, "-"]):
         status, _, notes = command(*arguments, **closed)
         assert (status, "standard input is closed" in notes) == (1, True)
-    assert "there is no prompt" in command("run", path)[2]
+    for flags in ([], ["--prompt-file", os.devnull]):
+        assert "there is no prompt" in command("run", path, *flags)[2]
 
 
 @pytest.mark.parametrize("subcommand", ["run", "chat", "perplexity"])
@@ -118,6 +126,7 @@ def test_every_command_reads_text_alike(path, capsys, monkeypatch, subcommand):
         assert outcome(("\ufeff" + text.replace("\n", "\r\n")).encode(encoding)) == clean
     assert outcome(text.encode("utf-16-be"), "--encoding", "utf-16be") == clean
     assert outcome("café x".encode("cp1252"), "--encoding", "cp1252") == outcome("café x".encode())
+    assert outcome(b"a\x01 log", "--encoding", "utf-8")[0] == 0
     for data in ("Привет".encode("utf-16-le"), "café x".encode("cp1252"), text.encode("utf-32"), b"caf\xc3"):
         status, message = outcome(data)
         assert (status, "standard input: " in message, "--encoding" in message) == (1, True, True)

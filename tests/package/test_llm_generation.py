@@ -145,6 +145,15 @@ def test_the_file_gives_the_defaults_and_the_caller_wins(tmp_path):
         Model(edited_model(tmp_path, **{"general.sampling.top_p": "high"}))
 
 
+def test_a_chat_goes_on_after_a_turn_without_an_answer(path):
+    strict = "{% for m in messages %}{{ m.content or raise_exception('empty') }}{% endfor %}"
+    for template, kept in ((None, 4), (strict, 2)):
+        chat = Chat(Model(path, device="cpu", chat_template=template))
+        chat.send("never read")
+        assert len(finished(chat.send("hello", **GREEDY)).ids) == 6
+        assert len(chat.messages) == kept
+
+
 def test_numpy_numbers_are_settings(path):
     model = Model(path, device="cpu", context=np.int64(32), sequences=np.int32(2))
     settings = {"max_tokens": np.int64(4), "temperature": np.float32(1.5), "seed": np.uint64(3)}
@@ -155,7 +164,9 @@ def test_numpy_numbers_are_settings(path):
 
 def test_the_caller_is_told_of_what_was_cut(path, tmp_path):
     model = Model(path, device="cpu", context=16)
-    with pytest.warns(UserWarning, match="context is full; a larger `context=`") as told:
+    with pytest.warns(
+        UserWarning, match="1 of 1, with 6 tokens: .*context is full; a larger `context=`"
+    ) as told:
         model.generate("hello")
     assert told[0].filename == __file__
     with pytest.warns(UserWarning, match="window is cut from 20 to the context's 16"):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from gatefuse._advice import AdvisedError
 from gatefuse.llm._generation import Job, Outcome, shared_length
 from gatefuse.llm._model import Model
 from gatefuse.llm._reply import Reply
@@ -33,7 +34,13 @@ class Chat:
             model.tokenizer._chat_ids([*self.messages[: self._first_turn()], question])
         )
         model._make_room(len(alone), chosen.max_tokens)
-        prompt = self._prompt([*self.messages, question], 0)
+        try:
+            prompt = self._prompt([*self.messages, question], 0)
+        except AdvisedError:
+            # Some templates refuse a turn that was stopped before any answer.
+            if self.messages[-1:] != [answer]:
+                raise
+            prompt = self._prompt([*self.messages[:-2], question], 0)
         self.messages.append(answer)
 
         def remember(piece: str) -> None:

@@ -19,15 +19,15 @@ from gatefuse.llm._loading import Loading
 from gatefuse.llm._model import Model
 from gatefuse.llm._prompts import Room, prompt_ids
 from gatefuse.llm._reply import Reply
-from gatefuse.llm._template import SOURCE_BYTES
-from gatefuse.llm._text_input import STANDARD_INPUT, read_lines, read_text
+from gatefuse.llm._text_input import STANDARD_INPUT, read_lines, read_text, standard_input
 from gatefuse.llm._tokenizer import PROMPT_BYTES, Tokenizer
 
 _LOADING = ("device", "context", "cpu_experts", "threads", "precision")
+_TEMPLATE_BYTES = 1 << 20
 _PERPLEXITY_BYTES = 64 << 20
 _CHAT_HELP = """\
 /clear  forgets the conversation, but for the system message
-/exit   ends it, as Ctrl-D does
+/exit   ends it, as /bye and Ctrl-D do
 /help   shows this
 Ctrl-C stops an answer, or clears the line. The arrow keys bring back earlier messages, and
 Alt-Enter starts a new line within a message."""
@@ -63,8 +63,8 @@ class _Start:
     ) -> None:
         self.loading = _given(options, _LOADING, Loading)
         template = options.chat_template
-        if template is not None and (os.path.exists(template) or os.sep in template):
-            template = read_text(template, options.encoding, SOURCE_BYTES)
+        if template is not None and (os.path.exists(template) or {".", os.sep} & set(template)):
+            template = read_text(template, None, _TEMPLATE_BYTES)
 
         def prepared(metadata: Metadata) -> Tokenizer:
             tokenizer = Tokenizer(metadata, template)
@@ -100,9 +100,11 @@ def _show(reply: Reply, console: Console) -> None:
         console.note(f"prompt: {reply.prompt_tokens} tokens, {speed}; answer: {len(reply.ids)} tokens{rate}")
 
 
-def _piped_text(encoding: str, console: Console) -> str:
-    """What a pipe or a redirection brings. A terminal, or a device such as /dev/null, brings nothing."""
-    if sys.stdin is None or stat.S_ISCHR(os.fstat(0).st_mode):
+def _piped_text(options: argparse.Namespace, console: Console) -> str:
+    """What a pipe or a redirection brings, unless that is the prompt's file. A terminal brings nothing."""
+    if sys.stdin is None or options.prompt_file == STANDARD_INPUT or stat.S_ISCHR(os.fstat(0).st_mode):
+        return ""
+    if options.prompt_file is not None and os.path.samestat(os.fstat(0), os.stat(options.prompt_file)):
         return ""
     # Some programs hand down a pipe that they never write to.
     reminder = threading.Timer(
@@ -110,7 +112,7 @@ def _piped_text(encoding: str, console: Console) -> str:
     )
     reminder.start()
     try:
-        return read_text(STANDARD_INPUT, encoding, PROMPT_BYTES)
+        return read_text(STANDARD_INPUT, options.encoding, PROMPT_BYTES)
     finally:
         reminder.cancel()
 
@@ -120,9 +122,11 @@ def _prompt(options: argparse.Namespace, console: Console) -> str:
         prompt = read_text(options.prompt_file, options.encoding, PROMPT_BYTES)
     else:
         prompt = options.prompt
-    piped = "" if options.prompt_file == STANDARD_INPUT else _piped_text(options.encoding, console)
-    if prompt is None and not piped:
-        raise AdvisedError("there is no prompt", "put it after the model, pipe it in, or give $prompt_file")
+    piped = _piped_text(options, console)
+    if options.prompt is None and not prompt and not piped:
+        raise AdvisedError(
+            "there is no prompt", "put it after the model, pipe it in, or give a $prompt_file with text"
+        )
     return f"{piped.rstrip(chr(10))}\n\n{prompt}" if piped and prompt else piped or prompt
 
 
@@ -146,6 +150,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
     try:
         model = start.load(console, context=context)
     except MemoryError:
+        if options.context is not None:
+            raise
         model = start.load(console)  # which then takes as much context as the memory allows
     _show(model.stream(prompt, raw=raw, system=options.system, **settings), console)
     return 0
@@ -159,7 +165,7 @@ def _typed_messages(console: Console) -> Iterator[str]:
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
     # The history stays in memory, since a conversation may be private.
-    session = PromptSession[str]("> ", key_bindings=keys, output=create_output(sys.stderr))
+    session = PromptSession[str]("> ", key_bindings=keys, output=create_output(always_prefer_tty=True))
     console.note("/help lists the commands, and Ctrl-D ends the conversation")
     while True:
         try:
@@ -173,7 +179,7 @@ def _typed_messages(console: Console) -> Iterator[str]:
 
 def chat(options: argparse.Namespace, console: Console) -> int:
     settings = _given(options, _settings.NAMES, _settings.Settings)
-    is_typed = sys.stdin is not None and sys.stdin.isatty()
+    is_typed = standard_input().isatty()
     lines = (
         _typed_messages(console) if is_typed else read_lines(STANDARD_INPUT, options.encoding, PROMPT_BYTES)
     )
@@ -190,7 +196,7 @@ def chat(options: argparse.Namespace, console: Console) -> int:
     has_failed = False
     for line in map(str.strip, lines):
         try:
-            if line == "/exit":
+            if line in ("/exit", "/bye"):
                 break
             if line == "/help":
                 print(_CHAT_HELP, file=sys.stderr, flush=True)
@@ -209,6 +215,7 @@ def chat(options: argparse.Namespace, console: Console) -> int:
 
 
 def perplexity(options: argparse.Namespace, console: Console) -> int:
+    _given(options, ("context",), lambda context: _perplexity.as_window(context))
     text = read_text(options.text_file, options.encoding, _PERPLEXITY_BYTES)
     model = _Start(options).load(console)
     print(f"perplexity: {_perplexity.perplexity(model, text, window=options.context, progress=True):.4f}")

@@ -24,9 +24,9 @@ class Loading:
     progress: bool = False
 
     def __post_init__(self) -> None:
-        self.context = None if self.context is None else as_count("context", self.context, 1)
+        self.context = None if self.context is None else as_count("context", self.context, 1, 1 << 24)
         self.sequences = as_count("sequences", self.sequences, 1)
-        self.threads = as_count("threads", self.threads, 0)
+        self.threads = as_count("threads", self.threads, 0, 4096)
         if self.cpu_experts not in ("all", "auto"):
             self.cpu_experts = as_count("cpu_experts", self.cpu_experts, 0)
         if self.precision not in ("fast", "exact"):

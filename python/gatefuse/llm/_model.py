@@ -110,7 +110,10 @@ class Model:
             reply = Reply(job.ids[length:], job.outcome, reader)
             answers.append("".join(piece.text for piece in reply if not piece.thinking))
             if shortfall := reply._shortfall():
-                warn(*shortfall)
+                warn(
+                    f"prompt {len(answers)} of {len(jobs)}, with {length} tokens: {shortfall[0]}",
+                    shortfall[1],
+                )
         return answers[0] if isinstance(prompts, str) else answers
 
     def logits(self, ids: Sequence[int], last: int | None = None) -> NDArray[np.float32]:

@@ -12,13 +12,17 @@ from gatefuse.llm._settings import as_count
 _FEWEST_TOKENS = 4
 
 
+def as_window(tokens: object) -> int:
+    return as_count("window", tokens, _FEWEST_TOKENS)
+
+
 def perplexity(model: Model, text: str, *, window: int = 512, progress: bool = False) -> float:
     """By llama.cpp's method, so that the figures compare.
 
     The text is cut into whole windows of tokens, and the second half of each is scored. A shorter text is one
     window.
     """
-    window = as_count("window", window, _FEWEST_TOKENS)
+    window = as_window(window)
     tokenizer = model.tokenizer
     ids = tokenizer.encode(text, control=False)
     if len(ids) < _FEWEST_TOKENS:

@@ -15,7 +15,10 @@ _THINKING = {
     "<mm:think>": "</mm:think>",
     "<|START_THINKING|>": "<|END_THINKING|>",
     "◁think▷": "◁/think▷",
+    "Here are my reasoning steps:": "[BEGIN FINAL RESPONSE]",
 }
+# What some families spell at the end of an answer, by what closed the thinking.
+_SIGN_OFFS = {"[BEGIN FINAL RESPONSE]": "[END FINAL RESPONSE]"}
 # These only frame the answer.
 _FRAMES = ("<|START_RESPONSE|>", "<|END_RESPONSE|>")
 
@@ -58,7 +61,8 @@ class AnswerReader(Reader):
     """Reads an answer, and leaves its markers out.
 
     A marker that has a token of its own counts only as that token. Any other counts where it is spelled: an
-    opening one at the very start of the answer, and its closing one within the thinking.
+    opening one at the very start of the answer, and its closing one within the thinking. Where a marker of
+    thinking is out of place and the vocabulary shows it, the model is writing about it, so it is text.
     """
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
@@ -67,7 +71,7 @@ class AnswerReader(Reader):
         own = [vocabulary.ids[marker] for marker in known if marker in vocabulary.ids]
         self._markers = {number: vocabulary.names[number] for number in own + vocabulary.channel_markers}
         self._spelled = [opening for opening in _THINKING if opening not in vocabulary.ids]
-        self._closing = ""  # of the thinking that is under way, if it will be spelled
+        self._closing = ""  # of the part that is under way, if it will be spelled
         self._held = ""  # text that may yet turn out to be a marker
         self._header: str | None = None  # between two parts of an answer in channels
         self._is_fresh = True  # the space after a marker is not shown
@@ -80,7 +84,7 @@ class AnswerReader(Reader):
                 self._think(opening)
 
     def feed(self, number: int) -> Iterator[Piece]:
-        if number in self._markers:
+        if number in self._markers and not self._is_mention(number):
             yield from self.finish()
             self._mark(self._markers[number])
         elif self._header is not None:
@@ -92,6 +96,12 @@ class AnswerReader(Reader):
     def finish(self) -> Iterator[Piece]:
         self._held += self._decoder.decode(b"", final=True)
         yield from self._release(len(self._held))
+
+    def _is_mention(self, number: int) -> bool:
+        marker = self._markers[number]
+        is_in_place = self._is_fresh or (self.is_thinking and marker not in _THINKING)
+        is_of_thinking = marker in _THINKING or marker in _THINKING.values()
+        return is_of_thinking and not is_in_place and not self._vocabulary.is_hidden(number)
 
     def _mark(self, marker: str) -> None:
         if marker in _THINKING:
@@ -121,10 +131,11 @@ class AnswerReader(Reader):
             elif any(opening.startswith(self._held) for opening in self._spelled):
                 return
             self._spelled = []
-        if self._closing and self._closing in self._held:
+        while self._closing and self._closing in self._held:
             yield from self._release(self._held.index(self._closing))
-            self._held = self._held.removeprefix(self._closing)
+            self._held, sign_off = self._held.removeprefix(self._closing), _SIGN_OFFS.get(self._closing, "")
             self._enter(is_thinking=False)
+            self._closing = sign_off
         begun = (count for count in range(len(self._closing)) if self._held.endswith(self._closing[:count]))
         yield from self._release(len(self._held) - max(begun, default=0))
 

@@ -82,4 +82,6 @@ class Reply:
             return "the answer was cut, since the context is full", "a larger $context makes room"
         if self.ending == "max_tokens" and self._reader.is_thinking:
             return "the model was still thinking when it reached the most tokens", "raise $max_tokens"
+        if self.ending == "end_token" and self._reader.is_thinking:
+            return "the model ended while it was thinking, and gave no answer", "try another $seed"
         return None

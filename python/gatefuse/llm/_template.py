@@ -16,10 +16,8 @@ from gatefuse._chat_formats import as_jinja
 
 Message = Mapping[str, str]
 
-SOURCE_BYTES = 1 << 20
-
-# Some real templates look through all messages for each one, and long ones are slow to compile.
-_SECONDS, _SECONDS_PER_MESSAGE, _SECONDS_PER_CHARACTER = 1.0, 0.01, 2e-5
+# Some real templates look through all messages for each one.
+_SECONDS, _SECONDS_PER_MESSAGE = 1.5, 0.01
 _PROBE = "gatefuse0probe"
 
 
@@ -85,8 +83,6 @@ class ChatTemplate:
     def __init__(self, source: str, names: Mapping[str, str]) -> None:
         self._names = names
         self._is_kept: dict[str, bool] = {}
-        if len(source) > SOURCE_BYTES:
-            raise self._error(f"expected at most {SOURCE_BYTES} bytes")
         try:
             self._source = as_jinja(source)
         except ValueError as error:
@@ -114,7 +110,7 @@ class ChatTemplate:
 
     def _rendered(self, messages: Sequence[Message], opens_answer: bool) -> str:
         names = {**self._names, "messages": messages, "add_generation_prompt": opens_answer}
-        seconds = _SECONDS + _SECONDS_PER_MESSAGE * len(messages) + _SECONDS_PER_CHARACTER * len(self._source)
+        seconds = _SECONDS + _SECONDS_PER_MESSAGE * len(messages)
         reply = _worker.ask({"source": self._source, "names": names, "seconds": seconds})
         if "error" in reply:
             raise self._error(reply["error"])
@@ -122,5 +118,4 @@ class ChatTemplate:
 
     @staticmethod
     def _error(problem: str) -> AdvisedError:
-        advice = "$chat_template gives another template, and $raw goes without one"
-        return AdvisedError(f"tokenizer.chat_template: {problem}", advice)
+        return AdvisedError(f"tokenizer.chat_template: {problem}", "$chat_template gives another template")

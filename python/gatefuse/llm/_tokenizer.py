@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 
@@ -17,8 +17,8 @@ PROMPT_BYTES = 8 << 20  # about two million tokens
 
 # The tokenizers library takes 200 bytes of memory for each byte of text, so it gets a slice at a time.
 _SLICE = 1 << 17
-# No vocabulary joins a letter to a space and a letter that follow it, or a line's end to the next letter.
-_LAST_SEAM = re.compile(r".*(?:[^\W\d_](?= [^\W\d_])|\S\n(?=[^\W\d_]))", re.DOTALL)
+# No vocabulary joins a letter or a digit to one of these signs after it.
+_LAST_SEAM = re.compile(r'.*[^\W_](?=[ \n",\u3002\uff0c])', re.DOTALL)
 # A user-defined token in brackets marks a part of a conversation. The others are words, or runs of spaces.
 _BRACKETED = re.compile(r"[<\[◁].+[>\]▷]", re.DOTALL)
 _OF_AN_ANSWER = re.compile("think|tool_call", re.IGNORECASE)
@@ -86,7 +86,8 @@ class Tokenizer:
         markers = self._whole.keys() - words
         self._any_whole, self._any_defined = _any_of(self._whole), _any_of(defined)
         self._any_marker, self._any_word = _any_of(markers), _any_of(words)
-        self._any_but_an_answers = _any_of(markers - {name for name in defined if _OF_AN_ANSWER.search(name)})
+        self._of_an_answer = {name for name in markers & defined.keys() if _OF_AN_ANSWER.search(name)}
+        self._any_risk = _any_of(markers | {"<", "[", "◁"})
 
     @classmethod
     def from_gguf(cls, path: Path, *, chat_template: str | None = None) -> "Tokenizer":
@@ -134,35 +135,36 @@ class Tokenizer:
 
     def _chat_ids(self, messages: Sequence[Message], opens_answer: bool = True) -> Iterator[int]:
         require_prompt_size(_checked(value, key) for message in messages for key, value in message.items())
-        # The template sees a stand-in for each marker that a message spells, and cannot forge one.
-        mark, names, ids = secrets.token_hex(8), self._vocabulary.names, self._whole
-        stand_in = re.compile(rf"{mark}(\d+)\.")
+        # The template sees a stand-in for each marker that a message spells, and for each bracket that could
+        # start one once the template has cut something out of the text.
+        mark, hidden = secrets.token_hex(4), dict[str, int]()
 
-        def disguised(message: Message) -> Mapping[str, str]:
-            pattern = self._any_but_an_answers if message.get("role") == "assistant" else self._any_marker
-            return {
-                key: pattern.sub(lambda found: f"{mark}{ids[found[0]]}.", text)
-                for key, text in message.items()
-            }
+        def disguised(text: str, message: Message) -> str:
+            kept = self._of_an_answer if message.get("role") == "assistant" else set()
 
-        def encoded(text: str) -> Iterator[int]:
-            for part, is_marker in _parts(text, self._any_marker):
+            def stand_in(found: re.Match[str]) -> str:
+                return found[0] if found[0] in kept else f"{mark}{hidden.setdefault(found[0], len(hidden))}."
+
+            return self._any_risk.sub(stand_in, text)
+
+        safe = [{key: disguised(text, message) for key, text in message.items()} for message in messages]
+        rendered, spellings = self._template.render(safe, opens_answer), list(hidden)
+
+        def encoded() -> Iterator[int]:
+            for part, is_marker in _parts(rendered, self._any_marker):
                 if is_marker:
-                    yield ids[part]
+                    yield self._whole[part]
                 else:
-                    yield from self._ids(
-                        stand_in.sub(lambda found: names[int(found[1])], part), self._any_word
-                    )
+                    text = re.sub(rf"{mark}(\d+)\.", lambda found: spellings[int(found[1])], part)
+                    yield from self._ids(text, self._any_word)
 
-        return self._begun(
-            encoded(self._template.render([disguised(m) for m in messages], opens_answer)), None
-        )
+        return self._begun(encoded(), None)
 
     @cached_property
     def _template(self) -> ChatTemplate:
         if self._source is None:
             raise AdvisedError(
-                "the file has no chat template", "$chat_template gives one, and $raw goes without one"
+                "the file has no chat template", "give one with $chat_template, or use raw prompts"
             )
         names = {f"{role}_token": self._vocabulary.name_of(role) or "" for role in ("bos", "eos")}
         return ChatTemplate(self._source, names)
