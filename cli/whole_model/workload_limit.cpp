@@ -42,7 +42,7 @@ std::optional<TimeLimit> workload_limit(const decoder::Decoder& decoder, const W
   Work work;
   work.multiply(decoder.model().output, workload.sequences);
   for (const decoder::Layer& layer : decoder.model().layers) {
-    for (const decoder::Projection& input : layer.inputs) work.multiply(input.weight, tokens);
+    for (const Projection& input : layer.inputs) work.multiply(input.weight, tokens);
     std::visit([&](const auto& mixer) { add_mixer(work, mixer, workload); }, layer.mixer);
     work.multiply(layer.output.weight, tokens);
     const MoeWeights& weights = layer.block.weights;

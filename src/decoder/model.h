@@ -8,11 +8,6 @@
 
 namespace gatefuse::decoder {
 
-struct Projection {
-  Tensor weight;  // packed [N, H]
-  Tensor bias;    // optional floats [N]
-};
-
 // Its inputs give the panel [Q | K | V].
 struct AttentionMixer {
   int64_t heads = 0;

@@ -35,19 +35,28 @@ void Program::embed() {
       .slots = normed_.repeat(1, 1), .weights = buffers_.embedding_scale.repeat(0, shape_.tokens), .out = x});
 }
 
-void Program::mix(size_t layer) {
-  const Layer& own = model_.layers[layer];
-  if (!fuses_)
-    operations.emplace_back(ResidualNorm{.x = x, .out = normed_, .weight = own.norm, .eps = model_.eps});
-  const Linear::Fusion norm{.norm_weight = fuses_ ? own.norm : Tensor{}, .eps = model_.eps, .settled = true};
-
-  const Tensor panel = rows_of(buffers_.panel, own.panel_width());
+void Program::project_normed(const Tensor& rows, const Tensor& norm, std::span<const Projection> projections,
+                             const Tensor& out) {
+  if (fuses_) {
+    Linear::Fusion fusion{.norm_weight = norm, .eps = model_.eps, .settled = true};
+    for (size_t i = 1; i < projections.size(); ++i) fusion.others.at(i - 1) = projections[i];
+    operations.emplace_back(
+        Linear{rows, projections[0].weight, projections[0].bias, out, arithmetic_, fusion});
+    return;
+  }
+  const Tensor normed = normed_.slice(0, 0, rows.shape[0]);
+  operations.emplace_back(ResidualNorm{.x = rows, .out = normed, .weight = norm, .eps = model_.eps});
   int64_t first = 0;
-  for (const auto& [weight, bias] : own.inputs) {
-    operations.emplace_back(Linear{fuses_ ? x : normed_, weight, bias, panel.slice(1, first, weight.shape[0]),
-                                   arithmetic_, norm});
+  for (const auto& [weight, bias] : projections) {
+    operations.emplace_back(Linear{normed, weight, bias, out.slice(1, first, weight.shape[0]), arithmetic_});
     first += weight.shape[0];
   }
+}
+
+void Program::mix(size_t layer) {
+  const Layer& own = model_.layers[layer];
+  const Tensor panel = rows_of(buffers_.panel, own.panel_width());
+  project_normed(x, own.norm, own.inputs, panel);
   const auto* delta = std::get_if<DeltaMixer>(&own.mixer);
   const Tensor mixed = delta != nullptr
                            ? recall(*delta, buffers_.states[layer], panel)
@@ -111,7 +120,9 @@ Tensor Program::attend(const AttentionMixer& mixer, const LayerState& caches, co
 }
 
 void Program::feed_forward(size_t layer) {
-  operations.emplace_back(model_.layers[layer].block.block(x, x, arithmetic_));
+  MoeLayer block = model_.layers[layer].block.block(x, x, arithmetic_);
+  block.settled = true;
+  operations.emplace_back(block);
 }
 
 void Program::predict(int first, int count) {
@@ -121,13 +132,15 @@ void Program::predict(int first, int count) {
     operations.emplace_back(GatherRows{x, indices(Index::output_rows).slice(0, first, count), normed});
     picked = normed;
   }
+  const Tensor logits = buffers_.logits.slice(0, 0, count);
+  if (model_.logit_scale == 1)
+    return project_normed(picked, model_.output_norm, std::array{Projection{model_.output}}, logits);
   operations.emplace_back(ResidualNorm{.x = picked,
                                        .out = normed,
                                        .weight = model_.output_norm,
                                        .eps = model_.eps,
                                        .out_scale = model_.logit_scale});
-  operations.emplace_back(
-      Linear{normed, model_.output, {}, buffers_.logits.slice(0, 0, count), arithmetic_, {.settled = true}});
+  operations.emplace_back(Linear{normed, model_.output, {}, logits, arithmetic_, {.settled = true}});
 }
 
 }  // namespace gatefuse::decoder

@@ -26,6 +26,9 @@ class Program {
   const Tensor x;
 
  private:
+  // out = the projections of rms(rows) norm, side by side.
+  void project_normed(const Tensor& rows, const Tensor& norm, std::span<const Projection> projections,
+                      const Tensor& out);
   Tensor attend(const AttentionMixer& mixer, const LayerState& caches, const Tensor& panel);
   Tensor recall(const DeltaMixer& mixer, const LayerState& states, const Tensor& panel);
   Tensor attend_gated(CachedAttention attention, const Tensor& panel);

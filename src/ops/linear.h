@@ -5,6 +5,11 @@
 
 namespace gatefuse {
 
+struct Projection {
+  Tensor weight;  // packed [N, K]
+  Tensor bias;    // optional floats [N]
+};
+
 // out[t] = weight x[t] + bias.
 struct Linear {
   static constexpr const char* name = "linear";
@@ -21,10 +26,16 @@ struct Linear {
     Tensor residual;  // optional floats [T, N], which may be out: out = residual + scale (weight x + bias)
     float scale = 1;
     bool settled = false;  // no operation that may still run writes the weights
+    // Optional, without a residual: other projections of x, whose results follow the first's in out.
+    std::array<Projection, 3> others;
   };
   Fusion fusion;
 
-  bool is_fused() const { return fusion.norm_weight || fusion.residual; }
+  bool is_fused() const { return fusion.norm_weight || fusion.residual || fusion.others[0].weight; }
+  // The first and the others, of which those that are left out have no weight.
+  std::array<Projection, 4> projections() const {
+    return {Projection{weight, bias}, fusion.others[0], fusion.others[1], fusion.others[2]};
+  }
 
   void check(Checker& checker) const;
 };

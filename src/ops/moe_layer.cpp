@@ -19,6 +19,12 @@ void MoeWeights::check(Checker& checker) const {
   checker.optional_floats("shared_router", shared.router, {hidden});
 }
 
+bool MoeLayer::is_dense() const {
+  const Routing& routing = weights.routing;
+  return weights.router.shape[0] == 1 && weights.experts.count() == 1 && !weights.shared.gate &&
+         routing.score == Score::softmax && routing.scale == 1 && !chosen_ids && !chosen_weights;
+}
+
 void MoeLayer::check(Checker& checker) const {
   weights.check(checker);
   const int64_t hidden = weights.experts.hidden_size();

@@ -39,7 +39,11 @@ struct MoeLayer {
   Tensor chosen_ids;      // optional output, i32 [T, k]
   Tensor chosen_weights;  // optional output, f32 [T, k]
 
+  bool settled = false;  // no operation that may still run writes the weights
+
   bool is_block() const { return static_cast<bool>(norm_weight); }
+  // Whether it is a plain feed-forward layer: one expert, whose weight is 1 whatever the router holds.
+  bool is_dense() const;
   void check(Checker& checker) const;
 };
 

@@ -139,6 +139,35 @@ void copy_if_wanted(const Tensor& from, const Tensor& to) {
     std::memcpy(to.at(token), from.at(token), from.strides[0]);
 }
 
+void encode_input(Context& context, const MoeLayer& layer, const Inputs& inputs, const Schedule& dense) {
+  if (layer.is_block()) {
+    encode_normalized(context, layer, inputs);
+    context.end_stage("norm");
+  } else {
+    inputs.encode(context, layer.x, dense);
+    context.end_stage("rounding");
+  }
+}
+
+void execute_dense(Context& context, const MoeLayer& layer) {
+  const int64_t tokens = layer.x.shape[0];
+  const Schedule dense(context, tokens);
+  Inputs inputs(tokens, layer.x.columns(), Inputs::Rows::by_token);
+  const FeedForward expert(context, inputs, dense, layer.weights.experts, layer.arithmetic);
+  context.kernel_name = expert.kernel_name();
+  if (context.planning()) return;
+
+  encode_input(context, layer, inputs, dense);
+  expert.run(context);
+  context.for_rows(tokens, layer.out.columns(), [&](int64_t token) {
+    WeightedSum sum;
+    expert.add_slot(sum, token, layer.is_block() ? layer.residual_scale : 1);
+    if (layer.is_block()) sum.add(layer.x, layer.x.at(token), 1);
+    sum.write(context, layer.out, layer.out.at(token));
+  });
+  context.end_stage("combine");
+}
+
 }  // namespace
 
 void execute(Context& context, const MoeExperts& operation) {
@@ -164,6 +193,7 @@ void execute(Context& context, const MoeExperts& operation) {
 }
 
 void execute(Context& context, const MoeLayer& operation) {
+  if (operation.is_dense()) return execute_dense(context, operation);
   const MoeWeights& weights = operation.weights;
   const int64_t tokens = operation.x.shape[0];
   const int64_t top_k = weights.routing.top_k;
@@ -180,13 +210,7 @@ void execute(Context& context, const MoeLayer& operation) {
   context.kernel_name = experts.kernel_name();
   if (context.planning()) return;
 
-  if (operation.is_block()) {
-    encode_normalized(context, operation, inputs);
-    context.end_stage("norm");
-  } else {
-    inputs.encode(context, operation.x, dense);
-    context.end_stage("rounding");
-  }
+  encode_input(context, operation, inputs, dense);
   project(context, dense, router, route.logits);
   context.end_stage("router");
   execute(context, route);

@@ -1,4 +1,6 @@
 // Decoding and the matrix product.
+#include <algorithm>
+
 #include "backends/reference/operators.h"
 
 namespace gatefuse::reference {
@@ -50,6 +52,30 @@ Matrix project(const Matrix& x, const Tensor& weight, const Tensor& bias) {
   return out;
 }
 
+Matrix normalize(Matrix x, const Matrix& weight, double eps) {
+  for (int64_t token = 0; token < x.rows(); ++token) {
+    double squares = 0;
+    for (const Number& number : x[token]) squares += number.value * number.value;
+    const double root = std::sqrt(squares / static_cast<double>(x.columns()) + eps);
+    for (int64_t i = 0; i < x.columns(); ++i) {
+      const double value = x[token][i].value / root * weight[0][i].value;
+      x[token][i] = {value, std::abs(value)};
+    }
+  }
+  return x;
+}
+
+Matrix add_residual(const Matrix& residual, double scale, Matrix term) {
+  for (int64_t token = 0; token < term.rows(); ++token) {
+    for (int64_t i = 0; i < term.columns(); ++i) {
+      // The residual is added unrounded, so it brings nothing to the size.
+      Number& number = term[token][i];
+      number = {residual[token][i].value + scale * number.value, std::abs(scale) * number.size};
+    }
+  }
+  return term;
+}
+
 Matrix evaluate(const Dequantize& call) { return load(call.weight); }
 
 Matrix evaluate(const GatherRows& call) {
@@ -63,6 +89,20 @@ Matrix evaluate(const GatherRows& call) {
   return out;
 }
 
-Matrix evaluate(const Linear& call) { return project(load(call.x), call.weight, call.bias); }
+Matrix evaluate(const Linear& call) {
+  const Linear::Fusion& fusion = call.fusion;
+  const Matrix x =
+      fusion.norm_weight ? normalize(load(call.x), load(fusion.norm_weight), fusion.eps) : load(call.x);
+  Matrix out(x.rows(), call.out.columns());
+  int64_t first = 0;
+  for (const auto& [weight, bias] : call.projections()) {
+    if (!weight) continue;
+    const Matrix own = project(x, weight, bias);
+    for (int64_t token = 0; token < x.rows(); ++token)
+      std::ranges::copy(own[token], out[token].begin() + first);
+    first += own.columns();
+  }
+  return fusion.residual ? add_residual(load(fusion.residual), fusion.scale, out) : out;
+}
 
 }  // namespace gatefuse::reference

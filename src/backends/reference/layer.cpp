@@ -3,19 +3,6 @@
 namespace gatefuse::reference {
 namespace {
 
-Matrix normalize(Matrix x, const Matrix& weight, double eps) {
-  for (int64_t token = 0; token < x.rows(); ++token) {
-    double squares = 0;
-    for (const Number& number : x[token]) squares += number.value * number.value;
-    const double root = std::sqrt(squares / static_cast<double>(x.columns()) + eps);
-    for (int64_t i = 0; i < x.columns(); ++i) {
-      const double value = x[token][i].value / root * weight[0][i].value;
-      x[token][i] = {value, std::abs(value)};
-    }
-  }
-  return x;
-}
-
 void add_shared_expert(Matrix& out, const Matrix& x, const SharedExpert& shared,
                        const Activation& activation) {
   const Matrix rows =
@@ -41,16 +28,7 @@ Matrix evaluate(const MoeLayer& call, const RoutedTokens& tokens) {
   Matrix out = mix_experts(tokens.input, weights.experts, tokens.choice);
   if (weights.shared.gate)
     add_shared_expert(out, tokens.input, weights.shared, weights.experts.gate_up.activation);
-  if (!call.is_block()) return out;
-  for (int64_t token = 0; token < out.rows(); ++token) {
-    for (int64_t i = 0; i < out.columns(); ++i) {
-      // The residual is added unrounded, so it brings nothing to the size.
-      Number& number = out[token][i];
-      number = {tokens.x[token][i].value + call.residual_scale * number.value,
-                std::abs(call.residual_scale) * number.size};
-    }
-  }
-  return out;
+  return call.is_block() ? add_residual(tokens.x, call.residual_scale, out) : out;
 }
 
 }  // namespace gatefuse::reference

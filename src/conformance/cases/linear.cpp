@@ -1,17 +1,119 @@
 #include "conformance/cases/setting.h"
+#include "synthetic/weights.h"
 
 namespace gatefuse::conformance {
 namespace {
 
-void build(Problem& problem, const Setting& setting) {
+Linear& start(Problem& problem, const Setting& setting) {
   auto& call = problem.start<Linear>();
   add_activations(problem, call.x, setting);
   add_weights(problem, call.weight, setting, setting.format, {setting.rows, setting.columns},
               setting.weight_deviation);
   add_bias(problem, call.bias, setting, {setting.rows});
-  problem.output(call.out, setting.output, {setting.tokens, setting.rows});
   call.arithmetic = setting.arithmetic;
+  return call;
+}
+
+void finish(Problem& problem, const Linear& call) {
   problem.expect("out", call.out, reference::evaluate(call), {matmul_tolerance(call.arithmetic.precision)});
+}
+
+void build(Problem& problem, const Setting& setting) {
+  Linear& call = start(problem, setting);
+  problem.output(call.out, setting.output, {setting.tokens, setting.rows});
+  finish(problem, call);
+}
+
+void add_fused(Cases& cases, const Setting& setting, const std::string& suffix, Builder build_fused) {
+  add_case(cases, Linear::name, Uses::matrix, setting, std::move(build_fused), suffix);
+  cases.back().fused = true;
+}
+
+// With a norm, and more projections of these formats and rows.
+void add_normed(Cases& cases, const Setting& setting, const std::vector<std::pair<Type, int64_t>>& others) {
+  std::string suffix = ",norm";
+  for (const auto& [format, rows] : others) suffix += join_text("+", format, "-", rows);
+  add_fused(cases, setting, suffix, [others](Problem& problem, const Setting& same) {
+    Linear& call = start(problem, same);
+    call.fusion = {.eps = 0.5F, .settled = true};
+    problem.constant(call.fusion.norm_weight,
+                     synthetic::gaussian(same.side, {same.columns}, problem.random, 0.2F, 1));
+    int64_t all_rows = same.rows;
+    for (size_t i = 0; i < others.size(); ++i) {
+      const auto& [format, rows] = others[i];
+      add_weights(problem, call.fusion.others.at(i).weight, same, format, {rows, same.columns}, 0);
+      add_bias(problem, call.fusion.others.at(i).bias, same, {rows});
+      all_rows += rows;
+    }
+    problem.output(call.out, same.output, {same.tokens, all_rows});
+    finish(problem, call);
+  });
+}
+
+void add_with_residual(Cases& cases, const Setting& setting, float scale) {
+  const std::string suffix = join_text(",residual-", scale, setting.in_place ? ",in-place" : "");
+  add_fused(cases, setting, suffix, [scale](Problem& problem, const Setting& same) {
+    Linear& call = start(problem, same);
+    call.fusion = {.scale = scale, .settled = true};
+    problem.input(call.fusion.residual,
+                  synthetic::gaussian(same.output, {same.tokens, same.rows}, problem.random, 0.1F));
+    if (same.in_place) {
+      problem.in_place(call.out, call.fusion.residual);
+    } else {
+      problem.output(call.out, same.output, {same.tokens, same.rows});
+    }
+    finish(problem, call);
+  });
+}
+
+void add_fused_cases(Cases& cases) {
+  for (const int64_t tokens : {1, 3, 11, 70}) {
+    const auto setting = [&](Type format, int64_t rows, int64_t columns) {
+      return Setting{.label = "fused",
+                     .tokens = tokens,
+                     .rows = rows,
+                     .columns = columns,
+                     .format = format,
+                     .arithmetic = {Precision::exact},
+                     .bias = columns != 2048,
+                     .in_place = columns != 4352,
+                     .small = columns == 512};
+    };
+    add_normed(cases, setting(Type::q8_0, 1200, 2048), {{Type::f32, 64}});
+    add_normed(cases, setting(Type::q5_k, 203, 4352),
+               {{Type::bf16, 141}, {Type::q4_k, 96}, {Type::q6_k, 24}});
+    add_normed(cases, setting(Type::f16, 30, 512), {{Type::q4_0, 300}, {Type::f32, 300}});
+    add_normed(cases, setting(Type::f32, 7, 512), {{Type::mxfp4, 304}});
+    add_normed(cases, setting(Type::q6_k, 304, 9472), {});
+    for (const int64_t columns : {256, 512, 2048, 4352, 9472})
+      add_with_residual(cases, setting(Type::q6_k, 304, columns), columns == 512 ? 0.25F : 1);
+  }
+  add_with_residual(cases,
+                    {.label = "fused",
+                     .tokens = 610,
+                     .rows = 68,
+                     .arithmetic = {.batch_invariant = true},
+                     .in_place = true,
+                     .property = Property::batches},
+                    1);
+}
+
+// Enough rows for a GPU to give each block several strips, and long ones, which it cuts into parts.
+std::vector<Setting> large_settings() {
+  std::vector<Setting> settings;
+  for (const Type format : formats::decodable_types) {
+    const int64_t columns = type_info(format).block_values == 256 ? 3328 : 2880;
+    for (const auto& [tokens, rows] : {std::pair{1, 3000}, {32, 296}})
+      settings.push_back({.label = "large",
+                          .tokens = tokens,
+                          .rows = rows,
+                          .columns = columns,
+                          .format = format,
+                          .arithmetic = {Precision::exact},
+                          .bias = true});
+  }
+  settings.push_back({.label = "large", .tokens = 140, .rows = 130, .columns = 5376});
+  return settings;
 }
 
 // The other operators take turns at these combinations; here they all run.
@@ -45,7 +147,9 @@ void add_linear_cases(Cases& cases) {
       {.label = "many-tiles", .tokens = 20, .rows = 70001, .columns = 64, .format = Type::q8_0},
       {.label = "many-tiles", .tokens = 70001, .rows = 17, .columns = 32, .format = Type::q5_0},
   };
-  add_cases(cases, Linear::name, Uses::matrix, {matmul_settings(0), all_types(), own}, build);
+  add_cases(cases, Linear::name, Uses::matrix, {matmul_settings(0), all_types(), large_settings(), own},
+            build);
+  add_fused_cases(cases);
 }
 
 }  // namespace gatefuse::conformance

@@ -78,6 +78,7 @@ void build(Problem& problem, const Setting& setting, const Extras& extras) {
     problem.output(call.chosen_weights, Type::f32, {setting.tokens, setting.top_k});
   }
   call.arithmetic = setting.arithmetic;
+  call.settled = extras.block;
   problem.expect([&problem, &call, judge = LayerJudge(call)](const Outputs& outputs) {
     return judge.judge(problem.result(outputs, call.out), problem.result(outputs, call.chosen_ids),
                        problem.result(outputs, call.chosen_weights));
@@ -153,10 +154,70 @@ void add_models(Cases& cases, int64_t tokens, Precision precision) {
          .shared_format = Type::q5_k});
 }
 
+// One expert needs no routing, unless its weight is not 1.
+void add_dense(Cases& cases) {
+  size_t index = 0;
+  for (const int64_t tokens : {1, 2, 8, 32, 150}) {
+    for (const auto& [rows, columns] : {std::pair{256, 256}, {96, 288}, {4352, 256}, {256, 4352}}) {
+      const Type format = fitting_format(turn(formats::decodable_types, ++index), columns);
+      add(cases,
+          {.label = "dense",
+           .tokens = tokens,
+           .rows = rows,
+           .columns = columns,
+           .experts = 1,
+           .top_k = 1,
+           .format = format,
+           .up_format = index % 7 == 0 ? Type::q8_0 : format,
+           .arithmetic = {turn(precisions, index / 4)},
+           .bias = index % 3 == 0,
+           .in_place = true,
+           .small = rows == 96},
+          {.block = index % 5 != 0, .reports_choice = false});
+    }
+  }
+  const Setting lone{.label = "dense", .tokens = 3, .experts = 1, .top_k = 1};
+  add(cases, lone, {.reports_choice = false, .routing = {.normalize = false, .score = Score::sigmoid}});
+  add(cases, lone, {.block = true, .reports_choice = false, .routing = {.scale = 2.5F}});
+  add(cases,
+      {.label = "dense",
+       .tokens = 70,
+       .experts = 1,
+       .top_k = 1,
+       .arithmetic = {.batch_invariant = true},
+       .in_place = true,
+       .property = Property::batches},
+      {.block = true, .reports_choice = false});
+}
+
+// Sizes at which one token gives each of a GPU's blocks several strips.
+void add_one_token(Cases& cases) {
+  const auto one = [&](Setting setting, const Extras& extras) {
+    setting.label = "one-token";
+    setting.arithmetic.precision = Precision::exact;
+    setting.in_place = true;
+    add(cases, setting, extras);
+  };
+  one({.rows = 512, .columns = 2048, .experts = 10, .top_k = 8, .down_format = Type::q5_k},
+      {.block = true, .shared_size = 512, .shared_gated = true});
+  one({.rows = 736,
+       .columns = 2880,
+       .experts = 6,
+       .top_k = 4,
+       .format = Type::mxfp4,
+       .activation = {ActivationKind::swiglu_clamped},
+       .bias = true},
+      {.block = true, .router_bias = true, .first_expert = 3});
+  one({.rows = 32, .experts = 300, .top_k = 10, .down_format = Type::q4_0},
+      {.shared_size = 4352, .shared_format = Type::q6_k, .first_expert = 100});
+}
+
 }  // namespace
 
 void add_moe_layer_cases(Cases& cases) {
   add_common(cases);
+  add_dense(cases);
+  add_one_token(cases);
   for (const int64_t tokens : {1, 3, 20, 130}) {
     for (const Precision precision : precisions) add_models(cases, tokens, precision);
     for (const Type format : formats::decodable_types) {

@@ -42,6 +42,7 @@ struct Epilogue {
   Activation activation;
   View biases[2];  // optional [E, N], one for each side
   View out;        // [T, k, N]
+  bool adds;       // to out, which is f32 in aligned runs; only on the tile kernel, and without a gate
 };
 
 // f16 rows in the order of layout.h, padded with zeros to whole spans, each with the factor that restores it.

@@ -14,7 +14,7 @@ struct RowRanges {
     return Format::wide_range ? sides[side].factor() : 1.0F;
   }
   __device__ __forceinline__ float inverse(int side) const {
-    return Format::wide_range ? sides[side].inverse() : 1.0F;
+    return Format::wide_range ? sides[side].inverse() * operand_unit<Format> : 1.0F;
   }
 
   // Returns what the side's earlier sums must be multiplied by.

@@ -15,6 +15,13 @@ __device__ __forceinline__ uint32_t mask_and_merge(uint32_t word, uint32_t mask,
   return merged;
 }
 
+// The bits of `ones` where the mask has ones, and else those of `zeros`.
+__device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t ones, uint32_t zeros) {
+  uint32_t bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(bits) : "r"(ones), "r"(mask), "r"(zeros));
+  return bits;
+}
+
 // The header of a Q4_K or Q5_K block, in one read. Byte q of the multipliers is for group j of quarter q.
 struct SixBitScales {
   half2 factors;
@@ -128,39 +135,52 @@ class LaneGroups<formats::Q6_K> {
   formats::WordCodes high_bits_;
 };
 
-// E2M1 needs no table: with its bits moved to the top of an f16, it is that number times 2^-14.
+// What a decoder's operands count, apart from its factor.
+template <class Format>
+inline constexpr float operand_unit = Format::type == Type::mxfp4 ? 0x1p10F : 1;
+
+// E2M1 needs no table: with its bits moved to the top of an f16, it is that number times 2^-14. No scale in
+// f16 can undo all of that, so a row's operands stay below 16. They are exact down to 2^-24.
 template <>
 class RowDecoder<formats::MXFP4, true> {
  public:
   __device__ __forceinline__ RowDecoder(uint32_t address, int j, int values)
       : address_(address + (j & 2) * 2 * Format::block_bytes), shift_(j % 2 * 4) {
-    const StagedRow<Format> row(address, values);
+    const int own_values = values - (j & 2) * 2 * Format::block_values;
 #pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) scales_[quarter] = row.scales(quarter, j).scale;
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const int exponent = static_cast<int>(read_shared_8(address_ + quarter * Format::block_bytes));
+      exponents_[quarter] = quarter * Format::block_values < own_values ? exponent : absent;
+    }
   }
 
+  // Only its exponent counts. A block's values are at most 12 times 2^(exponent - 128).
   __device__ __forceinline__ float peak() const {
-    return fmaxf(fmaxf(scales_[0], scales_[1]), fmaxf(scales_[2], scales_[3])) * Format::zero;
+    const int largest = max(max(exponents_[0], exponents_[1]), max(exponents_[2], exponents_[3]));
+    return __int_as_float(min(max(largest + 2, 0), 255) << 23);
   }
 
+  // The scale is 2^(exponent - 128) times the factor and 2^5, or 0 if that is no normal f16.
   __device__ __forceinline__ void begin(int quarter, float factor) {
     nibbles_ = read_unaligned(address_ + quarter + 1, 16 * quarter, shift_);
-    scale_ = __float2half2_rn(scales_[quarter] * factor);
+    const int bias = (__float_as_int(factor) >> 23) - 127 - 128 + 5 + 15;
+    scale_ = bit_cast<half2>(min(max(exponents_[quarter] + bias, 0), 31) * 0x04000400U);
   }
 
   __device__ __forceinline__ uint32_t operand(int /*quarter*/, int index) const {
     const uint32_t word = nibbles_.words[index / 2];
-    const uint32_t bytes = (word & 0x07070707U) * 2 + (word & 0x08080808U) * 16;
-    const auto pair = bit_cast<half2>(__byte_perm(bytes, 0, index % 2 == 0 ? 0x2404 : 0x3414));
-    return bit_cast<uint32_t>(__hmul2(__hmul2(pair, __float2half2_rn(0x1p15F)), scale_));
+    const uint32_t bytes = select_bits(0x80808080U, word * 16, word * 2);
+    return bit_cast<uint32_t>(
+        __hmul2(bit_cast<half2>(bytes * (index % 2 == 0 ? 256 : 1) & 0x8E008E00U), scale_));
   }
 
  private:
   using Format = formats::MXFP4;
+  static constexpr int absent = -256;
 
   uint32_t address_;
   int shift_;
-  float scales_[4];
+  int exponents_[4];
   formats::WordCodes nibbles_;
   half2 scale_;
 };

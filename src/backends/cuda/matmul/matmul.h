@@ -11,6 +11,12 @@ namespace gatefuse::cuda {
 // Of the tile kernel that serves these banks. It depends on their addresses.
 int most_tile_tokens(const Gpu& gpu, const Banks& banks);
 
+// A dense matmul with little work for the tile kernel has its rows cut into parts, whose sums another launch
+// adds up. This gives the room for those, by shapes alone, and no less for more tokens.
+int64_t tile_part_values(const Gpu& gpu, const Banks& banks, int tokens);
+// `needs_launch` tells that another launch follows even with one part.
+int choose_tile_parts(const Gpu& gpu, const Banks& banks, int tokens, bool needs_launch);
+
 // By its shape and type alone.
 bool suits_stream(const Gpu& gpu, const Tensor& bank);
 // The values of a slot's row of partial sums on the stream kernel; 0 if it takes whole rows.
@@ -29,8 +35,9 @@ struct Occupation {
 // These fill in the weights, the epilogue and the launch's shape. The caller gives the other arguments.
 Occupation launch_token_matmul(Launcher& launcher, const Banks& banks, const Tensor& out,
                                TokenArguments arguments, Occupation before);
-void launch_tile_matmul(Launcher& launcher, const Banks& banks, const Tensor& out, TileArguments arguments);
 void launch_stream_matmul(Launcher& launcher, const Banks& banks, const Tensor& out, float* part_sums,
                           StreamArguments arguments);
+// This one takes the epilogue from the caller.
+void launch_tile_matmul(Launcher& launcher, const Banks& banks, TileArguments arguments, int parts);
 
 }  // namespace gatefuse::cuda

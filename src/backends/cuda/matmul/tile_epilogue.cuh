@@ -77,6 +77,22 @@ __device__ __forceinline__ void store_batch(const View& out, int sides, const Ba
   }
 }
 
+// The memory does the adding, so nothing waits for the old values. Each gets one addend, so the bits are
+// fixed.
+__device__ __forceinline__ void add_batch(const Batch& batch, char* const (&to)[2 * batch_octets], int left) {
+#pragma unroll
+  for (int i = 0; i < 2 * batch_octets; ++i) {
+    if (i / 2 * 8 + i % 2 >= left) continue;
+    const float2 pair{batch[i / 2 * 4 + i % 2], batch[i / 2 * 4 + i % 2 + 2]};
+#if __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to[i]), "f"(pair.x), "f"(pair.y));
+#else
+    asm volatile("red.global.add.f32 [%0], %1;\nred.global.add.f32 [%0 + 4], %2;" ::"l"(to[i]), "f"(pair.x),
+                 "f"(pair.y));
+#endif
+  }
+}
+
 // All lanes take part, so that every branch is uniform.
 template <class Shape, class Format>
 __device__ __forceinline__ void finish_tile(const Epilogue& epilogue, const float* sums,
@@ -123,7 +139,11 @@ __device__ __forceinline__ void finish_tile(const Epilogue& epilogue, const floa
         }
       });
     }
-    store_batch(out, sides, batch, to, own_count - first);
+    if (epilogue.adds) {
+      add_batch(batch, to, own_count - first);
+    } else {
+      store_batch(out, sides, batch, to, own_count - first);
+    }
   }
 }
 

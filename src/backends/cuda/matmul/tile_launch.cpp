@@ -18,6 +18,8 @@ constexpr int bytes_under_way = 54 * 1024;           // of weights, to one multi
 constexpr int streamed_bytes_under_way = 72 * 1024;  // where few activations compete with them
 // Up to this many tokens an expert, weights are read once and had better not stay in L2.
 constexpr int most_load_of_one_tile = 20;
+constexpr int most_parts = 16;
+constexpr int block_rows = HopperTile::groups * HopperTile::group_rows;
 
 int period_of(const Tensor& bank) { return static_cast<int>(16 / std::gcd<int64_t>(bank.strides[1], 16)); }
 
@@ -100,7 +102,7 @@ CUtensorMap map_of(const Tensor& bank, int pitch, int box_rows) {
       CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
-void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& tiles) {
+void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& tiles, int parts) {
   const Gpu& gpu = launcher.gpu();
   const MatmulKernels kernels = kernels_of(banks.first.type);
   const int panels = banks.up ? 2 : 1;
@@ -123,7 +125,10 @@ void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& 
     all.maps[panel] = map_of(banks.side(panel), kernels.pitch, box_rows);
   arguments.tiles = tiles;
   arguments.row_groups = divide_up(panels * banks.rows(), HopperTile::group_rows);
-  arguments.tiles.row_blocks = divide_up(arguments.row_groups, HopperTile::groups);
+  arguments.parts = parts;
+  arguments.part_spans = divide_up(tiles.weights.spans, parts);
+  arguments.part_bytes = parts == 1 ? 0 : round_up(banks.rows(), 4) * static_cast<int>(sizeof(float));
+  arguments.tiles.row_blocks = parts * divide_up(arguments.row_groups, HopperTile::groups);
 
   // Small tiles wait for the weights, and large ones for the activations.
   const int room = static_cast<int>(gpu.shared_bytes) - HopperTile::fixed_bytes;
@@ -145,19 +150,66 @@ void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& 
       all);
 }
 
+// The microseconds that the Hopper kernel takes over a dense matmul, fitted to an H200.
+double dense_microseconds(const Gpu& gpu, const Banks& banks, int tokens, int parts) {
+  constexpr double an_item = 2;
+  constexpr double a_span = 0.8;
+  constexpr double a_group_and_token = 0.0057;  // in each span
+  constexpr double least_a_group = 0.33;
+  const int tiles = divide_up(tokens, HopperTile::most_tokens);
+  const int64_t spans = divide_up(divide_up(banks.first.columns(), span_values), parts);
+  const double a_group = std::max(least_a_group, a_group_and_token * divide_up(tokens, tiles));
+  const auto round = [&](int groups) {
+    return an_item + static_cast<double>(spans) * (a_span + groups * a_group);
+  };
+  const int64_t items = int64_t{tiles} * parts * divide_up(banks.rows(), block_rows);
+  const int64_t whole_rounds = items / gpu.multiprocessors;
+  const int64_t left = items % gpu.multiprocessors;
+  const int last_groups = 4 * left <= gpu.multiprocessors ? 1 : 2 * left <= gpu.multiprocessors ? 2 : 4;
+  return static_cast<double>(whole_rounds) * round(HopperTile::groups) + (left != 0 ? round(last_groups) : 0);
+}
+
 }  // namespace
+
+int64_t tile_part_values(const Gpu& gpu, const Banks& banks, int tokens) {
+  if (!gpu.warpgroups || banks.first.rank != 2 || banks.up || banks.rows() > gpu.multiprocessors * block_rows)
+    return 0;
+  const int64_t parts = std::min<int64_t>(most_parts, divide_up(banks.first.columns(), span_values));
+  const int64_t two_rounds = int64_t{2} * gpu.multiprocessors * block_rows * HopperTile::most_tokens;
+  return parts == 1 ? 0 : std::min(parts * tokens * round_up(banks.rows(), 4), two_rounds);
+}
+
+int choose_tile_parts(const Gpu& gpu, const Banks& banks, int tokens, bool needs_launch) {
+  constexpr double a_launch = 2.5;            // microseconds
+  constexpr double sums_a_microsecond = 3e5;  // written and read again
+  const int64_t room = tile_part_values(gpu, banks, tokens);
+  if (room == 0 || !uses_hopper(gpu, banks)) return 1;
+  const int64_t spans = divide_up(banks.first.columns(), span_values);
+  const int64_t part_values = int64_t{tokens} * round_up(banks.rows(), 4);
+  int best = 1;
+  double least = INFINITY;
+  for (int parts = 1; parts == 1 || (parts <= most_parts && parts * part_values <= room); ++parts) {
+    if ((parts - 1) * divide_up(spans, parts) >= spans) continue;  // The last part would be empty.
+    const double adding = a_launch + static_cast<double>(parts * part_values) / sums_a_microsecond;
+    const double time =
+        dense_microseconds(gpu, banks, tokens, parts) + (parts > 1 || needs_launch ? adding : 0);
+    if (time >= least) continue;
+    least = time;
+    best = parts;
+  }
+  return best;
+}
 
 int most_tile_tokens(const Gpu& gpu, const Banks& banks) {
   return uses_hopper(gpu, banks) ? HopperTile::most_tokens : GeneralTile::most_tokens;
 }
 
-void launch_tile_matmul(Launcher& launcher, const Banks& banks, const Tensor& out, TileArguments arguments) {
+void launch_tile_matmul(Launcher& launcher, const Banks& banks, TileArguments arguments, int parts) {
   arguments.weights = weights_of(banks, 1, 2);
-  arguments.epilogue = epilogue_of(banks, out);
   const int tiles = divide_up(arguments.tokens, most_tile_tokens(launcher.gpu(), banks));
   arguments.dense_tile_tokens = round_up(divide_up(arguments.tokens, tiles), 16);
   if (uses_hopper(launcher.gpu(), banks)) {
-    launch_hopper(launcher, banks, arguments);
+    launch_hopper(launcher, banks, arguments, parts);
   } else {
     launch_general(launcher, banks, arguments);
   }

@@ -2,47 +2,20 @@
 
 #include "backends/cuda/operators.h"
 
-#include <algorithm>
+#include <array>
 
+#include "backends/cuda/matmul/vector/launch.h"
+#include "backends/cuda/moe/dense.h"
 #include "backends/cuda/moe/routed_matmul.h"
 
 namespace gatefuse::cuda {
 
 namespace {
 
-int64_t expert_bytes(const Tensor& bank) { return bank.shape[bank.rank - 2] * bank.row_bytes(); }
-
-// The token kernel decodes an expert once for each of its slots, and the others once for a tile of them. So
-// the former wins, by its shorter chain of launches, only while few slots share an expert.
-Way choose_way(const Gpu& gpu, const Arithmetic& arithmetic, int64_t tokens, int64_t top_k,
-               std::initializer_list<Tensor> banks) {
-  const Tensor& first = *banks.begin();
-  const int64_t experts = first.rank == 3 ? first.shape[0] : 1;
-  if (arithmetic.batch_invariant) return Way::invariant_tiles;
-  if (tokens > most_token_kernel_tokens || experts == 0) return Way::tiles;
-  if (gpu.preference == Preference::token) return Way::token;
-  if (std::ranges::all_of(banks, [&](const Tensor& bank) { return suits_stream(gpu, bank); })) {
-    // The token kernel is fast while it stages all weights at once. With a down bank, there is an up bank
-    // too.
-    const int64_t most_bytes = int64_t{first.rank == 3 ? 32 : 14} << 20;
-    const int64_t bytes = tokens * top_k * expert_bytes(first) * std::ssize(banks);
-    if (tokens >= (first.rank == 3 ? 4 : 2) || bytes > most_bytes || gpu.preference == Preference::stream)
-      return Way::tiles;
-  }
-  return tokens > 8 || (tokens > 2 && tokens * top_k > experts) ? Way::tiles : Way::token;
-}
-
-// Of values between two kernels. Both have f32's range.
-Type intermediate_type(const Arithmetic& arithmetic, Way way) {
-  return way != Way::token && arithmetic.precision == Precision::fast ? Type::bf16 : Type::f32;
-}
-
 Slots slots_of(const Tensor& ids, int64_t experts, int64_t first_expert = 0) {
   return {view_of(ids), static_cast<int>(ids.shape[0]), static_cast<int>(ids.shape[1]),
           static_cast<int>(first_expert), static_cast<int>(experts)};
 }
-
-Slots dense_slots(const Tensor& x) { return {{}, static_cast<int>(x.shape[0])}; }
 
 Banks banks_of(const GateUp& gate_up) {
   return {gate_up.gate, gate_up.gate_bias, gate_up.up, gate_up.up_bias, gate_up.activation};
@@ -152,75 +125,133 @@ Tensor float_router(Launcher& launcher, const Tensor& router) {
   return decoded;
 }
 
-// Routes the tokens, or leaves that to the token kernel, and returns the experts' input.
-MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, RoutedMatmul& matmul, const Tensor& ids,
-                          const Tensor& weights, const Tensor& shared_logit) {
-  const MoeWeights& layer_weights = layer.weights;
-  const bool tiles = matmul.uses_tiles();
-  const auto tokens = static_cast<int>(layer.x.shape[0]);
-  const int64_t experts = layer_weights.router.shape[0];
-  const int64_t hidden = layer.x.columns();
-  launcher.begin_stage("norm + router");
-  const View router = view_of(float_router(launcher, layer_weights.router));
-  const View shared_router = view_of(layer_weights.shared.router);
-  MatmulInput input{{view_of(layer.x), view_of(layer.norm_weight), layer.eps}};
-  const Tensor logits =
-      launcher.arena()
-          .take(Type::f32, {tokens, tiles ? divide_up(hidden, router_part_values) : 1, round_up(experts, 4)})
-          .slice(2, 0, experts);
-  RoutingArguments routing =
-      routing_of(layer_weights.routing, logits, layer_weights.router_bias, ids, weights);
+// What a layer's router leaves for its experts.
+struct Routed {
+  Tensor ids;
+  Tensor weights;
+  Tensor shared_logit;  // optional
 
-  if (tiles) {
-    launch_tile_router(launcher, {input.source, router, view_of(logits), tokens},
+  static Routed take(Arena& arena, const MoeLayer& layer) {
+    const int64_t tokens = layer.x.shape[0];
+    const int top_k = layer.weights.routing.top_k;
+    return {layer.chosen_ids ? layer.chosen_ids : arena.take(Type::i32, {tokens, top_k}),
+            layer.chosen_weights ? layer.chosen_weights : arena.take(Type::f32, {tokens, top_k}),
+            layer.weights.shared.router ? arena.take(Type::f32, {tokens}) : Tensor{}};
+  }
+
+  // With room for logits in that many parts, which still lack that bias.
+  RoutingArguments routing(Arena& arena, const MoeLayer& layer, int64_t parts, const Tensor& bias) const {
+    const int64_t experts = layer.weights.router.shape[0];
+    const Tensor logits =
+        arena.take(Type::f32, {layer.x.shape[0], parts, round_up(experts, 4)}).slice(2, 0, experts);
+    return routing_of(layer.weights.routing, logits, bias, ids, weights);
+  }
+
+  Combination combination(const MoeLayer& layer) const {
+    return {.weights = view_of(weights),
+            .shared_gate = column_of(shared_logit),
+            .residual = layer.is_block() ? view_of(layer.x) : View{},
+            .scale = layer.is_block() ? layer.residual_scale : 1};
+  }
+};
+
+NormedInput normed_input(const MoeLayer& layer) {
+  return {view_of(layer.x), view_of(layer.norm_weight), layer.eps};
+}
+
+Tensor take_normed(Arena& arena, const MoeLayer& layer) {
+  return layer.is_block() ? arena.take(Type::f32, {layer.x.shape[0], layer.x.columns()}) : layer.x;
+}
+
+// For a few tokens. Returns the routing if that is left to the matmul kernels, which saves a launch.
+RoutingArguments queue_token_routing(Launcher& launcher, const MoeLayer& layer, const Routed& routed,
+                                     const Tensor& normed, bool rehearses) {
+  const auto tokens = static_cast<int>(layer.x.shape[0]);
+  launcher.begin_stage("norm + router");
+  const View router = view_of(float_router(launcher, layer.weights.router));
+  const RoutingArguments routing = routed.routing(launcher.arena(), layer, 1, {});
+  launch_token_router(launcher,
+                      {normed_input(layer), router, view_of(layer.weights.router_bias),
+                       view_of(layer.weights.shared.router), routing.logits, column_of(routed.shared_logit),
+                       layer.is_block() ? view_of(normed) : View{}, rehearses},
+                      tokens);
+  if (tokens <= 2 && routing.has_few_experts()) return routing;
+  launcher.begin_stage("top-k");
+  launch_route(launcher, routing, tokens);
+  return {};
+}
+
+// Routes the tokens, or leaves that to the token kernel, and returns the experts' input.
+MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, RoutedMatmul& matmul,
+                          const Routed& routed) {
+  const MoeWeights& layer_weights = layer.weights;
+  const auto tokens = static_cast<int>(layer.x.shape[0]);
+  if (matmul.uses_tiles()) {
+    launcher.begin_stage("norm + router");
+    const View router = view_of(float_router(launcher, layer_weights.router));
+    MatmulInput input{normed_input(layer)};
+    const RoutingArguments routing = routed.routing(
+        launcher.arena(), layer, divide_up(layer.x.columns(), router_part_values), layer_weights.router_bias);
+    launch_tile_router(launcher, {input.source, router, routing.logits, tokens},
                        layer.arithmetic.batch_invariant);
     launcher.begin_stage("top-k");
     PrepareArguments preparation = matmul.plan_preparation(input, layer_weights.experts.gate_up.gate.type);
     preparation.routing = routing;
-    preparation.shared_router = shared_router;
-    preparation.shared_logit = column_of(shared_logit);
+    preparation.shared_router = view_of(layer_weights.shared.router);
+    preparation.shared_logit = column_of(routed.shared_logit);
     launch_prepare(launcher, preparation, tokens);
     return input;
   }
-  const Tensor normed = layer.is_block() ? launcher.arena().take(Type::f32, {tokens, hidden}) : Tensor{};
+  const Tensor normed = take_normed(launcher.arena(), layer);
   // Many small blocks of gate and up would spread unevenly if they started early.
   const Gpu& gpu = launcher.gpu();
   const bool rehearses = gpu.warpgroups && tokens == 1 &&
-                         2 * routing.top_k * expert_bytes(layer_weights.experts.gate_up.gate) <=
+                         2 * layer_weights.routing.top_k * expert_bytes(layer_weights.experts.gate_up.gate) <=
                              int64_t{lone_gated_bytes} * gpu.multiprocessors;
-  launch_token_router(launcher,
-                      {input.source, router, shared_router, view_of(logits), column_of(shared_logit),
-                       view_of(normed), rehearses},
-                      tokens);
-  if (tokens <= 2 && routing.has_few_experts()) {
-    matmul.route_within(routing);
-  } else {
-    launcher.begin_stage("top-k");
-    launch_route(launcher, routing, tokens);
-  }
-  return input_of(normed ? normed : layer.x);
+  matmul.route_within(queue_token_routing(launcher, layer, routed, normed, rehearses));
+  return input_of(normed);
+}
+
+// Returns whether the vector kernel can serve. That depends on addresses and needs less memory, so a plan
+// takes nothing for it.
+bool queue_one_token(Launcher& launcher, const MoeLayer& layer, const Routed& routed) {
+  if (!takes_vector(layer.arithmetic, layer.x)) return false;
+  const Experts& experts = layer.weights.experts;
+  const SharedExpert& shared = layer.weights.shared;
+  const Slots slots = slots_of(routed.ids, experts.count(), experts.first_expert);
+  Arena arena = launcher.arena();
+  const Tensor normed = take_normed(arena, layer);
+  const Tensor hidden = arena.take(Type::f32, {1, slots.top_k, experts.ffn_size()});
+  const Tensor shared_hidden = shared.gate ? arena.take(Type::f32, {1, shared.gate.shape[0]}) : Tensor{};
+  const ExpertBanks banks = banks_of(experts);
+  const std::array all_gate_up{
+      VectorProduct{
+          {shared.gate, {}, shared.up, {}, experts.gate_up.activation}, view_of(normed), shared_hidden},
+      VectorProduct{banks.gate_up, view_of(normed), hidden}};
+  const std::array all_down{VectorProduct{{shared.down}, view_of(shared_hidden), layer.out},
+                            VectorProduct{banks.down, view_of(hidden), layer.out}};
+  const auto gate_up = std::span(all_gate_up).last(shared.gate ? 2 : 1);
+  const auto down = std::span(all_down).last(gate_up.size());
+  VectorCall first{.early = layer.settled, .slots = slots};
+  VectorCall second{.combines = true,
+                    .early = true,
+                    .routes_early = true,
+                    .slots = slots,
+                    .combination = routed.combination(layer)};
+  if (!suits_vector(launcher.gpu(), gate_up, first) || !suits_vector(launcher.gpu(), down, second))
+    return false;
+  if (!launcher.launches()) return true;
+
+  launcher.arena() = arena;
+  first.routing = second.routing = queue_token_routing(launcher, layer, routed, normed, true);
+  launcher.begin_stage("gate/up");
+  const int held = launch_vector_matmul(launcher, gate_up, first);
+  launcher.begin_stage("down");
+  launch_vector_matmul(launcher, down, second, held);
+  return true;
 }
 
 }  // namespace
-
-const char* queue(Launcher& launcher, const Linear& operation) {
-  const Linear::Fusion& fusion = operation.fusion;
-  Way way = choose_way(launcher.gpu(), operation.arithmetic, operation.x.shape[0], 1, {operation.weight});
-  if (way == Way::token && fusion.norm_weight && fusion.norm_weight.type != Type::f32) way = Way::tiles;
-  MatmulInput input{{view_of(operation.x), view_of(fusion.norm_weight), fusion.eps}};
-  const Banks banks{operation.weight, operation.bias};
-  RoutedMatmul matmul(launcher, way, dense_slots(operation.x), false);
-  if (fusion.settled) matmul.allow_early_start();
-
-  if (fusion.residual) {
-    matmul.multiply_and_combine(input, banks, {.residual = view_of(fusion.residual), .scale = fusion.scale},
-                                Type::f32, operation.out);
-  } else {
-    matmul.multiply(input, banks, operation.out, false);
-  }
-
-  return matmul.kernel_name();
-}
 
 const char* queue(Launcher& launcher, const Route& operation) {
   launch_route(launcher,
@@ -264,6 +295,11 @@ const char* queue(Launcher& launcher, const MoeExperts& operation) {
 }
 
 const char* queue(Launcher& launcher, const MoeLayer& operation) {
+  if (operation.is_dense()) return queue_dense_layer(launcher, operation);
+  const Routed routed = Routed::take(launcher.arena(), operation);
+  const bool as_vector = queue_one_token(launcher, operation, routed);
+  if (as_vector && launcher.launches()) return "vector";
+
   const Experts& experts = operation.weights.experts;
   const SharedExpert& shared = operation.weights.shared;
   const int64_t tokens = operation.x.shape[0];
@@ -271,29 +307,19 @@ const char* queue(Launcher& launcher, const MoeLayer& operation) {
   const Way way =
       choose_way(launcher.gpu(), operation.arithmetic, tokens, top_k, {experts.gate_up.gate, experts.down});
   const Type type = intermediate_type(operation.arithmetic, way);
-  Arena& arena = launcher.arena();
-  const Tensor ids = operation.chosen_ids ? operation.chosen_ids : arena.take(Type::i32, {tokens, top_k});
-  const Tensor weights =
-      operation.chosen_weights ? operation.chosen_weights : arena.take(Type::f32, {tokens, top_k});
-  const Tensor shared_logit = shared.router ? arena.take(Type::f32, {tokens}) : Tensor{};
-
-  Slots slots = slots_of(ids, experts.count(), experts.first_expert);
+  Slots slots = slots_of(routed.ids, experts.count(), experts.first_expert);
   slots.with_shared = shares_launches(launcher, operation, way);
   slots.top_k += slots.with_shared ? 1 : 0;
   const ExpertBanks banks = banks_of(experts, slots.with_shared ? shared : SharedExpert{});
   RoutedMatmul matmul(launcher, way, slots, true);
-  MatmulInput input = queue_routing(launcher, operation, matmul, ids, weights, shared_logit);
+  MatmulInput input = queue_routing(launcher, operation, matmul, routed);
   MatmulInput hidden = queue_gate_up(launcher, matmul, input, banks, type);
-  Combination combination{.weights = view_of(weights), .shared_gate = column_of(shared_logit)};
+  Combination combination = routed.combination(operation);
   if (shared.gate && !slots.with_shared)
     combination.shared = view_of(queue_shared_expert(launcher, operation, way, input));
-  if (operation.is_block()) {
-    combination.residual = view_of(operation.x);
-    combination.scale = operation.residual_scale;
-  }
   launcher.begin_stage("down");
   matmul.multiply_and_combine(hidden, banks.down, combination, type, operation.out);
-  return matmul.kernel_name();
+  return as_vector ? "vector" : matmul.kernel_name();
 }
 
 }  // namespace gatefuse::cuda

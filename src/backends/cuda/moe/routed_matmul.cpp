@@ -1,6 +1,43 @@
 #include "backends/cuda/moe/routed_matmul.h"
 
+#include <algorithm>
+
 namespace gatefuse::cuda {
+
+namespace {
+
+// Whether the tile kernel can add a dense matmul's result to the residual, where that lies.
+bool adds_in_place(const Combination& combination, const Tensor& out) {
+  const View& residual = combination.residual;
+  return residual.data != nullptr && residual.data == out.data && out.type == Type::f32 && residual.vectors &&
+         combination.scale == 1;
+}
+
+}  // namespace
+
+// The token kernel decodes an expert once for each of its slots, and the others once for a tile of them. So
+// the former wins, by its shorter chain of launches, only while few slots share an expert.
+Way choose_way(const Gpu& gpu, const Arithmetic& arithmetic, int64_t tokens, int64_t top_k,
+               std::initializer_list<Tensor> banks) {
+  const Tensor& first = *banks.begin();
+  const int64_t experts = first.rank == 3 ? first.shape[0] : 1;
+  if (arithmetic.batch_invariant) return Way::invariant_tiles;
+  if (tokens > most_token_kernel_tokens || experts == 0) return Way::tiles;
+  if (gpu.preference == Preference::token) return Way::token;
+  if (std::ranges::all_of(banks, [&](const Tensor& bank) { return suits_stream(gpu, bank); })) {
+    // The token kernel is fast while it stages all weights at once. With a down bank, there is an up bank
+    // too.
+    const int64_t most_bytes = int64_t{first.rank == 3 ? 32 : 14} << 20;
+    const int64_t bytes = tokens * top_k * expert_bytes(first) * std::ssize(banks);
+    if (tokens >= (first.rank == 3 ? 4 : 2) || bytes > most_bytes || gpu.preference == Preference::stream)
+      return Way::tiles;
+  }
+  return tokens > 8 || (tokens > 2 && tokens * top_k > experts) ? Way::tiles : Way::token;
+}
+
+Type intermediate_type(const Arithmetic& arithmetic, Way way) {
+  return way != Way::token && arithmetic.precision == Precision::fast ? Type::bf16 : Type::f32;
+}
 
 RoutedMatmul::RoutedMatmul(Launcher& launcher, Way way, const Slots& slots, bool has_ids)
     : launcher_(launcher), way_(way), slots_(slots), has_ids_(has_ids) {}
@@ -42,9 +79,13 @@ const SortedSlots& RoutedMatmul::reserve_sorted() {
 
 // The room does not depend on which kernel serves, and a plan leaves some for a shared slot.
 float* RoutedMatmul::take_part_sums(const Banks& banks) {
-  if (way_ != Way::tiles || !suits_stream(launcher_.gpu(), banks.first)) return nullptr;
+  if (way_ != Way::tiles) return nullptr;
+  const Gpu& gpu = launcher_.gpu();
   const int64_t slots = int64_t{slots_.tokens} * (slots_.top_k + (has_ids_ && !slots_.with_shared ? 1 : 0));
-  return launcher_.arena().take<float>(std::min(slots, most_stream_slots(banks)) * stream_part_values(banks));
+  const int64_t streamed = suits_stream(gpu, banks.first)
+                               ? std::min(slots, most_stream_slots(banks)) * stream_part_values(banks)
+                               : 0;
+  return launcher_.arena().take<float>(std::max(streamed, tile_part_values(gpu, banks, slots_.tokens)));
 }
 
 void RoutedMatmul::sort(const MatmulInput& input, const Banks& banks) {
@@ -89,29 +130,52 @@ void RoutedMatmul::stream(MatmulInput& input, const Banks& banks, const Combinat
   streamed_ = true;
 }
 
-void RoutedMatmul::multiply_one_format(MatmulInput& input, const Banks& banks, const Tensor& out) {
+int RoutedMatmul::tile_parts(const Banks& banks, const Combination& combination, const Tensor& out) const {
+  const bool needs_launch = combination.residual.columns != 0 && !adds_in_place(combination, out);
+  return way_ == Way::tiles ? choose_tile_parts(launcher_.gpu(), banks, slots_.tokens, needs_launch) : 1;
+}
+
+void RoutedMatmul::tile(MatmulInput& input, const Banks& banks, const Combination& combination,
+                        const Tensor& out) {
+  sort(input, banks);
+  float* part_sums = take_part_sums(banks);
+  reserve_prepared(input, banks.first.type);
+  if (!input.is_prepared) {
+    PrepareArguments preparation = plan_preparation(input, banks.first.type);
+    preparation.releases_early = early_;
+    launch_prepare(launcher_, preparation, slots_.tokens);
+    early_ = true;
+  }
+  TileArguments arguments{};
+  arguments.x = input.prepared;
+  arguments.sorted = sorted_.value_or(SortedSlots{});
+  arguments.tokens = slots_.tokens;
+  arguments.top_k = slots_.top_k;
+  arguments.early = early_;
+  arguments.epilogue = epilogue_of(banks, out);
+  streamed_ = false;
+  const int parts = tile_parts(banks, combination, out);
+  if (parts == 1) {
+    arguments.epilogue.adds = adds_in_place(combination, out);
+    launch_tile_matmul(launcher_, banks, arguments, 1);
+    return;
+  }
+  const Tensor sums = Tensor::dense(part_sums, Type::f32, {slots_.tokens, parts * round_up(banks.rows(), 4)});
+  const SumPartsArguments finish{
+      view_of(sums), parts, slots_, {}, arguments.epilogue, combination.residual, combination.scale};
+  arguments.epilogue = {.out = view_of(sums.slice(1, 0, banks.rows()))};
+  launch_tile_matmul(launcher_, banks, arguments, parts);
+  launch_sum_parts(launcher_, finish);
+}
+
+void RoutedMatmul::multiply_one_format(MatmulInput& input, const Banks& banks, const Tensor& out,
+                                       const Combination& combination) {
   if (!uses_tiles()) {
     occupation_ = launch_token_matmul(launcher_, banks, out, token_arguments(input), occupation_);
   } else if (streams(input, banks)) {
-    stream(input, banks, {}, out);
+    stream(input, banks, combination, out);
   } else {
-    sort(input, banks);
-    take_part_sums(banks);  // for a call with fewer tokens, which may stream
-    reserve_prepared(input, banks.first.type);
-    if (!input.is_prepared) {
-      PrepareArguments preparation = plan_preparation(input, banks.first.type);
-      preparation.releases_early = early_;
-      launch_prepare(launcher_, preparation, slots_.tokens);
-      early_ = true;
-    }
-    TileArguments arguments{};
-    arguments.x = input.prepared;
-    arguments.sorted = sorted_.value_or(SortedSlots{});
-    arguments.tokens = slots_.tokens;
-    arguments.top_k = slots_.top_k;
-    arguments.early = early_;
-    launch_tile_matmul(launcher_, banks, out, arguments);
-    streamed_ = false;
+    tile(input, banks, combination, out);
   }
   early_ = true;
 }
@@ -145,7 +209,9 @@ void RoutedMatmul::multiply_and_combine(MatmulInput& input, const Banks& banks,
     return;
   }
   const Tensor values = take_slots(partial_type, out.columns());
-  if (!has_ids_ && streams(input, banks)) return stream(input, banks, combination, out);
+  if (!has_ids_ &&
+      (streams(input, banks) || adds_in_place(combination, out) || tile_parts(banks, combination, out) > 1))
+    return multiply_one_format(input, banks, out, combination);
   multiply(input, banks, values, false);
   launcher_.begin_stage("combine");
   launch_combine(launcher_, {view_of(values), slots_, combination, view_of(out), streamed_});

@@ -24,6 +24,15 @@ enum class Way {
   invariant_tiles  // always on the tile kernel
 };
 
+inline int64_t expert_bytes(const Tensor& bank) { return bank.shape[bank.rank - 2] * bank.row_bytes(); }
+inline Slots dense_slots(const Tensor& x) { return {{}, static_cast<int>(x.shape[0])}; }
+
+// For a matmul, or for the gate and the down of a feed-forward layer.
+Way choose_way(const Gpu& gpu, const Arithmetic& arithmetic, int64_t tokens, int64_t top_k,
+               std::initializer_list<Tensor> banks);
+// Of values between two kernels. Both have f32's range.
+Type intermediate_type(const Arithmetic& arithmetic, Way way);
+
 class RoutedMatmul {
  public:
   // With `has_ids` false it is a dense matmul.
@@ -52,12 +61,15 @@ class RoutedMatmul {
   Tensor take_slots(Type type, int64_t columns);
 
  private:
-  void multiply_one_format(MatmulInput& input, const Banks& banks, const Tensor& out);
+  void multiply_one_format(MatmulInput& input, const Banks& banks, const Tensor& out,
+                           const Combination& combination = {});
   bool streams(const MatmulInput& input, const Banks& banks) const;
   const SortedSlots& reserve_sorted();
   float* take_part_sums(const Banks& banks);
   void reserve_prepared(MatmulInput& input, Type format);
   void stream(MatmulInput& input, const Banks& banks, const Combination& combination, const Tensor& out);
+  void tile(MatmulInput& input, const Banks& banks, const Combination& combination, const Tensor& out);
+  int tile_parts(const Banks& banks, const Combination& combination, const Tensor& out) const;
   TokenArguments token_arguments(const MatmulInput& input) const;
 
   Launcher& launcher_;

@@ -21,8 +21,10 @@ __global__ __launch_bounds__(token_router_threads) void token_router_kernel(
   // The next kernel reads nothing before it waits, and may use the time to rehearse.
   if (arguments.rehearses) release_next_kernel();
   prefetch_row(router, router_row, 0, INT_MAX, threadIdx.x, token_router_threads);
-  if (blockIdx.x == 0)
-    prefetch_row(input.norm_weight, input.norm_weight.data, 0, INT_MAX, threadIdx.x, token_router_threads);
+  if (blockIdx.x == 0) {
+    for (const View* row : {&input.norm_weight, &arguments.bias})
+      prefetch_row(*row, row->data, 0, INT_MAX, threadIdx.x, token_router_threads);
+  }
   touch_arguments(arguments);
 
   constexpr int step = 4 * token_router_threads;
@@ -38,6 +40,9 @@ __global__ __launch_bounds__(token_router_threads) void token_router_kernel(
   for (int pass = arguments.rehearses ? 0 : 1; pass < 2; ++pass) {
     const bool is_live = unforeseen(pass) == 1;
     if (is_live) await_previous_kernel(clock);
+    const View& bias = arguments.bias;
+    const float offset =
+        is_live && bias.data != nullptr && !is_shared ? load(bias.data, bias.type, blockIdx.x) : 0;
     sums = {};
     float4 values[2];
     int first = is_live ? 4 * threadIdx.x : input.x.columns;
@@ -49,7 +54,7 @@ __global__ __launch_bounds__(token_router_threads) void token_router_kernel(
     } while ((first += 2 * step) < input.x.columns);
     sums = block_sums_and_peak(sums);
     factor = norm_factor(input, sums.y);
-    if (is_live && threadIdx.x == 0) *logit = sums.x * factor;
+    if (is_live && threadIdx.x == 0) *logit = fmaf(sums.x, factor, offset);
     if (holds_row && blockIdx.x == 0) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {

@@ -19,6 +19,7 @@ struct NormedInput {
 struct TokenRouterArguments {
   NormedInput input;
   View router;
+  View bias;  // optional
   View shared_router;
   View logits;
   View shared_logit;

@@ -41,6 +41,10 @@ struct HopperArguments {
   struct Plain {
     Boxes boxes;
     int row_groups;  // of `group_rows` rows, in one expert
+    // Rows may be cut into parts, whose sums lie side by side in out. `tiles.row_blocks` counts each part.
+    int parts;
+    int part_spans;
+    int part_bytes;  // in a row of out
     TileArguments tiles;
   } plain;
 };

@@ -1,8 +1,9 @@
 // The tile kernel on Hopper's copy engine and wgmma: out = weights x, tile by tile.
 //
 // Blocks are persistent. One warpgroup feeds the other four (see producers.cuh). Each of those decodes 64
-// rows of weights in registers and multiplies them with all of the tile's tokens, rounded up to 16. Every sum
-// runs through the inner dimension in order, whatever the tile, which makes the kernel batch-invariant.
+// rows of weights in registers and multiplies them with all of the tile's tokens, rounded up to 16. Unless
+// rows are cut into parts, every sum runs through its row in order, whatever the tile, which is
+// batch-invariant.
 #pragma once
 
 #include "backends/cuda/matmul/hopper/producers.cuh"
@@ -47,16 +48,16 @@ class LaneRows {
 };
 
 template <class Format, int tokens>
-__device__ __forceinline__ void multiply_tile(const Weights& matrix, const LaneRows<Format>& rows,
-                                              Ring& weights, Ring& activations, RowRanges<Format>& ranges,
-                                              float* sums) {
+__device__ __forceinline__ void multiply_tile(const Weights& matrix, Spans spans,
+                                              const LaneRows<Format>& rows, Ring& weights, Ring& activations,
+                                              RowRanges<Format>& ranges, float* sums) {
   using Shape = Chunk<Format>;
   constexpr int quarters = stage_quarters(tokens, HopperTile::most_tokens);
   // One batch of steps is decoded while the one before it is multiplied, so the registers must hold two.
   constexpr int steps = tokens <= 64 ? 4 : 2;
 #pragma unroll
   for (int i = 0; i < tokens / 2; ++i) sums[i] = 0;
-  int chunk = 0;
+  int chunk = spans.first * Shape::per_span;
 #pragma unroll 1
   do {
     // Where a step of this chunk lies in its stage of activations.
@@ -81,7 +82,7 @@ __device__ __forceinline__ void multiply_tile(const Weights& matrix, const LaneR
     // The compiler would serialize all products if any were under way at the end of the loop.
     await_products<tokens>(sums);
     if (place(4 * Shape::quarters) == 0) activations.release();
-  } while (++chunk < matrix.spans * Shape::per_span);
+  } while (++chunk < spans.end * Shape::per_span);
   // Left undefined, the others would hold their registers throughout the loop.
 #pragma unroll
   for (int i = tokens / 2; i < HopperTile::most_tokens / 2; ++i) sums[i] = 0;
@@ -115,11 +116,12 @@ __device__ __forceinline__ void multiply_tiles(const HopperArguments::Plain& arg
     const auto& notes = shared_object<WorkNotes>(ring.stage());
     const int count = __shfl_sync(all_lanes, notes.work.tile.count, 0);
     if (count == 0) return;
+    const Spans spans = Spans::of(arguments, __shfl_sync(all_lanes, notes.work.part, 0));
 
     if (group >= __shfl_sync(all_lanes, notes.work.groups, 0)) {
       const int quarters = stage_quarters(count, HopperTile::most_tokens);
 #pragma unroll 1
-      for (int quarter = 0; quarter < 4 * matrix.spans; ++quarter) {
+      for (int quarter = 0; quarter < 4 * (spans.end - spans.first); ++quarter) {
         if ((quarter & (Chunk<Format>::quarters - 1)) == 0) {
           weights.await_full();
           weights.release();
@@ -134,7 +136,7 @@ __device__ __forceinline__ void multiply_tiles(const HopperArguments::Plain& arg
     float sums[HopperTile::most_tokens / 2];
     RowRanges<Format> ranges;
     with_width<16, HopperTile::most_tokens>(count, [&](auto tokens) {
-      multiply_tile<Format, tokens.value>(matrix, rows, weights, activations, ranges, sums);
+      multiply_tile<Format, tokens.value>(matrix, spans, rows, weights, activations, ranges, sums);
     });
 
     finish_tile(epilogue, sums, ranges, notes.tokens, notes.work.tile.expert, count,

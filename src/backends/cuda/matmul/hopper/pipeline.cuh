@@ -12,11 +12,22 @@
 
 namespace gatefuse::cuda {
 
-// A tile times some groups of rows. A tile without tokens ends the block's work.
+// A tile times one part of some groups of rows. A tile without tokens ends the block's work.
 struct Work {
   Tile tile;
   int first_group;
   int groups;
+  int part;
+};
+
+struct Spans {
+  int first;
+  int end;
+
+  __device__ __forceinline__ static Spans of(const HopperArguments::Plain& arguments, int part) {
+    const int first = part * arguments.part_spans;
+    return {first, min(first + arguments.part_spans, arguments.tiles.weights.spans)};
+  }
 };
 
 struct WorkNotes {
@@ -30,7 +41,7 @@ static_assert(sizeof(WorkNotes) == HopperTile::note_bytes);
 class WorkList {
  public:
   __device__ __forceinline__ explicit WorkList(const HopperArguments::Plain& arguments)
-      : schedule(arguments.tiles), row_groups_(arguments.row_groups) {}
+      : schedule(arguments.tiles), arguments_(arguments) {}
 
   __device__ __forceinline__ Work next() {
     const uint32_t left = schedule.items() - min(first_, schedule.items());
@@ -38,15 +49,17 @@ class WorkList {
     const int width = HopperTile::groups >> split_bits;
     const Item item = schedule.item(first_ + (blockIdx.x >> split_bits));
     first_ += gridDim.x;
-    const int first_group = item.row_block * HopperTile::groups + blockIdx.x * width % HopperTile::groups;
-    if (first_group >= row_groups_) return {};
-    return {item.tile, first_group, min(width, row_groups_ - first_group)};
+    const int row_block = static_cast<uint32_t>(item.row_block) / arguments_.parts;
+    const int first_group = row_block * HopperTile::groups + blockIdx.x * width % HopperTile::groups;
+    if (first_group >= arguments_.row_groups) return {};
+    return {item.tile, first_group, min(width, arguments_.row_groups - first_group),
+            item.row_block - row_block * arguments_.parts};
   }
 
   const Schedule schedule;
 
  private:
-  int row_groups_;
+  const HopperArguments::Plain& arguments_;
   uint32_t first_ = 0;
 };
 

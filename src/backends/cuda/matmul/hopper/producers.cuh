@@ -18,7 +18,7 @@ __device__ __forceinline__ void load_weights(const HopperArguments& all, const P
   if (threadIdx.x < boxes.panels) prefetch_map(all.maps[threadIdx.x]);
   if (!arguments.tiles.early) await_previous_kernel(nullptr);
   const uint64_t policy = boxes.read_once ? read_once_policy() : normal_policy();
-  const int end = arguments.tiles.weights.spans * Chunk<Format>::per_span * Chunk<Format>::bytes;
+  constexpr int span_bytes = Chunk<Format>::per_span * Chunk<Format>::bytes;
   Ring ring = pipeline.weights(Chunk<Format>::pitch, 0, 1);
   Ring oldest = ring;
   int under_way = 0;
@@ -28,9 +28,11 @@ __device__ __forceinline__ void load_weights(const HopperArguments& all, const P
     const int expert = __shfl_sync(all_lanes, next.tile.expert, 0);
     const int first_group = __shfl_sync(all_lanes, next.first_group, 0);
     const int groups = __shfl_sync(all_lanes, next.groups, 0);
+    const Spans spans = Spans::of(arguments, __shfl_sync(all_lanes, next.part, 0));
     next = list.next();
 #pragma unroll 1
-    for (int offset = 0; offset < end; offset += Chunk<Format>::bytes) {
+    for (int offset = spans.first * span_bytes; offset < spans.end * span_bytes;
+         offset += Chunk<Format>::bytes) {
 #pragma unroll 1
       for (int group = 0; group < HopperTile::groups; ++group, ring.advance()) {
         ring.await_empty();
@@ -78,11 +80,12 @@ __device__ __forceinline__ void plan_work(const HopperArguments::Plain& argument
     auto& notes = shared_object<WorkNotes>(ring.stage());
     if (lane == 0) notes.work = work;
     more = work.tile.count != 0;
+    const int part_offset = work.part * arguments.part_bytes;
     work = list.next();
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
       notes.sources[32 * pass + lane] = list.schedule.activation_row(slots[pass]);
-      notes.tokens.offsets[32 * pass + lane] = list.schedule.output_offset(slots[pass]);
+      notes.tokens.offsets[32 * pass + lane] = list.schedule.output_offset(slots[pass]) + part_offset;
     }
     arrive(ring.full());
   }
@@ -92,7 +95,7 @@ __device__ __forceinline__ void plan_work(const HopperArguments::Plain& argument
 // get few turns beside the others, so their addresses stay in registers, and move on only once a span.
 template <int quarters>
 __device__ __forceinline__ void gather_tile(const Activations& x, Ring& ring, const uint32_t* sources,
-                                            int count) {
+                                            int count, Spans spans) {
   constexpr int passes = HopperTile::most_tokens / 16 / quarters;
   constexpr int octet_bytes = 8 * quarters * quarter_bytes;
   const int row = threadIdx.x % gather_threads / 4;
@@ -100,12 +103,12 @@ __device__ __forceinline__ void gather_tile(const Activations& x, Ring& ring, co
   const uint4* from[passes];
 #pragma unroll
   for (int pass = 0; pass < passes; ++pass)
-    from[pass] =
-        reinterpret_cast<const uint4*>(x.values + int64_t{sources[row + 16 * pass]} * x.row_values) + piece;
+    from[pass] = reinterpret_cast<const uint4*>(x.values + int64_t{sources[row + 16 * pass]} * x.row_values) +
+                 32 * spans.first + piece;
   const uint32_t place = row / 8 * octet_bytes + row % 8 * quarter_bytes + (piece ^ row % 8) * 16;
   const int left = count - row;
 #pragma unroll 1
-  for (int spans = x.row_values / span_values; spans > 0; --spans) {
+  for (int more = spans.end - spans.first; more > 0; --more) {
 #pragma unroll
     for (int first = 0; first < 4; first += quarters) {
       const uint32_t to = ring.stage() + place;
@@ -143,12 +146,13 @@ __device__ __forceinline__ void gather_activations(const HopperArguments::Plain&
     }
     const uint32_t* sources = work.sources;
     const int quarters = stage_quarters(count, HopperTile::most_tokens);
+    const Spans spans = Spans::of(arguments, work.work.part);
     if (quarters == 4) {
-      gather_tile<4>(arguments.tiles.x, ring, sources, count);
+      gather_tile<4>(arguments.tiles.x, ring, sources, count, spans);
     } else if (quarters == 2) {
-      gather_tile<2>(arguments.tiles.x, ring, sources, count);
+      gather_tile<2>(arguments.tiles.x, ring, sources, count, spans);
     } else {
-      gather_tile<1>(arguments.tiles.x, ring, sources, count);
+      gather_tile<1>(arguments.tiles.x, ring, sources, count, spans);
     }
   }
   commit_copies();

@@ -93,13 +93,6 @@ class IntegerRow<formats::Q4_K> {
   }
 
  private:
-  // The bits of `ones` where the mask has ones, and else those of `zeros`.
-  __device__ __forceinline__ static uint32_t select_bits(uint32_t mask, uint32_t ones, uint32_t zeros) {
-    uint32_t bits;
-    asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(bits) : "r"(ones), "r"(mask), "r"(zeros));
-    return bits;
-  }
-
   uint32_t address_;
   uint32_t factors_;
   uint32_t minimum_multipliers_;

@@ -101,6 +101,10 @@ bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, i
   if (parts_of(banks.first) > 1 && (experts > 1 || slots > StreamTile::tokens) &&
       kernels_of(banks.first.type).aligned && tile_items >= 0.8 * gpu.multiprocessors)
     return false;
+  // The tile kernel can cut dense rows into parts, and then wins unless the matrix is small.
+  constexpr double most_bytes_of_passes = 44e6;
+  const double bytes = all_strips * 2 * warp_pairs * static_cast<double>(weights.row_bytes);
+  if (banks.first.rank == 2 && !banks.up && passes > 1 && passes * bytes > most_bytes_of_passes) return false;
   return passes * microseconds_a_pass <= std::max<double>(1.2 * microseconds_a_pass, weights.spans + 2);
 }
 

@@ -127,9 +127,7 @@ class GroupSums<Format, true> {
 // decoding them. Activations become 15-bit integers, as two signed bytes. Columns 2j and 2j + 1 hold the high
 // and the low bytes of group j ^ q of each quarter q, and zeros face the other groups, so lane j gets the
 // sums of that group alone, and scales them.
-template <class Format>
-class TokenSpan<Format, true> {
- public:
+struct IntegerSpan {
   __device__ __forceinline__ static int offset() {
     return group_of(Order::interleaved, own_quarter(), threadIdx.x % 4) * formats::group_values +
            (has_low_bytes() ? 8 : 0);
@@ -142,16 +140,17 @@ class TokenSpan<Format, true> {
     for (int i = 1; i < 8; ++i) asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak) : "f"(fabsf(values[i])));
     peak = warp_peak(peak);
     const Range range = Range::of(peak);
-    scale_ = range.inverse() + (peak - peak);  // NaN if any value is not finite
+    scale = range.inverse() + (peak - peak);  // NaN if any value is not finite
 
     // This leaves the integer plus 128 in the low bits, whose bytes are the high one and the low one plus
     // 128.
     constexpr float rounder = 0x1.8p23F + 128;
     uint32_t bits[8];
-    uint32_t sum = 0U - 8 * __float_as_uint(rounder);
+    uint32_t own_sum = 0U - 8 * __float_as_uint(rounder);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sum += bits[i] = __float_as_uint(fmaf(values[i], range.factor(), rounder));
-    sum_ = static_cast<int>(sum + __shfl_xor_sync(all_lanes, sum, 4));
+    for (int i = 0; i < 8; ++i)
+      own_sum += bits[i] = __float_as_uint(fmaf(values[i], range.factor(), rounder));
+    sum = static_cast<int>(own_sum + __shfl_xor_sync(all_lanes, own_sum, 4));
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const uint32_t first = __byte_perm(bits[4 * i], bits[4 * i + 1], 0x5140);
@@ -159,46 +158,104 @@ class TokenSpan<Format, true> {
       const uint32_t low = __byte_perm(first, second, 0x5410) ^ 0x80808080U;
       const uint32_t high = __byte_perm(first, second, 0x7632);
       const uint32_t other = __shfl_xor_sync(all_lanes, has_low_bytes() ? high : low, 4);
-      words_[i] = has_low_bytes() ? other : high;
-      words_[2 + i] = has_low_bytes() ? low : other;
+      words[i] = has_low_bytes() ? other : high;
+      words[2 + i] = has_low_bytes() ? low : other;
     }
   }
 
+  __device__ __forceinline__ static int own_quarter() { return (threadIdx.x / 8 ^ threadIdx.x) % 4; }
+  __device__ __forceinline__ static bool has_low_bytes() { return (threadIdx.x & 4) != 0; }
+
+  uint32_t words[4];
+  int sum;  // of the group
+  float scale;
+};
+
+// The decoder interface over half of an MXFP4 block. A byte permute looks up four neighbouring nibbles as
+// they lie, so the two lanes of a block take 8 bytes each, and not one nibble of all 16.
+struct HalfBlock {
+  uint32_t address;  // of the block, and 8 more for its second half
+
+  __device__ __forceinline__ HalfBlock bytes(int offset) const { return {address + offset}; }
+  __device__ __forceinline__ HalfBlock field(int /*from*/, int /*width*/, int /*to*/) const { return *this; }
+
+  // From 8 on, a permute repeats an entry's top bit, which is 0. So is threadIdx.z, which keeps the compiler
+  // from loading the table anew for every use.
+  __device__ __forceinline__ formats::WordCodes look_up(formats::CodeTable table) const {
+    const auto select = [](uint64_t entries, uint32_t nibbles) {
+      uint32_t bytes;
+      asm("prmt.b32 %0, %1, %2, %3;"
+          : "=r"(bytes)
+          : "r"(static_cast<uint32_t>(entries) | threadIdx.z), "r"(static_cast<uint32_t>(entries >> 32)),
+            "r"(nibbles));
+      return bytes;
+    };
+    const formats::WordCodes nibbles = read_unaligned(address, 0, 0);
+    formats::WordCodes codes;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t word = nibbles.words[i / 2];
+      codes.words[i] =
+          select(table.low, word >> i % 2 * 16) + select(table.high, (word ^ 0x88888888U) >> i % 2 * 16);
+    }
+    return codes;
+  }
+
+  // Puts an IntegerSpan's words in the order of those codes. Lane ^ 9 has the block's other group.
+  __device__ __forceinline__ static void reorder(uint32_t (&words)[4]) {
+    const bool is_first = threadIdx.x % 2 == 0;
+    const uint32_t kept[2] = {is_first ? words[0] : words[2], is_first ? words[1] : words[3]};
+    const uint32_t given[2] = {is_first ? words[2] : words[0], is_first ? words[3] : words[1]};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t taken = __shfl_xor_sync(all_lanes, given[i], 9);
+      words[2 * i] = __byte_perm(kept[i], taken, is_first ? 0x5140 : 0x1504);
+      words[2 * i + 1] = __byte_perm(kept[i], taken, is_first ? 0x7362 : 0x3726);
+    }
+  }
+};
+
+template <class Format>
+class TokenSpan<Format, true> : public IntegerSpan {
+ public:
   __device__ __forceinline__ float2 multiply(uint2 addresses, int values) const {
+    constexpr bool takes_half_blocks = Format::type == Type::mxfp4;
     const int j = threadIdx.x % 4;
     const int own =
         unforeseen(own_quarter());  // or the compiler would keep all 16 operands for the next strip
     const StagedRow<Format> rows[2] = {{fresh(addresses.x), values}, {fresh(addresses.y), values}};
     GroupSums<Format> sums[2] = {GroupSums<Format>(rows[0]), GroupSums<Format>(rows[1])};
+    uint32_t operands[4] = {words[0], words[1], words[2], words[3]};
+    if constexpr (takes_half_blocks) HalfBlock::reorder(operands);
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
-      const formats::WordCodes first = rows[0].codes(quarter, j);
-      const formats::WordCodes second = rows[1].codes(quarter, j);
-      const auto right = [&](int i) { return quarter == own ? words_[i] : 0; };
+      const auto codes = [&](const StagedRow<Format>& row) {
+        if constexpr (takes_half_blocks) {
+          const int block = group_of(Order::interleaved, quarter, j) / 2;
+          return Format::codes(HalfBlock{row.address() + block * Format::block_bytes + j % 2 * 8}, 0);
+        } else {
+          return row.codes(quarter, j);
+        }
+      };
+      const formats::WordCodes first = codes(rows[0]);
+      const formats::WordCodes second = codes(rows[1]);
+      const auto right = [&](int i) { return quarter == own ? operands[i] : 0; };
       int products[4] = {};
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
         multiply_bytes(products, {first.words[i], second.words[i], first.words[i + 1], second.words[i + 1]},
                        right(i), right(i + 1));
       }
-      const int activations = __shfl_sync(all_lanes, sum_, 8 * j + (j ^ quarter));
+      const int activations = __shfl_sync(all_lanes, sum, 8 * j + (j ^ quarter));
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         sums[side].add(quarter, j ^ quarter,
                        256 * products[2 * side] + products[2 * side + 1] - Format::zero * activations,
-                       activations, scale_);
+                       activations, scale);
       }
     }
-    return {sums[0].total(scale_), sums[1].total(scale_)};
+    return {sums[0].total(scale), sums[1].total(scale)};
   }
-
- private:
-  __device__ __forceinline__ static int own_quarter() { return (threadIdx.x / 8 ^ threadIdx.x) % 4; }
-  __device__ __forceinline__ static bool has_low_bytes() { return (threadIdx.x & 4) != 0; }
-
-  uint32_t words_[4];
-  int sum_;  // of the group
-  float scale_;
 };
 
 }  // namespace gatefuse::cuda
