@@ -71,6 +71,7 @@ TEST_F(VulkanConformance, Matrix) {
   expect_passes("matrix", {{.filter = "expert_gate_up/formats/", .small = true},
                            {.filter = "linear/range-tiny-weights/MXFP4"},
                            {.filter = "linear/range-subnormal-scales/Q6_K"},
+                           {.filter = "linear/fused/Q6_K", .small = true},
                            {.filter = "cached_attention/", .small = true}});
 }
 

@@ -115,6 +115,10 @@ void Matmul::sort() {
                    slots_.experts + 1, static_cast<double>(count) * value_work);
 }
 
+void Matmul::prepare(Activations& input, Type weight) const {
+  if (tiles_) input.in_form(launcher_, form_for(weight));
+}
+
 MatmulArguments Matmul::arguments_for(const Activations::Operand& input, const Banks& banks,
                                       const Tensor& out) const {
   return {.x = launcher_.view(input.rows),
@@ -181,7 +185,8 @@ void Matmul::launch_tiles(MatmulArguments arguments, const Banks& banks, uint32_
                    2.0 * tile.rows * tile_tokens * arguments.first.columns / arguments.parts / tile.speed);
 }
 
-void Matmul::multiply(Activations& input, const Banks& banks, const Tensor& out) {
+void Matmul::multiply(Activations& input, const Banks& banks, const Tensor& out,
+                      const Combination& combination) {
   if (banks.second && banks.second.type != banks.first.type) {
     const auto alone = [&](const Tensor& bank, const Tensor& bias) {
       const Tensor products = take_slots(out.columns());
@@ -195,9 +200,11 @@ void Matmul::multiply(Activations& input, const Banks& banks, const Tensor& out)
   } else if (tiles_) {
     sort();
     const uint32_t form = form_for(banks.first.type);
-    launch_tiles(arguments_for(input.in_form(launcher_, form), banks, out), banks, form);
+    MatmulArguments arguments = arguments_for(input.in_form(launcher_, form), banks, out);
+    arguments.combination = combination;
+    launch_tiles(arguments, banks, form);
   } else {
-    launch_tokens(input, banks, out);
+    launch_tokens(input, banks, out, combination);
   }
 }
 
@@ -206,7 +213,7 @@ void Matmul::multiply_and_combine(Activations& input, const Banks& banks, const 
   if (tiles_) {
     const Tensor rows = take_slots(out.columns());
     launcher_.begin_stage("round");
-    input.in_form(launcher_, form_for(banks.first.type));
+    prepare(input, banks.first.type);
     launcher_.begin_stage("down");
     multiply(input, banks, rows);
     launcher_.begin_stage("combine");

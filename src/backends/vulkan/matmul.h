@@ -30,9 +30,12 @@ class Matmul {
   // Room for one row a slot, as [T, k, columns].
   Tensor take_slots(int64_t columns) const;
   void sort();
+  // Makes the form of the input for these weights now, if the kernel needs one.
+  void prepare(Activations& input, Type weight) const;
 
-  // `out` is [T, k, N], or [T, N] for dense work.
-  void multiply(Activations& input, const Banks& banks, const Tensor& out);
+  // `out` is [T, k, N], or [T, N] for dense work. With one bank, that may add the residual of a combination.
+  void multiply(Activations& input, const Banks& banks, const Tensor& out,
+                const Combination& combination = {});
   // `out` is [T, N].
   void multiply_and_combine(Activations& input, const Banks& banks, const Combination& combination,
                             const Tensor& out);

@@ -10,6 +10,10 @@ Banks banks_of(const GateUp& gate_up) {
   return {gate_up.gate, gate_up.gate_bias, gate_up.up, gate_up.up_bias, gate_up.activation};
 }
 
+Matmul dense_matmul(Launcher& launcher, const Arithmetic& arithmetic, const Tensor& x, const Tensor& weight) {
+  return {launcher, Matmul::needs_tiles(arithmetic, x.shape[0], 1, weight), arithmetic, x.shape[0]};
+}
+
 // `logits` is [T, E], or [T, parts, E].
 void launch_route(Launcher& launcher, const Route& call, const Tensor& logit_bias) {
   constexpr uint32_t threads = 128;
@@ -42,8 +46,8 @@ void launch_route(Launcher& launcher, const Route& call, const Tensor& logit_bia
 
 const char* queue_routed(Launcher& launcher, const Arithmetic& arithmetic, const Tensor& x,
                          const Banks& banks, const Tensor& ids, const Tensor& out) {
-  const bool tiles = Matmul::needs_tiles(arithmetic, x.shape[0], ids ? ids.columns() : 1, banks.first);
-  Matmul matmul(launcher, tiles, arithmetic, x.shape[0], ids, ids ? banks.first.shape[0] : 1);
+  const bool tiles = Matmul::needs_tiles(arithmetic, x.shape[0], ids.columns(), banks.first);
+  Matmul matmul(launcher, tiles, arithmetic, x.shape[0], ids, banks.first.shape[0]);
   Activations input(x);
   matmul.multiply(input, banks, out);
   return matmul.kernel_name(banks.first.type);
@@ -87,7 +91,24 @@ Tensor queue_shared_down(Launcher& launcher, const Tensor& down, Matmul& dense, 
 }  // namespace
 
 const char* queue(Launcher& launcher, const Linear& call) {
-  return queue_routed(launcher, call.arithmetic, call.x, {call.weight, call.bias}, {}, call.out);
+  const Linear::Fusion& fusion = call.fusion;
+  const auto matmul_for = [&](const Tensor& weight) {
+    return dense_matmul(launcher, call.arithmetic, call.x, weight);
+  };
+  Activations input(call.x, fusion.norm_weight, fusion.eps);
+  // With the input ready for all of them, the projections run side by side.
+  for (const auto& [weight, bias] : call.projections()) {
+    if (weight) matmul_for(weight).prepare(input, weight.type);
+  }
+  int64_t first = 0;
+  for (const auto& [weight, bias] : call.projections()) {
+    if (!weight) continue;
+    if (first != 0) launcher.alongside();
+    matmul_for(weight).multiply(input, {weight, bias}, call.out.slice(1, first, weight.shape[0]),
+                                {.residual = launcher.view(fusion.residual), .scale = fusion.scale});
+    first += weight.shape[0];
+  }
+  return matmul_for(call.weight).kernel_name(call.weight.type);
 }
 
 const char* queue(Launcher& launcher, const ExpertMatmul& call) {

@@ -34,17 +34,19 @@ void queue_decode(Launcher& launcher, const Tensor& packed, const Tensor& ids, c
                   threads * run_values * value_work);
 }
 
+CachePlaces places_in(const Launcher& launcher, const Tensor& cache, const Tensor& slots,
+                      const Tensor& positions) {
+  if (!cache) return {};
+  return {launcher.view(slots), launcher.view(positions), narrow(cache.shape[0]), narrow(cache.shape[1])};
+}
+
 // `from` is [T, inner, columns].
-void queue_copy(Launcher& launcher, const Tensor& from, const Tensor& to, const Tensor& slots = {},
-                const Tensor& positions = {}) {
+void queue_copy(Launcher& launcher, const Tensor& from, const Tensor& to, const CachePlaces& places = {}) {
   constexpr uint32_t threads = 128;
   const CopyArguments arguments{.from = launcher.view(from),
                                 .to = launcher.view(to),
-                                .slots = launcher.view(slots),
-                                .positions = launcher.view(positions),
+                                .places = places,
                                 .inner = narrow(from.shape[1]),
-                                .slot_count = narrow(to.shape[0]),
-                                .capacity = narrow(to.shape[1]),
                                 .row_blocks = divide_up(narrow(from.shape[1] * quads_of(from)), threads)};
   launcher.launch(make_kernel("copy", threads), arguments, from.shape[0] * arguments.row_blocks,
                   threads * 4 * value_work);
@@ -71,9 +73,9 @@ const char* queue(Launcher& launcher, const SplitQkv& call) {
 }
 
 const char* queue(Launcher& launcher, const KvAppend& call) {
-  queue_copy(launcher, call.k, call.k_cache, call.slots, call.positions);
+  queue_copy(launcher, call.k, call.k_cache, places_in(launcher, call.k_cache, call.slots, call.positions));
   launcher.alongside();
-  queue_copy(launcher, call.v, call.v_cache, call.slots, call.positions);
+  queue_copy(launcher, call.v, call.v_cache, places_in(launcher, call.v_cache, call.slots, call.positions));
   return "copy";
 }
 
@@ -122,7 +124,8 @@ const char* queue(Launcher& launcher, const QkNormRope& call) {
     view.stride1 = QkNormRope::pair_stride(tensor);
     return view;
   };
-  for (const QkNormRope::Part& part : call.parts()) {
+  const CachePlaces places = places_in(launcher, call.k_cache, call.slots, call.positions);
+  const auto queue_part = [&](const QkNormRope::Part& part, const Tensor& cache) {
     const Tensor& heads = part.heads;
     const uint32_t lanes = lanes_for(divide_up<int64_t>(heads.columns(), 8), threads);
     const RopeArguments arguments{.heads = launcher.view(heads),
@@ -131,6 +134,8 @@ const char* queue(Launcher& launcher, const QkNormRope& call) {
                                   .cosines = table(call.cos),
                                   .sines = table(call.sin),
                                   .positions = launcher.view(call.positions),
+                                  .cache = launcher.view(cache),
+                                  .places = places,
                                   .tokens = narrow(heads.shape[1]),
                                   .count = narrow(heads.shape[2]),
                                   .total = narrow(heads.rows()),
@@ -145,6 +150,14 @@ const char* queue(Launcher& launcher, const QkNormRope& call) {
     launcher.launch(make_kernel("rope", threads), arguments, divide_up(arguments.total, threads / lanes),
                     threads * 16 * value_work);
     launcher.alongside();
+  };
+  const auto [q, k, v] = call.parts();
+  queue_part(q, {});
+  queue_part(k, call.k_cache);
+  if (call.v_bias) {
+    queue_part(v, call.v_cache);
+  } else if (call.is_fused()) {
+    queue_copy(launcher, call.v, call.v_cache, places);
   }
   return "rope";
 }

@@ -132,15 +132,19 @@ STRUCT DecodeArguments {
   uint row_blocks;
 };
 
-// With slots, row t of `from` goes to to[slots[t], positions[t]].
+// Token t goes to [slots[t], positions[t]] of a cache, or nowhere if that lies outside it.
+STRUCT CachePlaces {
+  View slots;
+  View positions;
+  uint slot_count;
+  uint capacity;
+};
+
 STRUCT CopyArguments {
   View from;  // [T, inner, columns]
   View to;
-  View slots;
-  View positions;
+  CachePlaces places;  // optional
   uint inner;
-  uint slot_count;
-  uint capacity;
   uint row_blocks;
 };
 
@@ -179,6 +183,8 @@ STRUCT RopeArguments {
   View cosines;  // [rows, pairs, 1]
   View sines;
   View positions;  // [B, T]
+  View cache;      // optional; it gets a copy of the heads
+  CachePlaces places;
   uint tokens;
   uint count;
   uint total;  // of heads

@@ -1,4 +1,4 @@
-// What becomes of a matmul's sums: biases, the activation of a gate and an up value, and the store.
+// What becomes of a matmul's sums: biases, the activation of a gate and an up value, a residual, and the store.
 
 bool is_gated() { return given(arguments.second); }
 
@@ -12,6 +12,9 @@ void finish_slot(uint token, uint choice, uint expert, uint quad, vec4 first, ve
     if (is_gated()) {
       values = activate(arguments.gating, values, second + bias_of(arguments.second_bias, expert, quad));
     }
+  }
+  if (given(arguments.combination.residual)) {
+    values = load_quad_or(0, arguments.combination.residual, token, quad) + arguments.combination.scale * values;
   }
   store_quad(arguments.result, row_of(arguments.result, token, choice), quad, values);
 }

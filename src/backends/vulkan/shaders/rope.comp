@@ -5,6 +5,8 @@
 #include "common.glsl"
 #include "values.glsl"
 
+#include "cache.glsl"
+
 shared float staged[threads * 8];
 shared float squares[threads];
 
@@ -54,9 +56,12 @@ void main() {
     factor *= inversesqrt(sum / arguments.heads.columns + arguments.eps);
   }
   const uint position = given(arguments.positions) ? load_index(arguments.positions, row_of(arguments.positions, sequence), token) : token;
+  const Wide cached = given(arguments.cache) ? cache_row(arguments.cache, arguments.places, token, head) : Wide(0);
   for (uint quad = lane; quad < quads; quad += lanes) {
     vec4 values;
     [[unroll]] for (uint i = 0; i < 4; ++i) values[i] = rotated(start, quad * 4 + i, position);
-    store_quad(arguments.heads, row, quad, values * factor);
+    const uvec4 bits = pack_quad(arguments.heads.type, values * factor);
+    store_packed(arguments.heads, row, quad, bits);
+    if (given(cached)) store_packed(arguments.cache, cached, quad, convert_quad(arguments.heads.type, arguments.cache.type, bits));
   }
 }

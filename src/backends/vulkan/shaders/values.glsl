@@ -105,6 +105,9 @@ uvec4 pack_quad(uint type, vec4 values) {
   return uvec4(type == type_f16 ? pack_halves(values) : pack_bfloats(values), 0, 0);
 }
 
+// Bit for bit, if the types agree.
+uvec4 convert_quad(uint from, uint to, uvec4 bits) { return from == to ? bits : pack_quad(to, unpack_quad(from, bits)); }
+
 float load_value(View view, Wide row, uint column) {
   if (plain_call) return uintBitsToFloat(Words(row).at[column]);
   return unpack_quad(view.type, uvec4(load_bits(view, row, column), 0, 0, 0)).x;
