@@ -88,6 +88,21 @@ Tensor queue_shared_down(Launcher& launcher, const Tensor& down, Matmul& dense, 
   return out;
 }
 
+const char* queue_dense_layer(Launcher& launcher, const MoeLayer& call) {
+  const Experts& expert = call.weights.experts;
+  Matmul matmul = dense_matmul(launcher, call.arithmetic, call.x, expert.gate_up.gate.select(0, 0));
+  launcher.begin_stage("gate/up");
+  Activations input(call.x, call.norm_weight, call.eps);
+  const Tensor products = matmul.take_slots(expert.ffn_size());
+  matmul.multiply(input, banks_of(expert.gate_up), products);
+  launcher.begin_stage("down");
+  Activations hidden(products);
+  matmul.multiply(
+      hidden, {expert.down, expert.down_bias}, call.out,
+      {.residual = launcher.view(call.is_block() ? call.x : Tensor{}), .scale = call.residual_scale});
+  return matmul.kernel_name(expert.gate_up.gate.type);
+}
+
 }  // namespace
 
 const char* queue(Launcher& launcher, const Linear& call) {
@@ -149,6 +164,7 @@ const char* queue(Launcher& launcher, const MoeExperts& call) {
 }
 
 const char* queue(Launcher& launcher, const MoeLayer& call) {
+  if (call.is_dense()) return queue_dense_layer(launcher, call);
   const MoeWeights& layer = call.weights;
   const Experts& experts = layer.experts;
   const int64_t tokens = call.x.shape[0];
