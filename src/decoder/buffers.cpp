@@ -13,15 +13,18 @@ Buffers::Buffers(const Model& model, const Capacity& capacity, const Allocate& a
   };
   const int64_t slots = capacity.sequences;
   int64_t panel_width = 0;
+  int64_t mixed_width = model.hidden_size();
   int64_t key_heads = 0;
   for (const Layer& layer : model.layers) {
     panel_width = std::max(panel_width, layer.panel_width());
     if (const auto* delta = std::get_if<DeltaMixer>(&layer.mixer)) {
       key_heads = std::max(key_heads, delta->key_heads);
+      mixed_width = std::max(mixed_width, delta->heads * delta->value_size);
       states.push_back({take(Type::f32, {slots, delta->convolution.columns() - 1, delta->channels()}),
                         take(Type::f32, {slots, delta->heads, delta->key_size, delta->value_size})});
     } else {
       const auto& attention = std::get<AttentionMixer>(layer.mixer);
+      mixed_width = std::max(mixed_width, attention.heads * attention.size);
       const auto cache = [&] {
         return take(Type::f16, {slots, capacity.context, attention.kv_heads, attention.size});
       };
@@ -32,9 +35,11 @@ Buffers::Buffers(const Model& model, const Capacity& capacity, const Allocate& a
   indices =
       take(Type::i32, {StepShape{capacity.chunk_tokens, capacity.sequences, capacity.chunk_tokens}.size()});
   x = take(Type::f32, {tokens, model.hidden_size()});
-  normed = take(Type::f32, {tokens, model.hidden_size()});
   panel = take(Type::f32, {tokens, panel_width});
-  mixed = take(Type::f32, {tokens, panel_width});
+  mixed = take(Type::f32, {tokens, capacity.fused ? mixed_width : panel_width});
+  // With fused layers it is used only before the first and after the last.
+  normed = capacity.fused ? Tensor::dense(mixed.data, Type::f32, {tokens, model.hidden_size()})
+                          : take(Type::f32, {tokens, model.hidden_size()});
   logits = take(Type::f32, {capacity.logit_rows(), model.vocabulary()});
   counters = take(Type::i32, {slots * key_heads});
   angles = take(Type::f32, {capacity.context, 2, std::ssize(model.rotation.frequencies)});

@@ -11,6 +11,7 @@ struct Capacity {
   int context = 0;  // the tokens of one sequence
   int sequences = 0;
   int chunk_tokens = 0;  // in one pass through the layers
+  bool fused = false;    // the layers take all fused forms, which leave fewer values in memory
 
   // Of one pass through the output layer.
   int logit_rows() const { return std::min(std::clamp(sequences, 64, 256), chunk_tokens); }

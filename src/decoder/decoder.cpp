@@ -25,6 +25,7 @@ Capacity capacity_of(const Model& model, const DeviceInfo& device, const Options
   const int chunk = setting("chunk_tokens", options.chunk_tokens, 1 << 16, device.host_memory ? 1024 : 4096);
   capacity.chunk_tokens =
       static_cast<int>(std::min<int64_t>(chunk, int64_t{capacity.context} * capacity.sequences));
+  capacity.fused = device.fuses && device.fuses_gates && !options.arithmetic.batch_invariant;
   return capacity;
 }
 

@@ -66,9 +66,8 @@ const char* queue(Launcher& launcher, const Linear& operation) {
                         .norm_weight = view_of(fusion.norm_weight),
                         .eps = fusion.eps,
                         .combination = combination};
-  const bool as_vector = takes_vector(operation.arithmetic, x) &&
-
-                         suits_vector(launcher.gpu(), products, call);
+  const bool as_vector =
+      takes_vector(operation.arithmetic, x) && suits_vector(launcher.gpu(), products, call);
   if (as_vector && launcher.launches()) {
     launch_vector_matmul(launcher, products, call);
     return "vector";
@@ -112,9 +111,8 @@ const char* queue_dense_layer(Launcher& launcher, const MoeLayer& layer) {
   const VectorCall first_call{
       .early = layer.settled, .norm_weight = input.source.norm_weight, .eps = layer.eps};
   const VectorCall second_call{.early = true, .combination = combination};
-  const bool as_vector = takes_vector(layer.arithmetic, layer.x) &&
-
-                         suits_vector(gpu, first, first_call) && suits_vector(gpu, second, second_call);
+  const bool as_vector = takes_vector(layer.arithmetic, layer.x) && suits_vector(gpu, first, first_call) &&
+                         suits_vector(gpu, second, second_call);
   launcher.begin_stage("gate/up");
   if (as_vector && launcher.launches()) {
     // In a model, it follows the mixer's output projection.
