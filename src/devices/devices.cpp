@@ -19,7 +19,8 @@ namespace {
 #define REBUILD(BACKEND) "build with `make " #BACKEND "=ON` or -DGATEFUSE_" #BACKEND "=ON"
 #endif
 
-[[maybe_unused]] constexpr const char* without_cuda = "this build has no CUDA back end; with nvcc " GATEFUSE_OLDEST_NVCC " or newer, " REBUILD(CUDA);
+[[maybe_unused]] constexpr const char* without_cuda =
+    "this build has no CUDA back end; with nvcc " GATEFUSE_OLDEST_NVCC " or newer, " REBUILD(CUDA);
 [[maybe_unused]] constexpr const char* without_vulkan =
     "this build has no Vulkan back end; with glslc and the Vulkan headers installed, " REBUILD(VULKAN);
 
