@@ -93,7 +93,9 @@ Matrix evaluate(const Linear& call) {
   const Linear::Fusion& fusion = call.fusion;
   const Matrix x =
       fusion.norm_weight ? normalize(load(call.x), load(fusion.norm_weight), fusion.eps) : load(call.x);
-  Matrix out(x.rows(), call.out.columns());
+  int64_t width = 0;
+  for (const Projection& projection : call.projections()) width += projection.weight.shape[0];
+  Matrix out(x.rows(), width);
   int64_t first = 0;
   for (const auto& [weight, bias] : call.projections()) {
     if (!weight) continue;
