@@ -67,7 +67,7 @@ class User:
 
 @pytest.fixture(scope="module")
 def install(tmp_path_factory):
-    # The address names a commit, so pip builds the wheel once.
+    # The address names a commit, so pip builds the wheel once for each process of tests.
     address = git_address(tmp_path_factory.mktemp("source") / "gatefuse")
 
     @contextlib.contextmanager
