@@ -37,7 +37,7 @@ def test_the_command_is_installed(layer_file):
 def test_numpy_is_the_only_requirement():
     assert importlib.metadata.version("gatefuse") == gatefuse.__version__
     assert [line for line in importlib.metadata.requires("gatefuse") if "extra" not in line] == [
-        "numpy>=1.24"
+        "numpy<3,>=1.24"
     ]
     output = python("""
         import sys
