@@ -75,6 +75,11 @@ TEST_F(VulkanConformance, Matrix) {
                            {.filter = "cached_attention/", .small = true}});
 }
 
+TEST_F(VulkanConformance, MatrixKeepsAScaleThatIsNaN) {
+  driver.promises_subnormals = true;
+  expect_passes("matrix", {{.filter = "linear/nan/Q8_0"}, {.filter = "linear/nan/Q6_K"}});
+}
+
 TEST_F(VulkanConformance, MatrixWithoutAPromiseOfSubnormals) {
   expect_passes("matrix", {{.filter = "linear/range-subnormal-"},
                            {.filter = "cached_attention/outside/", .small = true}});

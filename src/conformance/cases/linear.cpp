@@ -1,3 +1,6 @@
+#include <cmath>
+#include <cstring>
+
 #include "conformance/cases/setting.h"
 #include "synthetic/weights.h"
 
@@ -22,6 +25,39 @@ void build(Problem& problem, const Setting& setting) {
   Linear& call = start(problem, setting);
   problem.output(call.out, setting.output, {setting.tokens, setting.rows});
   finish(problem, call);
+}
+
+// A damaged file shows only if no clamp or rounding turns its NaN into a number.
+void build_with_nan(Problem& problem, const Setting& setting) {
+  constexpr int64_t damaged_row = 3;
+  auto& call = problem.start<Linear>();
+  add_activations(problem, call.x, setting);
+  const HostTensor weight =
+      synthetic::weights(setting.format, {setting.rows, setting.columns}, problem.random, 0.05F);
+  std::memset(weight.view().row(damaged_row), 0xFF, type_info(setting.format).block_bytes);
+  problem.constant(call.weight, weight);
+  problem.output(call.out, setting.output, {setting.tokens, setting.rows});
+  call.arithmetic = setting.arithmetic;
+  problem.expect([&problem, &call](const Outputs& outputs) {
+    const Matrix got = reference::load(problem.result(outputs, call.out));
+    for (int64_t token = 0; token < got.rows(); ++token) {
+      if (const double value = got[token][damaged_row].value; !std::isnan(value))
+        return failure(join_text("out: row ", token, ": expected NaN, got ", value));
+    }
+    return Verdict{};
+  });
+}
+
+std::vector<Setting> nan_settings() {
+  std::vector<Setting> settings;
+  for (const Type format : formats::decodable_types) {
+    if (format == Type::mxfp4) continue;  // it has no NaN
+    for (const Precision precision : precisions) {
+      for (const int64_t tokens : {1, 5, 70})
+        settings.push_back({.label = "nan", .tokens = tokens, .format = format, .arithmetic = {precision}});
+    }
+  }
+  return settings;
 }
 
 void add_fused(Cases& cases, const Setting& setting, const std::string& suffix, Builder build_fused) {
@@ -149,6 +185,7 @@ void add_linear_cases(Cases& cases) {
   };
   add_cases(cases, Linear::name, Uses::matrix, {matmul_settings(0), all_types(), large_settings(), own},
             build);
+  add_cases(cases, Linear::name, Uses::matrix, {nan_settings()}, build_with_nan);
   add_fused_cases(cases);
 }
 

@@ -53,12 +53,15 @@ vec4 unscale(vec4 values, uint row) {
   return values;
 }
 
+// Unlike clamp(), it keeps the NaN or the infinity of a damaged file. No sound scale comes near 1e30.
+float saturated(float scale) { return abs(scale) > 65504 && abs(scale) < 1e30 ? sign(scale) * 65504 : scale; }
+
 // In the order 0, 2, 1, 3, which is how bytes come out of a word two at a time.
 uvec2 decoded_halves(Run run, uint quad) {
   if (quantized && !scales_rows && half_decode != 0) {
     const uint codes = run.codes[quad / 4][quad % 4];
     const uvec2 raised = (uvec2(codes, codes >> 8) & 0x00FF00FFu) | 0x64006400u;  // 1024 + code
-    const f16vec2 scale = f16vec2(clamp(run.scale[quad / 4], -65504, 65504));
+    const f16vec2 scale = f16vec2(saturated(run.scale[quad / 4]));
     const f16vec2 offset = f16vec2(-run.minimum[quad / 4]);
     precise f16vec2 even = unpackFloat2x16(raised.x) - float16_t(1024 + code_zero);
     precise f16vec2 odd = unpackFloat2x16(raised.y) - float16_t(1024 + code_zero);
