@@ -49,7 +49,7 @@ def test_numpy_is_the_only_requirement():
         except ImportError as error:
             print(error)
     """)
-    assert output.startswith("[[1 2]]\ngatefuse.torch needs PyTorch; add it with: pip install")
+    assert output == "[[1 2]]\ngatefuse.torch lacks packages; add them with: pip install 'torch<3,>=2.11'\n"
 
 
 @pytest.mark.parametrize("module", [gatefuse, gatefuse.torch])
