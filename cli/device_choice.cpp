@@ -1,6 +1,6 @@
 #include "device_choice.h"
 
-#include "devices/devices.h"
+#include "backends/devices.h"
 #include "text.h"
 
 namespace gatefuse::cli {

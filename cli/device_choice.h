@@ -1,8 +1,8 @@
 // The options that say where and how operators run.
 #pragma once
 
-#include "backend/device.h"
 #include "command.h"
+#include "device/device.h"
 
 namespace gatefuse::cli {
 

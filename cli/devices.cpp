@@ -1,5 +1,5 @@
 // gatefuse devices
-#include "devices/devices.h"
+#include "backends/devices.h"
 
 #include "subcommands.h"
 #include "text.h"

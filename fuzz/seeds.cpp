@@ -5,7 +5,7 @@
 #include "base/output_file.h"
 #include "model/architecture.h"
 #include "npy.h"
-#include "tiny_model.h"
+#include "support/tiny_model.h"
 
 namespace gatefuse {
 namespace {

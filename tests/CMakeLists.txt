@@ -1,9 +1,11 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-# Each NAME_test.cpp is a program of its own, the target NAME_test. The target `tests` builds them all.
+include_directories(.)
+
+# Each FOLDER/NAME_test.cpp is a program of its own, the target NAME_test. The target `tests` builds them all.
 add_custom_target(tests)
-file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
 foreach(source IN LISTS sources)
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})

@@ -6,7 +6,7 @@ endif()
 set(mocked cudaDeviceGetAttribute cudaDriverGetVersion cudaFuncGetAttributes cudaGetDevice cudaGetDeviceCount
            cudaGetDeviceProperties cudaGetDeviceProperties_v2 cudaMemGetInfo)
 list(TRANSFORM mocked PREPEND LINKER:--wrap=)
-add_executable(cuda_runtime_test ${CMAKE_CURRENT_LIST_DIR}/cuda/runtime_test.cpp)
+add_executable(cuda_runtime_test ${CMAKE_CURRENT_LIST_DIR}/backends/cuda/runtime_test.cpp)
 target_link_libraries(cuda_runtime_test PRIVATE gatefuse_internal CUDA::cudart_static GTest::gtest_main)
 target_link_options(cuda_runtime_test PRIVATE ${mocked})
 gtest_discover_tests(cuda_runtime_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)

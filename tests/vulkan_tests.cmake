@@ -12,7 +12,7 @@ get_property(baseline GLOBAL PROPERTY GATEFUSE_BASELINE_SHADERS)
 list(TRANSFORM baseline REPLACE ".*/(.*)\\.spv" "\"\\1\"" OUTPUT_VARIABLE names)
 list(JOIN names "," names)
 
-file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/vulkan/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/backends/vulkan/*.cpp)
 add_executable(vulkan_test ${sources})
 target_link_libraries(vulkan_test PRIVATE gatefuse_conformance GTest::gtest_main)
 target_compile_definitions(vulkan_test PRIVATE GATEFUSE_BASELINE_SHADERS=${names})

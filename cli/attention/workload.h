@@ -1,8 +1,8 @@
 // Seeded data for one attention benchmark, on a device.
 #pragma once
 
-#include "backend/device.h"
 #include "conformance/verdict.h"
+#include "device/device.h"
 #include "synthetic/host_tensor.h"
 
 namespace gatefuse::cli {

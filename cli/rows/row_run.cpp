@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "backends/devices.h"
 #include "base/portable.h"
 #include "conformance/compare.h"
-#include "devices/devices.h"
 #include "text.h"
 #include "timing.h"
 

@@ -2,8 +2,8 @@
 // that the cache does not serve them.
 #pragma once
 
-#include "backend/device.h"
 #include "conformance/verdict.h"
+#include "device/device.h"
 #include "rows/workloads.h"
 
 namespace gatefuse::cli {

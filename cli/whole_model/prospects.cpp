@@ -1,8 +1,8 @@
 #include "whole_model/prospects.h"
 
+#include "backends/devices.h"
 #include "decoder/architectures.h"
 #include "decoder/decoder.h"
-#include "devices/devices.h"
 
 namespace gatefuse::cli {
 namespace {

@@ -9,9 +9,9 @@
 
 #include <chrono>
 
+#include "backends/devices.h"
 #include "decoder/architectures.h"
 #include "decoder/decoder.h"
-#include "devices/devices.h"
 #include "files.h"
 
 namespace gatefuse::python {

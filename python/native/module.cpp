@@ -3,11 +3,11 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "backends/devices.h"
 #include "base/file_watch.h"
 #include "base/text.h"
 #include "call.h"
 #include "decoder.h"
-#include "devices/devices.h"
 #include "files.h"
 
 namespace gatefuse::python {

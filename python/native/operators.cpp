@@ -261,6 +261,8 @@ void read(Arguments& given, GatedDelta& call) {
   output_like(given, call.out, call.v, call.v.type);
 }
 
+void read(Arguments& /*given*/, Sample& /*call*/) { fail(Status::unsupported, "sample has no binding"); }
+
 template <class... Calls>
 Operation find_among(std::string_view name, std::type_identity<std::variant<Calls...>> /*list*/) {
   Operation operation;

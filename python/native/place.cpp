@@ -3,7 +3,7 @@
 #include <bit>
 #include <new>
 
-#include "devices/devices.h"
+#include "backends/devices.h"
 
 namespace gatefuse::python {
 namespace {

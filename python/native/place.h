@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "backend/device.h"
+#include "device/device.h"
 #include "dlpack.h"
 
 namespace gatefuse::python {

@@ -17,6 +17,17 @@ void* allocate_pages(size_t bytes) {
   return memory;
 }
 
+void* reserve_pages(size_t bytes) {
+  if (bytes == 0) return nullptr;
+  void* memory =
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) fail(Status::out_of_memory, "cannot reserve ", bytes, " bytes of host memory");
+#ifdef MADV_NOHUGEPAGE
+  madvise(memory, bytes, MADV_NOHUGEPAGE);
+#endif
+  return memory;
+}
+
 void free_pages(void* memory, size_t bytes) {
   if (memory != nullptr) munmap(memory, bytes);
 }

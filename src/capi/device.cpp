@@ -1,8 +1,8 @@
 #include "capi/device.h"
 
+#include "backends/devices.h"
 #include "base/file_watch.h"
 #include "capi/boundary.h"
-#include "devices/devices.h"
 
 namespace gatefuse::capi {
 namespace {

@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "backend/device.h"
+#include "device/device.h"
 
 namespace gatefuse::capi {
 

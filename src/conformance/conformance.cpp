@@ -5,9 +5,9 @@
 #include <future>
 #include <mutex>
 
+#include "backends/devices.h"
 #include "base/cpu_allowance.h"
 #include "conformance/trial.h"
-#include "devices/devices.h"
 
 namespace gatefuse::conformance {
 namespace {

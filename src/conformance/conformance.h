@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <string_view>
 
-#include "backend/device.h"
 #include "conformance/verdict.h"
+#include "device/device.h"
 
 namespace gatefuse::conformance {
 

@@ -4,8 +4,8 @@
 // bounds a sanitizer knows. Gaps in inputs hold NaN; outputs and workspaces lie between canary bytes.
 #pragma once
 
-#include "backend/device.h"
 #include "conformance/problem.h"
+#include "device/device.h"
 
 namespace gatefuse::conformance {
 

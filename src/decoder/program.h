@@ -1,9 +1,9 @@
 // One pass through a model, as operators.
 #pragma once
 
-#include "backend/device.h"
 #include "decoder/buffers.h"
 #include "decoder/step_shape.h"
+#include "device/device.h"
 
 namespace gatefuse::decoder {
 

@@ -4,8 +4,8 @@
 #include <thread>
 #include <utility>
 
+#include "backends/devices.h"
 #include "base/interruption.h"
-#include "devices/devices.h"
 
 namespace gatefuse::decoder {
 

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "backend/arena.h"
+#include "device/arena.h"
 
 namespace gatefuse::decoder {
 namespace {

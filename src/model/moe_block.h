@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "backend/device.h"
+#include "device/device.h"
 
 namespace gatefuse::model {
 

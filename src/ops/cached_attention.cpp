@@ -5,10 +5,11 @@ namespace gatefuse {
 void CachedAttention::check(Checker& checker) const {
   constexpr int64_t any = Checker::any;
   checker.floats("q", q, {any, any, any});
-  checker.floats("k_cache", k_cache, {any, any, any, q.columns()});
+  check_cache(checker, "k_cache", k_cache, {any, any, any, q.columns()});
   options.check(checker, q, "k_cache", k_cache);
   checker.typed("v_cache", v_cache, k_cache.type,
                 {k_cache.shape[0], k_cache.shape[1], k_cache.shape[2], k_cache.shape[3]});
+  check_page_table(checker, page_table, k_cache);
   checker.typed("query_starts", query_starts, Type::i32, {any});
   checker.typed("key_lengths", key_lengths, Type::i32, {query_starts.shape[0]});
   checker.typed("slots", slots, Type::i32, {query_starts.shape[0]});

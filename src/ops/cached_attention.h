@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/attention.h"
+#include "ops/key_value_cache.h"
 
 namespace gatefuse {
 
@@ -9,10 +10,13 @@ namespace gatefuse {
 // A sequence's queries run from its start to the next one's, or to T. A start counts as at least the one
 // before it, and as 0 to T. Tokens before the first start give zeros. So does a sequence whose slot or length
 // lies outside the cache, and it reads nothing.
+//
+// Keys and values that no query sees may hold anything, NaN included, and so may their entries in the page
+// table. A key that is seen and whose page lies outside the pool is read from page 0.
 struct CachedAttention {
   static constexpr const char* name = "cached_attention";
   Tensor q;             // floats [T, heads, size]
-  Tensor k_cache;       // floats [slots, capacity, kv_heads, size]
+  Tensor k_cache;       // as key_value_cache.h says
   Tensor v_cache;       // as k_cache
   Tensor query_starts;  // i32 [S]
   Tensor key_lengths;   // i32 [S], with the keys of this call's queries
@@ -28,6 +32,7 @@ struct CachedAttention {
   // Optional f32, shaped as out, which is then f32 too and gets the factor logistic(gate). Only devices with
   // DeviceInfo::fuses_gates take it.
   Tensor gate;
+  Tensor page_table;  // optional; `settled` covers it too
 
   bool is_fused() const { return static_cast<bool>(gate); }
   void check(Checker& checker) const;

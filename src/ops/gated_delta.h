@@ -39,6 +39,7 @@ struct GatedDelta {
     Tensor counters;     // i32 [S key_heads]; zeros before and after
   };
   Fusion fusion;
+  bool batch_invariant = false;  // with the fusion too, a token's bits do not depend on its batch
 
   bool is_fused() const { return static_cast<bool>(fusion.convolution); }
   int64_t channels() const { return 2 * q.shape[1] * q.columns() + v.shape[1] * v.columns(); }

@@ -1,19 +1,21 @@
 #pragma once
 
-#include "ops/checker.h"
+#include "ops/key_value_cache.h"
 
 namespace gatefuse {
 
-// k_cache[slots[t], positions[t]] = k[t], rounded to the cache's type, and the same for v. A token whose
-// place lies outside the cache writes nothing. Tokens that share a place leave a mixture of their values.
+// Puts k[t] and v[t] at positions[t] of slots[t], rounded to the cache's type. A token whose
+// place or page lies outside the cache writes nothing. Tokens that share a place leave a mixture of their
+// values.
 struct KvAppend {
   static constexpr const char* name = "kv_append";
-  Tensor k_cache;  // floats [slots, capacity, kv_heads, size]
-  Tensor v_cache;  // floats of the same shape
+  Tensor k_cache;  // as key_value_cache.h says
+  Tensor v_cache;  // of the same shape
   Tensor k;        // floats [T, kv_heads, size]
   Tensor v;
   Tensor slots;  // ids [T]
   Tensor positions;
+  Tensor page_table;  // optional
 
   void check(Checker& checker) const;
 };

@@ -20,13 +20,14 @@
 #include "ops/qk_norm_rope.h"
 #include "ops/residual_norm.h"
 #include "ops/route.h"
+#include "ops/sample.h"
 #include "ops/split_qkv.h"
 
 namespace gatefuse {
 
 using Operation = std::variant<Dequantize, GatherRows, Linear, Route, ExpertMatmul, ExpertGateUp, Combine,
                                MoeExperts, MoeLayer, ResidualNorm, QkNormRope, GatedActivation, SplitQkv,
-                               KvAppend, Attention, CachedAttention, CausalConv, GatedDelta>;
+                               KvAppend, Attention, CachedAttention, CausalConv, GatedDelta, Sample>;
 
 inline const char* operation_name(const Operation& operation) {
   return std::visit([](const auto& arguments) { return arguments.name; }, operation);

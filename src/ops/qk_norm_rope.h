@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/checker.h"
+#include "ops/key_value_cache.h"
 
 namespace gatefuse {
 
@@ -37,6 +37,7 @@ struct QkNormRope {
   Tensor k_cache;
   Tensor v_cache;
   Tensor slots;
+  Tensor page_table;  // optional
 
   bool is_fused() const { return static_cast<bool>(k_cache); }
 

@@ -5,10 +5,10 @@
 #include <chrono>
 #include <vector>
 
-#include "backend/arena.h"
-#include "backend/device.h"
 #include "backends/cpu/kernel_set.h"
 #include "base/thread_pool.h"
+#include "device/arena.h"
+#include "device/device.h"
 
 namespace gatefuse::cpu {
 

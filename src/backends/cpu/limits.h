@@ -1,8 +1,8 @@
 #pragma once
 
-#include "backend/device.h"
 #include "backends/cpu/kernel_set.h"
 #include "base/thread_pool.h"
+#include "device/device.h"
 
 namespace gatefuse::cpu {
 

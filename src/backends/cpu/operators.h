@@ -27,6 +27,9 @@ void execute(Context& context, const CachedAttention& operation);
 void execute(Context& context, const CausalConv& operation);
 void execute(Context& context, const GatedDelta& operation);
 
+// sample.cpp
+void execute(Context& context, const Sample& operation);
+
 // route.cpp
 void execute(Context& context, const Route& operation);
 

@@ -71,6 +71,21 @@ class CudaDevice final : public Device {
     copy(host_memory, device_memory, bytes, cudaMemcpyDeviceToHost, stream);
   }
 
+  void queue_copies(Direction /*direction*/, std::span<const Copy> copies, void* stream) override {
+    const CurrentGpu current(index_);
+    for (const auto& [to, from, bytes] : copies)
+      check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)), "copy");
+  }
+
+  Event mark(void* stream) override {
+    const CurrentGpu current(index_);
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+    const std::shared_ptr<CUevent_st> owner(event, cudaEventDestroy);
+    check(cudaEventRecord(event, static_cast<cudaStream_t>(stream)), "queue an event");
+    return [owner] { check(cudaEventSynchronize(owner.get()), "finish the queued work"); };
+  }
+
   Handle create_stream() override {
     const CurrentGpu current(index_);
     cudaStream_t stream = nullptr;

@@ -3,9 +3,9 @@
 
 #include <vector>
 
-#include "backend/arena.h"
-#include "backend/device.h"
 #include "backends/cuda/runtime.h"
+#include "device/arena.h"
+#include "device/device.h"
 
 namespace gatefuse::cuda {
 

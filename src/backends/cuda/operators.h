@@ -23,5 +23,6 @@ const char* queue(Launcher& launcher, const Attention& operation);
 const char* queue(Launcher& launcher, const CachedAttention& operation);
 const char* queue(Launcher& launcher, const CausalConv& operation);
 const char* queue(Launcher& launcher, const GatedDelta& operation);
+const char* queue(Launcher& launcher, const Sample& operation);
 
 }  // namespace gatefuse::cuda

@@ -35,6 +35,7 @@ Matrix evaluate(const GatedActivation& call);
 // Copies keep every bit, which float64 would not, so these write their outputs themselves.
 void perform(const SplitQkv& call);
 void perform(const KvAppend& call);
+void perform(const Sample& call);
 
 struct Advanced {
   Matrix out;

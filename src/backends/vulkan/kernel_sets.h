@@ -1,8 +1,8 @@
 // Which kernel sets a device has, and which of them is its default.
 #pragma once
 
-#include "backend/device.h"
 #include "backends/vulkan/hardware.h"
+#include "device/device.h"
 
 namespace gatefuse::vulkan {
 

@@ -3,10 +3,10 @@
 
 #include <functional>
 
-#include "backend/arena.h"
 #include "backends/vulkan/capabilities.h"
 #include "backends/vulkan/launch.h"
 #include "backends/vulkan/shaders/arguments.h"
+#include "device/arena.h"
 #include "ops/activation.h"
 
 namespace gatefuse::vulkan {

@@ -24,5 +24,6 @@ const char* queue(Launcher& launcher, const Attention& call);
 const char* queue(Launcher& launcher, const CachedAttention& call);
 const char* queue(Launcher& launcher, const CausalConv& call);
 const char* queue(Launcher& launcher, const GatedDelta& call);
+const char* queue(Launcher& launcher, const Sample& call);
 
 }  // namespace gatefuse::vulkan

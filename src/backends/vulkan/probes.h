@@ -1,8 +1,8 @@
 // Measures what a device can read, copy and compute, for benchmarks to compare with.
 #pragma once
 
-#include "backend/device.h"
 #include "backends/vulkan/launcher.h"
+#include "device/device.h"
 
 namespace gatefuse::vulkan {
 

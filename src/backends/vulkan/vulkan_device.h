@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backend/backend.h"
 #include "backends/vulkan/memory.h"
+#include "device/backend.h"
 
 namespace gatefuse::vulkan {
 

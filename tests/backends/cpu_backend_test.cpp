@@ -1,0 +1,169 @@
+// What the CPU device promises beyond the conformance cases.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "backends/devices.h"
+#include "base/cpu_allowance.h"
+#include "base/error.h"
+#include "formats/formats.h"
+#include "synthetic/weights.h"
+
+namespace gatefuse {
+namespace {
+
+// Only these sum one token in another order, unless asked for batch invariance.
+bool has_row_kernel(const std::string& kernel_set, Type format, int64_t tokens) {
+  return (kernel_set == "avx512" || kernel_set == "amx") && (format == Type::q4_k || format == Type::q6_k) &&
+         tokens == 1;
+}
+
+// Tall enough for long strips, with a part of a panel left over.
+class TallBlock {
+ public:
+  static constexpr int64_t hidden = 1280;
+  static constexpr int64_t ffn = 1099;
+  static constexpr int64_t experts = 4;
+
+  explicit TallBlock(Precision precision) {
+    layer_.weights.router = weights(Type::f32, {experts, hidden});
+    layer_.weights.routing.top_k = 2;
+    layer_.weights.experts.gate_up = {weights(Type::q4_k, {experts, ffn, hidden}),
+                                      weights(Type::q6_k, {experts, ffn, hidden}),
+                                      weights(Type::f32, {experts, ffn})};
+    layer_.weights.experts.down = weights(Type::f16, {experts, hidden, ffn});
+    layer_.norm_weight = keep(synthetic::gaussian(Type::f32, {hidden}, random_));
+    layer_.arithmetic.precision = precision;
+    x_ = keep(synthetic::gaussian(Type::f32, {19, hidden}, random_));
+  }
+
+  void set_batch_invariant(bool wanted) { layer_.arithmetic.batch_invariant = wanted; }
+
+  HostTensor run(Device& device, int64_t tokens, std::vector<StageTime>* stages = nullptr) {
+    HostTensor out(Type::f32, {tokens, hidden});
+    layer_.x = x_.slice(0, 0, tokens);
+    layer_.out = out.view();
+    const Operation operation = layer_;
+    const size_t bytes = device.plan(operation).workspace_bytes;
+    const Handle workspace = device.allocate(bytes);
+    const Execution execution{nullptr, workspace.get(), bytes};
+    if (stages != nullptr) {
+      *stages = device.profile({&operation, 1}, execution);
+    } else {
+      device.run(operation, execution);
+    }
+    return out;
+  }
+
+ private:
+  Tensor keep(const HostTensor& tensor) { return kept_.emplace_back(tensor).view(); }
+  Tensor weights(Type type, std::initializer_list<int64_t> shape) {
+    return keep(synthetic::weights(type, shape, random_, 0.03F));
+  }
+
+  synthetic::Random random_{5};
+  std::vector<HostTensor> kept_;
+  MoeLayer layer_;
+  Tensor x_;
+};
+
+TEST(CpuDevice, ATokensBitsDependOnNeitherThreadsNorBatch) {
+  for (const Precision precision : {Precision::fast, Precision::exact}) {
+    TallBlock block(precision);
+    const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
+    for (const std::string& kernel_set : kernel_sets) {
+      block.set_batch_invariant(false);
+      const HostTensor all = block.run(*open_device("cpu", {2, kernel_set}), 19);
+      for (const auto& [threads, tokens] : {std::pair{1, 1}, {1, 5}, {3, 2}, {8, 7}}) {
+        block.set_batch_invariant(precision == Precision::fast &&
+                                  has_row_kernel(kernel_set, Type::q4_k, tokens));
+        const HostTensor some = block.run(*open_device("cpu", {threads, kernel_set}), tokens);
+        EXPECT_EQ(std::memcmp(some.data(), all.data(), some.bytes()), 0)
+            << kernel_set << ", " << threads << " threads, " << tokens << " tokens";
+      }
+    }
+  }
+}
+
+// One token has a loop of its own, and many threads take fewer rows at a time.
+TEST(CpuDevice, OneTokenHasItsBitsOfABatchInEveryFormat) {
+  constexpr int64_t rows = 70;
+  constexpr int64_t columns = 768;
+  synthetic::Random random(7);
+  const HostTensor x = synthetic::gaussian(Type::f32, {3, columns}, random);
+  const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
+  for (const Type format : formats::decodable_types) {
+    const HostTensor weight = synthetic::weights(format, {rows, columns}, random, 0.02F);
+    for (const std::string& kernel_set : kernel_sets) {
+      const auto first_row = [&](int threads, int64_t tokens) {
+        const std::unique_ptr<Device> device = open_device("cpu", {threads, kernel_set});
+        HostTensor out(Type::f32, {tokens, rows});
+        const Arithmetic arithmetic{Precision::fast, has_row_kernel(kernel_set, format, tokens)};
+        const Linear call{x.view().slice(0, 0, tokens), weight.view(), {}, out.view(), arithmetic};
+        std::vector<std::byte> workspace(device->plan(call).workspace_bytes);
+        device->run(call, {nullptr, workspace.data(), workspace.size()});
+        return std::vector(out.data<float>(), out.data<float>() + rows);
+      };
+      const std::vector<float> expected = first_row(1, 3);
+      for (const int threads : {1, 16})
+        EXPECT_EQ(first_row(threads, 1), expected) << kernel_set << ", " << type_info(format).name;
+    }
+  }
+}
+
+// Without batch invariance one token may sum in another order, but it rounds the same inputs.
+TEST(CpuDevice, OneTokenDiffersFromABatchOnlyInItsLastBits) {
+  constexpr int64_t rows = 70;
+  synthetic::Random random(8);
+  HostTensor ids(Type::i32, {1, 2});
+  std::fill_n(ids.data<int32_t>(), 2, 1);  // the same expert twice
+  const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
+  for (const Type format : {Type::q4_k, Type::q6_k}) {
+    for (const int64_t columns : {256, 35 * 256}) {
+      const HostTensor x = synthetic::gaussian(Type::f32, {1, 2, columns}, random);
+      const HostTensor weight = synthetic::weights(format, {2, rows, columns}, random, 0.02F);
+      for (const std::string& kernel_set : kernel_sets) {
+        const auto run = [&](int threads, bool batch_invariant) {
+          const std::unique_ptr<Device> device = open_device("cpu", {threads, kernel_set});
+          HostTensor out(Type::f32, {1, 2, rows});
+          const Arithmetic arithmetic{Precision::fast, batch_invariant};
+          const ExpertMatmul call{x.view(), weight.view(), ids.view(), {}, out.view(), arithmetic};
+          std::vector<std::byte> workspace(device->plan(call).workspace_bytes);
+          device->run(call, {nullptr, workspace.data(), workspace.size()});
+          return std::vector(out.data<float>(), out.data<float>() + 2 * rows);
+        };
+        SCOPED_TRACE(join_text(kernel_set, ", ", type_info(format).name, ", ", columns, " columns"));
+        const std::vector<float> expected = run(1, true);
+        const std::vector<float> alone = run(1, false);
+        EXPECT_EQ(run(16, false), alone);
+        const double typical = 0.02 * std::sqrt(static_cast<double>(columns));
+        for (size_t i = 0; i < alone.size(); ++i) EXPECT_NEAR(alone[i], expected[i], 1e-5 * typical);
+      }
+    }
+  }
+}
+
+TEST(CpuDevice, ProfilingRunsTheBlockAndNamesItsStages) {
+  const auto device = open_device("cpu");
+  TallBlock block(Precision::fast);
+  std::vector<StageTime> stages;
+  const HostTensor profiled = block.run(*device, 2, &stages);
+  EXPECT_EQ(std::memcmp(profiled.data(), block.run(*device, 2).data(), profiled.bytes()), 0);
+  std::string names;
+  for (const StageTime& stage : stages) names += stage.name + ";";
+  EXPECT_EQ(names, "norm;router;top-k, sort;gate/up;rounding;down;combine;");
+}
+
+TEST(CpuDevice, TakesTheAllowanceUnlessGivenAThreadCount) {
+  EXPECT_EQ(open_device("cpu")->info().threads, cpu_allowance());
+  EXPECT_EQ(open_device("cpu", {5})->info().threads, 5);
+  EXPECT_THROW(open_device("cpu", {-1}), Error);
+}
+
+TEST(CpuDevice, OffersThePortableSetLast) {
+  EXPECT_EQ(open_device("cpu")->info().kernel_sets.back(), "portable");
+}
+
+}  // namespace
+}  // namespace gatefuse

@@ -1,0 +1,131 @@
+// Each architecture on each device. tests/package compares the logits with transformers' own.
+#include "support/decoder_helpers.h"
+#include "support/file_helpers.h"
+#include "support/needed_device.h"
+
+namespace gatefuse::decoder {
+namespace {
+
+class Architectures : public testing::TestWithParam<std::tuple<std::string, std::string>> {
+ protected:
+  void SetUp() override {
+    const std::string& name = std::get<0>(GetParam());
+    NEEDS_DEVICE(name);
+    device_ = open_device(name);
+  }
+
+  Loaded loaded_{std::get<1>(GetParam())};
+  std::unique_ptr<Device> device_;
+};
+
+TEST_P(Architectures, StepsAndPrefillMatchTheReference) {
+  const Ids ids = text_of(40);
+  const std::unique_ptr<Device> reference = open_device("reference");
+  Decoder oracle(loaded_.model, *reference, {});
+  const Logits expected = feed(oracle, ids);
+  Decoder decoder(loaded_.model, *device_, {.arithmetic = {Precision::exact}});
+  EXPECT_LT(typical_error(feed(decoder, ids), expected), 1e-2);
+  decoder.truncate(0, 0);
+  Logits stepped;
+  for (const int32_t& id : ids) std::ranges::copy(feed(decoder, {&id, 1}), std::back_inserter(stepped));
+  EXPECT_LT(typical_error(stepped, expected), 1e-2);
+
+  // A state moves between devices.
+  decoder.restore(0, saved(oracle));
+  EXPECT_LT(typical_error(feed(decoder, text_of(8, 5)), feed(oracle, text_of(8, 5))), 1e-2);
+}
+
+TEST_P(Architectures, ExpertsOnTheHostMatchThoseOnTheDevice) {
+  const Ids ids = text_of(42);
+  Decoder whole(loaded_.model, *device_, {.arithmetic = {Precision::exact}});
+  const Logits expected = feed(whole, ids);
+  // A device that works in host memory has nothing to split.
+  RemoteDevice remote;
+  Device& device = device_->info().host_memory ? remote : *device_;
+  for (const int host_layers : {1, 2}) {
+    Decoder split(loaded_.model, device,
+                  {.host_layers = host_layers, .threads = 2, .arithmetic = {Precision::exact}});
+    ASSERT_EQ(split.placement().host_layers, host_layers);
+    feed(split, std::span(ids).first(40));
+    remote.blocks = 0;
+    EXPECT_LT(typical_error(feed(split, std::span(ids).last(2)), rows_from(expected, 40)), 1e-2);
+    EXPECT_EQ(remote.blocks, &device == &remote ? 2 - host_layers : 0);
+  }
+}
+
+// Rounding to integers, routing and taking a maximum could each turn NaN into a number.
+TEST_P(Architectures, NaNInAnyTensorIsAnError) {
+  TinyLanguageModel tiny(std::get<1>(GetParam()));
+  for (auto& [name, layout] : tiny.tensors) {
+    if (layout.type == Type::mxfp4) layout.type = Type::q8_0;  // MXFP4 has no NaN
+  }
+  const Loaded whole(tiny);
+  const Ids ids = text_of(40);
+  for (const gguf::TensorInfo& tensor : whole.file.tensors()) {
+    SCOPED_TRACE(tensor.name);
+    // The first block of one row of each matrix, or of every token's embedding. All ones are NaN in each
+    // format.
+    std::vector<std::byte> bytes = whole.bytes;
+    const Tensor view = whole.file.view(tensor);
+    const int64_t step = tensor.name == "token_embd.weight" || view.rank == 1 ? 1 : view.shape[view.rank - 2];
+    for (int64_t row = 0; row < view.rows(); row += step)
+      std::fill_n(&bytes[tensor.offset + row * view.row_bytes()], type_info(view.type).block_bytes,
+                  std::byte{0xFF});
+    const gguf::File file(bytes, "damaged");
+    for (const size_t count : {1, 40}) {
+      expect_error(Status::bad_file, "damaged", [&] {
+        Decoder decoder(read_model(file), *device_, {});
+        feed(decoder, std::span(ids).first(count));
+      });
+    }
+  }
+}
+
+TEST_P(Architectures, NeighboursAndChunksChangeNoBit) {
+  constexpr int sequences = 3;
+  Decoder alone(loaded_.model, *device_, {.arithmetic = invariant});
+  Decoder together(loaded_.model, *device_,
+                   {.sequences = sequences, .chunk_tokens = 7, .arithmetic = invariant});
+  std::array<Ids, sequences> texts;
+  std::array<Logits, sequences> got;
+  const auto finish = [&](int sequence) {
+    alone.truncate(0, 0);
+    EXPECT_EQ(got.at(sequence), feed(alone, texts.at(sequence)));
+    together.truncate(sequence, 0);
+    got.at(sequence).clear();
+    texts.at(sequence).clear();
+  };
+  synthetic::Random random(11);
+  for (int round = 0; round < 9; ++round) {
+    std::vector<Feed> feeds;
+    for (int sequence = sequences - 1; sequence >= 0; --sequence) {
+      const int count = round % 3 == 1 ? 1 : static_cast<int>(random.below(10));
+      std::ranges::copy(text_of(count, random.bits()), std::back_inserter(texts.at(sequence)));
+      Logits& logits = got.at(sequence);
+      logits.resize(logits.size() + count * vocabulary);
+      feeds.push_back({sequence, std::span(texts.at(sequence)).last(count), count,
+                       std::span(logits).last(count * vocabulary).data()});
+    }
+    together.step(feeds);
+    if (round == 4) finish(1);
+  }
+  for (int sequence = 0; sequence < sequences; ++sequence) finish(sequence);
+}
+
+std::string case_name(const testing::TestParamInfo<Architectures::ParamType>& info) {
+  std::string name = std::get<0>(info.param) + "_" + std::get<1>(info.param);
+  std::erase(name, '-');
+  return name;
+}
+
+INSTANTIATE_TEST_SUITE_P(Decoder, Architectures,
+                         testing::Combine(testing::Values("cpu", "cuda"),
+                                          testing::Values("gpt-oss", "granitemoe", "llama", "qwen2moe",
+                                                          "qwen3", "qwen35moe", "qwen3moe")),
+                         case_name);
+// A software device takes long to compile its pipelines, and this one has both kinds of layer.
+INSTANTIATE_TEST_SUITE_P(Vulkan, Architectures, testing::Values(std::tuple("vulkan", "qwen35moe")),
+                         case_name);
+
+}  // namespace
+}  // namespace gatefuse::decoder

@@ -1,0 +1,101 @@
+// What the decoder's tests share.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "backends/devices.h"
+#include "decoder/architectures.h"
+#include "decoder/decoder.h"
+#include "support/tiny_language_model.h"
+
+namespace gatefuse::decoder {
+
+using Ids = std::vector<int32_t>;
+using Logits = std::vector<float>;
+inline constexpr int64_t vocabulary = TinyLanguageModel::vocabulary;
+inline constexpr Arithmetic invariant{Precision::exact, true};
+
+inline Ids text_of(int count, uint64_t seed = 3) {
+  synthetic::Random random(seed);
+  Ids ids(count);
+  for (int32_t& id : ids) id = static_cast<int32_t>(random.below(vocabulary));
+  return ids;
+}
+
+inline Logits feed(Decoder& decoder, std::span<const int32_t> ids, int sequence = 0) {
+  Logits logits(ids.size() * vocabulary);
+  const Feed one{sequence, ids, static_cast<int>(ids.size()), logits.data()};
+  decoder.step({&one, 1});
+  return logits;
+}
+
+inline Logits rows_from(const Logits& logits, int first) {
+  return {logits.begin() + first * vocabulary, logits.end()};
+}
+
+// A near tie between experts may spoil a few tokens, so this is the error that three quarters stay below.
+inline double typical_error(const Logits& got, const Logits& expected) {
+  std::vector<double> errors;
+  for (size_t first = 0; first < expected.size(); first += vocabulary) {
+    double differences = 0;
+    double squares = 0;
+    for (size_t i = first; i < first + vocabulary; ++i) {
+      differences += std::pow(got.at(i) - expected[i], 2);
+      squares += std::pow(expected[i], 2);
+    }
+    errors.push_back(std::isfinite(differences) ? std::sqrt(differences / squares) : INFINITY);
+  }
+  std::ranges::sort(errors);
+  return errors[errors.size() * 3 / 4];
+}
+
+struct Loaded {
+  explicit Loaded(const TinyLanguageModel& tiny, uint64_t seed = 1)
+      : bytes(tiny.seeded(seed).to_bytes()), file(bytes, "tiny"), model(read_model(file)) {}
+  explicit Loaded(const std::string& architecture) : Loaded(TinyLanguageModel(architecture)) {}
+
+  std::vector<std::byte> bytes;
+  gguf::File file;
+  Model model;
+};
+
+inline std::vector<std::byte> saved(Decoder& decoder, int sequence = 0) {
+  std::vector<std::byte> state(decoder.saved_bytes(sequence));
+  decoder.save(sequence, state);
+  return state;
+}
+
+// The CPU's kernels, on memory that weights must be copied to.
+class RemoteDevice final : public Device {
+ public:
+  RemoteDevice() { info_.host_memory = false; }
+  const DeviceInfo& info() const override { return info_; }
+  Handle allocate(size_t bytes) override {
+    allocated += bytes;
+    return Device::allocate(bytes);
+  }
+  void download(void* host_memory, const void* device_memory, size_t bytes, void* stream) override {
+    if (downloads_left-- == 0) fail(Status::device_error, "lost");
+    Device::download(host_memory, device_memory, bytes, stream);
+  }
+
+  size_t allocated = 0;
+  int downloads_left = INT32_MAX;
+  int blocks = 0;
+  bool lost = false;
+
+ protected:
+  Plan plan_checked(const Operation& operation) const override { return cpu_->plan(operation); }
+  void run_checked(const Operation& operation, const Execution& execution) override {
+    if (lost) fail(Status::device_error, "lost");
+    if (std::holds_alternative<MoeLayer>(operation)) ++blocks;
+    cpu_->run(operation, execution);
+  }
+
+ private:
+  std::unique_ptr<Device> cpu_ = open_device("cpu");
+  DeviceInfo info_ = cpu_->info();
+};
+
+}  // namespace gatefuse::decoder

@@ -1,0 +1,99 @@
+// A small whole model of each architecture that the decoder runs, with seeded weights.
+#pragma once
+
+#include <cmath>
+
+#include "support/tiny_model.h"
+#include "synthetic/weights.h"
+
+namespace gatefuse {
+
+struct TinyLanguageModel : TinyModel {
+  static constexpr int64_t vocabulary = 300, heads = 4, kv_heads = 2, size = 32;
+
+  explicit TinyLanguageModel(const std::string& name) : TinyModel(name, name == "qwen3" ? 0 : 2) {
+    set("block_count", 2U);
+    set("context_length", 96U);
+    set("attention.head_count", uint32_t{heads});
+    set("attention.head_count_kv", uint32_t{kv_heads});
+    set("attention.key_length", uint32_t{size});
+    set("attention.sliding_window", 5U);
+    tensors["token_embd.weight"] = {Type::q8_0, {vocabulary, hidden}};
+    tensors["output_norm.weight"] = {Type::f32, {hidden}};
+    if (name == "granitemoe") {
+      set("embedding_scale", 3.0F);
+      set("residual_scale", 0.5F);
+    } else {
+      tensors["output.weight"] = {Type::q8_0, {vocabulary, hidden}};
+    }
+    for (const char* layer : {"blk.0.", "blk.1."}) {
+      prefix_ = layer;
+      add("attn_norm.weight", {hidden});
+      if (name == "qwen3") add_dense();
+      if (name == "qwen35moe" && prefix_ == "blk.0.") {
+        add_delta();
+      } else {
+        add_attention();
+      }
+    }
+  }
+
+  gguf::Writer seeded(uint64_t seed = 1) const {
+    return writer([random = std::make_shared<synthetic::Random>(seed)](const Tensor& tensor) {
+      // One vector, the decay's scale, must be negative, and the others may as well.
+      if (tensor.rank == 1) return synthetic::fill_gaussian(tensor, *random, 0.1F, -1);
+      synthetic::fill_weights(tensor, *random, 1 / std::sqrt(static_cast<float>(tensor.columns())));
+    });
+  }
+
+ private:
+  void add(const char* name, std::vector<int64_t> shape, Type type = Type::q8_0) {
+    const bool is_vector = shape.size() == 1;
+    tensors[prefix_ + name] = {is_vector ? Type::f32 : type, std::move(shape)};
+  }
+
+  void add_attention() {
+    add("attn_q.weight", {(architecture == "qwen35moe" ? 2 : 1) * heads * size, hidden});
+    add("attn_k.weight", {kv_heads * size, hidden});
+    add("attn_v.weight", {kv_heads * size, hidden}, Type::q5_0);
+    add("attn_output.weight", {hidden, heads * size});
+    if (architecture.starts_with("qwen3")) {
+      add("attn_q_norm.weight", {size});
+      add("attn_k_norm.weight", {size});
+    } else if (architecture == "gpt-oss") {
+      add("attn_sinks.weight", {heads});
+    } else if (architecture == "qwen2moe") {
+      add("attn_q.bias", {heads * size});
+      add("attn_k.bias", {kv_heads * size});
+    }
+  }
+
+  void add_delta() {
+    constexpr int64_t channels = (2 * kv_heads + heads) * size;
+    set("ssm.time_step_rank", uint32_t{heads});
+    set("ssm.group_count", uint32_t{kv_heads});
+    set("ssm.state_size", uint32_t{size});
+    set("ssm.inner_size", uint32_t{heads * size});
+    set("ssm.conv_kernel", 4U);
+    add("attn_qkv.weight", {channels, hidden});
+    add("attn_gate.weight", {heads * size, hidden});
+    add("ssm_alpha.weight", {heads, hidden});
+    add("ssm_beta.weight", {heads, hidden});
+    add("ssm_conv1d.weight", {channels, 4}, Type::f32);
+    add("ssm_dt.bias", {heads});
+    add("ssm_a", {heads});
+    add("ssm_norm.weight", {size});
+    add("ssm_out.weight", {hidden, heads * size});
+  }
+
+  void add_dense() {
+    add("ffn_norm.weight", {hidden});
+    add("ffn_gate.weight", {ffn, hidden});
+    add("ffn_up.weight", {ffn, hidden});
+    add("ffn_down.weight", {hidden, ffn});
+  }
+
+  std::string prefix_;
+};
+
+}  // namespace gatefuse
