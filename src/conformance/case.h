@@ -21,8 +21,6 @@ struct Case {
   Property property = Property::none;
   bool small = false;
   bool alone = false;  // needs so much memory that no other case may run beside it
-  bool fused = false;  // only for devices with DeviceInfo::fuses
-  bool gated = false;  // only for devices with DeviceInfo::fuses_gates
 };
 
 using Cases = std::vector<Case>;

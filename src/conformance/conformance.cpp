@@ -41,10 +41,6 @@ class Run {
       : open_(open), options_(options), cases_(selected_cases(options)) {
     devices_.push_back(open({options.threads, options.kernel_set}));
     report_.device = devices_.front()->info();
-    const DeviceInfo& info = report_.device;
-    std::erase_if(cases_, [&](const Case& one) {
-      return (one.fused && !info.fuses) || (one.gated && !info.fuses_gates);
-    });
     if (cases_.empty())
       fail(Status::invalid_argument, "filter: no case has '", options.filter, "' in its name");
     for (const std::string& kernel_set : report_.device.kernel_sets) {

@@ -1,40 +1,48 @@
 #include "device/device.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cstring>
 
 #include "base/pages.h"
+#include "device/plain_forms.h"
 
 namespace gatefuse {
 namespace {
 
-Checker checked(const DeviceInfo& device, const Operation& operation, Scrutiny scrutiny) {
+Checker checked(const Operation& operation, Scrutiny scrutiny) {
   Checker checker(operation_name(operation), scrutiny);
-  std::visit(
-      [&](const auto& arguments) {
-        arguments.check(checker);
-        if constexpr (requires { arguments.is_fused(); }) {
-          const bool is_gated = std::holds_alternative<GatedDelta>(operation) ||
-                                std::holds_alternative<CachedAttention>(operation);
-          if (arguments.is_fused() && !(is_gated ? device.fuses_gates : device.fuses))
-            fail(Status::unsupported, device.name, " has no fused ", arguments.name);
-        }
-      },
-      operation);
-
+  std::visit([&](const auto& arguments) { arguments.check(checker); }, operation);
   return checker;
+}
+
+// The steps run one after another, so they share what the temporaries leave.
+template <class PlanStep>
+Plan plan_steps(const DeviceInfo& device, const Operation& operation, const PlanStep& plan_step) {
+  Plan whole;
+  const auto add = [&](const Operation& step, const Execution& /*execution*/) {
+    const Plan plan = plan_step(step);
+    whole.workspace_bytes = std::max(whole.workspace_bytes, plan.workspace_bytes);
+    if (step.index() == operation.index()) whole.kernel = plan.kernel;
+  };
+  const size_t temporaries = for_each_step(device, operation, {}, std::cref(add));
+  whole.workspace_bytes += temporaries;
+  return whole;
 }
 
 }  // namespace
 
 Plan Device::plan(const Operation& operation) const {
-  return checked(info(), operation, Scrutiny::shapes).writes_anything() ? plan_checked(operation) : Plan{};
+  if (!checked(operation, Scrutiny::shapes).writes_anything()) return {};
+  return plan_steps(info(), operation, [this](const Operation& step) { return plan_checked(step); });
 }
 
 bool Device::admit(const Operation& operation, const Execution& execution) const {
-  const Checker checker = checked(info(), operation, Scrutiny::addresses);
+  const Checker checker = checked(operation, Scrutiny::addresses);
   if (!checker.writes_anything()) return false;
-  const size_t needed = plan_checked(operation).workspace_bytes;
+  const size_t needed = plan_steps(info(), operation, [this](const Operation& step) {
+                          return plan_checked(step);
+                        }).workspace_bytes;
   const size_t given = execution.workspace != nullptr ? execution.workspace_bytes : 0;
   checker.require(given >= needed, "workspace", "expected at least ", needed, " bytes, got ", given);
   checker.check_overlap(Tensor::dense(execution.workspace, Type::i8, {static_cast<int64_t>(needed)}));
@@ -42,7 +50,9 @@ bool Device::admit(const Operation& operation, const Execution& execution) const
 }
 
 void Device::run(const Operation& operation, const Execution& execution) {
-  if (admit(operation, execution)) run_checked(operation, execution);
+  if (!admit(operation, execution)) return;
+  for_each_step(info(), operation, execution,
+                [this](const Operation& step, const Execution& own) { run_checked(step, own); });
 }
 
 Handle Device::allocate(size_t bytes) {
@@ -81,12 +91,14 @@ Handle Device::create_stream() { return {}; }
 void Device::synchronize(void* /*stream*/) {}
 
 Replay Device::record(std::span<const Operation> operations, const Execution& execution) {
-  std::vector<Operation> admitted;
+  std::vector<std::pair<Operation, Execution>> steps;
   for (const Operation& operation : operations) {
-    if (admit(operation, execution)) admitted.push_back(operation);
+    if (!admit(operation, execution)) continue;
+    for_each_step(info(), operation, execution,
+                  [&](const Operation& step, const Execution& own) { steps.emplace_back(step, own); });
   }
-  return [this, execution, admitted = std::move(admitted)] {
-    for (const Operation& operation : admitted) run_checked(operation, execution);
+  return [this, steps = std::move(steps)] {
+    for (const auto& [step, own] : steps) run_checked(step, own);
   };
 }
 

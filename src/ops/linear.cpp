@@ -20,6 +20,8 @@ void Linear::check(Checker& checker) const {
   checker.optional_floats("norm_weight", fusion.norm_weight, {weight.columns()});
   checker.optional_floats("residual", fusion.residual, {x.shape[0], weight.shape[0]});
   checker.require(!fusion.norm_weight || !fusion.residual, "residual", "expected it or a norm, got both");
+  checker.not_negative("eps", fusion.eps);
+  checker.finite("residual_scale", fusion.scale);
   checker.writes(out, &fusion.residual);
 
   arithmetic.check(checker);

@@ -61,6 +61,7 @@ void QkNormRope::check(Checker& checker) const {
 
   if (is_fused()) {
     checker.require(q.rank == 3 && positions && v, "k_cache", "expected one batch, with v and positions");
+    checker.same_shape("v", v, k);
     check_cache(checker, "k_cache", k_cache, {any, any, k.shape[1], size});
     check_cache(checker, "v_cache", v_cache, {k_cache.shape[0], k_cache.shape[1], v.shape[1], size});
     checker.ids("slots", slots, {q.shape[0]});

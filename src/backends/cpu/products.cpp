@@ -155,6 +155,26 @@ void project(const Context& context, const Schedule& schedule, const Bank& bank,
   });
 }
 
+void project_onto(const Context& context, const Schedule& schedule, const Bank& bank, const Tensor& residual,
+                  float scale, const Tensor& out) {
+  const Items items(context, schedule, *bank.kernel, out.columns());
+  share_out(context, items, [&](int64_t begin, int64_t end) {
+    Multiplier multiplier(context, schedule, bank);
+    Sums products;
+    for_strips(context, schedule, items, begin, end, out,
+               [&](const Strip& strip, const Strip& next, Sums& sums) {
+                 multiplier.multiply(strip, multiplier.panel(next, 0), products);
+                 const int width = strip.panels * context.kernels.panel_rows;
+                 for (int i = 0; i < strip.batch->count; ++i) {
+                   float* row = sums.values + i * width;
+                   context.load(residual, residual.at(schedule.slot(strip.batch->first + i)), strip.first_row,
+                                strip.rows, row);
+                   context.kernels.accumulate(products.values + i * width, scale, strip.rows, row);
+                 }
+               });
+  });
+}
+
 void project_gated(const Context& context, const Schedule& schedule, const Bank& gate, const Bank& up,
                    const Activation& activation, const Tensor& out) {
   const Items items(context, schedule, *gate.kernel, out.columns());

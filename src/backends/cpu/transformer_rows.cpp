@@ -121,11 +121,15 @@ void execute(Context& context, const QkNormRope& operation) {
 void execute(Context& context, const GatedActivation& operation) {
   if (context.planning()) return;
   const Tensor& out = operation.out;
-  context.for_rows(out.rows(), out.columns(), [&](int64_t token) {
+  const bool in_place = out.data == operation.gate.data || out.data == operation.up.data;
+  context.for_rows(out.rows(), out.columns(), [&](int64_t index) {
+    const auto row = [&](const Tensor& tensor) {
+      return Row{tensor.row(index), tensor.type, tensor.strides[tensor.rank - 2]};
+    };
     context.kernels.rows->activate(
         operation.activation,
-        {row_of(operation.gate, token), row_of(operation.up, token), row_of(operation.gate_bias),
-         row_of(operation.up_bias), output_row(out, token, operation.gate, operation.up), out.columns(),
+        {row(operation.gate), row(operation.up), row_of(operation.gate_bias), row_of(operation.up_bias),
+         in_place ? row(out) : output_row(row(out), out.rows(), out.columns()), out.columns(),
          operation.out_scale});
   });
 }

@@ -5,6 +5,7 @@
 #include "backends/cuda/operators.h"
 #include "backends/cuda/probes.h"
 #include "base/host.h"
+#include "device/plain_forms.h"
 
 namespace gatefuse::cuda {
 
@@ -107,7 +108,9 @@ class CudaDevice final : public Device {
     Timeline timeline;
     Launcher counter(gpu_, &timeline);
     for (const Operation& operation : operations) {
-      if (admit(operation, execution)) queue_any(counter, operation);
+      if (!admit(operation, execution)) continue;
+      for_each_step(info_, operation, execution,
+                    [&](const Operation& step, const Execution& /*own*/) { queue_any(counter, step); });
     }
     std::vector<uint64_t> clocks(timeline.stages.size() + 1);
     const Handle memory = allocate(clocks.size() * sizeof(uint64_t));
@@ -173,8 +176,11 @@ class CudaDevice final : public Device {
     cudaGraph_t graph = nullptr;
     try {
       for (const Operation& operation : operations) {
-        Launcher launcher(gpu_, execution, timeline);
-        if (admit(operation, execution)) queue_any(launcher, operation);
+        if (!admit(operation, execution)) continue;
+        for_each_step(info_, operation, execution, [&](const Operation& step, const Execution& own) {
+          Launcher launcher(gpu_, own, timeline);
+          queue_any(launcher, step);
+        });
       }
       Launcher last(gpu_, execution, timeline);
       if (timeline != nullptr) launch_end_mark(last);

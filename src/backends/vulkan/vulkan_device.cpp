@@ -3,6 +3,7 @@
 #include "backends/vulkan/kernel_sets.h"
 #include "backends/vulkan/operators.h"
 #include "backends/vulkan/probes.h"
+#include "device/plain_forms.h"
 
 namespace gatefuse::vulkan {
 namespace {
@@ -138,7 +139,9 @@ class VulkanDevice final : public Device {
     std::vector<Launch> all;
     for (const Operation& operation : operations) {
       if (!admit(operation, execution)) continue;
-      for (Launch& launch : launches_of(operation, execution)) all.push_back(std::move(launch));
+      for_each_step(info_, operation, execution, [&](const Operation& step, const Execution& own) {
+        for (Launch& launch : launches_of(step, own)) all.push_back(std::move(launch));
+      });
     }
     return all;
   }

@@ -114,7 +114,6 @@ void add(Cases& cases, const Cached& cached) {
                 cached.window != 0 ? join_text(",window", cached.window) : "", cached.sinks ? ",sinks" : ""),
       {.layout = cached.layout, .property = cached.property, .small = cached.small},
       [cached](Problem& problem, const Setting&) { build(problem, cached); });
-  cases.back().gated = cached.gated;
 }
 
 std::vector<Sequence> decoding(int count, int most_keys, synthetic::Random& random) {

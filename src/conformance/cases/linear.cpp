@@ -62,7 +62,6 @@ std::vector<Setting> nan_settings() {
 
 void add_fused(Cases& cases, const Setting& setting, const std::string& suffix, Builder build_fused) {
   add_case(cases, Linear::name, Uses::matrix, setting, std::move(build_fused), suffix);
-  cases.back().fused = true;
 }
 
 // With a norm, and more projections of these formats and rows.

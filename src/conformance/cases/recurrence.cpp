@@ -20,6 +20,7 @@ struct Mode {
   bool variant = true;  // SiLU, or tiled heads
   float decay = 0.1F;
   float deviation = 1;  // of the states, and of q, k and v
+  bool batch_invariant = false;
 
   int64_t tokens() const { return std::accumulate(counts.begin(), counts.end(), leading); }
   int64_t slot_count() const { return std::ssize(counts) + 1; }
@@ -97,6 +98,7 @@ void add_fusion(Problem& problem, const Setting& setting, const Mode& mode, Gate
 void build_delta(Problem& problem, const Setting& setting, const Mode& mode, bool fused) {
   auto& call = problem.start<GatedDelta>();
   call.tiled_heads = mode.variant;
+  call.batch_invariant = mode.batch_invariant;
   if (!mode.variant) call.eps = 0.5F;
   const int64_t tokens = mode.tokens();
   const auto draw = [&](Type type, std::initializer_list<int64_t> shape, float deviation = 1,
@@ -133,7 +135,6 @@ void add_fused(Cases& cases, const Setting& setting, const Mode& mode) {
                            "-", mode.key_size, "x", mode.value_size),
                  setting,
                  [mode](Problem& problem, const Setting& same) { build_delta(problem, same, mode, true); });
-  cases.back().gated = true;
 }
 
 void add_fused_cases(Cases& cases) {
@@ -150,6 +151,10 @@ void add_fused_cases(Cases& cases) {
               {.counts = counts, .heads = 6, .key_size = 128, .value_size = 128});
     add_fused(cases, {.label = "largest", .small = true},
               {.counts = counts, .width = 8, .key_heads = 1, .heads = 1, .key_size = 256, .value_size = 256});
+    add_fused(cases, {.label = "batch-invariant", .small = true},
+              {.counts = counts, .batch_invariant = true});
+    add_fused(cases, {.label = "batch-invariant-padded", .layout = Layout::padded},
+              {.counts = counts, .batch_invariant = true});
     add_fused(cases, {.label = "replay", .property = Property::replay}, {{counts.back()}});
   }
   add_fused(cases, {.label = "decoding"}, {std::vector<int32_t>(300, 1)});

@@ -53,6 +53,15 @@ __global__ __launch_bounds__(WarpPieces::threads) void gated_activation_kernel(
 }  // namespace
 
 const char* queue(Launcher& launcher, const GatedActivation& operation) {
+  if (operation.out.rank == 3) {
+    const char* kernel = "";
+    for (int64_t head = 0; head < operation.out.shape[1]; ++head) {
+      GatedActivation one = operation;
+      for (Tensor* view : {&one.gate, &one.up, &one.out}) *view = view->select(1, head);
+      kernel = queue(launcher, one);
+    }
+    return kernel;
+  }
   const int64_t tokens = operation.out.shape[0];
   const int64_t columns = operation.out.columns();
   GatedArguments arguments{.gate = view_of(operation.gate),
