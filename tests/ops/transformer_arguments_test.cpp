@@ -95,7 +95,7 @@ TEST_F(Arguments, KvAppend) {
                    input(Type::i32, {3}),           input(Type::i32, {3})};
   expect_refused(valid, "v_cache: expected shape [2, 5, 2, 8]",
                  [](Call& call) { call.v_cache.shape[1] = 4; });
-  expect_refused(valid, "k_cache: expected F32, F16 or BF16, got Q8_0",
+  expect_refused(valid, "k_cache: expected rows that are a multiple of Q8_0's block size 32, got 8",
                  [](Call& call) { call.k_cache.type = Type::q8_0; });
   expect_refused(valid, "k: expected shape [any, 2, 8]", [](Call& call) { call.k.shape[1] = 1; });
   expect_refused(valid, "slots: expected shape [3]", [](Call& call) { call.slots.shape[0] = 1; });

@@ -2,6 +2,7 @@
 // group, so that the group shares its reads of the keys. An item of work is a tile of these rows, for one key
 // head and one split of the keys. How a call is cut up never depends on the threads.
 #include <atomic>
+#include <bit>
 #include <cfloat>
 #include <numbers>
 
@@ -18,7 +19,8 @@ constexpr int64_t shortest_split = 512;
 
 struct Sequence {
   int64_t batch, first_token, queries;  // in q and out
-  int64_t slot, keys;
+  int32_t slot;
+  int64_t keys;
   int64_t tiles, splits, first_item, first_partial;
 };
 
@@ -41,6 +43,7 @@ struct Call {
   bool causal = true;
   int64_t window = 0;
   float out_scale = 1;
+  Tensor page_table;
 
   int size = static_cast<int>(q.columns());
   int64_t kv_heads = k.shape[2];
@@ -65,6 +68,16 @@ struct Call {
   }
   int64_t head_of(const Item& item, int64_t row) const {
     return item.kv_head * group + (item.first_row + row) % group;
+  }
+
+  CacheRows rows_in(const Tensor& cache, const Item& item) const {
+    const int32_t& slot = item.sequence.slot;
+    return {.data = cache.at(0, 0, item.kv_head),
+            .page_stride = cache.strides[0],
+            .stride = cache.strides[1],
+            .pages = page_table ? reinterpret_cast<const int32_t*>(page_table.at(slot)) : &slot,
+            .pool_pages = static_cast<uint32_t>(cache.shape[0]),
+            .page_shift = page_table ? std::countr_zero(static_cast<uint64_t>(cache.shape[1])) : 31};
   }
 
   // Holds the values, the peak and the total.
@@ -123,8 +136,8 @@ struct Call {
                        .size = size,
                        .scale = scale,
                        .key_type = k.type,
-                       .k = {k.at(sequence.slot, 0, item.kv_head), k.strides[1]},
-                       .v = {v.at(sequence.slot, 0, item.kv_head), v.strides[1]},
+                       .k = rows_in(k, item),
+                       .v = rows_in(v, item),
                        .values = memory,
                        .scratch = memory + most_rows * stride};
     const int64_t first_key = visible_keys(sequence, 0).first;
@@ -177,7 +190,7 @@ struct Call {
   template <class Describe>
   void run(int64_t count, const Describe& describe) {
     context.kernel_name = "tiles";
-    const bool may_split = !options.batch_invariant && k.shape[1] >= 2 * shortest_split;
+    const bool may_split = !options.batch_invariant && (page_table || k.shape[1] >= 2 * shortest_split);
     const int64_t worker_values =
         (most_rows + AttentionTile::scratch_rows(static_cast<int>(most_rows))) * scratch_stride(size);
     const std::span sequences(context.arena.take<Sequence>(count), count);
@@ -213,14 +226,24 @@ void execute(Context& context, const Attention& operation) {
   Call call{context,          q, operation.k,        operation.v, operation.out, {}, operation.options,
             operation.causal, 0, operation.out_scale};
   call.run(q.shape[0], [&](int64_t batch) {
-    return Sequence{batch, 0, q.shape[1], batch, operation.k.shape[1]};
+    return Sequence{batch, 0, q.shape[1], static_cast<int32_t>(batch), operation.k.shape[1]};
   });
 }
 
 void execute(Context& context, const CachedAttention& operation) {
   const Tensor& cache = operation.k_cache;
-  Call call{context,         operation.q.repeat(0, 1), cache, operation.v_cache, operation.out.repeat(0, 1),
-            operation.sinks, operation.options,        true,  operation.window};
+  Call call{context,
+            operation.q.repeat(0, 1),
+            cache,
+            operation.v_cache,
+            operation.out.repeat(0, 1),
+            operation.sinks,
+            operation.options,
+            true,
+            operation.window,
+            1,
+            operation.page_table};
+  const CacheShape shape = cache_shape(cache, operation.page_table);
   const int64_t count = operation.slots.shape[0];
   const int64_t tokens = operation.q.shape[0];
   const auto entry = [](const Tensor& array, int64_t index) { return id_at(array, array.at(), index); };
@@ -231,8 +254,8 @@ void execute(Context& context, const CachedAttention& operation) {
     end = index < count ? std::clamp(entry(operation.query_starts, index), begin, tokens) : tokens;
     const int64_t slot = index == 0 ? -1 : entry(operation.slots, index - 1);
     const int64_t keys = index == 0 ? 0 : entry(operation.key_lengths, index - 1);
-    const bool inside = slot >= 0 && slot < cache.shape[0] && keys >= 0 && keys <= cache.shape[1];
-    return Sequence{0, begin, end - begin, inside ? slot : 0, inside ? keys : 0};
+    const bool inside = slot >= 0 && slot < shape.slots && keys >= 0 && keys <= shape.capacity;
+    return Sequence{0, begin, end - begin, static_cast<int32_t>(inside ? slot : 0), inside ? keys : 0};
   });
 }
 

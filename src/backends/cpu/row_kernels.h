@@ -71,6 +71,7 @@ struct RowKernels {
   void (*prepare_heads)(const HeadRows& rows);
   void (*activate)(const Activation& activation, const GatedRows& rows);
   void (*copy)(Row from, Row to, int64_t columns);  // bit for bit, if the types agree
+  void (*round_to_q8_0)(Row from, std::byte* to, int64_t columns);
   void (*add_products)(const float* first, const float* second, int count, float* sums);
   void (*advance_state)(const DeltaSteps& steps);
 };

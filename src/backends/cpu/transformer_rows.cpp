@@ -38,16 +38,20 @@ void read_angles(const Tensor& table, int64_t position, float* values) {
   for (int64_t pair = 0; pair < pairs; ++pair) std::memcpy(values + pair, row + pair * stride, sizeof(float));
 }
 
-void append(const Context& context, const Tensor& values, int64_t token, const Tensor& cache, int64_t slot,
-            int64_t position) {
+void append(const Context& context, const Tensor& values, int64_t token, const Tensor& cache, int64_t page,
+            int64_t place) {
   // Heads that follow each other on both sides are one row.
   const bool joined = values.strides[1] == values.row_bytes() && cache.strides[2] == cache.row_bytes();
   const int64_t step = joined ? values.shape[1] : 1;
   for (int64_t head = 0; head < values.shape[1]; head += step) {
-    context.kernels.rows->copy({values.at(token, head), values.type, values.strides[0]},
-                               output_row({cache.at(slot, position, head), cache.type, cache.strides[1]},
-                                          values.shape[0], step * values.columns()),
-                               step * values.columns());
+    const Row from{values.at(token, head), values.type, values.strides[0]};
+    const Row to{cache.at(page, place, head), cache.type, cache.strides[1]};
+    const int64_t columns = step * values.columns();
+    if (cache.type == Type::q8_0) {
+      context.kernels.rows->round_to_q8_0(from, to.data, columns);
+    } else {
+      context.kernels.rows->copy(from, output_row(to, values.shape[0], columns), columns);
+    }
   }
 }
 
@@ -149,13 +153,17 @@ void execute(Context& context, const SplitQkv& operation) {
 void execute(Context& context, const KvAppend& operation) {
   if (context.planning()) return;
   const Tensor& k = operation.k;
+  const Tensor& table = operation.page_table;
+  const CacheShape shape = cache_shape(operation.k_cache, table);
+  const int64_t page_tokens = operation.k_cache.shape[1];
   context.for_rows(k.shape[0], 2 * k.shape[1] * k.columns(), [&](int64_t token) {
     const int64_t slot = id_at(operation.slots, operation.slots.at(), token);
     const int64_t position = id_at(operation.positions, operation.positions.at(), token);
-    if (!is_within(slot, operation.k_cache.shape[0]) || !is_within(position, operation.k_cache.shape[1]))
-      return;
-    append(context, k, token, operation.k_cache, slot, position);
-    append(context, operation.v, token, operation.v_cache, slot, position);
+    if (!is_within(slot, shape.slots) || !is_within(position, shape.capacity)) return;
+    const int64_t page = table ? id_at(table, table.at(slot), position / page_tokens) : slot;
+    if (!is_within(page, operation.k_cache.shape[0])) return;
+    append(context, k, token, operation.k_cache, page, position % page_tokens);
+    append(context, operation.v, token, operation.v_cache, page, position % page_tokens);
   });
 }
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 #include <limits>
 
 #include "backends/reference/operators.h"
@@ -68,6 +69,22 @@ void attend(const Sequence& sequence, Matrix& out, int64_t first_token) {
   }
 }
 
+// A slot's first tokens as [length, kv_heads, size]. Those that lie in pages are copied to `memory`.
+Tensor tokens_of(const Tensor& cache, const Tensor& page_table, int64_t slot, int64_t length,
+                 std::vector<std::byte>& memory) {
+  if (!page_table) return cache.select(0, slot).slice(0, 0, length);
+  const int64_t page_tokens = cache.shape[1];
+  memory.resize(length * cache.shape[2] * cache.row_bytes());
+  const Tensor tokens = Tensor::dense(memory.data(), cache.type, {length, cache.shape[2], cache.columns()});
+  for (int64_t position = 0; position < length; ++position) {
+    const int64_t entry = reinterpret_cast<const int32_t*>(page_table.at(slot))[position / page_tokens];
+    const int64_t page = entry >= 0 && entry < cache.shape[0] ? entry : 0;
+    for (int64_t head = 0; head < cache.shape[2]; ++head)
+      std::memcpy(tokens.at(position, head), cache.at(page, position % page_tokens, head), cache.row_bytes());
+  }
+  return tokens;
+}
+
 }  // namespace
 
 Matrix evaluate(const Attention& call) {
@@ -87,6 +104,9 @@ Matrix evaluate(const CachedAttention& call) {
   const auto entry = [](const Tensor& array, int64_t index) -> int64_t {
     return static_cast<const int32_t*>(array.data)[index];
   };
+  const CacheShape shape = cache_shape(call.k_cache, call.page_table);
+  std::vector<std::byte> keys;
+  std::vector<std::byte> values;
   int64_t start = 0;
   for (int64_t index = 0; index < count; ++index) {
     start = std::clamp(entry(call.query_starts, index), start, tokens);
@@ -94,10 +114,10 @@ Matrix evaluate(const CachedAttention& call) {
         index + 1 < count ? std::clamp(entry(call.query_starts, index + 1), start, tokens) : tokens;
     const int64_t slot = entry(call.slots, index);
     const int64_t length = entry(call.key_lengths, index);
-    if (slot < 0 || slot >= call.k_cache.shape[0] || length < 0 || length > call.k_cache.shape[1]) continue;
-    attend({call.q.slice(0, start, end - start), call.k_cache.select(0, slot).slice(0, 0, length),
-            call.v_cache.select(0, slot).slice(0, 0, length), true, call.options.scale_for(call.q.columns()),
-            1, call.window, load(call.sinks)},
+    if (slot < 0 || slot >= shape.slots || length <= 0 || length > shape.capacity) continue;
+    attend({call.q.slice(0, start, end - start), tokens_of(call.k_cache, call.page_table, slot, length, keys),
+            tokens_of(call.v_cache, call.page_table, slot, length, values), true,
+            call.options.scale_for(call.q.columns()), 1, call.window, load(call.sinks)},
            out, start);
   }
   const Matrix gate = load(call.gate);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "formats/formats.h"
 #include "formats/plain_block.h"
@@ -14,6 +15,33 @@ void store_as(const Matrix& matrix, const Tensor& tensor, Narrow narrow) {
   for (int64_t row = 0; row < matrix.rows(); ++row) {
     auto* target = reinterpret_cast<decltype(narrow(0.0))*>(tensor.row(row));
     for (const Number& number : matrix[row]) *target++ = narrow(number.value);
+  }
+}
+
+// In F32, as ggml does it. A block with NaN or infinity keeps that as its scale.
+void store_block(std::span<const Number> numbers, std::byte* block) {
+  float largest = 0;
+  for (const Number& number : numbers) {
+    const float magnitude = std::abs(static_cast<float>(number.value));
+    if (magnitude > largest || std::isnan(magnitude)) largest = magnitude;
+  }
+  const float scale = largest / 127;
+  const uint16_t half = float_to_half(scale);
+  std::memcpy(block, &half, sizeof(half));
+  std::byte* code = block + sizeof(half);
+  for (const Number& number : numbers) {
+    const float steps = std::isnormal(scale) ? static_cast<float>(number.value) * (1 / scale) : 0;
+    *code++ = static_cast<std::byte>(std::lround(steps));
+  }
+}
+
+void store_q8_0(const Matrix& matrix, const Tensor& tensor) {
+  using formats::Q8_0;
+  for (int64_t row = 0; row < matrix.rows(); ++row) {
+    for (int64_t block = 0; block < matrix.columns() / Q8_0::block_values; ++block) {
+      store_block(matrix[row].subspan(block * Q8_0::block_values, Q8_0::block_values),
+                  tensor.row(row) + block * Q8_0::block_bytes);
+    }
   }
 }
 
@@ -67,6 +95,8 @@ void store(const Matrix& matrix, const Tensor& tensor) {
     case Type::bf16:
       return store_as(matrix, tensor,
                       [](double value) { return float_to_bfloat(static_cast<float>(value)); });
+    case Type::q8_0:
+      return store_q8_0(matrix, tensor);
     case Type::i32:
       return store_as(matrix, tensor, [](double value) { return static_cast<int32_t>(value); });
     case Type::i64:

@@ -38,6 +38,6 @@ class Matrix {
 // These take host views of ids, floats or packed weights, and count rows through all leading axes.
 void decode_row(const Tensor& tensor, int64_t row, double* values);
 Matrix load(const Tensor& tensor);                       // empty for an argument that was left out
-void store(const Matrix& matrix, const Tensor& tensor);  // rounds to nearest; not to a quantized type
+void store(const Matrix& matrix, const Tensor& tensor);  // rounds to nearest; Q8_0 is its only packed type
 
 }  // namespace gatefuse::reference

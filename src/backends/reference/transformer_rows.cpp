@@ -128,13 +128,23 @@ void perform(const SplitQkv& call) {
 void perform(const KvAppend& call) {
   const Matrix slots = load(call.slots);
   const Matrix positions = load(call.positions);
+  const CacheShape shape = cache_shape(call.k_cache, call.page_table);
+  const int64_t page_tokens = call.k_cache.shape[1];
+  const auto is_within = [](double index, int64_t count) {
+    return index >= 0 && index < static_cast<double>(count);
+  };
   for (int64_t token = 0; token < call.k.shape[0]; ++token) {
-    const double slot = slots[0][token].value;
-    const double position = positions[0][token].value;
-    if (slot < 0 || slot >= static_cast<double>(call.k_cache.shape[0])) continue;
-    if (position < 0 || position >= static_cast<double>(call.k_cache.shape[1])) continue;
+    if (!is_within(slots[0][token].value, shape.slots) ||
+        !is_within(positions[0][token].value, shape.capacity))
+      continue;
+    const auto slot = static_cast<int64_t>(slots[0][token].value);
+    const auto position = static_cast<int64_t>(positions[0][token].value);
+    const int64_t page =
+        call.page_table ? reinterpret_cast<const int32_t*>(call.page_table.at(slot))[position / page_tokens]
+                        : slot;
+    if (page < 0 || page >= call.k_cache.shape[0]) continue;
     const auto place = [&](const Tensor& cache) {
-      return cache.select(0, static_cast<int64_t>(slot)).select(0, static_cast<int64_t>(position));
+      return cache.select(0, page).select(0, position % page_tokens);
     };
     copy(call.k.select(0, token), place(call.k_cache));
     copy(call.v.select(0, token), place(call.v_cache));

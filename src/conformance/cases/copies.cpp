@@ -1,6 +1,7 @@
 // split_qkv and kv_append, which are judged bit for bit.
 #include <numeric>
 
+#include "conformance/cases/pages.h"
 #include "conformance/cases/rows.h"
 
 namespace gatefuse::conformance {
@@ -126,6 +127,7 @@ void add_kv_append_cases(Cases& cases) {
     if (repeats_another(setting)) continue;
     for (const bool fused : {false, true}) add_append(cases, setting, setting.columns > 1000 ? 1 : 2, fused);
   }
+  add_cache_writes(cases);
   synthetic::Random random(25);
   for (int index = 0; index < 32; ++index) {
     Setting setting = random_row_setting(random, index);

@@ -16,20 +16,23 @@ struct Range {
 };
 
 // Some columns of some keys or values, as F32. Keys that no row sees are not read, and become zeros.
-inline void widen(const AttentionTile& tile, Rows rows, Range keys, Range columns, float* to, int stride) {
-  const int begin = tile.begins[0];
+inline void widen(const AttentionTile& tile, const CacheRows& rows, Range keys, Range columns, float* to,
+                  int stride) {
+  const int begin = greater(tile.begins[0], keys.begin);
   const int end = tile.ends[tile.rows - 1];
   const int width = columns.end - columns.begin;
-  with_stored(tile.key_type, [&](auto stored) GATEFUSE_LAMBDA {
+  with_cache_block(tile.key_type, [&]<class Block>(Block) GATEFUSE_LAMBDA {
+    const std::byte* row = nullptr;
     for (int key = keys.begin; key < keys.end; ++key, to += stride) {
       if (key < begin || key >= end) {
         memset(to, 0, width * sizeof(float));
         continue;
       }
-      const std::byte* row = rows.data + key * rows.stride + columns.begin * stored.bytes;
-      for_steps<32>(0, width, [&](int64_t first, int values) GATEFUSE_LAMBDA {
+      row = key == begin ? rows.at(key) : rows.after(row, key);
+      for_steps<Block::columns>(0, width, [&](int64_t first, int values) GATEFUSE_LAMBDA {
+        const Block block = Block::at(row, columns.begin + first);
         for_steps<lanes>(0, values, [&](int64_t i, int count) GATEFUSE_LAMBDA {
-          save(stored.read(row, first + i, count), to + first + i);
+          save(block.read(i, count), to + first + i);
         });
       });
     }

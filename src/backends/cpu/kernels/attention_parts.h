@@ -3,6 +3,7 @@
 
 #include "backends/cpu/attention_kernels.h"
 #include "backends/cpu/kernels/stored.h"
+#include "formats/q8_0.h"
 
 namespace gatefuse::cpu::GATEFUSE_SET {
 
@@ -20,29 +21,75 @@ GATEFUSE_INLINE Floats power_of_two(Floats x) {
   return x < -64.0F ? Floats{} : series * power;
 }
 
+// Reads `columns` values of a key or a value, from a column that is a multiple of that.
+template <Type type>
+struct CacheBlock {
+  static constexpr int columns = 32;
+  const std::byte* data;
+
+  GATEFUSE_INLINE static CacheBlock at(const std::byte* row, int first) {
+    return {row + first * Stored<type>::bytes};
+  }
+  GATEFUSE_INLINE Floats read(int64_t column, int count) const {
+    return Stored<type>::read(data, column, count);
+  }
+};
+
+template <>
+struct CacheBlock<Type::q8_0> {
+  static constexpr int columns = formats::Q8_0::block_values;
+  const int8_t* codes;
+  Floats scale;
+
+  GATEFUSE_INLINE static CacheBlock at(const std::byte* row, unsigned first) {
+    const std::byte* block = row + first / columns * formats::Q8_0::block_bytes;
+    return {reinterpret_cast<const int8_t*>(block + sizeof(uint16_t)), broadcast_half(load<uint16_t>(block))};
+  }
+  GATEFUSE_INLINE Floats read(int64_t column, int /*count*/) const {
+    return load_signed_bytes(codes + column) * scale;
+  }
+};
+
+template <class Body>
+GATEFUSE_INLINE void with_cache_block(Type type, const Body& body) {
+  if (type == Type::f16) {
+    body(CacheBlock<Type::f16>{});
+  } else if (type == Type::q8_0) {
+    body(CacheBlock<Type::q8_0>{});
+  } else if (type == Type::f32) {
+    body(CacheBlock<Type::f32>{});
+  } else {
+    body(CacheBlock<Type::bf16>{});
+  }
+}
+
 // Asks for rows a little at a time. They lie too far apart for the hardware to foresee.
 struct Prefetcher {
-  Rows rows{};
-  int64_t row = 0;
-  int64_t end = 0;
+  const CacheRows* rows = nullptr;
+  const std::byte* row = nullptr;
+  int key = 0;
+  int end = 0;
   int row_bytes = 0;
   int step_bytes = 0;  // of 64 values: a tile's rows then take as many steps as its product has
   int offset = 0;
 
   GATEFUSE_INLINE void step() {
-    if (row >= end) return;
-    prefetch_bytes(rows.data, row * rows.stride + offset, step_bytes);
+    if (key >= end) return;
+    prefetch_bytes(row, offset, step_bytes);
     offset += step_bytes;
     if (offset < row_bytes) return;
     offset = 0;
-    ++row;
+    if (++key < end) row = rows->after(row, key);
   }
 };
 
-GATEFUSE_INLINE Prefetcher next_tile(const AttentionTile& tile, Rows rows, int first_key) {
-  const int end = lesser(first_key + 2 * tile_keys, tile.ends[tile.rows - 1]);
-  const int bytes = tile.key_type == Type::f32 ? 4 : 2;
-  return {rows, first_key + tile_keys, end, tile.size * bytes, 64 * bytes};
+GATEFUSE_INLINE Prefetcher next_tile(const AttentionTile& tile, const CacheRows& rows, int first_key) {
+  const int key = first_key + tile_keys;
+  const int end = lesser(key + tile_keys, tile.ends[tile.rows - 1]);
+  if (key >= end) return {};
+  const Type type = tile.key_type;
+  const int step_bytes = type == Type::q8_0 ? 2 * formats::Q8_0::block_bytes : type == Type::f32 ? 256 : 128;
+  return {&rows, rows.at(key), key, end, tile.size * step_bytes / 64, step_bytes};
 }
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET

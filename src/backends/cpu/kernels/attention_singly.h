@@ -6,43 +6,58 @@
 
 namespace gatefuse::cpu::GATEFUSE_SET {
 
+// Where the keys, or the values, of a tile lie.
+struct TileRows {
+  int first;
+  const std::byte* rows[tile_keys];
+
+  GATEFUSE_INLINE TileRows(const CacheRows& cache, int begin, int end) : first(begin) {
+    rows[0] = cache.at(begin);
+    for (int i = 1; i < end - begin; ++i) rows[i] = cache.after(rows[i - 1], begin + i);
+  }
+  GATEFUSE_INLINE const std::byte* at(int key) const { return rows[key - first]; }
+};
+
 // One row against the keys [begin, end) of a tile.
-template <class Key>
+template <class Block>
 struct SingleRow {
   static constexpr int together = 4;  // keys
-  static constexpr int stretch = 16;  // columns for each step of the prefetcher
 
   AttentionTile& tile;
   int row;
   int begin;
   int end;
 
-  // Calls visit(keys, first, count) for each vector of `together` keys. The last key stands in for missing
-  // ones.
+  // Calls visit(vectors, column, count) with each vector of `together` keys. The last key stands in for
+  // missing ones.
   template <class Visit>
-  GATEFUSE_INLINE void along_keys(Rows rows, int key, Prefetcher& upcoming, const Visit& visit) const {
+  GATEFUSE_INLINE void along_keys(const TileRows& rows, int key, Prefetcher& upcoming,
+                                  const Visit& visit) const {
     const std::byte* keys[together];
-    for (int i = 0; i < together; ++i) keys[i] = rows.data + lesser(key + i, end - 1) * rows.stride;
-    const int size = tile.size;
-    for (int first = 0; first < size; first += stretch) {
-      upcoming.step();
-      for_steps<lanes>(first, lesser(first + stretch, size),
-                       [&](int64_t column, int count) GATEFUSE_LAMBDA { visit(keys, column, count); });
-    }
+    for (int i = 0; i < together; ++i) keys[i] = rows.at(lesser(key + i, end - 1));
+    for_steps<Block::columns>(0, tile.size, [&](int64_t first, int columns) GATEFUSE_LAMBDA {
+      for (int values = 0; values < together * columns; values += 64) upcoming.step();
+      Block blocks[together];
+#pragma GCC unroll 4
+      for (int i = 0; i < together; ++i) blocks[i] = Block::at(keys[i], first);
+      for_steps<lanes>(0, columns, [&](int64_t column, int count) GATEFUSE_LAMBDA {
+        Floats vectors[together];
+#pragma GCC unroll 4
+        for (int i = 0; i < together; ++i) vectors[i] = blocks[i].read(column, count);
+        visit(vectors, first + column, count);
+      });
+    });
   }
 
-  void score(float* scores, Prefetcher upcoming) const {
+  void score(const TileRows& keys, float* scores, Prefetcher upcoming) const {
     const float* query = tile.values + row * scratch_stride(tile.size);
     for (int key = begin; key < end; key += together) {
       Floats sums[together] = {};
-      along_keys(tile.k, key, upcoming,
-                 [&](const std::byte* const* keys, int64_t column, int count) GATEFUSE_LAMBDA {
-                   const Floats part =
-                       Stored<Type::f32>::read(reinterpret_cast<const std::byte*>(query), column, count);
+      along_keys(keys, key, upcoming, [&](const Floats* vectors, int64_t column, int count) GATEFUSE_LAMBDA {
+        const Floats part = Stored<Type::f32>::read(reinterpret_cast<const std::byte*>(query), column, count);
 #pragma GCC unroll 4
-                   for (int i = 0; i < together; ++i)
-                     sums[i] = multiply_add(part, Key::read(keys[i], column, count), sums[i]);
-                 });
+        for (int i = 0; i < together; ++i) sums[i] = multiply_add(part, vectors[i], sums[i]);
+      });
 #pragma GCC unroll 4
       for (int i = 0; i < together; ++i) scores[key - begin + i] = sum_of_lanes(sums[i]);
     }
@@ -67,17 +82,17 @@ struct SingleRow {
     return factor;
   }
 
-  void mix(const float* weights, Floats factor, float* result, Prefetcher upcoming) const {
+  void mix(const TileRows& values, const float* weights, Floats factor, float* result,
+           Prefetcher upcoming) const {
     for (int i = 0; i < tile.size; i += lanes) save(load<Floats>(result + i) * factor, result + i);
     for (int key = begin; key < end; key += together) {
       Floats own[together];
       for (int i = 0; i < together; ++i) own[i] = broadcast(weights[key - begin + i]);
-      along_keys(tile.v, key, upcoming,
-                 [&](const std::byte* const* keys, int64_t column, int count) GATEFUSE_LAMBDA {
+      along_keys(values, key, upcoming,
+                 [&](const Floats* vectors, int64_t column, int /*count*/) GATEFUSE_LAMBDA {
                    Floats sum = load<Floats>(result + column);
 #pragma GCC unroll 4
-                   for (int i = 0; i < together; ++i)
-                     sum = multiply_add(own[i], Key::read(keys[i], column, count), sum);
+                   for (int i = 0; i < together; ++i) sum = multiply_add(own[i], vectors[i], sum);
                    save(sum, result + column);
                  });
     }
@@ -92,16 +107,19 @@ inline void attend_singly(AttentionTile& tile) {
     tile.peaks[row] = no_peak;
     tile.totals[row] = 0;
   }
-  with_stored(tile.key_type, [&](auto stored) GATEFUSE_LAMBDA {
-    for (int key = tile.begins[0]; key < tile.ends[tile.rows - 1]; key += tile_keys) {
+  const int end = tile.ends[tile.rows - 1];
+  with_cache_block(tile.key_type, [&]<class Block>(Block) GATEFUSE_LAMBDA {
+    for (int key = tile.begins[0]; key < end; key += tile_keys) {
+      const TileRows keys(tile.k, key, lesser(key + tile_keys, end));
+      const TileRows values(tile.v, key, lesser(key + tile_keys, end));
       for (int row = 0; row < tile.rows; ++row) {
-        const SingleRow<decltype(stored)> single{tile, row, greater(key, tile.begins[row]),
-                                                 lesser(key + tile_keys, tile.ends[row])};
+        const SingleRow<Block> single{tile, row, greater(key, tile.begins[row]),
+                                      lesser(key + tile_keys, tile.ends[row])};
         if (single.begin >= single.end) continue;
         float scores[tile_keys];
-        single.score(scores, row == 0 ? next_tile(tile, tile.k, key) : Prefetcher{});
+        single.score(keys, scores, row == 0 ? next_tile(tile, tile.k, key) : Prefetcher{});
         const Floats factor = single.weigh(scores);
-        single.mix(scores, factor, tile.scratch + row * stride,
+        single.mix(values, scores, factor, tile.scratch + row * stride,
                    row == 0 ? next_tile(tile, tile.v, key) : Prefetcher{});
       }
     }

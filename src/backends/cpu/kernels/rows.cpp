@@ -3,6 +3,7 @@
 #include "backends/cpu/kernels/activations.h"
 #include "backends/cpu/kernels/recurrence.h"
 #include "backends/cpu/kernels/stored.h"
+#include "formats/q8_0.h"
 
 namespace gatefuse::cpu::GATEFUSE_SET {
 
@@ -290,9 +291,38 @@ void copy(Row from, Row to, int64_t columns) {
   finish_output(to);
 }
 
+// As the reference does it, bit for bit.
+void round_to_q8_0(Row from, std::byte* to, int64_t columns) {
+  using formats::Q8_0;
+  constexpr int vectors = Q8_0::block_values / lanes;
+  with_stored(from.type, [&](auto stored) GATEFUSE_LAMBDA {
+    for (int64_t first = 0; first < columns; first += Q8_0::block_values, to += Q8_0::block_bytes) {
+      Floats values[vectors];
+      Integers magnitudes{};  // compared as integers, NaN is the largest
+      for (int i = 0; i < vectors; ++i) {
+        values[i] = stored.read(from.data, first + i * lanes);
+        magnitudes = greater(magnitudes, reinterpret_cast<Integers>(values[i]) & INT32_MAX);
+      }
+      int32_t largest = 0;
+      for (int lane = 0; lane < lanes; ++lane) largest = greater<int32_t>(largest, magnitudes[lane]);
+      const float scale = bit_cast<float>(largest) / 127;
+      Words codes[vectors] = {};
+      for (int i = 0; i < vectors && __builtin_isnormal(scale); ++i) {
+        const Floats steps = values[i] * (1 / scale);
+        // Just under a half, with the sign of the value: truncation then rounds ties away from zero.
+        const auto half =
+            reinterpret_cast<Floats>((reinterpret_cast<Words>(steps) & 0x80000000U) | 0x3EFFFFFFU);
+        codes[i] = reinterpret_cast<Words>(__builtin_convertvector(steps + half, Integers));
+      }
+      save(float_to_half(scale), to);
+      store_low_bytes(codes, reinterpret_cast<uint8_t*>(to) + sizeof(uint16_t));
+    }
+  });
+}
+
 }  // namespace
 
-extern const RowKernels row_kernels{residual_norm, prepare_heads, activate,
-                                    copy,          add_products,  advance_state};
+extern const RowKernels row_kernels{residual_norm, prepare_heads, activate,     copy,
+                                    round_to_q8_0, add_products,  advance_state};
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET

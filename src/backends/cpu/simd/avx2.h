@@ -120,4 +120,12 @@ GATEFUSE_INLINE void store_halves(Floats values, uint16_t* halves) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(halves), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+GATEFUSE_INLINE Floats broadcast_half(uint16_t half) {
+  return _mm256_cvtph_ps(_mm_set1_epi16(static_cast<int16_t>(half)));
+}
+
+GATEFUSE_INLINE Floats load_signed_bytes(const int8_t* bytes) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes)));
+}
+
 }  // namespace gatefuse::cpu::GATEFUSE_SET

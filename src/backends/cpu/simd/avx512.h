@@ -103,4 +103,12 @@ GATEFUSE_INLINE void store_halves(Floats values, uint16_t* halves) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(halves), _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+GATEFUSE_INLINE Floats broadcast_half(uint16_t half) {
+  return _mm512_cvtph_ps(_mm256_set1_epi16(static_cast<int16_t>(half)));
+}
+
+GATEFUSE_INLINE Floats load_signed_bytes(const int8_t* bytes) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes))));
+}
+
 }  // namespace gatefuse::cpu::GATEFUSE_SET

@@ -79,4 +79,14 @@ GATEFUSE_INLINE void store_halves(Floats values, uint16_t* halves) {
   vst1_u16(halves, vreinterpret_u16_f16(vcvt_f16_f32(values)));
 }
 
+GATEFUSE_INLINE Floats broadcast_half(uint16_t half) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(half)));
+}
+
+GATEFUSE_INLINE Floats load_signed_bytes(const int8_t* bytes) {
+  uint32_t four = 0;
+  memcpy(&four, bytes, sizeof(four));
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(four))))));
+}
+
 }  // namespace gatefuse::cpu::neon

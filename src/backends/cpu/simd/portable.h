@@ -122,4 +122,14 @@ GATEFUSE_INLINE void store_halves(Floats values, uint16_t* halves) {
   for (int lane = 0; lane < lanes; ++lane) halves[lane] = float_to_half(values[lane]);
 }
 
+GATEFUSE_INLINE Floats broadcast_half(uint16_t half) { return half_to_float(half) - Floats{}; }
+
+// One signed byte for each lane.
+GATEFUSE_INLINE Floats load_signed_bytes(const int8_t* bytes) {
+  uint32_t four = 0;
+  memcpy(&four, bytes, sizeof(four));
+  const Words highest{four << 24, four << 16, four << 8, four};
+  return __builtin_convertvector(reinterpret_cast<Integers>(highest) >> 24, Floats);
+}
+
 }  // namespace gatefuse::cpu::portable
