@@ -25,7 +25,7 @@ set_source_files_properties(command.cpp PROPERTIES COMPILE_OPTIONS -O0
                             COMPILE_DEFINITIONS GATEFUSE_VERSION_TEXT="${PROJECT_VERSION}")
 
 add_executable(gatefuse_cli main.cpp bench_moe.cpp check.cpp devices.cpp formats.cpp inspect.cpp moe.cpp)
-target_sources(gatefuse_cli PRIVATE bench_rows.cpp rows/row_run.cpp rows/workloads.cpp)
+target_sources(gatefuse_cli PRIVATE bench_rows.cpp bench_sample.cpp rows/row_run.cpp rows/workloads.cpp)
 target_sources(gatefuse_cli PRIVATE attention/bench.cpp attention/workload.cpp whole_model/bench.cpp
                whole_model/prospects.cpp)
 target_link_libraries(gatefuse_cli PRIVATE gatefuse_cli_common gatefuse_npy)

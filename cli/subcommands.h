@@ -11,6 +11,7 @@ Command bench_model_command();
 std::vector<Command> bench_rows_commands();
 Command bench_attention_command();
 Command bench_cached_attention_command();
+Command bench_sample_command();
 Command check_command();
 Command inspect_command();
 Command devices_command();

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/portable.h"
+#include "ops/sample_rules.h"
 
 namespace gatefuse {
 
@@ -12,6 +12,8 @@ void Sample::check(Checker& checker) const {
   const int64_t rows = logits.shape[0];
   const int64_t vocabulary = logits.columns();
   checker.require(vocabulary != 0, "logits", "expected at least one in a row, got ", logits);
+  checker.require(vocabulary <= sampling::largest_vocabulary, "logits", "expected at most ",
+                  sampling::largest_vocabulary, " in a row, got ", logits);
   checker.typed("tokens", tokens, Type::i32, {rows});
   checker.writes(tokens);
 

@@ -12,7 +12,8 @@ function(gatefuse_kernels name header)
   target_compile_definitions(gatefuse_cpu PRIVATE GATEFUSE_WITH_${upper})
 endfunction()
 
-set(whole_set kernels/set.cpp kernels/formats.cpp kernels/rows.cpp kernels/heads.cpp kernels/attention.cpp)
+set(whole_set kernels/set.cpp kernels/formats.cpp kernels/rows.cpp kernels/heads.cpp kernels/attention.cpp
+              kernels/sample.cpp)
 gatefuse_kernels(portable portable SOURCES ${whole_set} kernels/dot_products.cpp)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")

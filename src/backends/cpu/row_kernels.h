@@ -66,6 +66,8 @@ struct DeltaSteps {
   float eps;
 };
 
+struct SampleKernels;
+
 struct RowKernels {
   void (*residual_norm)(const NormRows& rows);
   void (*prepare_heads)(const HeadRows& rows);
@@ -74,6 +76,7 @@ struct RowKernels {
   void (*round_to_q8_0)(Row from, std::byte* to, int64_t columns);
   void (*add_products)(const float* first, const float* second, int count, float* sums);
   void (*advance_state)(const DeltaSteps& steps);
+  const SampleKernels* sample;
 };
 
 }  // namespace gatefuse::cpu

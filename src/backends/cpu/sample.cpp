@@ -1,7 +1,101 @@
+// One thread samples a row, so its sums have one order.
+#include <atomic>
+
 #include "backends/cpu/operators.h"
+#include "backends/cpu/row_kernels.h"
+#include "backends/cpu/tiled_logits.h"
 
 namespace gatefuse::cpu {
+namespace {
 
-void execute(Context& /*context*/, const Sample& /*call*/) { fail(Status::unsupported, "cpu cannot sample"); }
+template <class Value>
+Value* values_of(const Tensor& tensor, int64_t row = 0) {
+  return reinterpret_cast<Value*>(tensor.at(row));
+}
+
+template <class Value>
+Value* table_row(const Tensor& table, const Tensor& rows, int64_t row) {
+  const int32_t index = rows ? values_of<int32_t>(rows)[row] : -1;
+  return index >= 0 && index < table.shape[0] ? values_of<Value>(table, index) : nullptr;
+}
+
+// top_p needs no cut: a token stays if the likelier ones fall short of the share. If the winner does not
+// stay, the next draw is among those likelier ones. Keeping a part q of the chances takes 1 - log(q) draws on
+// average.
+int32_t choose(TiledLogits& logits, const sampling::Settings& settings, int vocabulary) {
+  const float peak = logits.peak();
+  if (!std::isfinite(peak)) return peak < 0 ? nothing_allowed : unusable_logits;
+  if (settings.temperature == 0) return logits.first_at_peak();
+  const float top_k_cut = settings.top_k != 0 ? logits.largest(settings.top_k) : -INFINITY;
+  float floor = std::max({top_k_cut, peak + std::log(settings.min_p), -FLT_MAX});
+  if (settings.top_p == 1) return logits.draw(settings, floor);
+
+  const double total = logits.mass(top_k_cut);
+  // All tokens below this one have less than the share that goes.
+  floor = std::max<float>(floor, peak + std::log((1 - settings.top_p) * total / vocabulary));
+  while (true) {
+    const int token = logits.draw(settings, floor);
+    floor = std::nextafter(logits[token], INFINITY);
+    if (floor > peak || logits.mass(floor) < settings.top_p * total) return token;
+  }
+}
+
+void report(const Sample& call, int64_t row, const TiledLogits& given, int32_t token) {
+  const bool usable = std::isfinite(given.peak());
+  const double log_total = usable ? std::log(given.mass(-INFINITY)) : 0;
+  const auto log_probability = [&](int32_t one) {
+    return one < 0 ? NAN : static_cast<float>(given[one] - given.peak() - log_total);
+  };
+  if (call.log_probabilities) values_of<float>(call.log_probabilities)[row] = log_probability(token);
+  if (call.top_tokens.empty()) return;
+  const std::span top(values_of<int32_t>(call.top_tokens, row), call.top_tokens.columns());
+  std::ranges::fill(top, unusable_logits);
+  if (usable) given.list_likeliest(top);
+  std::ranges::transform(top, values_of<float>(call.top_log_probabilities, row), log_probability);
+}
+
+void sample_row(const SampleKernels& kernels, const Sample& call, int64_t row, float* scratch) {
+  const auto vocabulary = static_cast<int>(call.logits.columns());
+  const std::span<const float> logits(values_of<float>(call.logits, row), vocabulary);
+  const sampling::Settings settings =
+      sampling::settings_of(sampling::SettingArrays::of(call), row, vocabulary);
+  auto* counts = table_row<int32_t>(call.counts, call.count_rows, row);
+  Adjustments adjustments{table_row<float>(call.bias, call.bias_rows, row),
+                          table_row<uint32_t>(call.mask, call.mask_rows, row), counts};
+  if (counts != nullptr)
+    adjustments.penalties = sampling::penalties_of(values_of<float>(call.penalties, row));
+
+  TiledLogits given(kernels, logits);
+  int32_t token = unusable_logits;
+  if (std::isfinite(given.peak())) {
+    if (adjustments.bias != nullptr || adjustments.mask != nullptr || counts != nullptr) {
+      TiledLogits adjusted(kernels, logits, adjustments, scratch);
+      token = choose(adjusted, settings, vocabulary);
+    } else {
+      token = choose(given, settings, vocabulary);
+    }
+  }
+  values_of<int32_t>(call.tokens)[row] = token;
+  if (token >= 0 && counts != nullptr) counts[token] = sampling::with_another_draw(counts[token]);
+  if (call.log_probabilities || !call.top_tokens.empty()) report(call, row, given, token);
+}
+
+}  // namespace
+
+void execute(Context& context, const Sample& operation) {
+  const int64_t rows = operation.logits.shape[0];
+  const int64_t workers = std::min<int64_t>(rows, context.threads);
+  const bool adjusts = operation.bias || operation.mask || operation.counts;
+  const int64_t scratch_values = adjusts ? round_up(operation.logits.columns(), tile_tokens) : 0;
+  auto* scratch = context.arena.take<float>(workers * scratch_values);
+  context.kernel_name = "tiles";
+  if (context.planning()) return;
+  std::atomic<int64_t> next = 0;
+  context.for_rows(
+      workers, operation.logits.columns() * (rows / std::max<int64_t>(workers, 1)), [&](int64_t worker) {
+        for (int64_t row = next++; row < rows; row = next++)
+          sample_row(*context.kernels.rows->sample, operation, row, scratch + worker * scratch_values);
+      });
+}
 
 }  // namespace gatefuse::cpu

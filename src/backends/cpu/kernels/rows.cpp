@@ -8,6 +8,7 @@
 namespace gatefuse::cpu::GATEFUSE_SET {
 
 void prepare_heads(const HeadRows& rows);
+extern const SampleKernels sample_kernels;
 
 namespace {
 
@@ -322,7 +323,7 @@ void round_to_q8_0(Row from, std::byte* to, int64_t columns) {
 
 }  // namespace
 
-extern const RowKernels row_kernels{residual_norm, prepare_heads, activate,     copy,
-                                    round_to_q8_0, add_products,  advance_state};
+extern const RowKernels row_kernels{residual_norm, prepare_heads, activate,      copy,
+                                    round_to_q8_0, add_products,  advance_state, &sample_kernels};
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET
