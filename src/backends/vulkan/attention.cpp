@@ -7,6 +7,7 @@
 #include <numbers>
 
 #include "backends/vulkan/operators.h"
+#include "backends/vulkan/paging.h"
 
 namespace gatefuse::vulkan {
 namespace {
@@ -15,6 +16,8 @@ constexpr int64_t filling_groups = 512;  // enough workgroups for a large GPU
 constexpr int64_t most_splits = 64;
 constexpr int64_t invariant_splits = 8;
 constexpr int64_t most_partial_rows = 32768;  // more items than fit take turns
+// A page table's width says nothing of the lengths. Submissions are cut as if they were this.
+constexpr int64_t assumed_paged_keys = 8192;
 
 struct Tile {
   Kernel kernel;
@@ -23,12 +26,12 @@ struct Tile {
   double speed;  // relative to f32 arithmetic
 };
 
-// The type of 16-bit keys and values that can be read 16 bytes at a time, and otherwise F32.
-Type aligned_type(const Tensor& k, const Tensor& v) {
-  return alignment_of(k) == 16 && alignment_of(v) == 16 ? k.type : Type::f32;
+// Q8_0, or the type of 16-bit keys and values that can be read 16 bytes at a time. F32 stands for all others.
+Type cache_type(const Tensor& k, const Tensor& v) {
+  return k.type == Type::q8_0 || (alignment_of(k) == 16 && alignment_of(v) == 16) ? k.type : Type::f32;
 }
 
-Tile matrix_tile(const Capabilities& capabilities, uint32_t size, Type aligned) {
+Tile matrix_tile(const Capabilities& capabilities, uint32_t size, Type type) {
   const MatrixShape& shape = capabilities.matrix;
   const uint32_t threads = 128;
   uint32_t rows = std::min<uint32_t>(threads / shape.subgroup * shape.m, 64);
@@ -40,7 +43,7 @@ Tile matrix_tile(const Capabilities& capabilities, uint32_t size, Type aligned) 
   while (shared_bytes() > capabilities.shared_bytes) (rows > 2 * keys || keys == 16 ? rows : keys) /= 2;
   Kernel kernel =
       make_kernel("attention_matrix", threads,
-                  {size, shape.m, shape.n, shape.k, rows / shape.m, keys, static_cast<uint32_t>(aligned)});
+                  {size, shape.m, shape.n, shape.k, rows / shape.m, keys, static_cast<uint32_t>(type)});
   kernel.subgroup = shape.subgroup;
   return {kernel, rows, keys, 8};
 }
@@ -52,26 +55,31 @@ bool uses_matrices(const Launcher& launcher) {
 
 Tile choose_tile(const Launcher& launcher, const Tensor& k, const Tensor& v, bool few_rows) {
   const uint32_t size = std::bit_ceil(std::max(narrow(k.columns()), 64U));
-  if (uses_matrices(launcher)) return matrix_tile(launcher.capabilities, size, aligned_type(k, v));
+  const Type type = cache_type(k, v);
+  if (uses_matrices(launcher)) return matrix_tile(launcher.capabilities, size, type);
   constexpr uint32_t threads = 128;
   const uint32_t quads = size <= 128 ? 32 : 64;
   const uint32_t rows = few_rows || launcher.capabilities.shared_bytes < 32768 ? 8 : 16;
-  return {make_kernel("attention_float", threads, {rows, quads, aligned_type(k, v) == Type::f16}), rows,
-          threads, 0.5};
+  return {make_kernel("attention_float", threads,
+                      {rows, quads, static_cast<uint32_t>(type == Type::bf16 ? Type::f32 : type)}),
+          rows, threads, 0.5};
 }
 
+// With a page table it is that of the widest one, so that no choice depends on the width.
+int64_t most_keys(const Tensor& k, const Tensor& page_table) { return page_table ? 1 << 30 : k.shape[1]; }
+
 AttentionArguments arguments_for(const Launcher& launcher, const Tensor& q, const Tensor& k, const Tensor& v,
-                                 const Tensor& out, const AttentionOptions& options) {
+                                 const Tensor& out, const AttentionOptions& options,
+                                 const Tensor& page_table = {}) {
   const double scale = options.scale_for(q.columns()) * std::numbers::log2e;
   narrow(q.shape[1] * q.shape[2]);
   return {.q = launcher.view(q),
           .k = launcher.view(k),
           .v = launcher.view(v),
           .result = launcher.view(out),
+          .paging = paging_of(launcher, k, page_table),
           .tokens = narrow(q.shape[1]),
-          .capacity = narrow(k.shape[1]),
-          .slot_count = narrow(k.shape[0]),
-          .window = narrow(k.shape[1]),
+          .window = narrow(most_keys(k, page_table)),
           .kv_heads = narrow(k.shape[2]),
           .group = narrow(q.shape[2] / k.shape[2]),
           // Below 1e-20, no score within range changes a weight.
@@ -81,7 +89,7 @@ AttentionArguments arguments_for(const Launcher& launcher, const Tensor& q, cons
 }
 
 const char* queue_attention(Launcher& launcher, AttentionArguments arguments, int64_t batch, const Tensor& k,
-                            const Tensor& v, bool invariant) {
+                            const Tensor& v, bool invariant, const Tensor& page_table = {}) {
   const int64_t rows = int64_t{arguments.tokens} * arguments.group;
   const int64_t sequences = std::max(arguments.sequences, 1U);
   const Tile tile = choose_tile(launcher, k, v, invariant || rows <= 8 * sequences);
@@ -93,7 +101,8 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
   const int64_t heads = batch * arguments.kv_heads;
   const int64_t items = narrow(heads * arguments.tiles);
 
-  const int64_t reach = std::min<int64_t>(arguments.capacity, int64_t{arguments.window} + arguments.tokens);
+  const int64_t capacity = most_keys(k, page_table);
+  const int64_t reach = std::min(capacity, int64_t{arguments.window} + arguments.tokens);
   const int64_t busy_items = heads * std::max(divide_up<int64_t>(rows, tile.rows), sequences);
   const int64_t splits =
       invariant
@@ -104,7 +113,7 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
   // The room is the same whichever way is taken, so that it also serves fewer tokens.
   const int64_t row_bound = std::min(heads * (rows + 64 * (sequences + 1)), most_partial_rows);
   const int64_t partial_rows =
-      !invariant && arguments.capacity < 64 ? 0 : std::min(row_bound * most_splits, most_partial_rows);
+      !invariant && capacity < 64 ? 0 : std::min(row_bound * most_splits, most_partial_rows);
   const Wide partials = address_of(launcher.arena.take<float>(partial_rows * k.columns()));
   const Wide summaries = address_of(launcher.arena.take<float>(partial_rows * 2));
   int64_t turn_items = items;
@@ -114,7 +123,7 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
     turn_items = partial_rows / splits / tile.rows;
   }
   constexpr uint32_t merge_threads = 128;
-  const int64_t split_keys = reach / splits + tile.keys;
+  const int64_t split_keys = (page_table ? std::min(reach, assumed_paged_keys) : reach) / splits + tile.keys;
   const double work = 4.0 * tile.rows * arguments.k.columns * static_cast<double>(split_keys) / tile.speed;
   for (int64_t first = 0; first < items; first += turn_items) {
     const int64_t count = std::min(turn_items, items - first);
@@ -139,7 +148,7 @@ const char* queue(Launcher& launcher, const Attention& call) {
 
 const char* queue(Launcher& launcher, const CachedAttention& call) {
   AttentionArguments arguments = arguments_for(launcher, call.q.repeat(0, 1), call.k_cache, call.v_cache,
-                                               call.out.repeat(0, 1), call.options);
+                                               call.out.repeat(0, 1), call.options, call.page_table);
   arguments.sinks = launcher.view(call.sinks);
   arguments.starts = launcher.view(call.query_starts).data;
   arguments.lengths = launcher.view(call.key_lengths).data;
@@ -147,7 +156,8 @@ const char* queue(Launcher& launcher, const CachedAttention& call) {
   arguments.cached = arguments.causal = 1;
   arguments.sequences = narrow(call.slots.shape[0]);
   if (call.window > 0 && call.window < arguments.window) arguments.window = call.window;
-  return queue_attention(launcher, arguments, 1, call.k_cache, call.v_cache, call.options.batch_invariant);
+  return queue_attention(launcher, arguments, 1, call.k_cache, call.v_cache, call.options.batch_invariant,
+                         call.page_table);
 }
 
 }  // namespace gatefuse::vulkan

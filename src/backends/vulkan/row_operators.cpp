@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "backends/vulkan/operators.h"
+#include "backends/vulkan/paging.h"
 
 namespace gatefuse::vulkan {
 namespace {
@@ -34,22 +35,26 @@ void queue_decode(Launcher& launcher, const Tensor& packed, const Tensor& ids, c
                   threads * run_values * value_work);
 }
 
-CachePlaces places_in(const Launcher& launcher, const Tensor& cache, const Tensor& slots,
-                      const Tensor& positions) {
-  if (!cache) return {};
-  return {launcher.view(slots), launcher.view(positions), narrow(cache.shape[0]), narrow(cache.shape[1])};
+template <class Call>
+CachePlaces places_of(const Launcher& launcher, const Call& call) {
+  if (!call.k_cache) return {};
+  return {launcher.view(call.slots), launcher.view(call.positions),
+          paging_of(launcher, call.k_cache, call.page_table)};
 }
 
 // `from` is [T, inner, columns].
 void queue_copy(Launcher& launcher, const Tensor& from, const Tensor& to, const CachePlaces& places = {}) {
   constexpr uint32_t threads = 128;
+  const bool to_blocks = to.type == Type::q8_0;
+  const int thread_values = to_blocks ? type_info(to.type).block_values : 4;
+  const int64_t pieces = from.shape[1] * divide_up(from.columns(), thread_values);
   const CopyArguments arguments{.from = launcher.view(from),
                                 .to = launcher.view(to),
                                 .places = places,
                                 .inner = narrow(from.shape[1]),
-                                .row_blocks = divide_up(narrow(from.shape[1] * quads_of(from)), threads)};
-  launcher.launch(make_kernel("copy", threads), arguments, from.shape[0] * arguments.row_blocks,
-                  threads * 4 * value_work);
+                                .row_blocks = divide_up(narrow(pieces), threads)};
+  launcher.launch(make_kernel("copy", threads, {to_blocks}), arguments, from.shape[0] * arguments.row_blocks,
+                  threads * thread_values * value_work);
 }
 
 }  // namespace
@@ -73,9 +78,10 @@ const char* queue(Launcher& launcher, const SplitQkv& call) {
 }
 
 const char* queue(Launcher& launcher, const KvAppend& call) {
-  queue_copy(launcher, call.k, call.k_cache, places_in(launcher, call.k_cache, call.slots, call.positions));
+  const CachePlaces places = places_of(launcher, call);
+  queue_copy(launcher, call.k, call.k_cache, places);
   launcher.alongside();
-  queue_copy(launcher, call.v, call.v_cache, places_in(launcher, call.v_cache, call.slots, call.positions));
+  queue_copy(launcher, call.v, call.v_cache, places);
   return "copy";
 }
 
@@ -124,7 +130,7 @@ const char* queue(Launcher& launcher, const QkNormRope& call) {
     view.stride1 = QkNormRope::pair_stride(tensor);
     return view;
   };
-  const CachePlaces places = places_in(launcher, call.k_cache, call.slots, call.positions);
+  const CachePlaces places = places_of(launcher, call);
   const auto queue_part = [&](const QkNormRope::Part& part, const Tensor& cache) {
     const Tensor& heads = part.heads;
     const uint32_t lanes = lanes_for(divide_up<int64_t>(heads.columns(), 8), threads);
@@ -147,8 +153,8 @@ const char* queue(Launcher& launcher, const QkNormRope& call) {
                                   .eps = call.eps,
                                   .bias_scale = call.bias_scale,
                                   .scale = part.scale};
-    launcher.launch(make_kernel("rope", threads), arguments, divide_up(arguments.total, threads / lanes),
-                    threads * 16 * value_work);
+    launcher.launch(make_kernel("rope", threads, {cache.type == Type::q8_0}), arguments,
+                    divide_up(arguments.total, threads / lanes), threads * 16 * value_work);
     launcher.alongside();
   };
   const auto [q, k, v] = call.parts();

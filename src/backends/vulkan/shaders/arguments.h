@@ -132,12 +132,20 @@ STRUCT DecodeArguments {
   uint row_blocks;
 };
 
-// Token t goes to [slots[t], positions[t]] of a cache, or nowhere if that lies outside it.
+// How slots and positions map to a cache's first two axes. Without a table, a slot is one long page.
+STRUCT Paging {
+  View table;
+  uint slot_count;
+  uint capacity;
+  uint pool_pages;
+  uint page_shift;
+};
+
+// Token t goes to position positions[t] of slot slots[t], or nowhere if that lies outside the cache.
 STRUCT CachePlaces {
   View slots;
   View positions;
-  uint slot_count;
-  uint capacity;
+  Paging paging;
 };
 
 STRUCT CopyArguments {
@@ -200,10 +208,11 @@ STRUCT RopeArguments {
 
 STRUCT AttentionArguments {
   View q;  // [B, T, heads, size]
-  View k;  // [B or slots, capacity, kv_heads, size]
+  View k;  // [B or pages, their tokens, kv_heads, size]
   View v;
   View result;
   View sinks;
+  Paging paging;
   Wide starts;  // these three are 0 without a cache
   Wide lengths;
   Wide slots;
@@ -213,8 +222,6 @@ STRUCT AttentionArguments {
   uint causal;
   uint sequences;
   uint tokens;
-  uint capacity;
-  uint slot_count;
   uint window;
   uint kv_heads;
   uint group;

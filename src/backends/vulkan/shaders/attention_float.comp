@@ -5,31 +5,46 @@
 
 layout(constant_id = 2) const uint tile_rows = 8;
 layout(constant_id = 3) const uint most_quads = 64;   // of a head
-layout(constant_id = 4) const bool aligned_halves = false;
+layout(constant_id = 4) const uint cache_type = 1;  // type_q8_0, type_f16 if it is aligned to 16 bytes, and otherwise type_f32
 
 const uint row_quads = tile_rows / 4;
 const uint row_threads = threads / tile_rows;
 
 shared vec4 queries[tile_rows * most_quads];
 shared vec4 weights[row_quads * threads];  // [four rows, key]
+shared Wide value_rows[threads];
 shared float row_parts[threads];
 shared float peaks[tile_rows];
 shared float rescales[tile_rows];
 shared int ends[tile_rows];
 
 vec4 load_cached(View view, Wide row, uint quad) {
-  return aligned_halves ? unpack_halves(Pairs(row).at[quad]) : load_quad(view, row, quad);
+  if (cache_type == type_q8_0) return load_block_quad(block_in(row, quad / block_quads), quad % block_quads);
+  return cache_type == type_f16 ? unpack_halves(Pairs(row).at[quad]) : load_quad(view, row, quad);
 }
 
+void add_products(uint quad, vec4 k, inout float scores[tile_rows]) {
+  [[unroll]] for (uint row = 0; row < tile_rows; ++row) {
+    const vec4 q = queries[quad * tile_rows + row];
+    [[unroll]] for (uint i = 0; i < 4; ++i) scores[row] = fma(q[i], k[i], scores[row]);
+  }
+}
+
+// Also tells the other threads where the key's value lies.
 void score_key(Item item, uint key, out float scores[tile_rows]) {
   [[unroll]] for (uint row = 0; row < tile_rows; ++row) scores[row] = 0;
-  const Wide source = row_of(arguments.k, item.slot, min(key, item.keys - 1), item.kv_head);
-  for (uint quad = 0; quad < arguments.q.columns / 4; ++quad) {
-    const vec4 k = load_cached(arguments.k, source, quad);
-    [[unroll]] for (uint row = 0; row < tile_rows; ++row) {
-      const vec4 q = queries[quad * tile_rows + row];
-      [[unroll]] for (uint i = 0; i < 4; ++i) scores[row] = fma(q[i], k[i], scores[row]);
+  const uint seen = nearest_seen(item, key);
+  const uint page = page_of(item, seen);
+  const Wide source = key_row(arguments.k, item, page, seen);
+  value_rows[thread_index()] = key_row(arguments.v, item, page, seen);
+  if (cache_type == type_q8_0) {
+    for (uint first = 0; first < arguments.q.columns / 4; first += block_quads) {
+      // Unrolled, the quads share their loads.
+      const Wide block = block_in(source, first / block_quads);
+      [[unroll]] for (uint i = 0; i < block_quads + hidden_zero; ++i) add_products(first + i, load_block_quad(block, i), scores);
     }
+  } else {
+    for (uint quad = 0; quad < arguments.q.columns / 4; ++quad) add_products(quad, load_cached(arguments.k, source, quad), scores);
   }
   [[unroll]] for (uint row = 0; row < tile_rows; ++row) {
     if (uint(ends[row] - 1 - int(key)) >= arguments.window) scores[row] = hidden_score;
@@ -103,7 +118,7 @@ void main() {
     share(scores);
     const uint keys = part < parts ? min(threads, ends[tile_rows - 1] - block * threads) : 0;
     for (uint key = part; key < keys; key += parts) {
-      const vec4 v = load_cached(arguments.v, row_of(arguments.v, item.slot, block * threads + key, item.kv_head), quad);
+      const vec4 v = load_cached(arguments.v, value_rows[key], quad);
       [[unroll]] for (uint i = 0; i < row_quads; ++i) {
         const vec4 four = weights[i * threads + key];
         [[unroll]] for (uint j = 0; j < 4; ++j) sums[4 * i + j] = fma(vec4(four[j]), v, sums[4 * i + j]);

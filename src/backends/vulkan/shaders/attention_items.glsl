@@ -5,6 +5,9 @@
 #include "common.glsl"
 #include "values.glsl"
 
+#include "cache_blocks.glsl"
+#include "paging.glsl"
+
 // Finite, since a device need not keep infinities. A hidden score is far below the peak of no keys.
 const float no_peak = -1e38;
 const float hidden_score = -3e38;
@@ -54,7 +57,7 @@ void find_sequence(uint tile, inout Item item) {
   if (sequence == 0) return;
   item.slot = InputWords(arguments.slots).at[sequence - 1];
   const uint keys = InputWords(arguments.lengths).at[sequence - 1];
-  if (item.slot < arguments.slot_count && keys <= arguments.capacity) item.keys = keys;
+  if (item.slot < arguments.paging.slot_count && keys <= arguments.paging.capacity) item.keys = keys;
 }
 
 Item find_item(uint index) {
@@ -63,7 +66,7 @@ Item find_item(uint index) {
   const uint tile = arguments.tiles - 1 - index % arguments.tiles;
   const uint batch = index / arguments.tiles / arguments.kv_heads;
   Item item = Item(batch, batch, index / arguments.tiles % arguments.kv_heads, 0, arguments.tokens,
-                   arguments.capacity, tile * arguments.tile_rows, 0);
+                   arguments.paging.capacity, tile * arguments.tile_rows, 0);
   if (arguments.cached != 0) find_sequence(tile, item);
   const uint rows = item.queries * arguments.group;
   item.rows = min(rows - min(item.first_row, rows), arguments.tile_rows);
@@ -83,6 +86,20 @@ Wide head_row(View view, Item item, uint row) {
 // A row sees up to `window` keys before this one.
 int end_of(Item item, uint row) {
   return arguments.causal != 0 ? max(int(item.keys - item.queries + query_of(item, row)) + 1, 0) : int(item.keys);
+}
+
+// The first key that any query of the sequence sees.
+uint first_seen(Item item) {
+  return max(int(item.keys - item.queries) + 1, int(arguments.window)) - int(arguments.window);
+}
+
+// A key that no query sees may be NaN, which a weight of 0 would not hide. The nearest seen one stands in for it.
+uint nearest_seen(Item item, uint key) { return min(max(key, first_seen(item)), item.keys - 1); }
+
+uint page_of(Item item, uint key) { return page_of(arguments.paging, item.slot, key); }
+
+Wide key_row(View cache, Item item, uint page, uint key) {
+  return row_in_page(cache, arguments.paging, page < arguments.paging.pool_pages ? page : 0, key, item.kv_head);
 }
 
 // Block b belongs to split b % splits, so a cache that is far from full leaves the later splits nothing to do. They

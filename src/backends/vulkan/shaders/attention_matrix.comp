@@ -12,8 +12,8 @@
 layout(constant_id = 2) const uint head_size = 128;  // padded
 layout(constant_id = 6) const uint row_subgroups = 4;
 layout(constant_id = 7) const uint block_keys = 64;
-// The type of 16-bit keys and values that are aligned to 16 bytes, and otherwise type_f32.
-layout(constant_id = 8) const uint aligned_type = 1;
+// type_q8_0, the type of 16-bit keys and values that are aligned to 16 bytes, and otherwise type_f32.
+layout(constant_id = 8) const uint cache_type = 1;
 
 const float peak_slack = 8;  // weights stay below 2^8
 
@@ -34,7 +34,8 @@ const uint loads = block_keys / pass_keys;
 const uint key_matrices = block_keys / matrix_n;
 const uint size_matrices = head_size / matrix_n;
 
-uvec4 loaded[loads];
+uvec4 loaded[loads];  // eight values each; of Q8_0, the word with their scale and the three with their codes
+uint late_blocks = 0;  // bit i says whether the block of loaded[i] starts late
 LeftMatrix queries[head_size / matrix_k];
 SumMatrix sums[size_matrices];
 SumMatrix totals;
@@ -56,37 +57,72 @@ uvec4 load_halves(View view, Wide row, uint entry, float factor) {
   return uvec4(to_halves(factor * load_quad(view, row, 2 * entry)), to_halves(factor * load_quad(view, row, 2 * entry + 1)));
 }
 
-// Keys past the end repeat the last one, so that what lies beyond it cannot leak.
-Wide key_row(View view, Item item, uint key) { return row_of(view, item.slot, min(key, item.keys - 1), item.kv_head); }
+Wide seen_row(View view, Item item, uint key) {
+  const uint seen = nearest_seen(item, key);
+  return key_row(view, item, page_of(item, seen), seen);
+}
 
-// Columns past the end repeat the last ones: they meet queries of 0, or are not stored.
-void start_loading(View view, Item item, uint block) {
-  if (aligned_type == type_f32) return;
-  const uint entry = min(thread_index() % row_entries, view.columns / 8 - 1);
-  const uint first_key = block * block_keys + thread_index() / row_entries;
-  if (block * block_keys + loads * pass_keys <= item.keys) {
-    Wide address = advance(key_row(view, item, first_key), entry * 16);
-    const Wide step = advance(Wide(0), view.stride1, pass_keys);
-    [[unroll]] for (uint i = 0; i < loads; ++i) {
-      loaded[i] = InputQuads(address).at[0];
-      address = advance(address + Wide(0, step.y), step.x);
-    }
+uint first_page(Item item, uint block) { return page_of(item, block * block_keys); }
+
+// Of Q8_0, where the entry's block starts.
+Wide entry_in(Wide row, uint entry) { return cache_type == type_q8_0 ? block_in(row, entry / 4) : advance(row, entry * 16); }
+
+void load_entry(uint i, Wide address, uint entry) {
+  if (cache_type == type_q8_0) {
+    InputWords words = InputWords(first_word_of(address));
+    const uint quad = entry % 4 * 2;
+    loaded[i] = uvec4(words.at[0], words.at[quad], words.at[quad + 1], words.at[quad + 2]);
+    late_blocks = bitfieldInsert(late_blocks, uint(starts_late(address)), int(i), 1);
   } else {
-    [[unroll]] for (uint i = 0; i < loads; ++i) loaded[i] = InputQuads(key_row(view, item, first_key + i * pass_keys)).at[entry];
+    loaded[i] = InputQuads(address).at[0];
   }
 }
 
+// Columns past the end repeat the last ones: they meet queries of 0, or are not stored.
+void start_loading(View view, Item item, uint block, uint page) {
+  if (cache_type == type_f32) return;
+  const uint entry = min(thread_index() % row_entries, view.columns / 8 - 1);
+  const uint begin = block * block_keys;
+  const uint first_key = begin + thread_index() / row_entries;
+  const bool in_one_page = block_keys <= 1u << arguments.paging.page_shift;
+  if (in_one_page && begin >= first_seen(item) && begin + block_keys <= item.keys) {
+    Wide address = entry_in(key_row(view, item, page, first_key), entry);
+    const Wide step = advance(Wide(0), view.stride1, pass_keys);
+    [[unroll]] for (uint i = 0; i < loads; ++i) {
+      load_entry(i, address, entry);
+      address = advance(address + Wide(0, step.y), step.x);
+    }
+  } else {
+    [[unroll]] for (uint i = 0; i < loads; ++i) load_entry(i, entry_in(seen_row(view, item, first_key + i * pass_keys), entry), entry);
+  }
+}
+
+// Four codes times their scale, with one rounding. As f16, the raised codes are 1152 + code.
+uvec2 scaled_codes(uint codes, float16_t scale) {
+  const uvec2 pairs = uvec2(codes & 0xFFFF, codes >> 16);
+  const uvec2 raised = ((pairs | pairs << 8) & 0x00FF00FFu) ^ 0x64806480u;
+  precise f16vec4 centred = f16vec4(unpackFloat2x16(raised.x), unpackFloat2x16(raised.y)) - float16_t(1152);
+  return uvec2(packFloat2x16(centred.xy * scale), packFloat2x16(centred.zw * scale));
+}
+
+uvec4 loaded_halves(uint i) {
+  const uvec4 bits = loaded[i];
+  if (cache_type == type_f16) return bits;
+  if (cache_type != type_q8_0) return uvec4(to_halves(unpack_bfloats(bits.xy)), to_halves(unpack_bfloats(bits.zw)));
+  const bool late = (late_blocks >> i & 1) != 0;
+  const float16_t scale = unpackFloat2x16(scale_bits(bits.x, late)).x;
+  return uvec4(scaled_codes(quad_codes(bits.y, bits.z, late), scale), scaled_codes(quad_codes(bits.z, bits.w, late), scale));
+}
+
 void finish_loading(View view, Item item, uint block, uint first_entry) {
-  if (aligned_type == type_f32) {
+  if (cache_type == type_f32) {
     [[dont_unroll]] for (uint index = thread_index(); index < block_keys * row_entries; index += threads) {
-      const Wide row = key_row(view, item, block * block_keys + index / row_entries);
+      const Wide row = seen_row(view, item, block * block_keys + index / row_entries);
       scratch[first_entry + index / row_entries * pitch + index % row_entries] = load_halves(view, row, index % row_entries, 1);
     }
   } else {
     [[unroll]] for (uint i = 0; i < loads; ++i) {
-      uvec4 bits = loaded[i];
-      if (aligned_type != type_f16) bits = uvec4(to_halves(unpack_bfloats(bits.xy)), to_halves(unpack_bfloats(bits.zw)));
-      scratch[first_entry + (i * pass_keys + thread_index() / row_entries) * pitch + thread_index() % row_entries] = bits;
+      scratch[first_entry + (i * pass_keys + thread_index() / row_entries) * pitch + thread_index() % row_entries] = loaded_halves(i);
     }
   }
   barrier();
@@ -199,8 +235,10 @@ void main() {
   const uvec2 blocks = blocks_of(item, group_index() % arguments.splits, block_keys);
   const uint first_row = gl_SubgroupID * matrix_m;
   const bool has_rows = first_row < item.rows;
+  uint page = 0;
   if (blocks.x < blocks.y) {
-    start_loading(arguments.k, item, blocks.x);
+    page = first_page(item, blocks.x);
+    start_loading(arguments.k, item, blocks.x, page);
     for (uint index = thread_index(); index < divide_up(item.rows, matrix_m) * matrix_m * row_entries; index += threads) {
       const uint row = index / row_entries;
       scratch[row * pitch + index % row_entries] = load_halves(arguments.q, head_row(arguments.q, item, row), index % row_entries, arguments.query_sign);
@@ -220,11 +258,15 @@ void main() {
   for (uint block = blocks.x; block < blocks.y; block += arguments.splits) {
     const int first_key = int(block * block_keys);
     const bool sees_block = has_rows && first_key < ends.y;
+    // The table is read early, so that the next keys do not wait for it.
+    const uint next_block = min(block + arguments.splits, blocks.y - 1);
+    const uint next_page = first_page(item, next_block);
     finish_loading(arguments.k, item, block, 0);
-    start_loading(arguments.v, item, block);
+    start_loading(arguments.v, item, block, page);
     if (sees_block) weigh_keys(ends - first_key, own_end - first_key);
     finish_loading(arguments.v, item, block, first_value_entry);
-    start_loading(arguments.k, item, min(block + arguments.splits, blocks.y - 1));
+    page = next_page;
+    start_loading(arguments.k, item, next_block, page);
     if (sees_block) add_values();
   }
   if (has_rows) store_rows(item, first_row);

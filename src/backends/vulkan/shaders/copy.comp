@@ -1,4 +1,4 @@
-// Copies a token's rows, bit for bit if the types agree. A thread takes four values.
+// Copies a token's rows, bit for bit if the types agree. A thread takes four values, or a block of Q8_0.
 #version 450
 #define ARGUMENTS CopyArguments
 #include "common.glsl"
@@ -6,10 +6,23 @@
 
 #include "cache.glsl"
 
+void round_block(uint token, uint row, uint block) {
+  if (row >= arguments.inner) return;
+  const Wide source = row_of(arguments.from, token, row);
+  vec4 values[block_quads];
+  [[unroll]] for (uint i = 0; i < block_quads + hidden_zero; ++i) values[i] = load_quad(arguments.from, source, block * block_quads + i);
+  const Wide target = cache_row(arguments.to, arguments.places, token, row);
+  if (given(target)) store_block(block_in(target, block), values);
+}
+
 void main() {
   const uint token = group_index() / arguments.row_blocks;
   const uint index = group_index() % arguments.row_blocks * threads + thread_index();
   const uint row_quads = divide_up(arguments.from.columns, 4);
+  if (to_blocks) {
+    round_block(token, index / (row_quads / block_quads), index % (row_quads / block_quads));
+    return;
+  }
   const uint row = index / row_quads;
   if (row >= arguments.inner) return;
   const uvec4 bits = load_packed(arguments.from, row_of(arguments.from, token, row), index % row_quads);

@@ -9,6 +9,7 @@
 
 shared float staged[threads * 8];
 shared float squares[threads];
+shared vec4 results[to_blocks ? threads * 2 : 1];  // from which one thread rounds a whole block
 
 float table_entry(View table, uint position, uint pair) {
   return position < arguments.table_rows ? uintBitsToFloat(InputWords(row_of(table, position, pair)).at[0]) : not_a_number();
@@ -30,8 +31,10 @@ void main() {
   const uint lanes = arguments.lanes;
   const uint lane = thread_index() % lanes;
   const uint first_thread = thread_index() - lane;
-  const uint index = group_index() * (threads / lanes) + thread_index() / lanes;
-  const uint quads = index < arguments.total ? divide_up(arguments.heads.columns, 4) : 0;
+  // Threads past the last head look at that one, and have no quads of it.
+  const uint own_index = group_index() * (threads / lanes) + thread_index() / lanes;
+  const uint index = min(own_index, arguments.total - 1);
+  const uint quads = own_index == index ? divide_up(arguments.heads.columns, 4) : 0;
   const uint head = index % arguments.count;
   const uint token = index / arguments.count % arguments.tokens;
   const uint sequence = index / arguments.count / arguments.tokens;
@@ -47,7 +50,7 @@ void main() {
   }
   squares[thread_index()] = sum;
   barrier();
-  if (quads == 0) return;
+  if (quads == 0 && !to_blocks) return;
 
   float factor = arguments.scale;
   if (arguments.normalized != 0) {
@@ -62,6 +65,17 @@ void main() {
     [[unroll]] for (uint i = 0; i < 4; ++i) values[i] = rotated(start, quad * 4 + i, position);
     const uvec4 bits = pack_quad(arguments.heads.type, values * factor);
     store_packed(arguments.heads, row, quad, bits);
-    if (given(cached)) store_packed(arguments.cache, cached, quad, convert_quad(arguments.heads.type, arguments.cache.type, bits));
+    if (to_blocks) {
+      results[first_thread * 2 + quad] = unpack_quad(arguments.heads.type, bits);
+    } else if (given(cached)) {
+      store_packed(arguments.cache, cached, quad, convert_quad(arguments.heads.type, arguments.cache.type, bits));
+    }
   }
+  if (!to_blocks) return;
+
+  barrier();
+  if (lane >= quads / block_quads || !given(cached)) return;
+  vec4 block[block_quads];
+  [[unroll]] for (uint i = 0; i < block_quads; ++i) block[i] = results[first_thread * 2 + lane * block_quads + i];
+  store_block(block_in(cached, lane), block);
 }
