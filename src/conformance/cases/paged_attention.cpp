@@ -346,7 +346,8 @@ void add_invariance(Cases& cases, Type kv) {
   }
 }
 
-// Little work that still reaches each kernel.
+// Little work that still reaches each kernel, in few forms, since a software device compiles each for
+// seconds.
 void add_small(Cases& cases, Type kv) {
   const Batch mixed{{1, 33}, {20, 75}, {2, 140}};
   add(cases, {.label = "small",
@@ -363,9 +364,9 @@ void add_small(Cases& cases, Type kv) {
               .small = true});
   add(cases, {.label = "small",
               .sequences = mixed,
-              .heads = {4, 1, 96, kv, Type::f16},
+              .heads = {4, 1, 64, kv, Type::f16},
               .fault = Fault::pages,
-              .layout = Layout::odd,
+              .layout = kv == Type::q8_0 ? Layout::odd : Layout::dense,
               .small = true});
   add(cases, {.label = "small",
               .sequences = {{9, 70, 1}, {1, 65, 1}},
