@@ -66,7 +66,7 @@ GgmlModel::GgmlModel(const cli::Chain& chain, ggml_backend_dev_t device, int thr
   if (repack && layouts != nullptr) {
     for (auto* layout = layouts(device); *layout != nullptr; ++layout) special_layouts_.push_back(*layout);
   }
-  for (const model::MoeBlock& block : chain.blocks) {
+  for (const weights::MoeBlock& block : chain.blocks) {
     cli::show_progress("placing ggml's weights", blocks_.size(), chain.blocks.size());
     const auto& [router, router_bias, routing, experts, shared] = block.weights;
     blocks_.push_back({&block, copy(block.norm_weight), copy(router), copy(router_bias), copy(routing.bias),

@@ -9,7 +9,7 @@ namespace gatefuse::bench {
 
 // Null where the block has no such tensor.
 struct GgmlBlock {
-  const model::MoeBlock* source;
+  const weights::MoeBlock* source;
   ggml_tensor* norm_weight;
   ggml_tensor* router;
   ggml_tensor* router_bias;

@@ -24,7 +24,7 @@ Owned<ggml_context> make_context(size_t tensors) {
 }
 
 struct Block {
-  const model::MoeBlock* source;
+  const weights::MoeBlock* source;
   ggml_tensor* norm_weight;
   ggml_tensor* router;
   ggml_tensor* gate;
@@ -32,7 +32,7 @@ struct Block {
   ggml_tensor* down;
 };
 
-void require_plain(const model::MoeBlock& block) {
+void require_plain(const weights::MoeBlock& block) {
   const auto& [router, router_bias, routing, experts, shared] = block.weights;
   const GateUp& gate_up = experts.gate_up;
   if (router_bias || routing.bias || routing.score != Score::softmax || !routing.normalize ||
@@ -120,7 +120,7 @@ class Model final : public PeerModel {
         context_(make_context(chain.blocks.size() * nodes_a_block)),
         huge_pages_(!chain.file) {
     ggml_backend_cpu_set_n_threads(backend_.get(), threads);
-    for (const model::MoeBlock& block : chain.blocks) {
+    for (const weights::MoeBlock& block : chain.blocks) {
       cli::show_progress("placing ik_llama.cpp's weights", blocks_.size(), chain.blocks.size());
       require_plain(block);
       const Experts& experts = block.weights.experts;

@@ -132,7 +132,7 @@ class Contest {
   Arithmetic arithmetic_;
   std::unique_ptr<Device> device_;
   Chain chain_;
-  std::vector<model::PlacedBlock> placed_;
+  std::vector<weights::PlacedBlock> placed_;
   std::vector<std::unique_ptr<PeerModel>> peers_;
 };
 

@@ -1,8 +1,8 @@
 // The whole-model benchmark on gatefuse and on an installed llama.cpp, with the same file and token ids.
 #include "base/cpu_allowance.h"
-#include "decoder/architectures.h"
 #include "json.h"
 #include "llama_engine.h"
+#include "models/registry.h"
 #include "text.h"
 #include "whole_model/workload_limit.h"
 
@@ -21,11 +21,11 @@ struct Settings : ModelChoice {
 int compare(const Settings& settings) {
   if (!settings.path && !settings.saved_path)
     fail(Status::invalid_argument, "llama.cpp reads a file, so give FILE or --save");
-  const decoder::Options options = settings.decoder_options();
+  const engine::Options options = settings.decoder_options();
   const std::vector<std::unique_ptr<Device>> devices = settings.open_devices();
   const DeviceInfo& info = devices.front()->info();
   const std::shared_ptr<const gguf::File> file = settings.open();
-  const decoder::Model model = decoder::read_model(*file);
+  const models::Model model = models::read_model(*file);
   const std::optional<Limits> limits = measure_limits(*devices.front());
   std::string placement;
   std::optional<LlamaEngine> theirs;
@@ -43,10 +43,10 @@ int compare(const Settings& settings) {
     OwnEngine ours(model, *device, options);
     for (const std::vector<Workload>& group : settings.workloads()) {
       reserve_for(ours, group);
-      placement = ours.decoder().placement().text(model, info);
+      placement = ours.decoder().setup().text;
       if (!theirs) {
         theirs.emplace(settings.path ? *settings.path : settings.saved_path.value_or(""), info, threads,
-                       ours.decoder().placement().host_layers, static_cast<int>(micro_batch));
+                       ours.decoder().setup().placement.host_layers, static_cast<int>(micro_batch));
       }
       reserve_for(*theirs, group);
       for (const Workload& workload : group) {

@@ -120,7 +120,7 @@ class Benchmark {
   std::vector<std::unique_ptr<Device>> devices_;  // one a kernel set; all use the first one's weights
   Chain chain_;
   std::optional<Limits> limits_;
-  std::vector<model::PlacedBlock> placed_;
+  std::vector<weights::PlacedBlock> placed_;
 };
 
 void print_results(const std::vector<Measurement>& results) {

@@ -4,7 +4,7 @@
 #include "formats/formats.h"
 #include "json.h"
 #include "layer_text.h"
-#include "model/load.h"
+#include "models/moe_layers.h"
 #include "subcommands.h"
 #include "text.h"
 #include "whole_model/prospects.h"
@@ -27,8 +27,9 @@ struct MoeSurvey {
 MoeSurvey survey_layers(const gguf::File& file) {
   MoeSurvey survey;
   try {
-    survey.layers = model::moe_layers(file);
-    for (const int layer : survey.layers) survey.usable.push_back(model::load_moe_block(file, layer).weights);
+    survey.layers = models::moe_layers(file);
+    for (const int layer : survey.layers)
+      survey.usable.push_back(models::load_moe_block(file, layer).weights);
   } catch (const Error& error) {
     survey.problem = error.what();
   }
@@ -87,7 +88,7 @@ void print_overview(const gguf::File& file, const MoeSurvey& survey) {
   print_field("format", join_text("GGUF version ", file.version(), ", alignment ", file.alignment(), ", ",
                                   count_text(std::ssize(file.metadata()), "key"), ", ",
                                   count_text(std::ssize(file.tensors()), "tensor")));
-  print_field("MoE layers", survey.layers.empty() ? "none" : model::ranges_text(survey.layers));
+  print_field("MoE layers", survey.layers.empty() ? "none" : models::ranges_text(survey.layers));
   if (!survey.usable.empty()) print_layers(survey.usable);
   if (!survey.problem.empty()) print_field("cannot run", survey.problem);
   const Prospects prospects = prospects_of(file);

@@ -138,7 +138,7 @@ void print_time(Device& device, ChainRun& run, const Chain& chain, const Trace& 
 
 HostTensor run_layer(Device& device, const Chain& chain, const Input& input, Arithmetic arithmetic) {
   constexpr int64_t checked_tokens = 16;
-  const std::vector<model::PlacedBlock> placed = chain.place(device);
+  const std::vector<weights::PlacedBlock> placed = chain.place(device);
   ChainRun run(device, placed, input.rows, arithmetic);
   std::vector<Sample> samples = spread_samples(1, input.rows.view().rows(), checked_tokens);
   show_progress("running the layer");

@@ -11,7 +11,8 @@ target_precompile_headers(gatefuse_precompiled PRIVATE <algorithm> <array> <atom
                           <map> <memory> <mutex> <optional> <set> <span> <string> <variant> <vector>)
 
 # The kernels of other instruction sets have flags that rule it out.
-foreach(name base ops device reference cpu backends vulkan gguf model decoder capi synthetic conformance)
+foreach(name base ops device reference cpu backends vulkan gguf program weights state blocks models engine capi
+             synthetic conformance)
   if(TARGET gatefuse_${name})
     target_precompile_headers(gatefuse_${name} REUSE_FROM gatefuse_precompiled)
   endif()

@@ -1,5 +1,6 @@
 # These link only the parts that read and check files, so that no tuned kernel is compiled with instrumentation.
-set(parts gatefuse_base gatefuse_ops gatefuse_device gatefuse_reference gatefuse_gguf gatefuse_model)
+set(parts gatefuse_base gatefuse_ops gatefuse_device gatefuse_reference gatefuse_gguf gatefuse_program
+          gatefuse_weights gatefuse_state gatefuse_blocks gatefuse_models)
 add_library(gatefuse_fuzzed STATIC ${PROJECT_SOURCE_DIR}/cli/npy.cpp)
 target_include_directories(gatefuse_fuzzed PUBLIC ${PROJECT_SOURCE_DIR}/cli ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(gatefuse_fuzzed PUBLIC ${parts})

@@ -1,5 +1,5 @@
 // Reads a GGUF file as `inspect` does, then sets its MoE layers up.
-#include "model/load.h"
+#include "models/moe_layers.h"
 #include "property.h"
 
 namespace gatefuse::fuzz {
@@ -21,10 +21,10 @@ void read_file(std::span<const std::byte> bytes) {
       require(static_cast<uint64_t>(span.end - span.begin) == tensor.bytes, "a view spans its tensor");
     });
   }
-  for (const int layer : model::moe_layers(file)) {
-    allow_refusal([&] { model::load_moe_block(file, layer); });
+  for (const int layer : models::moe_layers(file)) {
+    allow_refusal([&] { models::load_moe_block(file, layer); });
   }
-  model::load_moe_block(file, 1);
+  models::load_moe_block(file, 1);
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "base/output_file.h"
-#include "model/architecture.h"
+#include "models/registry.h"
 #include "npy.h"
 #include "support/tiny_model.h"
 
@@ -11,8 +11,8 @@ namespace gatefuse {
 namespace {
 
 void write_gguf_seeds(const std::filesystem::path& folder) {
-  for (const model::Architecture& architecture : model::architectures()) {
-    TinyModel model(architecture.name);
+  for (const models::Architecture* architecture : models::architectures(models::Use::experts)) {
+    TinyModel model(architecture->name);
     if (architecture.routing_in_file) {
       model.set("expert_gating_func", 2U);
       model.set("expert_weights_norm", true);
@@ -22,8 +22,8 @@ void write_gguf_seeds(const std::filesystem::path& folder) {
       model.set("leading_dense_block_count", 0U);
       model.set("nextn_predict_layers", 0U);
     }
-    if (architecture.shared == model::Shared::gated) model.merge_banks();
-    model.writer().write(folder / architecture.name);
+    if (architecture->experts.value().shared == blocks::Shared::gated) model.merge_banks();
+    model.writer().write(folder / architecture->name);
   }
   for (const uint32_t alignment : {1U, 8U, 64U}) {
     gguf::Writer small(alignment == 8 ? 2 : 3);

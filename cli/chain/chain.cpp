@@ -3,7 +3,7 @@
 #include <cmath>
 #include <map>
 
-#include "model/load.h"
+#include "models/moe_layers.h"
 #include "progress.h"
 #include "synthetic/weights.h"
 
@@ -17,10 +17,10 @@ class BlockMaker {
   BlockMaker(const Shape& shape, int64_t layers, std::vector<HostTensor>& storage)
       : shape_(shape), layers_(layers), storage_(storage) {}
 
-  model::MoeBlock make(int64_t layer) {
+  weights::MoeBlock make(int64_t layer) {
     const int64_t hidden = shape_.hidden;
     const int64_t experts = shape_.experts;
-    model::MoeBlock block{.norm_weight = floats({hidden}, 0, 1), .residual_scale = shape_.residual_scale};
+    weights::MoeBlock block{.norm_weight = floats({hidden}, 0, 1), .residual_scale = shape_.residual_scale};
     MoeWeights& weights = block.weights;
     weights.router = floats({experts, hidden}, deviation);
     weights.routing = shape_.routing;
@@ -74,8 +74,8 @@ class BlockMaker {
 };
 
 // Every matrix of a made-up tensor is contiguous.
-model::PlacedBlock copy_to(Device& device, const model::MoeBlock& block) {
-  model::PlacedBlock placed{block};
+weights::PlacedBlock copy_to(Device& device, const weights::MoeBlock& block) {
+  weights::PlacedBlock placed{block};
   auto& [router, router_bias, routing, experts, shared] = placed.weights;
   for (Tensor* tensor :
        {&placed.norm_weight, &router, &router_bias, &routing.bias, &experts.gate_up.gate, &experts.gate_up.up,
@@ -105,15 +105,15 @@ double total_bytes(std::initializer_list<Tensor> tensors) {
 std::vector<MoeWeights> Chain::weights() const {
   std::vector<MoeWeights> all;
   all.reserve(blocks.size());
-  for (const model::MoeBlock& block : blocks) all.push_back(block.weights);
+  for (const weights::MoeBlock& block : blocks) all.push_back(block.weights);
   return all;
 }
 
-std::vector<model::PlacedBlock> Chain::place(Device& device) const {
-  std::vector<model::PlacedBlock> placed;
-  for (const model::MoeBlock& block : blocks) {
+std::vector<weights::PlacedBlock> Chain::place(Device& device) const {
+  std::vector<weights::PlacedBlock> placed;
+  for (const weights::MoeBlock& block : blocks) {
     show_progress("placing the weights", placed.size(), blocks.size());
-    placed.push_back(file ? model::place(block, device) : copy_to(device, block));
+    placed.push_back(file ? weights::place(block, device) : copy_to(device, block));
   }
   return placed;
 }
@@ -128,12 +128,12 @@ Chain make_chain(const Shape& shape, int64_t layers) {
 Chain load_chain(const std::string& path, std::optional<int> first_layer, int64_t most_layers) {
   const auto file = std::make_shared<const gguf::File>(path);
   // The loader says why a file or a layer has no experts.
-  Chain chain{path, {model::load_moe_block(*file, first_layer)}, file};
-  const std::vector<int> layers = model::moe_layers(*file);
+  Chain chain{path, {models::load_moe_block(*file, first_layer)}, file};
+  const std::vector<int> layers = models::moe_layers(*file);
   chain.first_layer = first_layer ? *first_layer : layers.front();
   for (const int layer : layers) {
     if (layer > chain.first_layer && std::ssize(chain.blocks) < most_layers) {
-      chain.blocks.push_back(model::load_moe_block(*file, layer));
+      chain.blocks.push_back(models::load_moe_block(*file, layer));
     }
   }
   return chain;

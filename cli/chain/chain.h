@@ -3,8 +3,8 @@
 
 #include "chain/shapes.h"
 #include "gguf/file.h"
-#include "model/moe_block.h"
 #include "synthetic/host_tensor.h"
+#include "weights/moe_block.h"
 
 namespace gatefuse::cli {
 
@@ -12,7 +12,7 @@ struct Chain {
   std::string name;
   // Host views. Made-up banks are overlapping windows of a small pool of rows: good for the reference, and
   // quick to make, but only a placed copy may be timed.
-  std::vector<model::MoeBlock> blocks;
+  std::vector<weights::MoeBlock> blocks;
   std::shared_ptr<const gguf::File> file;  // what the views point into: a file, or else the pools
   std::vector<HostTensor> pools;
   int first_layer = 0;  // its number in the file
@@ -23,7 +23,7 @@ struct Chain {
     if (file) file->check_unchanged();
   }
   // A file's weights are used as mapped where the device can. Made-up ones each get memory of their own.
-  std::vector<model::PlacedBlock> place(Device& device) const;
+  std::vector<weights::PlacedBlock> place(Device& device) const;
 };
 
 Chain make_chain(const Shape& shape, int64_t layers);

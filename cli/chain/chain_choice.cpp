@@ -22,7 +22,7 @@ struct LayerSize {
 LayerSize layer_size(const Chain& chain, int64_t tokens) {
   LayerSize size;
   const auto layers = static_cast<double>(chain.blocks.size());
-  for (const model::MoeBlock& block : chain.blocks) {
+  for (const weights::MoeBlock& block : chain.blocks) {
     const auto experts = static_cast<double>(block.weights.experts.count());
     const double idle = std::pow(1 - block.weights.routing.top_k / experts, static_cast<double>(tokens));
     size.whole += bytes_read(block.weights, experts) / layers;

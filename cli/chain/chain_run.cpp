@@ -42,7 +42,7 @@ double Trace::bytes_read(const Chain& chain) const {
   return sum / static_cast<double>(loads.size());
 }
 
-ChainRun::ChainRun(Device& device, std::span<const model::PlacedBlock> blocks, HostTensor input,
+ChainRun::ChainRun(Device& device, std::span<const weights::PlacedBlock> blocks, HostTensor input,
                    Arithmetic arithmetic)
     : device_(device), input_(std::move(input)), stream_(device.create_stream()) {
   x_memory_ = device.allocate(input_.bytes());
@@ -50,7 +50,7 @@ ChainRun::ChainRun(Device& device, std::span<const model::PlacedBlock> blocks, H
   x_.data = x_memory_.get();
   ids_memory_ = device.allocate(x_.shape[0] * max_top_k * sizeof(int32_t));
   size_t workspace_bytes = 0;
-  for (const model::PlacedBlock& block : blocks) {
+  for (const weights::PlacedBlock& block : blocks) {
     operations_.emplace_back(block.block(x_, x_, arithmetic));
     workspace_bytes = std::max({workspace_bytes, device.plan(operations_.back()).workspace_bytes,
                                 device.plan(traced(operations_.back())).workspace_bytes});

@@ -27,7 +27,7 @@ struct Trace {
 class ChainRun {
  public:
   // The blocks work in place on a device copy of the input.
-  ChainRun(Device& device, std::span<const model::PlacedBlock> blocks, HostTensor input,
+  ChainRun(Device& device, std::span<const weights::PlacedBlock> blocks, HostTensor input,
            Arithmetic arithmetic);
 
   // Resets the input, then gives the wall time from the launch to the end of the last block.

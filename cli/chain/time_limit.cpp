@@ -17,7 +17,7 @@ std::optional<Limits> measure_limits(Device& device) {
 
 TimeLimit time_limit(const Chain& chain, const Trace& trace, const Limits& limits) {
   double operations = 0;
-  for (const model::MoeBlock& block : chain.blocks) operations += operations_per_token(block.weights);
+  for (const weights::MoeBlock& block : chain.blocks) operations += operations_per_token(block.weights);
   operations *= static_cast<double>(trace.output.view().rows()) / static_cast<double>(chain.blocks.size());
   return {trace.bytes_read(chain) / limits.read_bytes_per_second, operations / limits.operations_per_second};
 }

@@ -1,6 +1,6 @@
 // gatefuse bench model: tokens a second of a whole model.
-#include "decoder/architectures.h"
 #include "json.h"
+#include "models/registry.h"
 #include "subcommands.h"
 #include "text.h"
 #include "whole_model/workload_limit.h"
@@ -29,7 +29,7 @@ void measure(const Settings& settings, OwnEngine& engine, const Workload& worklo
   Json stages = Json::object();
   std::vector<std::string> parts;
   for (const auto& [name, seconds] :
-       settings.stages ? engine.decoder().profile_last_pass() : std::vector<StageTime>{}) {
+       settings.stages ? engine.decoder().runner().profile_last_pass() : std::vector<StageTime>{}) {
     stages[name] = seconds * 1e6;
     parts.push_back(name + " " + number_text(seconds * 1e6));
   }
@@ -59,10 +59,10 @@ void measure(const Settings& settings, OwnEngine& engine, const Workload& worklo
 }
 
 int bench_model(const Settings& settings) {
-  const decoder::Options options = settings.decoder_options();
+  const engine::Options options = settings.decoder_options();
   const std::vector<std::unique_ptr<Device>> devices = settings.open_devices();
   const std::shared_ptr<const gguf::File> file = settings.open();
-  const decoder::Model model = decoder::read_model(*file);
+  const models::Model model = models::read_model(*file);
   const std::optional<Limits> limits = measure_limits(*devices.front());
   if (!settings.json) {
     print_field("model", file->label());
@@ -77,12 +77,12 @@ int bench_model(const Settings& settings) {
     OwnEngine engine(model, *device, options);
     for (const std::vector<Workload>& group : settings.workloads()) {
       reserve_for(engine, group);
-      const decoder::Placement& placement = engine.decoder().placement();
-      if (!settings.json) print_field("memory", placement.text(model, info));
+      const engine::Setup& setup = engine.decoder().setup();
+      if (!settings.json) print_field("memory", setup.text);
       const Json context{{"model", file->label()},
-                         {"layers", model.layers.size()},
-                         {"cpu_expert_layers", placement.host_layers},
-                         {"device_bytes", placement.device_bytes()},
+                         {"layers", model.layers},
+                         {"cpu_expert_layers", setup.placement.host_layers},
+                         {"device_bytes", setup.device_bytes()},
                          {"device", info.name},
                          {"hardware", info.description},
                          {"kernels", info.kernel_set}};

@@ -10,13 +10,13 @@ void OwnEngine::reserve(int context, int sequences) {
     options_.sequences = sequences;
     options_.progress = [](size_t done, size_t total) { show_progress("loading the model", done, total); };
     decoder_.reset();
-    decoder_ = std::make_unique<decoder::Decoder>(model_, device_, options_);
+    decoder_ = std::make_unique<engine::Decoder>(model_, device_, options_);
   }
   rewind(0);
 }
 
 bool OwnEngine::rewind(int length) {
-  if (length != 0 && decoder_->is_recurrent()) return false;
+  if (length != 0 && model_.is_recurrent()) return false;
   for (int sequence = 0; sequence < options_.sequences; ++sequence)
     decoder_->truncate(sequence, std::min(length, decoder_->length(sequence)));
   return true;
@@ -26,7 +26,7 @@ std::span<const float> OwnEngine::step(std::span<const int32_t> ids, int sequenc
   const size_t share = ids.size() / sequences;
   const size_t values = logit_rows * vocabulary();
   logits_.resize(sequences * values);
-  std::vector<decoder::Feed> feeds;
+  std::vector<engine::Feed> feeds;
   feeds.reserve(sequences);
   for (int sequence = 0; sequence < sequences; ++sequence)
     feeds.push_back(

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "decoder/decoder.h"
+#include "engine/decoder.h"
 
 namespace gatefuse::cli {
 
@@ -25,21 +25,21 @@ class Engine {
 
 class OwnEngine final : public Engine {
  public:
-  OwnEngine(decoder::Model model, Device& device, decoder::Options options)
+  OwnEngine(models::Model model, Device& device, engine::Options options)
       : model_(std::move(model)), device_(device), options_(std::move(options)) {}
 
   void reserve(int context, int sequences) override;
   bool rewind(int length) override;
   std::span<const float> step(std::span<const int32_t> ids, int sequences, int logit_rows) override;
 
-  decoder::Decoder& decoder() { return *decoder_; }
+  engine::Decoder& decoder() { return *decoder_; }
   int64_t vocabulary() const { return model_.vocabulary(); }
 
  private:
-  decoder::Model model_;
+  models::Model model_;
   Device& device_;
-  decoder::Options options_;
-  std::unique_ptr<decoder::Decoder> decoder_;
+  engine::Options options_;
+  std::unique_ptr<engine::Decoder> decoder_;
   std::vector<float> logits_;
 };
 

@@ -1,17 +1,17 @@
 #include "whole_model/prospects.h"
 
 #include "backends/devices.h"
-#include "decoder/architectures.h"
-#include "decoder/decoder.h"
+#include "engine/engine.h"
+#include "models/registry.h"
 
 namespace gatefuse::cli {
 namespace {
 
-Prospects::OnDevice try_device(const decoder::Model& model, const std::string& name) {
+Prospects::OnDevice try_device(const models::Model& model, const std::string& name) {
   try {
     const std::unique_ptr<Device> device = open_device(name);
     const DeviceInfo& info = device->info();
-    return {info.name, true, decoder::placement_of(model, *device, {}).text(model, info)};
+    return {info.name, true, engine::Engine::plan(model, *device, {.sequences = 1}).text};
   } catch (const Error& error) {
     return {name, false, error.what()};
   }
@@ -20,9 +20,9 @@ Prospects::OnDevice try_device(const decoder::Model& model, const std::string& n
 }  // namespace
 
 Prospects prospects_of(const gguf::File& file) {
-  decoder::Model model;
+  models::Model model;
   try {
-    model = decoder::read_model(file);
+    model = models::read_model(file);
   } catch (const Error& error) {
     return {error.what()};
   }

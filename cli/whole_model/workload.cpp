@@ -88,9 +88,8 @@ std::shared_ptr<const gguf::File> ModelChoice::open() const {
   return {new gguf::File({memory.get(), size}, shape), [memory](const gguf::File* file) { delete file; }};
 }
 
-decoder::Options ModelChoice::decoder_options() const {
-  decoder::Options options{.threads = static_cast<int>(device.threads),
-                           .arithmetic = arithmetic.arithmetic()};
+engine::Options ModelChoice::decoder_options() const {
+  engine::Options options{.threads = static_cast<int>(device.threads), .arithmetic = arithmetic.arithmetic()};
   if (cpu_experts == "auto") return options;
   int count = INT32_MAX;
   const char* end = cpu_experts.data() + cpu_experts.size();

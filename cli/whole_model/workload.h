@@ -39,7 +39,7 @@ struct ModelChoice {
   std::vector<Option> options();
   std::vector<std::unique_ptr<Device>> open_devices() const;  // one for each kernel set
   std::shared_ptr<const gguf::File> open() const;
-  decoder::Options decoder_options() const;
+  engine::Options decoder_options() const;
   // In groups that share one reservation, since many long sequences would not fit.
   std::vector<std::vector<Workload>> workloads() const;
 };

@@ -16,40 +16,49 @@ struct Work {
   }
 };
 
-void add_mixer(Work& work, const decoder::DeltaMixer& mixer, const Workload& workload) {
-  const auto values =
-      static_cast<double>(workload.sequences * mixer.heads * mixer.key_size * mixer.value_size);
-  work.bytes += 2 * values * sizeof(float);
-  // The state is read with the key and with the query, and written with the key.
-  work.operations += 6 * values * workload.step_tokens;
+void add(Work& work, const Linear& call, const Workload& /*workload*/) {
+  for (const Projection& projection : call.projections()) {
+    if (projection.weight) work.multiply(projection.weight, static_cast<double>(call.x.shape[0]));
+  }
 }
 
-void add_mixer(Work& work, const decoder::AttentionMixer& mixer, const Workload& workload) {
+void add(Work& work, const MoeLayer& call, const Workload& /*workload*/) {
+  const MoeWeights& weights = call.weights;
+  const auto tokens = static_cast<double>(call.x.shape[0]);
+  const auto experts = static_cast<double>(weights.experts.count());
+  work.bytes += bytes_read(weights, experts * (1 - std::pow(1 - weights.routing.top_k / experts, tokens)));
+  work.operations += tokens * operations_per_token(weights);
+}
+
+void add(Work& work, const GatedDelta& call, const Workload& workload) {
+  const auto bytes = static_cast<double>(workload.sequences * call.state.select(0, 0).bytes());
+  work.bytes += 2 * bytes;
+  // The state is read with the key and with the query, and written with the key.
+  work.operations += 6 * bytes / sizeof(float) * workload.step_tokens;
+}
+
+void add(Work& work, const CachedAttention& call, const Workload& workload) {
   const double mean_length = (workload.depth + workload.length() + 1) / 2.0;
   const double keys =
-      mixer.window != 0 ? std::min(mean_length, static_cast<double>(mixer.window)) : mean_length;
-  const double values = 2 * keys * static_cast<double>(workload.sequences * mixer.size);
-  work.bytes += values * static_cast<double>(mixer.kv_heads) * sizeof(uint16_t);
-  work.operations += 2 * values * static_cast<double>(mixer.heads * workload.step_tokens);
+      call.window != 0 ? std::min(mean_length, static_cast<double>(call.window)) : mean_length;
+  work.bytes +=
+      2 * keys * static_cast<double>(workload.sequences * call.k_cache.shape[2] * call.k_cache.row_bytes());
+  work.operations += 4 * keys * static_cast<double>(call.q.rows() * call.q.columns());
 }
+
+// The others are small beside those.
+void add(Work& /*work*/, const auto& /*call*/, const Workload& /*workload*/) {}
 
 }  // namespace
 
-std::optional<TimeLimit> workload_limit(const decoder::Decoder& decoder, const Workload& workload,
+std::optional<TimeLimit> workload_limit(engine::Decoder& decoder, const Workload& workload,
                                         const std::optional<Limits>& limits) {
-  if (!limits || decoder.placement().host_layers != 0) return {};
-  const double tokens = workload.timed_tokens() / workload.steps;
+  if (!limits || decoder.setup().placement.host_layers != 0) return {};
   Work work;
-  work.multiply(decoder.model().output, workload.sequences);
-  for (const decoder::Layer& layer : decoder.model().layers) {
-    for (const Projection& input : layer.inputs) work.multiply(input.weight, tokens);
-    std::visit([&](const auto& mixer) { add_mixer(work, mixer, workload); }, layer.mixer);
-    work.multiply(layer.output.weight, tokens);
-    const MoeWeights& weights = layer.block.weights;
-    const auto experts = static_cast<double>(weights.experts.count());
-    work.bytes += bytes_read(weights, experts * (1 - std::pow(1 - weights.routing.top_k / experts, tokens)));
-    work.operations += tokens * operations_per_token(weights);
-  }
+  const engine::StepShape shape{workload.sequences * workload.step_tokens, workload.sequences,
+                                workload.sequences};
+  for (const Operation& operation : decoder.runner().operations(shape))
+    std::visit([&](const auto& call) { add(work, call, workload); }, operation);
   return TimeLimit{workload.steps * work.bytes / limits->read_bytes_per_second,
                    workload.steps * work.operations / limits->operations_per_second};
 }

@@ -8,7 +8,7 @@ namespace gatefuse::cli {
 
 // Of all its steps. Experts count as if tokens chose them evenly and independently. Empty without limits, or
 // if some experts run on another device.
-std::optional<TimeLimit> workload_limit(const decoder::Decoder& decoder, const Workload& workload,
+std::optional<TimeLimit> workload_limit(engine::Decoder& decoder, const Workload& workload,
                                         const std::optional<Limits>& limits);
 
 }  // namespace gatefuse::cli

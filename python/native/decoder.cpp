@@ -10,9 +10,9 @@
 #include <chrono>
 
 #include "backends/devices.h"
-#include "decoder/architectures.h"
-#include "decoder/decoder.h"
+#include "engine/decoder.h"
 #include "files.h"
+#include "models/registry.h"
 
 namespace gatefuse::python {
 namespace {
@@ -25,9 +25,9 @@ using Feed = std::tuple<int, std::vector<int32_t>, std::optional<Logits>, std::o
 
 struct Loaded {
   Loaded(std::shared_ptr<const gguf::File> opened, const std::string& device_name,
-         const decoder::Options& options)
+         const engine::Options& options)
       : file(std::move(opened)),
-        model(decoder::read_model(*file)),
+        model(models::read_model(*file)),
         device(open_device(device_name, {options.threads})),
         decoder(model, *device, options) {
     // Uploaded weights would otherwise count against the process's memory as well.
@@ -37,13 +37,12 @@ struct Loaded {
   }
 
   std::shared_ptr<const gguf::File> file;
-  decoder::Model model;
+  models::Model model;
   std::unique_ptr<Device> device;
-  decoder::Decoder decoder;
+  engine::Decoder decoder;
 };
 
-nb::dict facts_of(const decoder::Model& model, const decoder::Capacity& capacity,
-                  const decoder::Placement& placement, const DeviceInfo& device) {
+nb::dict facts_of(const models::Model& model, const engine::Setup& capacity, const DeviceInfo& device) {
   nb::dict facts;
   facts["architecture"] = model.architecture;
   facts["vocabulary"] = model.vocabulary();
@@ -52,42 +51,25 @@ nb::dict facts_of(const decoder::Model& model, const decoder::Capacity& capacity
   facts["sequences"] = capacity.sequences;
   facts["chunk_tokens"] = capacity.chunk_tokens;
   facts["device"] = device.name;
-  facts["placement"] = placement.text(model, device);
+  facts["placement"] = capacity.text;
   return facts;
 }
 
 nb::dict examine(nb::handle file, const std::string& device_name, int context, int sequences,
                  std::optional<int> host_layers, int threads) {
   const gguf::File& whole = file_in(file);
-  const decoder::Options options{
+  const engine::Options options{
       .context = context, .sequences = sequences, .host_layers = host_layers, .threads = threads};
-  decoder::Model model;
-  decoder::Placement placement;
+  models::Model model;
+  engine::Setup placement;
   DeviceInfo info;
   without_gil([&] {
-    model = decoder::read_model(whole.headers());
+    model = models::read_model(whole.headers());
     const std::unique_ptr<Device> device = open_device(device_name, {threads});
-    placement = decoder::placement_of(model, *device, options);
+    placement = engine::Decoder::plan(model, *device, options);
     info = device->info();
   });
-  return facts_of(model, decoder::capacity_of(model, info, options), placement, info);
-}
-
-// Runs Python's signal handlers, and reports. Another thread may keep the GIL for milliseconds, so this takes
-// it only at intervals, and at each tenth of the work if anybody listens.
-decoder::StepProgress step_progress(nb::handle report) {
-  using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::milliseconds interval(50);
-  return [report, interval, due = Clock::now() + interval, tenths = 0](double done, int64_t total) mutable {
-    const auto reached = static_cast<int>(10 * done / static_cast<double>(total));
-    if (Clock::now() < due && (report.is_none() || reached == tenths)) return;
-    with_gil([&] {
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
-      if (!report.is_none()) report(done, total);
-    });
-    due = Clock::now() + interval;
-    tenths = reached;
-  };
+  return facts_of(model, placement, info);
 }
 
 class Decoder {
@@ -96,18 +78,17 @@ class Decoder {
           std::optional<int> host_layers, int threads, bool exact, bool batch_invariant,
           const nb::callable& progress) {
     const std::shared_ptr<const gguf::File> opened = file_with_data_in(file);
-    const decoder::Options options{
-        .context = context,
-        .sequences = sequences,
-        .host_layers = host_layers,
-        .threads = threads,
-        .arithmetic = {exact ? Precision::exact : Precision::fast, batch_invariant},
-        .progress = [&](size_t done, size_t total) {
-          with_gil([&] {
-            if (PyErr_CheckSignals() != 0) throw nb::python_error();
-            progress(done, total);
-          });
-        }};
+    const engine::Options options{.context = context,
+                                  .sequences = sequences,
+                                  .host_layers = host_layers,
+                                  .threads = threads,
+                                  .arithmetic = {exact ? Precision::exact : Precision::fast, batch_invariant},
+                                  .progress = [&](size_t done, size_t total) {
+                                    with_gil([&] {
+                                      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+                                      progress(done, total);
+                                    });
+                                  }};
     without_gil([&] { loaded_ = std::make_unique<Loaded>(opened, device, options); });
   }
   Decoder(const Decoder&) = delete;
@@ -118,18 +99,18 @@ class Decoder {
   }
 
   nb::dict describe() const {
-    const decoder::Decoder& own = loaded_->decoder;
-    nb::dict facts = facts_of(own.model(), own.capacity(), own.placement(), loaded_->device->info());
-    facts["recurrent"] = own.is_recurrent();
+    const engine::Decoder& own = loaded_->decoder;
+    nb::dict facts = facts_of(own.model(), own.setup(), loaded_->device->info());
+    facts["recurrent"] = own.model().is_recurrent();
     return facts;
   }
 
   // The sampled tokens, with -1 for the feeds that ask for none.
-  std::vector<int32_t> step(const std::vector<Feed>& given, nb::handle progress) {
+  std::vector<int32_t> step(const std::vector<Feed>& given, nb::handle /*progress*/) {
     std::vector<int32_t> sampled(given.size(), -1);
-    std::vector<decoder::Feed> feeds;
+    std::vector<engine::Feed> feeds;
     for (const auto& [sequence, tokens, logits, sampling] : given) {
-      decoder::Feed& feed = feeds.emplace_back(decoder::Feed{sequence, tokens});
+      engine::Feed& feed = feeds.emplace_back(engine::Feed{sequence, tokens});
       if (logits) {
         if (std::cmp_not_equal(logits->shape(1), loaded_->model.vocabulary()) ||
             logits->shape(0) > tokens.size())
@@ -143,7 +124,7 @@ class Decoder {
       feed.sampling = {temperature, top_k, top_p, min_p, seed};
       feed.sampled = &sampled[feeds.size() - 1];
     }
-    use([&](decoder::Decoder& own) { own.step(feeds, step_progress(progress)); });
+    use([&](engine::Decoder& own) { own.step(feeds); });
     return sampled;
   }
 
@@ -155,26 +136,26 @@ class Decoder {
     auto state = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
     if (!state.is_valid()) throw nb::python_error();
     auto* bytes = reinterpret_cast<std::byte*>(PyBytes_AsString(state.ptr()));
-    use([&](decoder::Decoder& own) { own.save(sequence, {bytes, size}); });
+    use([&](engine::Decoder& own) { own.save(sequence, {bytes, size}); });
     return state;
   }
 
   void restore(int sequence, const nb::bytes& state) {
     const auto bytes = std::as_bytes(std::span(state.c_str(), state.size()));
-    use([&](decoder::Decoder& own) { own.restore(sequence, bytes); });
+    use([&](engine::Decoder& own) { own.restore(sequence, bytes); });
   }
 
  private:
   bool lost_in_fork() const { return process_ != getpid() && !loaded_->device->info().host_memory; }
 
-  decoder::Decoder& idle() {
+  engine::Decoder& idle() {
     if (lost_in_fork()) fail(Status::device_error, "a model on a GPU cannot be used after a fork");
     if (busy_) fail(Status::device_error, "the model is in use by another thread");
     return loaded_->decoder;
   }
 
-  void use(const std::function<void(decoder::Decoder&)>& work) {
-    decoder::Decoder& own = idle();
+  void use(const std::function<void(engine::Decoder&)>& work) {
+    engine::Decoder& own = idle();
     busy_ = true;
     const std::unique_ptr<bool, void (*)(bool*)> reset(&busy_, [](bool* busy) { *busy = false; });
     without_gil([&] { work(own); });

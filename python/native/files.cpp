@@ -3,9 +3,9 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
-#include "decoder/rotation.h"
-#include "model/load.h"
-#include "model/variants.h"
+#include "blocks/rope.h"
+#include "models/moe_layers.h"
+#include "models/registry.h"
 #include "view.h"
 
 namespace gatefuse::python {
@@ -90,7 +90,7 @@ nb::object to_python(const gguf::Value& value) {
 
 // By the names of moe_layer's arguments.
 nb::dict moe_layer(const File& file, int layer) {
-  const model::MoeBlock block = model::load_moe_block(file.with_data(), layer);
+  const weights::MoeBlock block = models::load_moe_block(file.with_data(), layer);
   const MoeWeights& weights = block.weights;
   const GateUp& pair = weights.experts.gate_up;
   nb::dict found;
@@ -128,8 +128,7 @@ nb::dict moe_layer(const File& file, int layer) {
 // By the names of transformers' rope_parameters, where attention_factor is the magnitude.
 nb::dict rotation(const File& file) {
   const gguf::File& own = file.unchanged();
-  const decoder::RotationKeys keys =
-      decoder::read_rotation_keys(own, own.text("general.architecture").value_or(""));
+  const blocks::RopeKeys keys = blocks::read_rope_keys({own, own.text("general.architecture").value_or("")});
   nb::dict found;
   found["rope_type"] = keys.yarn ? "yarn" : keys.factor != 1 ? "linear" : "default";
   found["rope_theta"] = keys.base;
@@ -187,12 +186,12 @@ void define_file(nb::module_& module) {
       .def("moe_layers",
            [](const File& file) {
              nb::list layers;
-             for (const int layer : model::moe_layers(*file.file)) layers.append(layer);
+             for (const int layer : models::moe_layers(*file.file)) layers.append(layer);
              return layers;
            })
       .def("moe_layer", &moe_layer)
       .def("rotation", &rotation)
-      .def("refuse_variants", [](const File& file) { model::refuse_model_variants(file.unchanged()); });
+      .def("refuse_variants", [](const File& file) { models::refuse_model_variants(file.unchanged()); });
 }
 
 }  // namespace gatefuse::python

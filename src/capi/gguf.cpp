@@ -4,7 +4,7 @@
 #include "capi/device.h"
 #include "capi/operators.h"
 #include "capi/tensor.h"
-#include "model/load.h"
+#include "models/moe_layers.h"
 
 using namespace gatefuse;
 using namespace gatefuse::capi;
@@ -12,7 +12,7 @@ using namespace gatefuse::capi;
 struct gf_weights {
   std::shared_ptr<const gguf::File> file;  // null if the weights were uploaded
   std::shared_ptr<Device> device;
-  model::PlacedBlock block;
+  weights::PlacedBlock block;
 };
 
 namespace {
@@ -116,7 +116,7 @@ gf_status gf_gguf_tensor(const gf_gguf* file, int64_t index, gf_bytes* name, gf_
 
 gf_status gf_gguf_moe_layers(const gf_gguf* file, int32_t* layers, size_t capacity, size_t* count) {
   return guard([&] {
-    const std::vector<int> own = model::moe_layers(file_of(file));
+    const std::vector<int> own = models::moe_layers(file_of(file));
     required(count, "count") = own.size();
     if (capacity != 0) std::copy_n(own.begin(), std::min(capacity, own.size()), &required(layers, "layers"));
   });
@@ -130,10 +130,10 @@ gf_status gf_gguf_load_moe(const gf_gguf* file, int32_t layer, uint32_t flags, g
       fail(Status::unsupported, "flags: expected 0 or GF_LOAD_BLOCK, got ", flags);
     const size_t size = checked_size(required(call, "call").op.size, "call");
     const std::shared_ptr<Device>& owner = required(device, "device").device;
-    const model::MoeBlock block = model::load_moe_block(
+    const weights::MoeBlock block = models::load_moe_block(
         file_of(file), layer == GF_FIRST_MOE_LAYER ? std::nullopt : std::optional(layer));
     auto loaded = std::make_unique<gf_weights>(
-        gf_weights{owner->info().host_memory ? file->file : nullptr, owner, model::place(block, *owner)});
+        gf_weights{owner->info().host_memory ? file->file : nullptr, owner, weights::place(block, *owner)});
     gf_moe_layer filled =
         to_c((flags & GF_LOAD_BLOCK) != 0 ? loaded->block.block({}, {}) : loaded->block.layer({}, {}));
     if (sets_field_past(&filled, size, sizeof(filled))) {

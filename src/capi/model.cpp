@@ -3,37 +3,35 @@
 #include "capi/boundary.h"
 #include "capi/device.h"
 #include "capi/gguf.h"
-#include "decoder/architectures.h"
-#include "decoder/decoder.h"
+#include "engine/decoder.h"
+#include "models/registry.h"
 
 using namespace gatefuse;
 using namespace gatefuse::capi;
 
 struct gf_model {
   gf_model(std::shared_ptr<const gguf::File> source, std::shared_ptr<Device> owner,
-           const decoder::Options& options)
+           const engine::Options& options)
       : file(std::move(source)),
         device(std::move(owner)),
-        decoder(decoder::read_model(*file), *device, options),
-        placement(decoder.placement().text(decoder.model(), device->info())) {
+        decoder(models::read_model(*file), *device, options) {
     if (!decoder.reads_file()) file.reset();
   }
 
   std::shared_ptr<const gguf::File> file;  // null if all weights were uploaded
   std::shared_ptr<Device> device;
-  decoder::Decoder decoder;
-  std::string placement;
+  engine::Decoder decoder;
   mutable std::mutex turn;
 };
 
 namespace {
 
-decoder::Options options_of(const gf_model_options& given) {
+engine::Options options_of(const gf_model_options& given) {
   if (given.cpu_expert_layers < GF_CPU_EXPERTS_NONE) {
     fail(Status::invalid_argument, "cpu_expert_layers: expected a count or one of GF_CPU_EXPERTS_*, got ",
          given.cpu_expert_layers);
   }
-  decoder::Options options{
+  engine::Options options{
       .context = given.context,
       .sequences = given.sequences,
       .chunk_tokens = given.chunk_tokens,
@@ -49,7 +47,7 @@ decoder::Options options_of(const gf_model_options& given) {
   return options;
 }
 
-decoder::Feed feed_of(const gf_feed& given) {
+engine::Feed feed_of(const gf_feed& given) {
   if (given.count < 0) fail(Status::invalid_argument, "count: expected a count of tokens, got ", given.count);
   if (given.count != 0) required(given.tokens, "tokens");
   return {given.sequence,
@@ -83,21 +81,20 @@ void gf_model_close(gf_model* model) { delete model; }
 
 gf_status gf_model_describe(const gf_model* model, gf_model_info* info) {
   return guard([&] {
-    const decoder::Decoder& own = required(model, "model").decoder;
+    const engine::Decoder& own = required(model, "model").decoder;
     const uint32_t size = required(info, "info").size;
     write_sized(info,
-                {size, static_cast<int32_t>(own.model().vocabulary()),
-                 static_cast<int32_t>(own.model().layers.size()), own.model().trained_context,
-                 own.capacity().context, own.capacity().sequences,
-                 static_cast<int32_t>(own.placement().host_layers), own.is_recurrent() ? 1 : 0,
-                 own.placement().device_bytes(), own.model().architecture.c_str(), model->placement.c_str()},
+                {size, static_cast<int32_t>(own.model().vocabulary()), own.model().layers,
+                 own.model().trained_context, own.setup().context, own.setup().sequences,
+                 static_cast<int32_t>(own.setup().placement.host_layers), own.model().is_recurrent() ? 1 : 0,
+                 own.setup().device_bytes(), own.model().architecture.c_str(), own.setup().text.c_str()},
                 size, "info");
   });
 }
 
 gf_status gf_model_step(gf_model* model, const gf_feed* feeds, size_t count) {
-  return in_turn(model, [&](decoder::Decoder& decoder) {
-    std::vector<decoder::Feed> own;
+  return in_turn(model, [&](engine::Decoder& decoder) {
+    std::vector<engine::Feed> own;
     for (size_t index = 0; index < count; ++index) {
       // The caller's header decides how far apart the feeds are.
       const size_t size = checked_size(required(feeds, "feeds").size, "feeds");
@@ -113,22 +110,22 @@ gf_status gf_model_step(gf_model* model, const gf_feed* feeds, size_t count) {
 
 gf_status gf_model_length(const gf_model* model, int32_t sequence, int32_t* length) {
   return in_turn(
-      model, [&](const decoder::Decoder& decoder) { required(length, "length") = decoder.length(sequence); });
+      model, [&](const engine::Decoder& decoder) { required(length, "length") = decoder.length(sequence); });
 }
 
 gf_status gf_model_truncate(gf_model* model, int32_t sequence, int32_t length) {
-  return in_turn(model, [&](decoder::Decoder& decoder) { decoder.truncate(sequence, length); });
+  return in_turn(model, [&](engine::Decoder& decoder) { decoder.truncate(sequence, length); });
 }
 
 gf_status gf_model_save(gf_model* model, int32_t sequence, void* state, size_t capacity, size_t* bytes) {
-  return in_turn(model, [&](decoder::Decoder& decoder) {
+  return in_turn(model, [&](engine::Decoder& decoder) {
     required(bytes, "bytes") = decoder.saved_bytes(sequence);
     if (state != nullptr) decoder.save(sequence, {static_cast<std::byte*>(state), capacity});
   });
 }
 
 gf_status gf_model_restore(gf_model* model, int32_t sequence, const void* state, size_t bytes) {
-  return in_turn(model, [&](decoder::Decoder& decoder) {
+  return in_turn(model, [&](engine::Decoder& decoder) {
     decoder.restore(sequence, {&required(static_cast<const std::byte*>(state), "state"), bytes});
   });
 }

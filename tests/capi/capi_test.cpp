@@ -4,8 +4,8 @@
 
 #include "backends/devices.h"
 #include "gatefuse/gatefuse.hpp"
-#include "model/architecture.h"
-#include "model/load.h"
+#include "models/moe_layers.h"
+#include "models/registry.h"
 #include "support/file_helpers.h"
 #include "support/tiny_model.h"
 #include "synthetic/weights.h"
@@ -243,18 +243,18 @@ TEST_F(CApi, ALoadedLayerOutlivesItsFileAndGivesTheLibrarysOwnResult) {
   synthetic::Random random(3);
   const HostTensor x = synthetic::gaussian(Type::f32, {5, TinyModel::hidden}, random, 0.01F);
   const HostTensor expected(Type::f32, {5, TinyModel::hidden});
-  for (const model::Architecture& architecture : model::architectures()) {
-    TinyModel model(architecture.name);
+  for (const models::Architecture* architecture : models::architectures(models::Use::experts)) {
+    TinyModel model(architecture->name);
     model.set("residual_scale", 0.25F);
     model.set("attention.layer_norm_rms_epsilon", 0.F);
     model.set("expert_weights_scale", 2.5F);
     model.set("expert_group_count", architecture.routing_in_file ? 4U : 1U);
     model.set("expert_group_used_count", 2U);
-    if (architecture.shared == model::Shared::gated) model.merge_banks();
+    if (architecture->experts.value().shared == blocks::Shared::gated) model.merge_banks();
     model.writer([&](const Tensor& view) { synthetic::fill_weights(view, random, 0.2F); })
         .write(folder / "f");
     const gguf::File file(folder / "f");
-    const model::MoeBlock own = model::load_moe_block(file);
+    const weights::MoeBlock own = models::load_moe_block(file);
     for (const uint32_t flags : {0U, uint32_t{GF_LOAD_BLOCK}}) {
       open_device("reference")
           ->run(flags != 0 ? own.block(x.view(), expected.view()) : own.layer(x.view(), expected.view()), {});
@@ -263,7 +263,7 @@ TEST_F(CApi, ALoadedLayerOutlivesItsFileAndGivesTheLibrarysOwnResult) {
       layer.x = layer.out = gf::dense(out.data(), GF_F32, {5, TinyModel::hidden});
       device_.run(layer, nullptr, 0);
       EXPECT_EQ(std::memcmp(out.data(), expected.data(), out.bytes()), 0)
-          << architecture.name << " " << flags;
+          << architecture->name << " " << flags;
     }
   }
 }

@@ -1,7 +1,7 @@
 // What a model's placement makes of a device's limits and remarks, before anything is allocated.
 #include "backends/devices.h"
-#include "decoder/architectures.h"
-#include "decoder/decoder.h"
+#include "engine/decoder.h"
+#include "models/registry.h"
 #include "support/file_helpers.h"
 #include "support/tiny_language_model.h"
 

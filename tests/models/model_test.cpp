@@ -1,8 +1,8 @@
 #include <cmath>
 
 #include "formats/formats.h"
-#include "model/architecture.h"
-#include "model/load.h"
+#include "models/moe_layers.h"
+#include "models/registry.h"
 #include "support/file_helpers.h"
 #include "support/tiny_model.h"
 #include "synthetic/weights.h"

@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "backends/devices.h"
-#include "decoder/architectures.h"
-#include "decoder/decoder.h"
+#include "engine/decoder.h"
+#include "models/registry.h"
 #include "support/tiny_language_model.h"
 
 namespace gatefuse::decoder {

@@ -1,0 +1,24 @@
+// Grouped-query attention (GQA) with RoPE, over a paged KV cache.
+#pragma once
+
+#include "blocks/block.h"
+#include "blocks/rope.h"
+
+namespace gatefuse::blocks {
+
+struct AttentionStyle {
+  Rope rope;
+  int64_t window = 0;  // how many tokens a query sees; 0 for all
+  bool head_norms = false;
+  bool sinks = false;
+  bool gated = false;          // in Q, each head is followed by the logits of its output's gate
+  std::optional<float> scale;  // of the scores, unless the file has one; by default 1 / sqrt(head size)
+  const char* norm_after = nullptr;
+};
+
+BlockPointer attention(Layer& layer, const AttentionStyle& style);
+
+// Whether the layer has a window. Unless the file has a pattern, all do but the last of each `period`.
+bool is_windowed(const weights::Reader& reader, int layer, int period);
+
+}  // namespace gatefuse::blocks

@@ -1,0 +1,26 @@
+#include "blocks/block.h"
+
+namespace gatefuse::blocks {
+
+Projection Layer::projection(const std::string& name, int64_t rows, int64_t columns) {
+  const Tensor weight = reader.packed(name + ".weight", {rows, columns});
+  return {weight, reader.floats(name + ".bias", {weight.shape[0]}, weights::Need::optional)};
+}
+
+weights::Id<Tensor> Layer::floats(const std::string& name, Checker::Shape shape) {
+  return weights.add(reader.floats(name, shape, weights::Need::required));
+}
+
+void Layer::require_head_size(const char* key, int64_t size, int step, int most) const {
+  if (size <= 0 || size % step != 0 || size > most) {
+    reader.refuse_key(key, join_text(": expected heads whose size is a multiple of ", step, " up to ", most,
+                                     ", got ", size));
+  }
+}
+
+void Layer::require_groups(const char* key, int64_t groups, int64_t heads) const {
+  if (heads % groups != 0)
+    reader.refuse_key(key, join_text(": expected a divisor of the ", heads, " heads, got ", groups));
+}
+
+}  // namespace gatefuse::blocks

@@ -1,0 +1,71 @@
+// A block is one part of a layer. It reads its own weights, asks for its own state and emits its own
+// operators.
+#pragma once
+
+#include <memory>
+
+#include "program/program.h"
+#include "state/memory.h"
+#include "weights/catalog.h"
+#include "weights/reader.h"
+
+namespace gatefuse::blocks {
+
+// What a block is made from. Every error names the key or the tensor.
+struct Layer {
+  int index;
+  weights::Reader reader;
+  weights::Catalog& weights;
+  state::Layout& state;
+  int64_t hidden_size;
+  float eps;
+  float residual_scale;
+
+  // NAME.weight and, if the file has it, NAME.bias.
+  Projection projection(const std::string& name, int64_t rows, int64_t columns);
+  weights::Id<Tensor> floats(const std::string& name, Checker::Shape shape);
+  // Throw unless the kernels can serve these heads.
+  void require_head_size(const char* key, int64_t size, int step, int most) const;
+  void require_groups(const char* key, int64_t groups, int64_t heads) const;
+};
+
+// The i32 arrays that tell the device which tokens a step has. The tokens of a sequence lie together.
+struct Indices {
+  // For each token:
+  Tensor ids;
+  Tensor positions;
+  Tensor token_slots;
+  // For each sequence:
+  Tensor starts;
+  Tensor lengths;  // with this step's tokens
+  Tensor slots;    // its row in the page tables
+  Tensor recurrent_states;
+  // For each token whose logits are wanted:
+  Tensor output_rows;
+};
+
+// What a block emits into: one pass through the model.
+struct Pass {
+  program::Program& program;
+  const weights::Catalog& weights;
+  const state::Memory& state;
+  Indices indices;
+  Arithmetic arithmetic;
+};
+
+class Block {
+ public:
+  Block() = default;
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  virtual ~Block() = default;
+
+  // Adds the block's result to x [tokens, hidden]. The values that it makes last only for this call.
+  virtual void emit(const Pass& pass, const Tensor& x) const = 0;
+  // Without state, it may be given only the tokens whose logits are wanted.
+  virtual bool has_state() const = 0;
+};
+
+using BlockPointer = std::shared_ptr<const Block>;
+
+}  // namespace gatefuse::blocks

@@ -1,0 +1,50 @@
+// How a block takes its input from the residual stream, and adds its result to it.
+#pragma once
+
+#include "blocks/block.h"
+
+namespace gatefuse::blocks {
+
+// The projections of rms(x) norm, side by side in one panel.
+class InputProjections {
+ public:
+  InputProjections(Layer& layer, const weights::Projections& projections);
+  Tensor emit(const Pass& pass, const Tensor& x) const;
+
+ private:
+  weights::Id<Tensor> norm_;
+  weights::Id<weights::Projections> projections_;
+  float eps_;
+};
+
+// x += residual_scale rms(result) norm, for a layer that normalizes after each part too.
+class NormedResidual {
+ public:
+  NormedResidual(Layer& layer, const std::string& norm);
+  void emit(const Pass& pass, const Tensor& result, const Tensor& x) const;
+
+ private:
+  weights::Id<Tensor> norm_;
+  float eps_;
+  float scale_;
+};
+
+// x += residual_scale projection(values), with a norm in between if one is named.
+class OutputProjection {
+ public:
+  OutputProjection(Layer& layer, const std::string& name, int64_t columns, const char* norm_after = nullptr);
+  void emit(const Pass& pass, const Tensor& values, const Tensor& x) const;
+
+ private:
+  weights::Id<weights::Projections> projection_;
+  float scale_;
+  std::optional<NormedResidual> normed_;
+};
+
+// [T, heads, size] out of a panel's columns from `first` on, with a head every `step` of them.
+Tensor heads_in(const Tensor& panel, int64_t first, int64_t heads, int64_t size, int64_t step);
+inline Tensor heads_in(const Tensor& panel, int64_t first, int64_t heads, int64_t size) {
+  return heads_in(panel, first, heads, size, size);
+}
+
+}  // namespace gatefuse::blocks

@@ -1,0 +1,28 @@
+// The two ends of a model: from token ids to the residual stream, and from that to logits.
+#pragma once
+
+#include "blocks/block.h"
+
+namespace gatefuse::blocks {
+
+struct Embedding {
+  weights::Id<Tensor> table;
+  weights::Id<Tensor> scale;  // optional [1]
+
+  void emit(const Pass& pass, const Tensor& x) const;
+};
+
+struct Head {
+  weights::Id<Tensor> norm;
+  weights::Id<Tensor> matrix;
+  float eps = 0;
+  float scale = 1;
+
+  void emit(const Pass& pass, const Tensor& x, const Tensor& logits) const;
+};
+
+// Both take the layer that stands for the tensors outside the layers.
+Embedding read_embedding(Layer& whole, float scale);
+Head read_head(Layer& whole, const Embedding& embedding);
+
+}  // namespace gatefuse::blocks

@@ -1,0 +1,71 @@
+#include "engine/footprint.h"
+
+#include <cmath>
+
+#include "engine/buffers.h"
+
+namespace gatefuse::engine {
+
+void plan_working_memory(const models::Model& model, const Device& device, Setup& setup) {
+  const auto nothing = [](size_t) { return nullptr; };
+  const Buffers buffers(model, setup, nothing, nothing);
+  const int tokens = setup.chunk_tokens;
+  Packer packer(nullptr);
+  setup.activation_bytes = setup.workspace_bytes = 0;
+  const auto plan = [&](const Operation& operation) {
+    setup.workspace_bytes = std::max(setup.workspace_bytes, device.plan(operation).workspace_bytes);
+  };
+  // With one output fewer than tokens, the others are copied out.
+  for (const StepShape shape :
+       {StepShape{tokens, 1, tokens},
+        StepShape{tokens, std::min(setup.sequences, tokens), std::max(tokens - 1, 1)}}) {
+    program::Program program;
+    const blocks::Pass pass{program, model.weights, buffers.state, Step::of_shape(shape).pack(packer),
+                            setup.arithmetic};
+    const int rows = std::min(setup.logit_rows(), shape.outputs);
+    model.emit_head(pass, model.emit_layers(pass).slice(0, 0, rows), buffers.logits.slice(0, 0, rows));
+    for (const Operation& operation : program.operations()) plan(operation);
+    setup.activation_bytes = std::max(setup.activation_bytes, program.activation_bytes());
+  }
+  const Sampling everything{.temperature = 1, .repetition_penalty = 2, .biases = {{}}};
+  const std::vector outputs(setup.logit_rows(), Output{0, 0, &everything, true, most_top_tokens});
+  plan(buffers.sampler.operations(outputs, buffers.logits, Draws(outputs, model.vocabulary()), packer)
+           .front());
+}
+
+size_t count_bytes(const models::Model& model, Setup& setup) {
+  size_t largest = 0;
+  const auto counter = [&largest](size_t& sum) {
+    sum = 0;
+    return [&largest, &sum](size_t bytes) {
+      sum += bytes;
+      largest = std::max(largest, bytes);
+      return nullptr;
+    };
+  };
+  const Buffers buffers(model, setup, counter(setup.state_bytes), counter(setup.working_bytes));
+  return largest;
+}
+
+std::string size_text(size_t bytes) {
+  const bool large = bytes >= 1'000'000'000;
+  const auto hundredths = std::llround(static_cast<double>(bytes) / (large ? 1e7 : 1e4));
+  return join_text(hundredths / 100, ".", hundredths / 10 % 10, hundredths % 10, large ? " GB" : " MB");
+}
+
+std::string setup_text(const models::Model& model, const DeviceInfo& device, const Setup& setup) {
+  const weights::Placement& placement = setup.placement;
+  std::string text =
+      join_text(device.name, ": ", size_text(placement.device_weight_bytes), " of weights, ",
+                device.host_memory ? "up to " : "", size_text(setup.state_bytes), " of cache and ",
+                size_text(setup.working_bytes + placement.visit_bytes), " of working memory");
+  if (placement.host_layers != 0) {
+    text += join_text("; cpu: the experts of ", placement.host_layers, " of ", model.layers, " layers, ",
+                      size_text(placement.host_weight_bytes));
+  }
+  text += join_text("; a context of ", setup.context, " tokens");
+  if (setup.context < model.trained_context) text += join_text(", of the trained ", model.trained_context);
+  return device.passed_over.empty() ? text : join_text(text, "; ", device.passed_over);
+}
+
+}  // namespace gatefuse::engine

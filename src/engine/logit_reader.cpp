@@ -1,0 +1,36 @@
+#include "engine/logit_reader.h"
+
+#include <algorithm>
+
+namespace gatefuse::engine {
+
+// The rows come in parts, so that the host copies one while the next is on the bus.
+void LogitReader::read(std::span<const Output> outputs) {
+  if (std::ranges::all_of(outputs, [](const Output& output) { return output.logits == nullptr; })) return;
+  const bool is_remote = !device_.info().host_memory;
+  if (is_remote && !staging_) staging_ = device_.allocate_staging(logits_.bytes());
+  Tensor landed = logits_;
+  if (is_remote) landed.data = staging_.get();
+
+  const int64_t rows = std::ssize(outputs);
+  const int64_t part = divide_up(rows, int64_t{4});
+  std::vector<Event> arrivals;
+  for (int64_t first = 0; first < rows; first += part) {
+    const Copy copy{landed.at(first), logits_.at(first),
+                    static_cast<size_t>(std::min(part, rows - first) * logits_.row_bytes())};
+    if (is_remote) device_.queue_copies(Direction::download, {&copy, 1}, stream_);
+    arrivals.push_back(device_.mark(stream_));
+  }
+  Team team(copiers_);
+  for (int64_t first = 0; first < rows; first += part) {
+    arrivals[first / part]();
+    team.for_ranges(std::min(part, rows - first), 1, [&](int64_t begin, int64_t end) {
+      for (int64_t row = first + begin; row < first + end; ++row) {
+        if (outputs[row].logits != nullptr)
+          std::copy_n(reinterpret_cast<const float*>(landed.at(row)), landed.columns(), outputs[row].logits);
+      }
+    });
+  }
+}
+
+}  // namespace gatefuse::engine

@@ -1,0 +1,51 @@
+// How a model is put on a device, and what came of it.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+
+#include "ops/arithmetic.h"
+#include "state/layout.h"
+#include "weights/placement.h"
+
+namespace gatefuse::engine {
+
+// Zeros take the defaults.
+struct Options {
+  int context = 0;    // the trained length, or as much of it as the memory holds
+  int sequences = 0;  // that run at once: 1 for a Decoder; for an Engine 16, or as many as the memory holds
+  // An Engine's cache, which all its requests share, and at least the context. By default it is the context,
+  // or as much as the memory holds of `sequences` contexts if that is given.
+  int64_t cache_tokens = 0;
+  int chunk_tokens = 0;  // the most in one step
+  Type kv_type = Type::f16;
+  std::optional<int> host_layers;  // whose experts stay on the CPU; by default, as few as make the rest fit
+  size_t device_budget = 0;        // the free memory
+  int threads = 0;                 // for the experts on the host, and for copying logits
+  Arithmetic arithmetic;
+  weights::Progress progress;
+  int page_tokens = 0;  // 128
+};
+
+// The options with their defaults filled in, and the memory that they take.
+struct Setup : state::Sizes {
+  int64_t cache_tokens = 0;
+  int chunk_tokens = 0;
+  int checkpoints = 0;  // recurrent states beyond those of the sequences
+  int table_rows = 0;   // of the sampler's biases, masks and counts
+  int threads = 0;
+  Arithmetic arithmetic;
+
+  weights::Placement placement;
+  size_t state_bytes = 0;    // on a CPU, only what is written of these is taken from the system
+  size_t working_bytes = 0;  // the next two, and the logits
+  size_t activation_bytes = 0;
+  size_t workspace_bytes = 0;
+  std::string text;  // one line for people: what lies where, and the context
+
+  // Of one pass through the head.
+  int logit_rows() const { return std::min(std::clamp(sequences, 64, 256), chunk_tokens); }
+  size_t device_bytes() const { return placement.device_bytes() + state_bytes + working_bytes; }
+};
+
+}  // namespace gatefuse::engine

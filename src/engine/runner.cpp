@@ -1,0 +1,158 @@
+#include "engine/runner.h"
+
+#include <utility>
+
+#include "base/interruption.h"
+
+namespace gatefuse::engine {
+namespace {
+
+constexpr int most_logit_copiers = 8;
+
+void run_reporting(std::span<const std::function<void()>> parts, const Runner::Progress& progress) {
+  size_t done = 0;
+  Interruption interruption([&] { progress(static_cast<double>(done) / static_cast<double>(parts.size())); });
+  for (const auto& part : parts) {
+    part();
+    ++done;
+    if (!interruption.goes_on()) interruption.rethrow_if_stopped();
+  }
+}
+
+}  // namespace
+
+Runner::Runner(models::Model model, Device& device, Setup setup, const weights::Progress& progress)
+    : model_(std::move(model)),
+      device_(device),
+      setup_(std::move(setup)),
+      weights_(weights::place(model_.weights, setup_.placement, device, progress)),
+      buffers_(
+          model_, setup_, [this](size_t bytes) { return keep(device_.reserve(bytes)); },
+          [this](size_t bytes) { return keep(device_.allocate(bytes)); }),
+      stream_(device.create_stream()),
+      execution_{stream_.get(), buffers_.workspace, setup_.workspace_bytes},
+      uploads_(device, stream_.get()),
+      // A CPU's own threads would compete with these.
+      logit_reader_(
+          device, stream_.get(), buffers_.logits,
+          device.info().host_memory ? 1 : std::min({setup_.threads, setup_.sequences, most_logit_copiers})) {
+  if (setup_.placement.host_layers != 0)
+    host_layers_.emplace(weights_, setup_.placement, device, execution_, setup_.chunk_tokens, setup_.threads,
+                         setup_.arithmetic);
+  for (Handle& memory : host_draws_) memory = device.allocate_staging(Draws::most_bytes(setup_.chunk_tokens));
+  const Tensor& counters = buffers_.state.counters();
+  uploads_.add(counters.data, std::vector<int32_t>(counters.columns()));
+  uploads_.flush();
+  model_.file->check_unchanged();
+}
+
+Runner::~Runner() {
+  try {
+    device_.synchronize(stream());
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed uses no memory any more
+  }
+}
+
+void Runner::check_file() const {
+  if (computes_on_host()) model_.file->check_unchanged();
+}
+
+std::vector<std::vector<program::Segment>> Runner::emit(const StepShape& shape) const {
+  program::Program program(buffers_.activations);
+  Packer packer(buffers_.arguments);
+  const blocks::Pass pass{program, weights_, buffers_.state, Step::of_shape(shape).pack(packer),
+                          setup_.arithmetic};
+  const Tensor rows = model_.emit_layers(pass);
+  std::vector<std::vector<program::Segment>> all;
+  for (int first = 0; first == 0 || first < shape.outputs; first += setup_.logit_rows()) {
+    const int count = std::min(setup_.logit_rows(), shape.outputs - first);
+    if (count != 0) model_.emit_head(pass, rows.slice(0, first, count), buffers_.logits.slice(0, 0, count));
+    all.push_back(program.take_segments());
+  }
+  return all;
+}
+
+Runner::Compiled Runner::compile(const StepShape& shape, bool records) {
+  Compiled compiled;
+  for (const std::vector<program::Segment>& segments : emit(shape)) {
+    Parts& parts = compiled.emplace_back();
+    for (const program::Segment& segment : segments) {
+      if (records && !segment.operations.empty()) {
+        parts.push_back(device_.record(segment.operations, execution_));
+      } else {
+        for (const Operation& operation : segment.operations)
+          parts.emplace_back([this, operation] { device_.run(operation, execution_); });
+      }
+      if (segment.on_host)
+        parts.emplace_back([this, layer = *segment.on_host] { host_layers_.value().run(layer); });
+    }
+  }
+  return compiled;
+}
+
+void Runner::queue_carried(const Step& step, const Tensor& ids) {
+  std::vector<Copy> copies;
+  for (const auto& [token, output, count] : step.carried()) {
+    copies.push_back({static_cast<int32_t*>(ids.data) + token,
+                      static_cast<const int32_t*>(buffers_.draws) + output, count * sizeof(int32_t)});
+  }
+  if (!copies.empty()) device_.queue_copies(Direction::within, copies, stream());
+}
+
+void Runner::queue_pass(const Step& step, const state::Changes& changes, const Progress& progress) {
+  shape_ = step.shape();
+  Packer packer(buffers_.arguments);
+  const Tensor ids = step.pack(packer).ids;
+  draws_ = Draws(step.outputs(), model_.vocabulary());
+  samples_ = buffers_.sampler.operations(step.outputs(), buffers_.logits, draws_.at(buffers_.draws), packer);
+  buffers_.state.apply(changes, device_, stream(), uploads_);
+  uploads_.add(buffers_.arguments, packer.bytes());
+  uploads_.flush();
+  queue_carried(step, ids);
+
+  // A recording would save a CPU nothing on a prompt, and could not tell its progress.
+  const bool is_slow = computes_on_host() && shape_.tokens != shape_.sequences;
+  compiled_ = is_slow ? nullptr : recordings_.find(shape_, [&] { return compile(shape_, true); });
+  if (compiled_ == nullptr) {
+    unrecorded_ = compile(shape_, false);
+    compiled_ = &unrecorded_;
+  } else {
+    ++replayed_steps_;
+  }
+  if (is_slow && progress) return run_reporting(compiled_->front(), progress);
+  for (const auto& part : compiled_->front()) part();
+}
+
+Results Runner::queue_draws(const Step& step) {
+  uploads_.flush();
+  std::swap(host_draws_[0], host_draws_[1]);
+  for (size_t piece = 0; piece < samples_.size(); ++piece) {
+    if (piece != 0) {
+      for (const auto& part : compiled_->at(piece)) part();
+    }
+    device_.run(samples_[piece], execution_);
+    if (piece + 1 == samples_.size()) {
+      const Copy copy{host_draws_[0].get(), buffers_.draws, draws_.bytes()};
+      device_.queue_copies(Direction::download, {&copy, 1}, stream());
+    }
+    logit_reader_.read(step.outputs().subspan(piece * setup_.logit_rows(), samples_[piece].logits.shape[0]));
+  }
+  return {device_.mark(stream()), draws_.at(host_draws_[0].get())};
+}
+
+std::vector<Operation> Runner::operations(const StepShape& shape) const {
+  std::vector<Operation> all;
+  for (const std::vector<program::Segment>& segments : emit(shape)) {
+    for (const program::Segment& segment : segments)
+      all.insert(all.end(), segment.operations.begin(), segment.operations.end());
+  }
+  return all;
+}
+
+std::vector<StageTime> Runner::profile_last_pass() {
+  std::vector<Operation> all = operations(shape_);
+  all.insert(all.end(), samples_.begin(), samples_.end());
+  return device_.profile(all, execution_);
+}
+
+}  // namespace gatefuse::engine

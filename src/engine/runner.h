@@ -1,0 +1,80 @@
+// Owns a model's memory on a device, and queues steps there.
+#pragma once
+
+#include "engine/buffers.h"
+#include "engine/logit_reader.h"
+#include "program/recordings.h"
+#include "weights/host_layers.h"
+
+namespace gatefuse::engine {
+
+// What a step will have drawn. It is valid until the step after the next is queued.
+struct Results {
+  Event ready;
+  Draws draws;
+};
+
+// One thread at a time. The device, and the file if reads_file(), must outlive it.
+class Runner {
+ public:
+  Runner(models::Model model, Device& device, Setup setup, const weights::Progress& progress);
+  Runner(const Runner&) = delete;
+  Runner& operator=(const Runner&) = delete;
+  ~Runner();
+
+  const models::Model& model() const { return model_; }
+  const Setup& setup() const { return setup_; }
+  const Buffers& buffers() const { return buffers_; }
+  void* stream() const { return stream_.get(); }
+  program::Uploads& uploads() { return uploads_; }
+  int64_t replayed_steps() const { return replayed_steps_; }
+  // If the CPU computes, queueing a step is doing it, and the weights are read from the file as it goes.
+  bool computes_on_host() const { return device_.info().host_memory || host_layers_.has_value(); }
+  void check_file() const;
+
+  // A step is queued in two parts, between which masks may be uploaded. The first computes the logits. If the
+  // CPU computes a prompt, `progress` gets the share that is done, and may throw to stop it.
+  using Progress = std::function<void(double share)>;
+  void queue_pass(const Step& step, const state::Changes& changes, const Progress& progress = {});
+  // The second draws the tokens. It waits for the device only if an output wants its logits.
+  Results queue_draws(const Step& step);
+
+  // For benchmarks: the operations of a step.
+  std::vector<Operation> operations(const StepShape& shape) const;
+  // Runs the device's share of the last pass again, which spoils a recurrent state.
+  std::vector<StageTime> profile_last_pass();
+
+ private:
+  using Parts = std::vector<std::function<void()>>;
+  // The layers with the first pass through the head, and each further pass through the head.
+  using Compiled = std::vector<Parts>;
+
+  std::vector<std::vector<program::Segment>> emit(const StepShape& shape) const;
+  Compiled compile(const StepShape& shape, bool records);
+  void queue_carried(const Step& step, const Tensor& ids);
+  void* keep(Handle memory) { return memory_.emplace_back(std::move(memory)).get(); }
+
+  models::Model model_;
+  Device& device_;
+  Setup setup_;
+  weights::PlacedCatalog weights_;
+  std::vector<Handle> memory_;
+  Buffers buffers_;
+  Handle stream_;
+  Execution execution_;
+  program::Uploads uploads_;
+  LogitReader logit_reader_;
+  std::optional<weights::HostLayers> host_layers_;
+  std::array<Handle, 2> host_draws_;  // for the step that the caller reads, and the one that runs
+
+  program::Recordings<StepShape, Compiled> recordings_;
+  int64_t replayed_steps_ = 0;
+  // Of the last step:
+  StepShape shape_;
+  Compiled unrecorded_;
+  const Compiled* compiled_ = nullptr;
+  Draws draws_;
+  std::vector<Sample> samples_;
+};
+
+}  // namespace gatefuse::engine

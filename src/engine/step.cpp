@@ -1,0 +1,53 @@
+#include "engine/step.h"
+
+namespace gatefuse::engine {
+
+Step Step::of_shape(const StepShape& shape) {
+  Step step;
+  step.ids_ = step.positions_ = step.token_slots_ = std::vector<int32_t>(shape.tokens);
+  step.starts_ = step.lengths_ = step.slots_ = step.recurrent_states_ = std::vector<int32_t>(shape.sequences);
+  step.output_rows_.resize(shape.outputs);
+  step.outputs_.resize(shape.outputs);
+  return step;
+}
+
+void Step::add(int slot, int32_t recurrent_state, int position, std::span<const int32_t> tokens) {
+  starts_.push_back(static_cast<int32_t>(ids_.size()));
+  slots_.push_back(slot);
+  recurrent_states_.push_back(recurrent_state);
+  for (const int32_t id : tokens) {
+    ids_.push_back(id);
+    positions_.push_back(position++);
+    token_slots_.push_back(slot);
+  }
+  lengths_.push_back(position);
+}
+
+void Step::add_drawn(int slot, int32_t recurrent_state, int position, int earlier_output) {
+  const auto token = static_cast<int>(ids_.size());
+  add(slot, recurrent_state, position, std::array{0});
+  Carried* last = carried_.empty() ? nullptr : &carried_.back();
+  if (last != nullptr && last->token + last->count == token && last->output + last->count == earlier_output) {
+    ++last->count;
+  } else {
+    carried_.push_back({token, earlier_output, 1});
+  }
+}
+
+int Step::want(const Output& output) {
+  output_rows_.push_back(static_cast<int32_t>(ids_.size()) - (lengths_.back() - output.position));
+  outputs_.push_back(output);
+  return static_cast<int>(outputs_.size()) - 1;
+}
+
+StepShape Step::shape() const {
+  return {static_cast<int>(ids_.size()), static_cast<int>(starts_.size()), static_cast<int>(outputs_.size())};
+}
+
+blocks::Indices Step::pack(Packer& packer) const {
+  const auto add = [&](const std::vector<int32_t>& values) { return packer.add(Type::i32, values); };
+  return {add(ids_),     add(positions_), add(token_slots_),      add(starts_),
+          add(lengths_), add(slots_),     add(recurrent_states_), add(output_rows_)};
+}
+
+}  // namespace gatefuse::engine

@@ -1,0 +1,88 @@
+// The tokens of one pass through the model, and what is wanted of it.
+#pragma once
+
+#include "blocks/block.h"
+#include "engine/sampling.h"
+
+namespace gatefuse::engine {
+
+// Steps of one shape run the same operations. They differ only in what the device's arrays hold.
+struct StepShape {
+  int tokens = 0;
+  int sequences = 0;
+  int outputs = 0;
+
+  auto operator<=>(const StepShape&) const = default;
+};
+
+// A token whose logits are wanted. One is always drawn from them, which also checks them.
+struct Output {
+  int slot = 0;
+  int position = 0;
+  const Sampling* sampling = nullptr;  // null is greedy
+  bool is_masked = false;
+  std::optional<int> top_log_probabilities;
+  float* logits = nullptr;  // where they go on the host, if anywhere
+};
+
+// Lays arrays end to end, so that one upload serves them all.
+class Packer {
+ public:
+  // A step needs no more than this.
+  static size_t most_bytes(int tokens) { return (256 + size_t{24} * tokens) * sizeof(int32_t); }
+
+  explicit Packer(void* device_memory) : start_(reinterpret_cast<uintptr_t>(device_memory)) {}
+
+  // Gives their view on the device.
+  template <class Value>
+  Tensor add(Type type, const std::vector<Value>& values) {
+    const size_t offset = bytes_.size();
+    const auto bytes = std::as_bytes(std::span(values));
+    bytes_.insert(bytes_.end(), bytes.begin(), bytes.end());
+    bytes_.resize(round_up(bytes_.size(), size_t{16}));
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): there may be no memory
+    return Tensor::dense(reinterpret_cast<void*>(start_ + offset), type, {std::ssize(values)});
+  }
+  const std::vector<std::byte>& bytes() const { return bytes_; }
+
+ private:
+  uintptr_t start_;
+  std::vector<std::byte> bytes_;
+};
+
+class Step {
+ public:
+  // A run of tokens that the step before has drawn. They never leave the device.
+  struct Carried {
+    int token;
+    int output;  // of the step before
+    int count;
+  };
+
+  static Step of_shape(const StepShape& shape);  // for planning
+
+  // Appends tokens of a sequence, from this position on. A sequence is added once.
+  void add(int slot, int32_t recurrent_state, int position, std::span<const int32_t> tokens);
+  void add_drawn(int slot, int32_t recurrent_state, int position, int earlier_output);
+  // For a position of the sequence that was added last. Gives the output's number.
+  int want(const Output& output);
+
+  StepShape shape() const;
+  std::span<const Output> outputs() const { return outputs_; }
+  std::span<const Carried> carried() const { return carried_; }
+  blocks::Indices pack(Packer& packer) const;
+
+ private:
+  std::vector<int32_t> ids_;
+  std::vector<int32_t> positions_;
+  std::vector<int32_t> token_slots_;
+  std::vector<int32_t> starts_;
+  std::vector<int32_t> lengths_;
+  std::vector<int32_t> slots_;
+  std::vector<int32_t> recurrent_states_;
+  std::vector<int32_t> output_rows_;
+  std::vector<Output> outputs_;
+  std::vector<Carried> carried_;
+};
+
+}  // namespace gatefuse::engine

@@ -1,0 +1,43 @@
+// All that the file of an architecture needs.
+#pragma once
+
+#include "blocks/attention.h"
+#include "blocks/delta_rule.h"
+#include "blocks/feed_forward.h"
+#include "models/model.h"
+
+namespace gatefuse::models {
+
+// Puts a model together, from its first block to its last. The embedding and the head need no mention.
+class Composer {
+ public:
+  explicit Composer(const gguf::File& file);
+  Composer(const Composer&) = delete;
+  Composer& operator=(const Composer&) = delete;
+
+  const weights::Reader& keys() const { return whole_.reader; }
+  std::span<blocks::Layer> layers() { return layers_; }
+  blocks::Rope rope(blocks::RopeStyle style = {}) { return blocks::rope(whole_, style); }
+  void add(blocks::BlockPointer block) { model_.blocks.push_back(std::move(block)); }
+
+  // Refuses any tensor of the layers that no block has read, since the model would be wrong without it.
+  Model finish();
+
+  float embedding_scale = 1;  // beside the one that the file may give
+
+ private:
+  Model model_;
+  blocks::Layer whole_;  // stands for the tensors outside the layers
+  std::vector<blocks::Layer> layers_;
+};
+
+struct Architecture {
+  const char* name;  // as `general.architecture` has it
+  // Without this, only its MoE layers can be run, one by one.
+  void (*compose)(Composer& model) = nullptr;
+  std::optional<blocks::ExpertStyle> experts;
+  // Optional: throws for keys that would change the result, and that the blocks do not read.
+  void (*refuse_variants)(const weights::Reader& keys) = nullptr;
+};
+
+}  // namespace gatefuse::models

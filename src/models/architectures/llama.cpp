@@ -1,0 +1,22 @@
+// Llama, Mistral, SmolLM and Mixtral. The files' Q and K rows are permuted for interleaved rotation.
+#include "models/architecture.h"
+
+namespace gatefuse::models {
+namespace {
+
+constexpr blocks::ExpertStyle experts{};
+
+void compose(Composer& model) {
+  const blocks::Rope rope = model.rope({.interleaved = true});
+  for (blocks::Layer& layer : model.layers()) {
+    const bool has_experts = layer.reader.integer("expert_count", 0, max_experts, 0) != 0;
+    model.add(blocks::attention(layer, {.rope = rope}));
+    model.add(has_experts ? blocks::experts(layer, experts) : blocks::feed_forward(layer));
+  }
+}
+
+}  // namespace
+
+extern const Architecture llama{"llama", compose, experts};
+
+}  // namespace gatefuse::models

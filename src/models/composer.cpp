@@ -1,0 +1,42 @@
+#include <climits>
+
+#include "models/architecture.h"
+
+namespace gatefuse::models {
+namespace {
+
+constexpr int most_layers = 4096;
+
+blocks::Layer whole_of(Model& model) {
+  const weights::Reader reader(*model.file, model.architecture);
+  return {0,
+          reader,
+          model.weights,
+          model.state,
+          reader.integer("embedding_length", 1, INT_MAX),
+          reader.number("attention.layer_norm_rms_epsilon"),
+          reader.multiplier("residual_scale")};
+}
+
+}  // namespace
+
+Composer::Composer(const gguf::File& file)
+    : model_{std::string(file.text("general.architecture").value_or("")), &file}, whole_(whole_of(model_)) {
+  model_.trained_context = keys().integer("context_length", 1, INT_MAX);
+  const int count = keys().integer("block_count", 1, most_layers);
+  model_.layers = count - keys().integer("nextn_predict_layers", 0, count - 1, 0);
+  for (int index = 0; index < model_.layers; ++index) {
+    layers_.push_back({index, weights::Reader(file, model_.architecture, index), model_.weights, model_.state,
+                       whole_.hidden_size, whole_.eps, whole_.residual_scale});
+  }
+}
+
+Model Composer::finish() {
+  model_.embedding = blocks::read_embedding(whole_, embedding_scale);
+  model_.head = blocks::read_head(whole_, model_.embedding);
+  for (const char* prefix : {"rope_", "output", "token_"}) whole_.reader.refuse_unread(prefix);
+  for (const blocks::Layer& layer : layers_) layer.reader.refuse_unread("");
+  return std::move(model_);
+}
+
+}  // namespace gatefuse::models

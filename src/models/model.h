@@ -1,0 +1,29 @@
+// A language model as a list of blocks, with the weights and the state that they have asked for.
+#pragma once
+
+#include "blocks/vocabulary.h"
+
+namespace gatefuse::models {
+
+struct Model {
+  std::string architecture;
+  const gguf::File* file = nullptr;  // what the weights' views point into
+  int layers = 0;
+  int trained_context = 0;
+  weights::Catalog weights;
+  state::Layout state;
+
+  blocks::Embedding embedding;
+  std::vector<blocks::BlockPointer> blocks;
+  blocks::Head head;
+
+  int64_t hidden_size() const { return weights[embedding.table].columns(); }
+  int64_t vocabulary() const { return weights[embedding.table].shape[0]; }
+  bool is_recurrent() const { return state.is_recurrent(); }
+
+  // Emits all but the head, and gives the head's input: a row for each of the pass's outputs.
+  Tensor emit_layers(const blocks::Pass& pass) const;
+  void emit_head(const blocks::Pass& pass, const Tensor& rows, const Tensor& logits) const;
+};
+
+}  // namespace gatefuse::models

@@ -1,0 +1,52 @@
+// A list of operations, with the memory of the values that pass between them.
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "ops/operation.h"
+
+namespace gatefuse::program {
+
+// Operations of the device, and then perhaps a feed-forward layer whose weights lie on the host.
+struct Segment {
+  std::vector<Operation> operations;
+  std::optional<MoeLayer> on_host;
+};
+
+class Program {
+ public:
+  // The values are cut from `activations`. Without that, the program only serves to plan.
+  explicit Program(void* activations = nullptr) : start_(reinterpret_cast<uintptr_t>(activations)) {}
+
+  // The values that are made while it lives give their memory to later ones.
+  class Scope {
+   public:
+    explicit Scope(Program& program) : program_(program), used_(program.used_) {}
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() { program_.used_ = used_; }
+
+   private:
+    Program& program_;
+    size_t used_;
+  };
+
+  Tensor value(int64_t rows, int64_t columns);  // dense F32
+  void add(const Operation& operation) { segments_.back().operations.push_back(operation); }
+  void add_on_host(const MoeLayer& layer);
+
+  // What was added since the last call. The values stay.
+  std::vector<Segment> take_segments() { return std::exchange(segments_, std::vector<Segment>(1)); }
+  std::vector<Operation> operations() const;  // of all segments, the host's included
+  size_t activation_bytes() const { return peak_; }
+
+ private:
+  uintptr_t start_;
+  size_t used_ = 0;
+  size_t peak_ = 0;
+  std::vector<Segment> segments_{1};
+};
+
+}  // namespace gatefuse::program
