@@ -47,7 +47,7 @@ Batch Scheduler::next_batch() {
   }
   // Those that decode wait for the whole step, so prompts take shorter chunks beside them.
   const int budget = decoding == 0 ? setup_.chunk_tokens : divide_up(setup_.chunk_tokens, 2);
-  int for_prompts = std::max(budget - decoding, 0);
+  int for_prompts = std::max(budget - decoding, divide_up(budget, 4));
 
   Batch batch;
   bool is_short_of_room = false;
@@ -84,7 +84,6 @@ int Scheduler::advance(Batch& batch, const JobPointer& job, int most_tokens) {
   const int end = std::min(start + std::min(remaining(*job), most_tokens), job->next_checkpoint(start));
   while (!sequences_.grow(job->slot, end)) {
     if (!preempt_paused(batch) && !preempt_younger(batch, *job)) return 0;
-    if (job->slot < 0) return 0;
   }
   add_share(batch, job, start, end);
   return end - start;

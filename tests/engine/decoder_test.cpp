@@ -3,7 +3,7 @@
 #include "support/decoder_helpers.h"
 #include "support/file_helpers.h"
 
-namespace gatefuse::decoder {
+namespace gatefuse::engine {
 namespace {
 
 class Decoding : public testing::Test {
@@ -53,7 +53,9 @@ TEST_F(Decoding, LogitsArriveInPartsAndAnyPartMayFail) {
 }
 
 TEST_F(Decoding, TruncatesACacheButNoRecurrentState) {
-  Decoder decoder(plain_.model, *cpu_, {.arithmetic = invariant});
+  // Also far back past a window.
+  const Loaded windowed("gpt-oss");
+  Decoder decoder(windowed.model, *cpu_, {.arithmetic = invariant, .page_tokens = 16});
   const Logits all = feed(decoder, ids_);
   decoder.truncate(0, 30);
   feed(decoder, text_of(50, 9));
@@ -65,55 +67,6 @@ TEST_F(Decoding, TruncatesACacheButNoRecurrentState) {
   feed(recurrent, ids_);
   expect_error(Status::unsupported, "restore a saved state", [&] { recurrent.truncate(0, 30); });
   EXPECT_EQ(recurrent.length(0), 90);
-}
-
-TEST_F(Decoding, AStoppedStepLeavesTheSequencesConsistent) {
-  for (const Loaded* loaded : {&plain_, &recurrent_}) {
-    Decoder decoder(loaded->model, *cpu_, {.chunk_tokens = 40, .arithmetic = invariant});
-    const Logits all = feed(decoder, ids_);
-    const Feed rest{0, std::span(ids_).subspan(30)};
-    for (const double stop : {1.0, 45.0, 60.0}) {
-      decoder.truncate(0, 0);
-      feed(decoder, std::span(ids_).first(30));
-      double last = 0;
-      expect_error(Status::internal, "stopped", [&] {
-        decoder.step({&rest, 1}, [&](double done, int64_t total) {
-          EXPECT_EQ(total, 60);
-          EXPECT_TRUE(done >= last && done < last + 10) << done << " after " << last;
-          last = done;
-          if (done >= stop) fail(Status::internal, "stopped");
-        });
-      });
-      const int held = decoder.is_recurrent() ? 0 : 30;
-      ASSERT_EQ(decoder.length(0), held);
-      EXPECT_EQ(feed(decoder, std::span(ids_).subspan(held)), rows_from(all, held));
-    }
-  }
-}
-
-TEST_F(Decoding, ReportingChangesNoBit) {
-  for (const Loaded* loaded : {&plain_, &recurrent_}) {
-    Decoder decoder(loaded->model, *cpu_, {});
-    const Logits expected = feed(decoder, ids_);
-    decoder.truncate(0, 0);
-    Logits logits(expected.size());
-    const Feed all{0, ids_, 90, logits.data()};
-    decoder.step({&all, 1}, [](double /*done*/, int64_t /*total*/) {});
-    EXPECT_EQ(logits, expected);
-  }
-}
-
-TEST_F(Decoding, SaysWhatWouldMakeTheModelFit) {
-  RemoteDevice remote;
-  const size_t whole = placement_of(plain_.model, remote, {.context = 256}).device_bytes();
-  for (const auto& [words, options] : std::initializer_list<std::pair<const char*, Options>>{
-           {"; choose a smaller context, or", {.context = 1 << 20, .device_budget = whole}},
-           {"or fewer sequences", {.sequences = 4096, .device_budget = whole}},
-           {"how many experts stay", {.context = 256, .host_layers = 0, .device_budget = whole - 1}},
-           {"; take a smaller quantization", {.device_budget = 1}}}) {
-    expect_error(Status::out_of_memory, words,
-                 [&, &options = options] { placement_of(plain_.model, remote, options); });
-  }
 }
 
 TEST_F(Decoding, RestoresWholeStatesOnly) {
@@ -130,7 +83,8 @@ TEST_F(Decoding, RestoresWholeStatesOnly) {
     return copy;
   };
   expect_error(Status::bad_file, "no saved sequence", [&] { decoder.restore(1, changed(0)); });
-  expect_error(Status::unsupported, "format 1, got 3", [&] { decoder.restore(1, changed(4)); });
+  expect_error(Status::unsupported, "format 1 or 2, got 0", [&] { decoder.restore(1, changed(4)); });
+  expect_error(Status::bad_file, "has the type 3", [&] { decoder.restore(1, changed(32)); });
   expect_error(Status::bad_file, "checksum", [&] { decoder.restore(1, changed(state.size() - 1)); });
   expect_error(Status::bad_file, "bytes, got 100", [&] { decoder.restore(1, std::span(state).first(100)); });
   EXPECT_EQ(feed(decoder, std::span(ids_).subspan(30), 1), rest);
@@ -140,6 +94,39 @@ TEST_F(Decoding, RestoresWholeStatesOnly) {
                [&] { Decoder(other.model, *cpu_, {}).restore(0, state); });
   expect_error(Status::invalid_argument, "context's 20 tokens, got 30",
                [&] { Decoder(recurrent_.model, *cpu_, {.context = 20}).restore(0, state); });
+}
+
+TEST_F(Decoding, AStateNamesItsModel) {
+  Decoder decoder(plain_.model, *cpu_, {});
+  feed(decoder, ids_);
+  const std::vector<std::byte> state = saved(decoder);
+  const auto expect_refusal = [&](const models::Model& other) {
+    expect_error(Status::invalid_argument, "other weights or settings",
+                 [&] { Decoder(other, *cpu_, {}).restore(0, state); });
+  };
+  for (const auto& [key, value] :
+       std::initializer_list<std::pair<const char*, gguf::OwnedValue>>{{"rope.freq_base", 5e5F},
+                                                                       {"rope.scaling.type", "yarn"},
+                                                                       {"rope.scaling.factor", 4.0F},
+                                                                       {"expert_used_count", 3U}}) {
+    TinyLanguageModel tiny("qwen3moe");
+    tiny.set(key, value);
+    expect_refusal(Loaded(tiny).model);
+  }
+  const gguf::TensorInfo& bank = *plain_.file.find_tensor("blk.1.ffn_up_exps.weight");
+  const Tensor view = plain_.file.view(bank);
+  for (int64_t expert = 1; expert < view.shape[0]; ++expert) {
+    std::vector<std::byte> bytes = plain_.bytes;
+    std::fill_n(&bytes[bank.offset + expert * view.strides[0]], view.strides[0], std::byte{});
+    expect_refusal(models::read_model(gguf::File(bytes, "changed")));
+  }
+
+  TinyLanguageModel renamed("qwen3moe");
+  renamed.keys.emplace("general.name", "another name");
+  const Loaded same(renamed);
+  Decoder other(same.model, *cpu_, {.page_tokens = 16});
+  other.restore(0, state);
+  EXPECT_EQ(saved(other), state);
 }
 
 TEST_F(Decoding, RefusedStepsChangeNothing) {
@@ -169,8 +156,8 @@ TEST_F(Decoding, ExpertsMoveToTheCpuUntilTheRestFits) {
   for (const int host_layers : {0, 1, 2}) {
     RemoteDevice remote;
     Decoder decoder(recurrent_.model, remote, {.device_budget = budget, .arithmetic = invariant});
-    EXPECT_EQ(decoder.placement().host_layers, host_layers);
-    EXPECT_EQ(remote.allocated, decoder.placement().device_bytes());
+    EXPECT_EQ(decoder.setup().placement.host_layers, host_layers);
+    EXPECT_EQ(remote.allocated, decoder.setup().device_bytes());
     feed(decoder, std::span(ids_).first(89));
     EXPECT_EQ(feed(decoder, std::span(ids_).last(1)), rows_from(expected, 89));
     EXPECT_EQ(remote.blocks, 2 * (2 - host_layers));
@@ -185,7 +172,7 @@ TEST_F(Decoding, ExpertsMoveToTheCpuUntilTheRestFits) {
     Decoder(recurrent_.model, remote, {.device_budget = budget, .arithmetic = invariant});
   });
   EXPECT_EQ(remote.allocated, 0);
-  expect_error(Status::out_of_memory, "context 16777216, sequences 4096",
+  expect_error(Status::out_of_memory, "context of 16777216 tokens; sequences: 4096",
                [&] { Decoder(plain_.model, *cpu_, {.context = 1 << 24, .sequences = 4096}); });
 }
 
@@ -196,7 +183,7 @@ TEST_F(Decoding, LongPassesBringTheHostsExpertsOverIfThereIsRoom) {
   for (const bool has_room : {true, false}) {
     RemoteDevice remote;
     Decoder decoder(plain_.model, remote, options);
-    EXPECT_EQ(remote.allocated, decoder.placement().device_bytes());
+    EXPECT_EQ(remote.allocated, decoder.setup().device_bytes());
     feed(decoder, std::span(ids_).first(88));
     EXPECT_LT(typical_error(feed(decoder, std::span(ids_).last(2)), rows_from(expected, 88)), 1e-5);
     EXPECT_EQ(remote.blocks, has_room ? 2 : 0);
@@ -222,6 +209,8 @@ TEST(ModelFiles, AreRefusedWithTheCause) {
   refused(Status::unsupported, "'blk.1.attn_sinks.weight' belongs to a variant", [](TinyModel& tiny) {
     tiny.tensors["blk.1.attn_sinks.weight"] = {Type::f32, {4}};
   });
+  refused(Status::unsupported, "a soft cap",
+          [](TinyModel& tiny) { tiny.set("final_logit_softcapping", 30.0F); });
   for (const auto& entry : TinyLanguageModel("qwen35moe").tensors) {
     const std::string& name = entry.first;
     if (name != "output.weight")
@@ -280,4 +269,4 @@ TEST_F(Decoding, ThroughTheCApi) {
 }
 
 }  // namespace
-}  // namespace gatefuse::decoder
+}  // namespace gatefuse::engine

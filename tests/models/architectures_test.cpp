@@ -3,7 +3,7 @@
 #include "support/file_helpers.h"
 #include "support/needed_device.h"
 
-namespace gatefuse::decoder {
+namespace gatefuse::engine {
 namespace {
 
 class Architectures : public testing::TestWithParam<std::tuple<std::string, std::string>> {
@@ -23,7 +23,7 @@ TEST_P(Architectures, StepsAndPrefillMatchTheReference) {
   const std::unique_ptr<Device> reference = open_device("reference");
   Decoder oracle(loaded_.model, *reference, {});
   const Logits expected = feed(oracle, ids);
-  Decoder decoder(loaded_.model, *device_, {.arithmetic = {Precision::exact}});
+  Decoder decoder(loaded_.model, *device_, {.arithmetic = {Precision::exact}, .page_tokens = 16});
   EXPECT_LT(typical_error(feed(decoder, ids), expected), 1e-2);
   decoder.truncate(0, 0);
   Logits stepped;
@@ -33,6 +33,22 @@ TEST_P(Architectures, StepsAndPrefillMatchTheReference) {
   // A state moves between devices.
   decoder.restore(0, saved(oracle));
   EXPECT_LT(typical_error(feed(decoder, text_of(8, 5)), feed(oracle, text_of(8, 5))), 1e-2);
+}
+
+TEST_P(Architectures, AQuantizedCacheStaysClose) {
+  const Ids ids = text_of(48);
+  Decoder plain(loaded_.model, *device_, {.arithmetic = {Precision::exact}});
+  Decoder quantized(loaded_.model, *device_, {.kv_type = Type::q8_0, .arithmetic = {Precision::exact}});
+  EXPECT_LT(quantized.setup().state_bytes, plain.setup().state_bytes);
+  const Logits expected = feed(plain, ids);
+  feed(quantized, std::span(ids).first(40));
+  const std::vector<std::byte> state = saved(quantized);
+  Logits stepped;
+  for (const int32_t& id : std::span(ids).last(8))
+    std::ranges::copy(feed(quantized, {&id, 1}), std::back_inserter(stepped));
+  EXPECT_LT(typical_error(stepped, rows_from(expected, 40)), 3e-2);
+  plain.restore(0, state);
+  EXPECT_LT(typical_error(feed(plain, std::span(ids).last(8)), stepped), 3e-2);
 }
 
 TEST_P(Architectures, ExpertsOnTheHostMatchThoseOnTheDevice) {
@@ -45,7 +61,7 @@ TEST_P(Architectures, ExpertsOnTheHostMatchThoseOnTheDevice) {
   for (const int host_layers : {1, 2}) {
     Decoder split(loaded_.model, device,
                   {.host_layers = host_layers, .threads = 2, .arithmetic = {Precision::exact}});
-    ASSERT_EQ(split.placement().host_layers, host_layers);
+    ASSERT_EQ(split.setup().placement.host_layers, host_layers);
     feed(split, std::span(ids).first(40));
     remote.blocks = 0;
     EXPECT_LT(typical_error(feed(split, std::span(ids).last(2)), rows_from(expected, 40)), 1e-2);
@@ -74,7 +90,7 @@ TEST_P(Architectures, NaNInAnyTensorIsAnError) {
     const gguf::File file(bytes, "damaged");
     for (const size_t count : {1, 40}) {
       expect_error(Status::bad_file, "damaged", [&] {
-        Decoder decoder(read_model(file), *device_, {});
+        Decoder decoder(models::read_model(file), *device_, {});
         feed(decoder, std::span(ids).first(count));
       });
     }
@@ -85,7 +101,7 @@ TEST_P(Architectures, NeighboursAndChunksChangeNoBit) {
   constexpr int sequences = 3;
   Decoder alone(loaded_.model, *device_, {.arithmetic = invariant});
   Decoder together(loaded_.model, *device_,
-                   {.sequences = sequences, .chunk_tokens = 7, .arithmetic = invariant});
+                   {.sequences = sequences, .chunk_tokens = 7, .arithmetic = invariant, .page_tokens = 16});
   std::array<Ids, sequences> texts;
   std::array<Logits, sequences> got;
   const auto finish = [&](int sequence) {
@@ -120,12 +136,15 @@ std::string case_name(const testing::TestParamInfo<Architectures::ParamType>& in
 
 INSTANTIATE_TEST_SUITE_P(Decoder, Architectures,
                          testing::Combine(testing::Values("cpu", "cuda"),
-                                          testing::Values("gpt-oss", "granitemoe", "llama", "qwen2moe",
-                                                          "qwen3", "qwen35moe", "qwen3moe")),
+                                          testing::Values("gemma3", "gpt-oss", "granitemoe", "llama",
+                                                          "qwen2moe", "qwen3", "qwen35", "qwen35moe",
+                                                          "qwen3moe")),
                          case_name);
-// A software device takes long to compile its pipelines, and this one has both kinds of layer.
-INSTANTIATE_TEST_SUITE_P(Vulkan, Architectures, testing::Values(std::tuple("vulkan", "qwen35moe")),
+// A software device takes long to compile its pipelines, and these have every kind of block.
+INSTANTIATE_TEST_SUITE_P(Vulkan, Architectures,
+                         testing::Combine(testing::Values("vulkan"),
+                                          testing::Values("gemma3", "qwen35", "qwen35moe")),
                          case_name);
 
 }  // namespace
-}  // namespace gatefuse::decoder
+}  // namespace gatefuse::engine

@@ -1,4 +1,4 @@
-// What the decoder's tests share.
+// What the tests of whole models share.
 #pragma once
 
 #include <algorithm>
@@ -7,9 +7,10 @@
 #include "backends/devices.h"
 #include "engine/decoder.h"
 #include "models/registry.h"
+#include "support/remote_device.h"
 #include "support/tiny_language_model.h"
 
-namespace gatefuse::decoder {
+namespace gatefuse::engine {
 
 using Ids = std::vector<int32_t>;
 using Logits = std::vector<float>;
@@ -52,12 +53,12 @@ inline double typical_error(const Logits& got, const Logits& expected) {
 
 struct Loaded {
   explicit Loaded(const TinyLanguageModel& tiny, uint64_t seed = 1)
-      : bytes(tiny.seeded(seed).to_bytes()), file(bytes, "tiny"), model(read_model(file)) {}
+      : bytes(tiny.seeded(seed).to_bytes()), file(bytes, "tiny"), model(models::read_model(file)) {}
   explicit Loaded(const std::string& architecture) : Loaded(TinyLanguageModel(architecture)) {}
 
   std::vector<std::byte> bytes;
   gguf::File file;
-  Model model;
+  models::Model model;
 };
 
 inline std::vector<std::byte> saved(Decoder& decoder, int sequence = 0) {
@@ -66,36 +67,4 @@ inline std::vector<std::byte> saved(Decoder& decoder, int sequence = 0) {
   return state;
 }
 
-// The CPU's kernels, on memory that weights must be copied to.
-class RemoteDevice final : public Device {
- public:
-  RemoteDevice() { info_.host_memory = false; }
-  const DeviceInfo& info() const override { return info_; }
-  Handle allocate(size_t bytes) override {
-    allocated += bytes;
-    return Device::allocate(bytes);
-  }
-  void download(void* host_memory, const void* device_memory, size_t bytes, void* stream) override {
-    if (downloads_left-- == 0) fail(Status::device_error, "lost");
-    Device::download(host_memory, device_memory, bytes, stream);
-  }
-
-  size_t allocated = 0;
-  int downloads_left = INT32_MAX;
-  int blocks = 0;
-  bool lost = false;
-
- protected:
-  Plan plan_checked(const Operation& operation) const override { return cpu_->plan(operation); }
-  void run_checked(const Operation& operation, const Execution& execution) override {
-    if (lost) fail(Status::device_error, "lost");
-    if (std::holds_alternative<MoeLayer>(operation)) ++blocks;
-    cpu_->run(operation, execution);
-  }
-
- private:
-  std::unique_ptr<Device> cpu_ = open_device("cpu");
-  DeviceInfo info_ = cpu_->info();
-};
-
-}  // namespace gatefuse::decoder
+}  // namespace gatefuse::engine

@@ -1,4 +1,4 @@
-// A small whole model of each architecture that the decoder runs, with seeded weights.
+// A small whole model of each architecture that the engine runs, with seeded weights.
 #pragma once
 
 #include <cmath>
@@ -11,7 +11,7 @@ namespace gatefuse {
 struct TinyLanguageModel : TinyModel {
   static constexpr int64_t vocabulary = 300, heads = 4, kv_heads = 2, size = 32;
 
-  explicit TinyLanguageModel(const std::string& name) : TinyModel(name, name == "qwen3" ? 0 : 2) {
+  explicit TinyLanguageModel(const std::string& name) : TinyModel(name, is_dense(name) ? 0 : 2) {
     set("block_count", 2U);
     set("context_length", 96U);
     set("attention.head_count", uint32_t{heads});
@@ -20,6 +20,7 @@ struct TinyLanguageModel : TinyModel {
     set("attention.sliding_window", 5U);
     tensors["token_embd.weight"] = {Type::q8_0, {vocabulary, hidden}};
     tensors["output_norm.weight"] = {Type::f32, {hidden}};
+    if (name == "gemma3") set("attention.sliding_window_pattern", 2U);
     if (name == "granitemoe") {
       set("embedding_scale", 3.0F);
       set("residual_scale", 0.5F);
@@ -29,8 +30,8 @@ struct TinyLanguageModel : TinyModel {
     for (const char* layer : {"blk.0.", "blk.1."}) {
       prefix_ = layer;
       add("attn_norm.weight", {hidden});
-      if (name == "qwen3") add_dense();
-      if (name == "qwen35moe" && prefix_ == "blk.0.") {
+      if (is_dense(name)) add_dense();
+      if (name.starts_with("qwen35") && prefix_ == "blk.0.") {
         add_delta();
       } else {
         add_attention();
@@ -47,17 +48,21 @@ struct TinyLanguageModel : TinyModel {
   }
 
  private:
+  static bool is_dense(const std::string& name) {
+    return name == "qwen3" || name == "qwen35" || name == "gemma3";
+  }
+
   void add(const char* name, std::vector<int64_t> shape, Type type = Type::q8_0) {
     const bool is_vector = shape.size() == 1;
     tensors[prefix_ + name] = {is_vector ? Type::f32 : type, std::move(shape)};
   }
 
   void add_attention() {
-    add("attn_q.weight", {(architecture == "qwen35moe" ? 2 : 1) * heads * size, hidden});
+    add("attn_q.weight", {(architecture.starts_with("qwen35") ? 2 : 1) * heads * size, hidden});
     add("attn_k.weight", {kv_heads * size, hidden});
     add("attn_v.weight", {kv_heads * size, hidden}, Type::q5_0);
     add("attn_output.weight", {hidden, heads * size});
-    if (architecture.starts_with("qwen3")) {
+    if (architecture.starts_with("qwen3") || architecture == "gemma3") {
       add("attn_q_norm.weight", {size});
       add("attn_k_norm.weight", {size});
     } else if (architecture == "gpt-oss") {
@@ -87,7 +92,9 @@ struct TinyLanguageModel : TinyModel {
   }
 
   void add_dense() {
-    add("ffn_norm.weight", {hidden});
+    if (architecture != "qwen35") add("ffn_norm.weight", {hidden});
+    if (architecture != "qwen3") add("post_attention_norm.weight", {hidden});
+    if (architecture == "gemma3") add("post_ffw_norm.weight", {hidden});
     add("ffn_gate.weight", {ffn, hidden});
     add("ffn_up.weight", {ffn, hidden});
     add("ffn_down.weight", {hidden, ffn});

@@ -7,7 +7,7 @@
 #include "support/tiny_model.h"
 #include "synthetic/weights.h"
 
-namespace gatefuse::model {
+namespace gatefuse::models {
 namespace {
 
 struct Opened {
@@ -50,14 +50,14 @@ TEST(Model, EachArchitectureHasItsRule) {
                                                  {"gpt-oss", "softmax normalized clamped"},
                                                  {"deepseek2", "softmax"},
                                                  {"glm4moe", "sigmoid"}};
-  EXPECT_EQ(architectures().size(), rules.size());
+  EXPECT_EQ(architectures(Use::experts).size(), rules.size());
   for (const auto& [name, rule] : rules) EXPECT_EQ(rule_of(TinyModel(name)), rule) << name;
 }
 
 TEST(Model, EachTensorIsUsedAsMappedInItsRole) {
-  for (const Architecture& architecture : architectures()) {
-    const Opened opened(TinyModel(architecture.name, 2));
-    const MoeBlock block = load_moe_block(opened.file, 1);
+  for (const Architecture* architecture : architectures(Use::experts)) {
+    const Opened opened(TinyModel(architecture->name, 2));
+    const weights::MoeBlock block = load_moe_block(opened.file, 1);
     const MoeWeights& weights = block.weights;
     const GateUp& pair = weights.experts.gate_up;
     const std::map<std::string, Tensor> roles{{"ffn_gate_inp.weight", weights.router},
@@ -75,7 +75,7 @@ TEST(Model, EachTensorIsUsedAsMappedInItsRole) {
                                               {"ffn_gate_inp_shexp.weight", weights.shared.router},
                                               {join_text(architecture.norm, ".weight"), block.norm_weight}};
     for (const auto& [name, view] : roles) {
-      EXPECT_EQ(view.data, opened.data("blk.1." + name)) << architecture.name << " " << name;
+      EXPECT_EQ(view.data, opened.data("blk.1." + name)) << architecture->name << " " << name;
     }
     EXPECT_EQ(weights.routing.top_k, 2);
     EXPECT_EQ(block.eps, 1e-5F);
@@ -109,7 +109,7 @@ TEST(Model, ReadsTheResidualMultiplierAndCountsByLayer) {
   TinyModel model("granitemoe", 2);
   model.set("residual_scale", 0.22F);
   model.set("expert_used_count", std::vector{2U, 3U});
-  const MoeBlock block = load_moe_block(Opened(model).file, 1);
+  const weights::MoeBlock block = load_moe_block(Opened(model).file, 1);
   EXPECT_EQ(block.residual_scale, 0.22F);
   EXPECT_EQ(block.weights.routing.top_k, 3);
 }
@@ -191,11 +191,11 @@ class CountingDevice : public Device {
 };
 
 TEST(Model, UploadsEachTensorOnceAndNoneToTheHost) {
-  for (const Architecture& architecture : architectures()) {
-    TinyModel model(architecture.name);
+  for (const Architecture* architecture : architectures(Use::experts)) {
+    TinyModel model(architecture->name);
     model.merge_banks();
     const Opened opened(model);
-    const MoeBlock block = load_moe_block(opened.file);
+    const weights::MoeBlock block = load_moe_block(opened.file);
     const auto* merged = static_cast<const std::byte*>(opened.data("blk.0.ffn_gate_up_exps.weight"));
     const GateUp& mapped = block.weights.experts.gate_up;
     EXPECT_EQ(mapped.gate.at(1), merged + 64L * 68);
@@ -206,7 +206,7 @@ TEST(Model, UploadsEachTensorOnceAndNoneToTheHost) {
     EXPECT_EQ(host.uploaded, 0);
 
     CountingDevice other(false);
-    const PlacedBlock placed = place(block, other);
+    const weights::PlacedBlock placed = place(block, other);
     uint64_t all = 0;
     for (const gguf::TensorInfo& tensor : opened.file.tensors()) all += tensor.bytes.value();
     EXPECT_EQ(other.uploaded, all);
@@ -218,4 +218,4 @@ TEST(Model, UploadsEachTensorOnceAndNoneToTheHost) {
 }
 
 }  // namespace
-}  // namespace gatefuse::model
+}  // namespace gatefuse::models
