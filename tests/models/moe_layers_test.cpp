@@ -73,7 +73,7 @@ TEST(Model, EachTensorIsUsedAsMappedInItsRole) {
                                               {"ffn_up_shexp.weight", weights.shared.up},
                                               {"ffn_down_shexp.weight", weights.shared.down},
                                               {"ffn_gate_inp_shexp.weight", weights.shared.router},
-                                              {join_text(architecture.norm, ".weight"), block.norm_weight}};
+                                              {join_text(architecture->experts.value().norm, ".weight"), block.norm_weight}};
     for (const auto& [name, view] : roles) {
       EXPECT_EQ(view.data, opened.data("blk.1." + name)) << architecture->name << " " << name;
     }

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstring>
 #include <deque>
+#include <mutex>
 
 #include "backends/devices.h"
 
@@ -38,7 +39,7 @@ class RemoteDevice final : public Device {
   Event mark(void* /*stream*/) override {
     return [this, end = done_ + queue_.size()] { run_until(end); };
   }
-  void synchronize(void* stream) override { mark(stream)(); }
+  void synchronize(void* /*stream*/) override { run_until(SIZE_MAX); }
 
   size_t allocated = 0;
   int downloads_left = INT32_MAX;
@@ -54,14 +55,17 @@ class RemoteDevice final : public Device {
   }
 
  private:
+  // Several threads may upload at once, but only one queues.
   void run_until(size_t end) {
-    for (; done_ < end; ++done_, queue_.pop_front()) queue_.front()();
+    const std::lock_guard lock(mutex_);
+    for (; done_ < end && !queue_.empty(); ++done_, queue_.pop_front()) queue_.front()();
   }
 
   std::unique_ptr<Device> cpu_ = open_device("cpu", {1});
   DeviceInfo info_ = cpu_->info();
   std::deque<std::function<void()>> queue_;
   size_t done_ = 0;
+  std::mutex mutex_;
 };
 
 }  // namespace gatefuse
