@@ -22,7 +22,7 @@ Value* table_row(const Tensor& table, const Tensor& rows, int64_t row) {
 // top_p needs no cut: a token stays if the likelier ones fall short of the share. If the winner does not
 // stay, the next draw is among those likelier ones. Keeping a part q of the chances takes 1 - log(q) draws on
 // average.
-int32_t choose(TiledLogits& logits, const sampling::Settings& settings, int vocabulary) {
+int32_t choose(TiledLogits& logits, const sampling::Settings& settings, int vocabulary, float* weights) {
   const float peak = logits.peak();
   if (!std::isfinite(peak)) return peak < 0 ? nothing_allowed : unusable_logits;
   if (settings.temperature == 0) return logits.first_at_peak();
@@ -30,13 +30,13 @@ int32_t choose(TiledLogits& logits, const sampling::Settings& settings, int voca
   float floor = std::max({top_k_cut, peak + std::log(settings.min_p), -FLT_MAX});
   if (settings.top_p == 1) return logits.draw(settings, floor);
 
-  const double total = logits.mass(top_k_cut);
+  const double total = logits.mass(top_k_cut, weights);
   // All tokens below this one have less than the share that goes.
   floor = std::max<float>(floor, peak + std::log((1 - settings.top_p) * total / vocabulary));
   while (true) {
     const int token = logits.draw(settings, floor);
+    if (logits.mass_above(token, weights) < settings.top_p * total) return token;
     floor = std::nextafter(logits[token], INFINITY);
-    if (floor > peak || logits.mass(floor) < settings.top_p * total) return token;
   }
 }
 
@@ -54,7 +54,8 @@ void report(const Sample& call, int64_t row, const TiledLogits& given, int32_t t
   std::ranges::transform(top, values_of<float>(call.top_log_probabilities, row), log_probability);
 }
 
-void sample_row(const SampleKernels& kernels, const Sample& call, int64_t row, float* scratch) {
+void sample_row(const SampleKernels& kernels, const Sample& call, int64_t row, float* room_to_adjust,
+                float* weights) {
   const auto vocabulary = static_cast<int>(call.logits.columns());
   const std::span<const float> logits(values_of<float>(call.logits, row), vocabulary);
   const sampling::Settings settings =
@@ -69,10 +70,10 @@ void sample_row(const SampleKernels& kernels, const Sample& call, int64_t row, f
   int32_t token = unusable_logits;
   if (std::isfinite(given.peak())) {
     if (adjustments.bias != nullptr || adjustments.mask != nullptr || counts != nullptr) {
-      TiledLogits adjusted(kernels, logits, adjustments, scratch);
-      token = choose(adjusted, settings, vocabulary);
+      TiledLogits adjusted(kernels, logits, adjustments, room_to_adjust);
+      token = choose(adjusted, settings, vocabulary, weights);
     } else {
-      token = choose(given, settings, vocabulary);
+      token = choose(given, settings, vocabulary, weights);
     }
   }
   values_of<int32_t>(call.tokens)[row] = token;
@@ -86,16 +87,18 @@ void execute(Context& context, const Sample& operation) {
   const int64_t rows = operation.logits.shape[0];
   const int64_t workers = std::min<int64_t>(rows, context.threads);
   const bool adjusts = operation.bias || operation.mask || operation.counts;
-  const int64_t scratch_values = adjusts ? round_up(operation.logits.columns(), tile_tokens) : 0;
-  auto* scratch = context.arena.take<float>(workers * scratch_values);
+  const int64_t padded = round_up(operation.logits.columns(), tile_tokens);
+  const Tensor adjusted = context.arena.take(Type::f32, {workers, adjusts ? padded : 0});
+  const Tensor weights = context.arena.take(Type::f32, {workers, operation.top_p ? padded : 0});
   context.kernel_name = "tiles";
   if (context.planning()) return;
   std::atomic<int64_t> next = 0;
-  context.for_rows(
-      workers, operation.logits.columns() * (rows / std::max<int64_t>(workers, 1)), [&](int64_t worker) {
-        for (int64_t row = next++; row < rows; row = next++)
-          sample_row(*context.kernels.rows->sample, operation, row, scratch + worker * scratch_values);
-      });
+  context.for_rows(workers, padded * rows / workers, [&](int64_t worker) {
+    for (int64_t row = next++; row < rows; row = next++) {
+      sample_row(*context.kernels.rows->sample, operation, row, values_of<float>(adjusted, worker),
+                 values_of<float>(weights, worker));
+    }
+  });
 }
 
 }  // namespace gatefuse::cpu

@@ -15,27 +15,26 @@ struct Adjustments {
   sampling::Penalties penalties;
 };
 
-// A token may beat the best score so far only if its uniform number is below e^((logit - peak) scale - best).
+// The tokens from `floor` up race with the score (logit - peak) scale + noise.
 struct Race {
   sampling::NoiseKey key;
   float floor;
   float peak;
   float scale;
-  float best;
 };
 
 struct SampleKernels {
   // Tokens [first, first + count) of the row. The rest of the tile becomes minus infinity.
   void (*adjust)(const float* logits, const Adjustments& adjustments, int first, int count, float* tile);
-  float (*peak)(const float* tile);  // NaN counts as infinity
-  // These two take the logits from `floor` up.
-  int (*count)(const float* tile, float floor);
-  float (*mass)(const float* tile, float floor, float peak);  // the sum of e^(logit - peak)
+  float (*peak)(const float* tile);              // NaN counts as infinity
+  int (*count)(const float* tile, float floor);  // of the logits from `floor` up
+  // Writes e^(logit - peak), or 0 below `floor`, and gives the sum.
+  float (*weigh)(const float* tile, float floor, float peak, float* weights);
+  float (*sum_above)(const float* weights, float weight);
   // Copies the logits in [floor, ceiling), and gives their count.
   int (*gather)(const float* tile, float floor, float ceiling, float* found);
-  uint32_t (*least_noise_bits)(sampling::NoiseKey key, int first);
-  // Lists the places in the tile that may win, and gives their count.
-  int (*contenders)(const float* tile, int first, const Race& race, uint8_t* places);
+  // Writes a close upper bound of each score, and gives the largest.
+  float (*bound_scores)(const float* tile, int first, const Race& race, float* bounds);
 };
 
 }  // namespace gatefuse::cpu

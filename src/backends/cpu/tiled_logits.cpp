@@ -28,7 +28,7 @@ TiledLogits::TiledLogits(const SampleKernels& kernels, std::span<const float> lo
     }
     peaks_[index] = kernels.peak(tile(index));
     peak_ = std::max(peak_, peaks_[index]);
-    luck_[index] = 0;
+    best_scores_[index] = INFINITY;
   }
 }
 
@@ -37,12 +37,24 @@ int TiledLogits::first_at_peak() const {
   return static_cast<int>(std::find(start, values_ + tokens_, peak_) - values_);
 }
 
-double TiledLogits::mass(float floor) const {
-  constexpr float negligible_distance = 30;  // a million such tokens have a share of 1e-7 together
+double TiledLogits::mass(float floor, float* weights) const {
+  constexpr float negligible_distance = 32;  // a million such tokens have a share of 1e-8 together
   floor = std::max(floor, peak_ - negligible_distance);
+  float unwanted[tile_tokens];
   double total = 0;
   for (int index = 0; index < tiles_; ++index) {
-    if (peaks_[index] >= floor) total += kernels_.mass(tile(index), floor, peak_);
+    if (peaks_[index] < floor) continue;
+    total += kernels_.weigh(tile(index), floor, peak_,
+                            weights != nullptr ? weights + index * tile_tokens : unwanted);
+  }
+  return total;
+}
+
+double TiledLogits::mass_above(int token, const float* weights) const {
+  double total = 0;
+  for (int index = 0; index < tiles_; ++index) {
+    if (peaks_[index] > values_[token])
+      total += kernels_.sum_above(weights + index * tile_tokens, weights[token]);
   }
   return total;
 }
@@ -63,6 +75,17 @@ float TiledLogits::floor_under(int rank) const {
   return take_largest({peaks, peaks + tiles_}, rank);
 }
 
+// Two logits that probably enclose the one of that rank, from an even sample of the row.
+std::array<float, 2> TiledLogits::guesses_around(int rank) const {
+  constexpr int size = 512;
+  float sample[size];
+  for (int i = 0; i < size; ++i) sample[i] = values_[i * tokens_ / size];
+  const int expected = rank * size / tokens_;
+  const int spread = 2 + static_cast<int>(2 * std::sqrt(std::min(expected, size - expected)));
+  return {take_largest(sample, std::min(expected + spread, size)),
+          take_largest(sample, std::max(expected - spread, 1))};
+}
+
 // Halves the range [low, high) of levels that holds the answer, until so few logits are left as to rank them.
 float TiledLogits::largest(int rank) const {
   constexpr int few = 1024;
@@ -71,12 +94,18 @@ float TiledLogits::largest(int rank) const {
   int from_low = count(sampling::value_at(low));
   int from_high = 0;
   if (from_low < rank) return -INFINITY;
-  while (from_low - from_high > few) {
-    if (high - low == 1) return sampling::value_at(low);
-    const int64_t middle = (low + high) >> 1;
+  const auto split_at = [&](int64_t middle) {
+    if (middle <= low || middle >= high) return;
     const int from_middle = count(sampling::value_at(middle));
     (from_middle >= rank ? low : high) = middle;
     (from_middle >= rank ? from_low : from_high) = from_middle;
+  };
+  if (from_low > few) {
+    for (const float guess : guesses_around(rank)) split_at(sampling::level_of(guess));
+  }
+  while (from_low - from_high > few) {
+    if (high - low == 1) return sampling::value_at(low);
+    split_at((low + high) >> 1);
   }
   const float floor = sampling::value_at(low);
   const float ceiling = sampling::value_at(high);
@@ -107,27 +136,28 @@ void TiledLogits::list_likeliest(std::span<int32_t> tokens) const {
   }
 }
 
-// The noise is below -log(uniform), so few tokens can beat the best so far, and only they get a score.
+// Only the few tokens whose bounds beat the best so far get an exact score.
 int TiledLogits::draw(const sampling::Settings& settings, float floor) {
-  constexpr float most_luck = 23;
-  Race race{settings.key, floor, peak_, 1 / settings.temperature};
+  constexpr float most_noise = 23;
+  const Race race{settings.key, floor, peak_, 1 / settings.temperature};
   const auto score = [&](int token) {
     const float uniform = sampling::uniform_of(sampling::noise_bits<uint32_t>(race.key, token));
     return (values_[token] - peak_) * race.scale - std::log(-std::log1p(-uniform));
   };
   int winner = first_at_peak();
-  race.best = score(winner);
+  float best = score(winner);
   for (int index = 0; index < tiles_; ++index) {
+    float& bound = best_scores_[index];
+    if (peaks_[index] < floor || std::min(bound, (peaks_[index] - peak_) * race.scale + most_noise) < best)
+      continue;
     const int first = index * tile_tokens;
-    const float lag = race.best - (peaks_[index] - peak_) * race.scale;
-    if (peaks_[index] < floor || lag > most_luck) continue;
-    if (luck_[index] == 0)
-      luck_[index] = -std::log(sampling::uniform_of(kernels_.least_noise_bits(race.key, first)));
-    if (lag > luck_[index]) continue;
-    uint8_t places[tile_tokens];
-    for (const int place : std::span(places, kernels_.contenders(tile(index), first, race, places))) {
-      if (const float own = score(first + place); own > race.best) {
-        race.best = own;
+    float bounds[tile_tokens];
+    bound = kernels_.bound_scores(tile(index), first, race, bounds);
+    if (bound < best) continue;
+    for (int place = 0; place < tile_tokens; ++place) {
+      if (bounds[place] < best) continue;
+      if (const float own = score(first + place); own > best) {
+        best = own;
         winner = first + place;
       }
     }

@@ -1,6 +1,7 @@
 // A row of logits with the peak of each tile, by which most questions about it skip most tiles.
 #pragma once
 
+#include <array>
 #include <span>
 
 #include "backends/cpu/sample_kernels.h"
@@ -20,16 +21,21 @@ class TiledLogits {
   // The rest needs a finite peak, and counts the logits from `floor` up.
   float operator[](int token) const { return values_[token]; }
   int first_at_peak() const;
-  double mass(float floor) const;  // the sum of e^(logit - peak)
-  float largest(int rank) const;   // from 1
+  // The sum of the weights e^(logit - peak). `weights`, with room for whole tiles, keeps them for
+  // mass_above().
+  double mass(float floor, float* weights = nullptr) const;
+  double mass_above(int token, const float* weights) const;
+  float largest(int rank) const;  // from 1
   void list_likeliest(std::span<int32_t> tokens) const;
-  // The token with the highest score. All draws from one row must have the same settings.
+  // The token with the highest score. All draws from one row must have the same settings, and no lower floor
+  // than the last.
   int draw(const sampling::Settings& settings, float floor);
 
  private:
   const float* tile(int index) const { return index == whole_tiles_ ? tail_ : values_ + index * tile_tokens; }
   int count(float floor) const;
   float floor_under(int rank) const;
+  std::array<float, 2> guesses_around(int rank) const;
 
   const SampleKernels& kernels_;
   const float* values_;
@@ -39,7 +45,7 @@ class TiledLogits {
   float peak_ = -INFINITY;
   float tail_[tile_tokens];
   float peaks_[most_tiles];
-  float luck_[most_tiles];  // a bound on a tile's noise, or 0 until a draw needs it
+  float best_scores_[most_tiles];  // upper bounds, which the draws tighten
 };
 
 }  // namespace gatefuse::cpu

@@ -1,5 +1,5 @@
 // Passes over one tile of logits.
-#include "backends/cpu/kernels/vectors.h"
+#include "backends/cpu/kernels/activations.h"
 #include "backends/cpu/sample_kernels.h"
 
 namespace gatefuse::cpu::GATEFUSE_SET {
@@ -13,25 +13,43 @@ GATEFUSE_INLINE Words tokens_from(int first) {
 }
 
 GATEFUSE_INLINE bool any(Integers flags) {
-  using Pairs = uint64_t __attribute__((vector_size(sizeof(Words))));
-  uint64_t all = 0;
-  for (int pair = 0; pair < lanes / 2; ++pair) all |= reinterpret_cast<Pairs>(flags)[pair];
-  return all != 0;
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(reinterpret_cast<__m512i>(flags), reinterpret_cast<__m512i>(flags)) != 0;
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(reinterpret_cast<__m256>(flags)) != 0;
+#else
+  return (load<uint64_t>(&flags) | load<uint64_t>(reinterpret_cast<const std::byte*>(&flags) + 8)) != 0;
+#endif
 }
 
-// e^x for x up to 80, as 2^n 2^f with n an integer. Below -80 it stays there, clear of subnormal numbers.
-GATEFUSE_INLINE Floats exponential(Floats x) {
+GATEFUSE_INLINE float largest_lane(Floats values) {
+  values = greater(values, swap_neighbours(values));
+  float result = values[0];
+  for (int lane = 2; lane < lanes; lane += 2) result = greater(result, values[lane]);
+  return result;
+}
+
+// In place, e^x for x up to 0, as 2^n 2^f with n an integer. Below -80 it stays there, clear of subnormal
+// numbers.
+GATEFUSE_INLINE void exponentiate(Floats (&x)[chains]) {
   const Floats factor = broadcast(1.44269504F);
   Floats lowest = broadcast(-80.0F);
   pin(lowest);
-  x = greater(x, lowest);
-  const Floats shifted = multiply_add(x, factor, broadcast(rounder + 127));
-  const Floats f = multiply_add(x, factor, (rounder + 127) - shifted);
-  const Floats square = f * f;
-  Floats power = multiply_add(f, broadcast(0.00132647271F), broadcast(0.00967151286F));
-  power = multiply_add(power, square, multiply_add(f, broadcast(0.0555073375F), broadcast(0.240222421F)));
-  power = multiply_add(power, square, multiply_add(f, broadcast(0.693146978F), broadcast(1.0F)));
-  return power * reinterpret_cast<Floats>(reinterpret_cast<Words>(shifted) << 23);
+  Floats shifted[chains];
+  for_each_vector(x, [&](int i) GATEFUSE_LAMBDA { return greater(x[i], lowest); });
+  for_each_vector(
+      shifted, [&](int i) GATEFUSE_LAMBDA { return multiply_add(x[i], factor, broadcast(rounder + 127)); });
+  for_each_vector(
+      x, [&](int i) GATEFUSE_LAMBDA { return multiply_add(x[i], factor, (rounder + 127) - shifted[i]); });
+  for_each_vector(x, [&](int i) GATEFUSE_LAMBDA {
+    const auto pair = [&](float low, float high)
+                          GATEFUSE_LAMBDA { return multiply_add(x[i], broadcast(high), broadcast(low)); };
+    const Floats square = x[i] * x[i];
+    const Floats power =
+        multiply_add(pair(0.00967151286F, 0.00132647271F), square, pair(0.240222421F, 0.0555073375F));
+    return multiply_add(power, square, pair(1.0F, 0.693146978F)) *
+           reinterpret_cast<Floats>(reinterpret_cast<Words>(shifted[i]) << 23);
+  });
 }
 
 void adjust(const float* logits, const Adjustments& adjustments, int first, int count,
@@ -47,6 +65,7 @@ void adjust(const float* logits, const Adjustments& adjustments, int first, int 
     int i = 0;
     for (; i + lanes <= count; i += lanes) {
       const auto seen = load<Integers>(counts + first + i);
+      if (!any(seen > 0)) continue;
       const auto given = load<Floats>(tile + i);
       const Floats scaled = given > 0 ? given / penalties.repetition : given * penalties.repetition;
       const Floats loss =
@@ -74,28 +93,43 @@ float peak(const float* tile) {
       unordered |= next != next;  // NOLINT(misc-redundant-expression): true for NaN
     }
   }
-  const Floats all = greater(greater(peaks[0], peaks[1]), greater(peaks[2], peaks[3]));
-  float result = all[0];
-  for (int lane = 1; lane < lanes; ++lane) result = greater(result, all[lane]);
-  return any(unordered) ? INFINITY : result;
+  return any(unordered) ? INFINITY
+                        : largest_lane(greater(greater(peaks[0], peaks[1]), greater(peaks[2], peaks[3])));
 }
 
 int count(const float* tile, float floor) {
-  int total = 0;
-  for (int i = 0; i < tile_tokens; ++i) total += static_cast<int>(tile[i] >= floor);
-  return total;
+  Integers negated{};
+#pragma GCC unroll 8
+  for (int i = 0; i < tile_tokens; i += lanes) negated += load<Floats>(tile + i) >= floor;
+  return -static_cast<int>(sum_of_lanes(__builtin_convertvector(negated, Floats)));
 }
 
-float mass(const float* tile, float floor, float peak) {
+float weigh(const float* tile, float floor, float peak, float* __restrict weights) {
   Floats sums{};
-#pragma GCC unroll 4
-  for (int i = 0; i < tile_tokens; i += lanes) {
-    const auto logits = load<Floats>(tile + i);
-    sums += logits >= floor ? exponential(logits - peak) : Floats{};
+  for (int i = 0; i < tile_tokens; i += chains * lanes) {
+    Floats powers[chains];
+    for_each_vector(powers,
+                    [&](int chain) GATEFUSE_LAMBDA { return load<Floats>(tile + i + chain * lanes) - peak; });
+    exponentiate(powers);
+    for_each_vector(powers, [&](int chain) GATEFUSE_LAMBDA {
+      const Floats weight = load<Floats>(tile + i + chain * lanes) >= floor ? powers[chain] : Floats{};
+      save(weight, weights + i + chain * lanes);
+      return weight;
+    });
+    sums += (powers[0] + powers[1]) + (powers[2] + powers[3]);
   }
-  float total = 0;
-  for (int lane = 0; lane < lanes; ++lane) total += sums[lane];
-  return total;
+  return sum_of_lanes(sums);
+}
+
+float sum_above(const float* weights, float weight) {
+  Floats sums[chains] = {};
+  for (int i = 0; i < tile_tokens; i += chains * lanes) {
+    for_each_vector(sums, [&](int chain) GATEFUSE_LAMBDA {
+      const auto next = load<Floats>(weights + i + chain * lanes);
+      return sums[chain] + (next > weight ? next : Floats{});
+    });
+  }
+  return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 int gather(const float* tile, float floor, float ceiling, float* __restrict found) {
@@ -111,30 +145,30 @@ int gather(const float* tile, float floor, float ceiling, float* __restrict foun
   return total;
 }
 
-uint32_t least_noise_bits(sampling::NoiseKey key, int first) {
-  uint32_t least = UINT32_MAX;
-  for (int i = 0; i < tile_tokens; ++i) least = lesser(least, sampling::noise_bits<uint32_t>(key, first + i));
-  return least;
-}
-
-int contenders(const float* tile, int first, const Race& race, uint8_t* __restrict places) {
+// The noise is below -log(uniform), and a float's bits, read as an integer, are just below its logarithm to
+// base 2.
+float bound_scores(const float* tile, int first, const Race& given, float* __restrict bounds) {
+  constexpr float log_2 = 0.69314718F;
   constexpr float margin = 1e-3F;  // for all rounding
-  int found = 0;
-  for (int i = 0; i < tile_tokens; i += lanes) {
+  const Race race = given;
+  Floats best = broadcast(-INFINITY);
+  Words tokens = tokens_from(first);
+#pragma GCC unroll 4
+  for (int i = 0; i < tile_tokens; i += lanes, tokens += lanes) {
     const auto logits = load<Floats>(tile + i);
-    const Floats limit = exponential((logits - race.peak) * race.scale + (margin - race.best));
-    const Floats uniform = to_floats(sampling::noise_bits(race.key, tokens_from(first + i)) >> 1) * 0x1p-31F;
-    const Integers flags = (logits >= race.floor) & (uniform < limit);
-    if (!any(flags)) continue;
-    for (int lane = 0; lane < lanes; ++lane) {
-      if (flags[lane] != 0) places[found++] = i + lane;
-    }
+    const Floats halved = to_floats(sampling::noise_bits(race.key, tokens) >> 1);
+    const Floats noise = multiply_add(to_floats(reinterpret_cast<Words>(halved)),
+                                      broadcast(-log_2 * 0x1p-23F), broadcast((127 + 31) * log_2 + margin));
+    const Floats bound = logits >= race.floor ? multiply_add(logits - race.peak, broadcast(race.scale), noise)
+                                              : broadcast(-INFINITY);
+    save(bound, bounds + i);
+    best = greater(best, bound);
   }
-  return found;
+  return largest_lane(best);
 }
 
 }  // namespace
 
-extern const SampleKernels sample_kernels{adjust, peak, count, mass, gather, least_noise_bits, contenders};
+extern const SampleKernels sample_kernels{adjust, peak, count, weigh, sum_above, gather, bound_scores};
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET
