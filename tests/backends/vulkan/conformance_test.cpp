@@ -54,6 +54,8 @@ TEST_F(VulkanConformance, BaselineOthers) {
                              {.filter = "kv_append/", .small = true},
                              {.filter = "causal_conv/", .small = true},
                              {.filter = "gated_delta/", .small = true},
+                             {.filter = "sample/", .small = true},
+                             {.filter = "sample/wide,no-tables/"},
                              {.filter = "attention/", .small = true}});
 }
 
@@ -109,6 +111,7 @@ TEST_F(VulkanConformance, OnTheSmallestDevice) {
   driver.largest_buffer = 5000;
   expect_passes("baseline", {{.filter = "moe_experts/replay/", .small = true},
                              {.filter = "moe_layer/batches/", .small = true},
+                             {.filter = "sample/ties,no-tables/"},
                              {.filter = "residual_norm/", .small = true},
                              {.filter = "cached_attention/outside/", .small = true}});
   EXPECT_EQ(driver.most_groups, most_groups);

@@ -285,6 +285,36 @@ STRUCT DeltaArguments {
   float eps;
 };
 
+const uint tile_logits = 256;  // of sample
+const uint largest_tile_count = 4096;
+
+STRUCT SampleTable {
+  View entries;
+  Wide rows;  // the entry of each row of logits
+  uint count;
+};
+
+STRUCT SampleArguments {
+  View logits;
+  View adjusted;  // whole tiles, of the rows that have a table and a temperature
+  View penalties;
+  View top_tokens;
+  View top_log_probabilities;
+  SampleTable bias;
+  SampleTable mask;
+  SampleTable counts;
+  Wide temperatures;
+  Wide top_k;
+  Wide top_p;
+  Wide min_p;
+  Wide seeds;
+  Wide positions;
+  Wide tokens;
+  Wide log_probabilities;
+  Wide tiles;
+  uint row_tiles;
+};
+
 #undef STRUCT
 #ifdef __cplusplus
 }  // namespace gatefuse::vulkan
