@@ -29,7 +29,8 @@ std::vector<VkMemoryPropertyFlags> wishes_of(Purpose purpose) {
 }  // namespace
 
 Allocation::Allocation(const Connection& connection, Purpose purpose, size_t bytes)
-    : bytes_(bytes), buffer_bytes_(purpose == Purpose::tensors ? connection.hardware.largest_buffer : bytes) {
+    : bytes_(bytes),
+      buffer_bytes_(purpose == Purpose::tensors ? connection.hardware.largest_buffer : SIZE_MAX) {
   const Api& api = connection.api;
   const std::string action = join_text("allocate ", bytes, " bytes");
   size_t capacity = 0;

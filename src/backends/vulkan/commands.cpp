@@ -59,10 +59,12 @@ void Commands::record(std::span<const Launch> launches, VkQueryPool clock) {
   end_buffer();
 }
 
-void Commands::record_copy(const Allocation::Place& from, const Allocation::Place& to, size_t bytes) {
+void Commands::record_copies(std::span<const BufferCopy> copies) {
   restart();
-  const VkBufferCopy region{from.offset, to.offset, bytes};
-  api_.CmdCopyBuffer(current(), from.buffer, to.buffer, 1, &region);
+  for (const auto& [from, to, bytes] : copies) {
+    const VkBufferCopy region{from.offset, to.offset, bytes};
+    api_.CmdCopyBuffer(current(), from.buffer, to.buffer, 1, &region);
+  }
   end_buffer();
 }
 

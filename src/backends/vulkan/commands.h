@@ -8,6 +8,12 @@
 
 namespace gatefuse::vulkan {
 
+struct BufferCopy {
+  Allocation::Place from;
+  Allocation::Place to;
+  size_t bytes;
+};
+
 // Each buffer waits for all earlier work on the queue, and all later work waits for it.
 class Commands {
  public:
@@ -15,7 +21,7 @@ class Commands {
 
   // Both replace what was recorded before. With `clock`, launch i lies between its timestamps i and i + 1.
   void record(std::span<const Launch> launches, VkQueryPool clock = VK_NULL_HANDLE);
-  void record_copy(const Allocation::Place& from, const Allocation::Place& to, size_t bytes);
+  void record_copies(std::span<const BufferCopy> copies);  // which may run in any order
 
   // One submission each, and short enough for a driver's watchdog.
   std::span<const VkCommandBuffer> buffers() const { return {buffers_.data(), used_buffers_}; }

@@ -90,22 +90,39 @@ const Allocation* Memory::find(VkDeviceAddress address, size_t bytes) const {
   return offset <= size && bytes <= size - offset ? &entry.allocation : nullptr;
 }
 
-// The copier gets a piece's place on the device and in the staging buffer, its offset and its size. It starts
-// the piece, and returns what finishes it.
-template <class Copier>
-void Memory::copy_in_pieces(VkDeviceAddress address, size_t bytes, const Copier& copier) {
-  if (bytes == 0) return;
+Memory::Spot Memory::on_device(VkDeviceAddress address, size_t bytes) const {
   const Allocation* allocation = find(address, bytes);
   if (allocation == nullptr) {
     fail(Status::invalid_argument, "vulkan: copy: expected ", bytes,
          " bytes within memory that this device allocated, got another address");
   }
+  return {allocation, address - allocation->address()};
+}
+
+Memory::Spot Memory::in_staging(const void* memory, size_t bytes) const {
+  const auto address = reinterpret_cast<uintptr_t>(memory);
+  const std::lock_guard lock(mutex_);
+  if (auto after = callers_staging_.upper_bound(address); after != callers_staging_.begin()) {
+    const auto& [start, entry] = *--after;
+    const size_t offset = address - start;
+    if (offset <= entry.bytes && bytes <= entry.bytes - offset) return {&entry.allocation, offset};
+  }
+  fail(Status::invalid_argument, "vulkan: copy: expected ", bytes,
+       " bytes within this device's staging memory, got another address");
+}
+
+// The copier gets a piece's place on the device and in the staging buffer, its offset and its size. It starts
+// the piece, and returns what finishes it.
+template <class Copier>
+void Memory::copy_in_pieces(VkDeviceAddress address, size_t bytes, const Copier& copier) {
+  if (bytes == 0) return;
+  const auto [allocation, start] = on_device(address, bytes);
   const std::lock_guard lock(staging_mutex_);
   if (!staging_) staging_.emplace(connection_, Purpose::staging, 2 * piece_bytes);
   std::function<void()> finish_previous = [] {};
   try {
     for (size_t done = 0, half = 0; done < bytes; half ^= 1) {
-      const Allocation::Place place = allocation->place(address - allocation->address() + done);
+      const Allocation::Place place = allocation->place(start + done);
       const size_t size = std::min({piece_bytes, place.bytes_left, bytes - done});
       std::exchange(finish_previous, copier(place, staging_->place(half * piece_bytes), done, size))();
       done += size;
@@ -120,22 +137,55 @@ void Memory::copy_in_pieces(VkDeviceAddress address, size_t bytes, const Copier&
 void Memory::upload(VkDeviceAddress to, const std::byte* from, size_t bytes) {
   copy_in_pieces(to, bytes, [&](const auto& place, const auto& staged, size_t offset, size_t size) {
     std::memcpy(staging_->mapped() + staged.offset, from + offset, size);
-    return [this, ticket = submit_copy(staged, place, size)] { queue_.wait(ticket); };
+    return [this, ticket = submit(std::array{BufferCopy{staged, place, size}})] { queue_.wait(ticket); };
   });
 }
 
 void Memory::download(std::byte* to, VkDeviceAddress from, size_t bytes) {
   copy_in_pieces(from, bytes, [&](const auto& place, const auto& staged, size_t offset, size_t size) {
-    return [=, this, ticket = submit_copy(place, staged, size)] {
+    return [=, this, ticket = submit(std::array{BufferCopy{place, staged, size}})] {
       queue_.wait(ticket);
       std::memcpy(to + offset, staging_->mapped() + staged.offset, size);
     };
   });
 }
 
-Ticket Memory::submit_copy(const Allocation::Place& from, const Allocation::Place& to, size_t bytes) {
+std::byte* Memory::allocate_staging(size_t bytes) {
+  Allocation allocation(connection_, Purpose::staging, bytes);
+  std::byte* memory = allocation.mapped();
+  const std::lock_guard lock(mutex_);
+  callers_staging_.emplace(reinterpret_cast<uintptr_t>(memory), Entry{std::move(allocation), bytes});
+  return memory;
+}
+
+void Memory::release_staging(const void* memory) noexcept {
+  queue_.drain();
+  const std::lock_guard lock(mutex_);
+  callers_staging_.erase(reinterpret_cast<uintptr_t>(memory));
+}
+
+void Memory::queue_copies(Direction direction, std::span<const Copy> copies) {
+  std::vector<BufferCopy> pieces;
+  for (const Copy& copy : copies) {
+    if (copy.bytes == 0) continue;
+    const auto locate = [&](const void* memory, bool on_host) {
+      return on_host ? in_staging(memory, copy.bytes)
+                     : on_device(reinterpret_cast<uintptr_t>(memory), copy.bytes);
+    };
+    const auto [source, source_offset] = locate(copy.from, direction == Direction::upload);
+    const auto [target, target_offset] = locate(copy.to, direction == Direction::download);
+    for (size_t done = 0; done < copy.bytes; done += pieces.back().bytes) {
+      const Allocation::Place from = source->place(source_offset + done);
+      const Allocation::Place to = target->place(target_offset + done);
+      pieces.push_back({from, to, std::min({from.bytes_left, to.bytes_left, copy.bytes - done})});
+    }
+  }
+  if (!pieces.empty()) submit(pieces);
+}
+
+Ticket Memory::submit(std::span<const BufferCopy> copies) {
   const std::shared_ptr<Commands> commands = queue_.spare_commands();
-  commands->record_copy(from, to, bytes);
+  commands->record_copies(copies);
   return queue_.submit(commands);
 }
 

@@ -56,16 +56,19 @@ Ticket Queue::submit(const std::shared_ptr<Commands>& commands) {
   return ticket;
 }
 
+Ticket Queue::last_ticket() {
+  const std::lock_guard lock(mutex_);
+  return unfinished_.empty() ? nullptr : unfinished_.back().ticket;
+}
+
 void Queue::wait(const Ticket& ticket) {
+  check_device(VK_SUCCESS, "go on");
   while (ticket && !is_done(ticket, UINT64_MAX)) continue;
 }
 
 void Queue::wait_for_all() {
-  std::unique_lock lock(mutex_);
-  const Ticket last = unfinished_.empty() ? nullptr : unfinished_.back().ticket;
-  lock.unlock();
-  wait(last);
-  lock.lock();
+  wait(last_ticket());
+  const std::lock_guard lock(mutex_);
   retire();
 }
 

@@ -21,6 +21,7 @@ class Queue {
   std::shared_ptr<Commands> spare_commands();
   // Waits only if very many submissions are unfinished.
   Ticket submit(const std::shared_ptr<Commands>& commands);
+  Ticket last_ticket();  // null if all is done
   void wait(const Ticket& ticket);
   void wait_for_all();
   // The same for destructors. A lost device uses nothing any more.

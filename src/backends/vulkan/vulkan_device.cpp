@@ -35,12 +35,31 @@ class VulkanDevice final : public Device {
             [context = context_](void* memory) { context->memory.release(address_of(memory)); }};
   }
 
+  Handle allocate_staging(size_t bytes) override {
+    if (bytes == 0) return {};
+    return {context_->memory.allocate_staging(bytes),
+            [context = context_](void* memory) { context->memory.release_staging(memory); }};
+  }
+
   void upload(void* device_memory, const void* host_memory, size_t bytes, void* /*stream*/) override {
     context_->memory.upload(address_of(device_memory), static_cast<const std::byte*>(host_memory), bytes);
   }
 
   void download(void* host_memory, const void* device_memory, size_t bytes, void* /*stream*/) override {
     context_->memory.download(static_cast<std::byte*>(host_memory), address_of(device_memory), bytes);
+  }
+
+  void queue_copies(Direction direction, std::span<const Copy> copies, void* /*stream*/) override {
+    context_->memory.queue_copies(direction, copies);
+  }
+
+  Event mark(void* /*stream*/) override {
+    // The context is declared first, so that it outlives the ticket.
+    struct Mark {
+      std::shared_ptr<Context> context;
+      Ticket ticket;
+    };
+    return [last = Mark{context_, context_->queue.last_ticket()}] { last.context->queue.wait(last.ticket); };
   }
 
   void synchronize(void* /*stream*/) override { context_->queue.wait_for_all(); }

@@ -141,6 +141,87 @@ TEST_F(VulkanDevice, CopiesThroughABoundedBuffer) {
   EXPECT_LT(driver.allocated_bytes, bytes + (9 << 20));
 }
 
+TEST_F(VulkanDevice, QueuesAllCopiesOfACallAsOneSubmission) {
+  driver.largest_buffer = 5000;
+  const auto device = open();
+  constexpr size_t half = 10'001;
+  const Handle staging = device->allocate_staging(4 * half);
+  const Handle memory = device->allocate(4 * half);
+  auto* host = static_cast<uint8_t*>(staging.get());
+  auto* far = static_cast<uint8_t*>(memory.get());
+  for (size_t i = 0; i < 2 * half; ++i) host[i] = static_cast<uint8_t>(i % 251);
+  // Each call swaps the halves.
+  const auto swap = [&](Direction direction, uint8_t* to, const uint8_t* from) {
+    const std::array copies{Copy{to, from + half, half}, Copy{to + half, from, half},
+                            Copy{nullptr, nullptr, 0}};
+    device->queue_copies(direction, copies, nullptr);
+  };
+  swap(Direction::upload, far, host);
+  swap(Direction::within, far + 2 * half, far);
+  swap(Direction::download, host + 2 * half, far + 2 * half);
+  device->queue_copies(Direction::upload, {}, nullptr);
+  EXPECT_EQ(driver.submissions, 3);
+  EXPECT_EQ(driver.waits, 0);
+  device->mark(nullptr)();
+  EXPECT_TRUE(std::equal(host, host + half, host + 3 * half));
+  EXPECT_TRUE(std::equal(host + half, host + 2 * half, host + 2 * half));
+}
+
+TEST_F(VulkanDevice, KeepsTwoStepsInFlight) {
+  const auto device = open();
+  const Split split(*device);
+  const Handle staging = device->allocate_staging(2 * sizeof(Split::Values));
+  auto* steps = static_cast<Split::Values*>(staging.get());
+  const Replay replay = device->record({&split.call, 1}, {});
+  std::array<Event, 2> events{device->mark(nullptr), device->mark(nullptr)};
+  for (int step = 0; step < 600; ++step) {
+    Split::Values& values = steps[step % 2];
+    events[step % 2]();
+    const auto number = static_cast<float>(step);
+    if (step >= 2) {
+      ASSERT_EQ(values, (Split::Values{number - 2, 7, 8, number - 2, 7, 8}));
+    }
+    values = {number, 7, 8};
+    device->queue_copies(Direction::upload, std::array{Copy{split.memory.get(), &values, sizeof(values)}},
+                         nullptr);
+    replay();
+    device->queue_copies(Direction::download, std::array{Copy{&values, split.memory.get(), sizeof(values)}},
+                         nullptr);
+    events[step % 2] = device->mark(nullptr);
+  }
+  EXPECT_LT(driver.live_objects, 100);
+}
+
+TEST_F(VulkanDevice, AnEventWaitsOnlyForWhatCameBeforeIt) {
+  const auto device = open();
+  const Split split(*device);
+  device->run(split.call, {});
+  const Event event = device->mark(nullptr);
+  VkFence before = driver.last_submitted;
+  device->run(split.call, {});
+  event();
+  EXPECT_EQ(driver.waits, 1);
+  EXPECT_EQ(driver.last_awaited, before);
+  EXPECT_NE(driver.last_submitted, before);
+}
+
+TEST_F(VulkanDevice, QueuesNoCopyIfAnAddressIsWrong) {
+  const auto device = open();
+  const Handle memory = device->allocate(64);
+  const Handle staging = device->allocate_staging(32);
+  std::array<std::byte, 32> ordinary{};
+  const auto expect_refusal = [&](const char* reason, const Copy& copy) {
+    expect_error(Status::invalid_argument, reason, [&] {
+      device->queue_copies(Direction::upload, std::array{Copy{memory.get(), staging.get(), 4}, copy},
+                           nullptr);
+    });
+  };
+  expect_refusal("32 bytes within this device's staging memory", {memory.get(), ordinary.data(), 32});
+  expect_refusal("33 bytes within this device's staging memory", {memory.get(), staging.get(), 33});
+  expect_refusal("memory that this device allocated", {ordinary.data(), staging.get(), 32});
+  EXPECT_EQ(driver.submissions, 0);
+}
+
 TEST_F(VulkanDevice, RefusesAddressesThatAreNotItsOwn) {
   const auto device = open();
   const Split split(*device);
@@ -186,6 +267,9 @@ TEST_F(VulkanDevice, SurvivesRunningOutOfMemoryAnywhere) {
     const Split split(device);
     float value = 0;
     device.upload(split.memory.get(), &value, sizeof(value), nullptr);
+    const Handle staging = device.allocate_staging(sizeof(value));
+    device.queue_copies(Direction::download,
+                        std::array{Copy{staging.get(), split.memory.get(), sizeof(value)}}, nullptr);
     device.run(split.call, {});
     device.record({&split.call, 1}, {})();
     device.profile({&split.call, 1}, {});
@@ -227,6 +311,7 @@ TEST_F(VulkanDevice, ALostDeviceFailsEveryCallAndCanBeOpenedAgain) {
     expect_loss([&] { device->download(&value, split.memory.get(), sizeof(value), nullptr); });
     expect_loss([&] { device->synchronize(nullptr); });
     expect_loss(replay);
+    expect_loss(device->mark(nullptr));
     Split(*open_device("cpu")).expect_works();
     Split(*opener({})).expect_works();
   }

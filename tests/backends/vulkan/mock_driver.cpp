@@ -269,11 +269,16 @@ VkResult begin_commands(VkCommandBuffer commands, const VkCommandBufferBeginInfo
 
 VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo* info, VkFence fence) {
   ++mock->submissions;
+  mock->last_submitted = fence;
   return mock->is_lost ? VK_ERROR_DEVICE_LOST : REAL(QueueSubmit)(queue, count, info, fence);
 }
 
 // As on a device that is really lost, the work has ended once a wait reports it.
 VkResult wait(VkDevice device, uint32_t count, const VkFence* fences, VkBool32 all, uint64_t nanoseconds) {
+  if (nanoseconds != 0) {
+    ++mock->waits;
+    mock->last_awaited = fences[0];
+  }
   const VkResult result =
       REAL(WaitForFences)(device, count, fences, all, mock->is_lost ? UINT64_MAX : nanoseconds);
   return mock->is_lost ? VK_ERROR_DEVICE_LOST : result;

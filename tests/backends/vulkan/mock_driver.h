@@ -47,6 +47,9 @@ struct MockDriver {
   std::atomic<int> live_objects = 0;
   std::atomic<int> pipelines = 0;
   std::atomic<int> submissions = 0;
+  std::atomic<int> waits = 0;  // for a fence, with a time limit above 0
+  std::atomic<VkFence> last_submitted = VK_NULL_HANDLE;
+  std::atomic<VkFence> last_awaited = VK_NULL_HANDLE;
   std::atomic<int> dispatches = 0;
   std::atomic<int> barriers_between_dispatches = 0;
   std::atomic<uint32_t> most_groups = 0;
