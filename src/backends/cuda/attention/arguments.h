@@ -1,11 +1,12 @@
 // What the attention kernels are told. Both operators are a list of sequences, cut into items of work.
 #pragma once
 
+#include "backends/cuda/page_table.h"
 #include "backends/cuda/view.h"
 
 namespace gatefuse::cuda::attention {
 
-// [batch, token, head, size]. A cache's batches are its slots.
+// [batch, token, head, size]. A cache's batches are its pages.
 struct Heads {
   char* data = nullptr;
   int64_t batch_stride = 0;
@@ -26,11 +27,13 @@ struct Sequences {
   const int* slots = nullptr;
   int count = 0;
   int tokens = 0;    // of one batch of q
-  int capacity = 0;  // of one batch of k
+  int capacity = 0;  // of one slot
   int slot_count = 0;
+  PageTable table;
   bool causal = false;
-  int window = 0;        // the capacity, if there is none
-  bool settled = false;  // no kernel writes the arrays, or the keys and values before the queries' own
+  int window = 0;  // the capacity, if there is none
+  bool settled =
+      false;  // no kernel writes the arrays, the table, or the keys and values before the queries' own
 };
 
 // A sequence has `group` rows for each query, which are cut into tiles. Its keys are cut into granules at
@@ -79,6 +82,7 @@ struct Pass {
   Item* list = nullptr;         // if null, each block finds its own item
   float* partials = nullptr;    // [places, kv_heads, tile_rows, size], not yet divided by the sum
   float2* summaries = nullptr;  // [places, kv_heads, tile_rows]: the peak score and the sum of weights
+  int ahead = 4;                // TUNE
 };
 
 // How the warps of the general kernel share a tile.
@@ -88,6 +92,9 @@ enum class Form {
   wide,    // 128 rows where the registers allow it, and never split
 };
 
+// The room that a row of Q8_0 takes in shared memory.
+constexpr int packed_stride(int size) { return size + 16; }
+
 struct TileShape {
   int row_warps;
   int key_warps;
@@ -96,15 +103,18 @@ struct TileShape {
 
   constexpr int threads() const { return 32 * row_warps * key_warps; }
   constexpr int rows() const { return 16 * fragments * row_warps; }
-  constexpr int shared_bytes(int size) const { return (rows() + 4 * keys) * size * 2; }
+  constexpr int shared_bytes(int size, bool packed = false) const {
+    return (rows() + 2 * keys) * size * 2 + 4 * keys * (packed ? packed_stride(size) : size);
+  }
 };
 
 // The head size of the kernel that serves a size.
 constexpr int padded_size(int size) { return size <= 64 ? 64 : size <= 128 ? 128 : 256; }
 
-constexpr TileShape tile_shape(Form form, int size) {
+// Rows of Q8_0 leave no room for wide tiles.
+constexpr TileShape tile_shape(Form form, int size, bool packed = false) {
   if (form == Form::narrow) return {1, size == 256 ? 2 : 4, 1, 8192 / size};
-  return {4, 1, form == Form::wide && size < 256 ? 2 : 1, size == 256 ? 32 : 64};
+  return {4, 1, form == Form::wide && size < 256 && !packed ? 2 : 1, size == 256 ? 32 : 64};
 }
 
 struct SlimTile {
@@ -121,7 +131,8 @@ struct WarpgroupShape {
   constexpr int rows() const { return 64 * warpgroups; }
 };
 
-constexpr WarpgroupShape warpgroup_shape(int size) {
+constexpr WarpgroupShape warpgroup_shape(int size, bool packed) {
+  if (packed) return {2, size == 256 ? 64 : 128, size == 64 ? 2 : 1};
   if (size == 64) return {3, 128, 2};
   return size == 128 ? WarpgroupShape{2, 128, 2} : WarpgroupShape{2, 80, 1};
 }

@@ -5,8 +5,8 @@
 // lie at fixed positions, and one that a row cannot see leaves that row's bits as they are.
 #pragma once
 
+#include "backends/cuda/attention/key_stages.cuh"
 #include "backends/cuda/attention/output.cuh"
-#include "backends/cuda/attention/shared_tile.cuh"
 #include "backends/cuda/attention/stages.h"
 #include "backends/cuda/ptx/dependency.cuh"
 #include "backends/cuda/ptx/mma.cuh"
@@ -161,18 +161,18 @@ __device__ __forceinline__ void finish_rows(const Problem& problem, const Assign
   store_rows(problem, sums, factors, rows);
 }
 
-template <Type type, int size, Form form>
+template <Type stored, int size, Form form>
 __global__ __launch_bounds__(tile_shape(form, size).threads(),
                              size < 256 && form != Form::wide
                                  ? 3
                                  : 1) void general_kernel(const __grid_constant__ Pass pass,
                                                           uint64_t* clock) {
+  constexpr Type type = stored == Type::q8_0 ? Type::f16 : stored;
   constexpr TileShape shape = tile_shape(form, size);
   constexpr int tile_keys = shape.keys;
   constexpr int threads = shape.threads();
   constexpr int warp_keys = tile_keys / shape.key_warps;
   constexpr int row_bytes = 2 * size;
-  constexpr int tile_bytes = tile_keys * row_bytes;
   extern __shared__ __align__(1024) char shared[];
   const Problem& problem = pass.problem;
   const bool looks_early = problem.sequences.settled && pass.list == nullptr;
@@ -188,49 +188,33 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
   const int begin = max(split.begin, visible(0).begin) / tile_keys * tile_keys;
   const int end = min(split.end, visible(shape.rows()).end);
   const uint32_t queries = shared_address(shared);
-  const auto stage_of = [&](int key) {
-    return queries + shape.rows() * row_bytes + static_cast<uint32_t>(key) / tile_keys % 2 * 2 * tile_bytes;
-  };
-  const auto fetch = [&](int key) {
-    const auto fill = [&](uint32_t tile, const Heads& source) {
-      const char* first = source.at(item.slot, key, assignment.kv_head);
-      fill_tile<type, size, tile_keys, threads>(
-          tile, source, end - key, problem.size, 1,
-          (source.type == type && source.aligned) || lands_as_bfloats<type>(source),
-          [&](int row) { return first + row * source.token_stride; });
-    };
-    if (key >= end) return;
-    fill(stage_of(key), problem.k);
-    fill(stage_of(key) + tile_bytes, problem.v);
-  };
+  using Stages = KeyStages<stored, size, tile_keys, threads>;
+  const Stages stages{
+      problem, item.slot, assignment.kv_head, {visible(0).begin, end}, queries + shape.rows() * row_bytes};
+  const int first_entries[2] = {stages.look_up(begin), stages.look_up(begin + tile_keys)};
   // Earlier steps wrote all keys but the queries' own, so only the tiles that hold those are fetched again.
-  const bool fetches_early = looks_early && problem.k.type == type && problem.k.aligned &&
-                             problem.v.type == type && problem.v.aligned;
+  const bool fetches_early = looks_early && stages.only_copies();
   const bool converts_queries = problem.q.type != type || !problem.q.aligned || problem.query_sign != 1;
-  const auto fetch_queries = [&] {
-    fill_tile<type, size, tile_shape(form, size).rows(), threads>(
-        queries, problem.q, assignment.rows, problem.size, problem.query_sign, !converts_queries,
-        [&](int row) { return assignment.in(problem.q, problem, row); });
+  const auto query_at = [&](int row) { return assignment.in(problem.q, problem, row); };
+  const auto copy_queries = [&] {
+    copy_tile<size, tile_shape(form, size).rows(), threads>(queries, {0, assignment.rows}, problem.size,
+                                                            query_at);
   };
-  if constexpr (form == Form::narrow) {
-    // Converted queries are waited for, so both stages are on their way by then.
+  // The narrow form may take both turns twice: before the wait, and after it.
 #pragma unroll 1
-    for (int turn = fetches_early ? -2 : 0; turn < 2; ++turn) {
-      const int key = begin + (turn & 1) * tile_keys;
-      if (turn == 0) await_copies<0>();
-      if (turn == 0 && looks_early) await_previous_kernel(clock);
-      if (turn == 0 && !converts_queries) fetch_queries();
-      if (turn < 0 || !fetches_early || key + tile_keys > item.keys - item.queries) fetch(key);
-      commit_copies();
-    }
-    if (converts_queries) fetch_queries();
-  } else {
-    if (looks_early) await_previous_kernel(clock);
-    fetch(begin);
-    fetch_queries();
+  for (int turn = form == Form::narrow && fetches_early ? -2 : 0; turn < 2; ++turn) {
+    const int key = begin + (turn & 1) * tile_keys;
+    if (turn == 0) await_copies<0>();
+    if (turn == 0 && looks_early) await_previous_kernel(clock);
+    if (turn == 0 && !converts_queries) copy_queries();
+    if (form != Form::narrow || turn < 0 || !fetches_early || key + tile_keys > item.keys - item.queries)
+      stages.fetch(key, (turn & 1) == 0 ? first_entries[0] : first_entries[1]);
     commit_copies();
-    fetch(begin + tile_keys);
-    commit_copies();
+  }
+  // Converted queries are waited for, so both stages are on their way by then.
+  if (converts_queries) {
+    gather_tile<type, size, shape.rows(), threads>(queries, problem.q, {0, assignment.rows}, problem.size,
+                                                   problem.query_sign, false, query_at);
   }
 
   const int warp_row = threadIdx.x / 32 % shape.row_warps * 16 * shape.fragments;
@@ -252,20 +236,23 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
       warp.softmax[0] = {};
       clear(warp.sums[0]);
     }
+    const int entries = stages.look_up(key + 2 * tile_keys);
+    const auto refill = [&] {
+      stages.fetch(key + 2 * tile_keys, entries);
+      commit_copies();
+    };
     await_copies<1>();
-    if (lands_as_bfloats<type>(problem.k)) convert_landed<size, tile_keys, threads>(stage_of(key));
-    if (lands_as_bfloats<type>(problem.v))
-      convert_landed<size, tile_keys, threads>(stage_of(key) + tile_bytes);
+    stages.finish(key);
+    if (Stages::packed) refill();
     __syncthreads();
     const int first = key + warp_key;
     if (warp_row < assignment.rows && first < last_sees.end && first + warp_keys > first_sees.begin) {
-      const uint32_t keys = stage_of(key) + warp_key * row_bytes;
-      warp.attend(queries + warp_row * row_bytes, keys, keys + tile_bytes, first,
+      const uint32_t keys = stages.tile_of(key) + warp_key * row_bytes;
+      warp.attend(queries + warp_row * row_bytes, keys, keys + Stages::tile_bytes, first,
                   first < last_sees.begin || first + warp_keys > first_sees.end, problem.scale);
     }
     __syncthreads();
-    fetch(key + 2 * tile_keys);
-    commit_copies();
+    if (!Stages::packed) refill();
   }
   await_copies<0>();
 
@@ -292,7 +279,7 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
 template <Type type, int size>
 auto general_kernel_of(Form form) {
   if (form == Form::narrow) return general_kernel<type, size, Form::narrow>;
-  if constexpr (size < 256) {
+  if constexpr (size < 256 && type != Type::q8_0) {
     if (form == Form::wide) return general_kernel<type, size, Form::wide>;
   }
   return general_kernel<type, size, Form::medium>;
@@ -301,13 +288,14 @@ auto general_kernel_of(Form form) {
 template <Type type>
 void launch_general(Launcher& launcher, const Pass& pass, Form form, int64_t items) {
   const int size = padded_size(pass.problem.size);
-  const TileShape shape = tile_shape(form, size);
+  constexpr bool packed = type == Type::q8_0;
+  const TileShape shape = tile_shape(form, size, packed);
   const auto kernel = size == 64    ? general_kernel_of<type, 64>(form)
                       : size == 128 ? general_kernel_of<type, 128>(form)
                                     : general_kernel_of<type, 256>(form);
   launcher.launch(kernel,
                   {blocks_of(items * pass.problem.kv_heads), shape.threads(),
-                   static_cast<size_t>(shape.shared_bytes(size))},
+                   static_cast<size_t>(shape.shared_bytes(size, packed))},
                   pass);
 }
 

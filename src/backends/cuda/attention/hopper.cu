@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "backends/cuda/attention/hopper_pipeline.cuh"
+#include "backends/cuda/attention/hopper_fetch.cuh"
 #include "backends/cuda/attention/output.cuh"
 #include "backends/cuda/attention/products.cuh"
 #include "backends/cuda/attention/stages.h"
@@ -64,7 +64,7 @@ struct Consumer {
   __device__ __forceinline__ void weigh(int tile) {
     tiles.k.release(threadIdx.x % 32 == 0);
     if (tile + 1 == job.key_tiles) tiles.q.release(true);
-    const int first_key = job.end - (tile + 1) * keys;
+    const int first_key = job.top - (tile + 1) * keys;
     if (__any_sync(all_lanes, first_key < hidden_below || first_key > hidden_above)) {
       const int row = warp_row + threadIdx.x % 32 / 4;
       hide_keys(scores, first_key, {visible(row), visible(row + 8)});
@@ -148,8 +148,8 @@ __global__ __launch_bounds__(Tiles::threads,
   Tiles tiles(shared);
   if (threadIdx.x == 0) {
     prefetch_map(arguments.q);
-    prefetch_map(arguments.k);
-    prefetch_map(arguments.v);
+    if (!Tiles::packed) prefetch_map(arguments.k.tile);
+    if (!Tiles::packed) prefetch_map(arguments.v.tile);
     tiles.initialize();
     fence_for_wgmma();
   }
@@ -158,11 +158,10 @@ __global__ __launch_bounds__(Tiles::threads,
   // The shuffle tells the compiler that all lanes agree.
   const int warp = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
   if (warp < 4) {
-    give_up_registers<Tiles::warpgroups == 2 ? 40 : 32>();
-    if (threadIdx.x == 0) tiles.fetch_keys(arguments);
-    if (threadIdx.x == 32) tiles.fetch_values(arguments);
+    give_up_registers<Tiles::packed ? 72 : Tiles::warpgroups == 2 ? 40 : 32>();
+    fetch_tiles(arguments, tiles, warp);
   } else {
-    claim_registers<Tiles::warpgroups == 2 ? 232 : 160>();
+    claim_registers<Tiles::packed ? 216 : Tiles::warpgroups == 2 ? 232 : 160>();
     Consumer<type, Tiles>{arguments.problem, tiles, warp / 4 - 1, 16 * (warp - 4)}.run();
   }
 #endif
@@ -186,9 +185,9 @@ int section_columns(const Problem& problem, int columns) {
   return static_cast<int>(divide_up(key_columns, divide_up(key_columns, fitting))) * problem.group;
 }
 
-template <int size>
+template <int size, bool packed>
 void launch_sized(Launcher& launcher, const Pass& pass, int64_t items, int* counters) {
-  using Tiles = Pipeline<size>;
+  using Tiles = Pipeline<size, packed>;
   const Problem& problem = pass.problem;
   const Sequences& sequences = problem.sequences;
   const int heads = problem.kv_heads * problem.group;
@@ -197,18 +196,31 @@ void launch_sized(Launcher& launcher, const Pass& pass, int64_t items, int* coun
   HopperArguments arguments{{},        {},       {},      problem,
                             pass.list, counters, columns, section_columns(problem, columns)};
   if (launcher.launches()) {
-    const auto key_map = [&](const Heads& view) {
-      return map_of(view, problem.size, sequences.capacity, problem.kv_heads, sequences.slot_count,
-                    Tiles::keys);
+    const PageTable& table = sequences.table;
+    const auto key_maps = [&](const Heads& view) {
+      const int tokens = table.data != nullptr ? 1 << table.page_bits : sequences.capacity;
+      const auto boxes_of = [&](int rows) {
+        return map_of(view, problem.size, tokens, problem.kv_heads, table.pages, rows);
+      };
+      return packed ? KeyMaps{} : KeyMaps{boxes_of(Tiles::keys), boxes_of(16)};
     };
     arguments.q = map_of(problem.q, problem.size, sequences.tokens, heads, batches, Tiles::rows);
-    arguments.k = key_map(problem.k);
-    arguments.v = key_map(problem.v);
+    arguments.k = key_maps(problem.k);
+    arguments.v = key_maps(problem.v);
   }
   const int64_t blocks = std::min<int64_t>(blocks_of(items * columns).x, launcher.gpu().multiprocessors);
-  const auto kernel =
-      problem.k.type == Type::f16 ? &hopper_kernel<Type::f16, Tiles> : &hopper_kernel<Type::bf16, Tiles>;
+  auto kernel = &hopper_kernel<Type::f16, Tiles>;
+  if constexpr (!packed) {
+    if (problem.k.type == Type::bf16) kernel = &hopper_kernel<Type::bf16, Tiles>;
+  }
   launcher.launch(kernel, {blocks_of(blocks), Tiles::threads, Tiles::shared_bytes}, arguments);
+}
+
+template <bool packed>
+auto launch_of(int size) {
+  return size == 64    ? launch_sized<64, packed>
+         : size == 128 ? launch_sized<128, packed>
+                       : launch_sized<256, packed>;
 }
 
 }  // namespace
@@ -220,7 +232,7 @@ bool suits_bulk_copies(const Heads& heads) {
 
 void launch_hopper(Launcher& launcher, const Pass& pass, int64_t items, int* counters) {
   const int size = padded_size(pass.problem.size);
-  const auto launch = size == 64 ? launch_sized<64> : size == 128 ? launch_sized<128> : launch_sized<256>;
+  const auto launch = pass.problem.k.type == Type::q8_0 ? launch_of<true>(size) : launch_of<false>(size);
   launch(launcher, pass, items, counters);
 }
 

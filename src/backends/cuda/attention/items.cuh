@@ -10,6 +10,9 @@ namespace gatefuse::cuda::attention {
 struct Span {
   int begin;
   int end;
+
+  __device__ __forceinline__ bool holds(int index) const { return index >= begin && index < end; }
+  __device__ __forceinline__ Span from(int origin) const { return {begin - origin, end - origin}; }
 };
 
 __device__ __forceinline__ Span visible_keys(const Sequences& sequences, const Item& item, int query) {
@@ -70,14 +73,24 @@ __device__ __forceinline__ Item checked_item(const Sequences& sequences, int beg
   return {0, inside ? slot : 0, begin, end - begin, inside ? keys : 0};
 }
 
-// Gives each lane one of the sequences from `first` on. Number -1 holds the tokens before the first start.
-// `reached` is the token at which the sequences so far have ended.
+struct StatedSequence {
+  int end;  // of its queries
+  int slot;
+  int keys;
+};
+
+// Number -1 holds the tokens before the first start.
+__device__ __forceinline__ StatedSequence read_sequence(const Sequences& sequences, int index) {
+  const bool exists = index >= 0 && index < sequences.count;
+  return {index + 1 < sequences.count ? __ldcg(sequences.starts + index + 1) : sequences.tokens,
+          exists ? __ldcg(sequences.slots + index) : 0, exists ? __ldcg(sequences.lengths + index) : 0};
+}
+
+// Gives each lane one of the sequences from `first` on. `reached` is the token at which the sequences so far
+// have ended.
 __device__ __forceinline__ Item read_sequences(const Sequences& sequences, int first, int& reached) {
   const int index = first + threadIdx.x % 32;
-  const bool exists = index >= 0 && index < sequences.count;
-  int end = index + 1 < sequences.count ? __ldcg(sequences.starts + index + 1) : sequences.tokens;
-  const int keys = exists ? __ldcg(sequences.lengths + index) : 0;
-  const int slot = exists ? __ldcg(sequences.slots + index) : 0;
+  auto [end, slot, keys] = read_sequence(sequences, index);
   end = scan_lanes(min(max(end, reached), sequences.tokens), [](int a, int b) { return max(a, b); });
   const int previous = __shfl_up_sync(all_lanes, end, 1);
   const int begin = index == first ? reached : previous;

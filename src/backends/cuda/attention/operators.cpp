@@ -21,12 +21,22 @@ constexpr int most_searched_sequences = 63;
 // Keys that one block gets through in about the time that splitting them would add.
 constexpr int short_keys = 1024;
 
+int tune(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }  // TUNE
+
 Heads heads_of(const Tensor& tensor) {
   // Any stride will do for an axis of one entry, and bulk copies accept this one.
   const auto stride = [&](int axis) { return tensor.shape[axis] > 1 ? tensor.strides[axis] : 16; };
   const uintptr_t address_bits = reinterpret_cast<uintptr_t>(tensor.data) | stride(0) | stride(1) | stride(2);
   return {static_cast<char*>(tensor.data), stride(0), stride(1), stride(2), tensor.type,
           address_bits % 16 == 0};
+}
+
+// Whether a Q8_0 cache can go through PackedRows, as a dense one with heads of 64, 128 or 256 can. Each row
+// must fit in packed_stride together with its skew.
+bool lands_packed(const Heads& heads, int size) {
+  const uintptr_t row_bits = reinterpret_cast<uintptr_t>(heads.data) | heads.token_stride | heads.head_stride;
+  return heads.type == Type::q8_0 && size == padded_size(size) && row_bits % (size / 16) == 0 &&
+         heads.batch_stride % 16 == 0;
 }
 
 // Either operator, with q and out as [batch, token, head, size].
@@ -59,7 +69,9 @@ class Call {
                              .tokens = static_cast<int>(q.shape[1]),
                              .capacity = static_cast<int>(k.shape[1]),
                              .slot_count = static_cast<int>(k.shape[0]),
+                             .table = PageTable::of(k, {}),
                              .window = static_cast<int>(k.shape[1])}};
+    packed_ = lands_packed(problem.k, problem.size) && lands_packed(problem.v, problem.size);
   }
 
   const char* queue() {
@@ -172,16 +184,16 @@ class Call {
   // Two blocks on each multiprocessor. More would start too late to fetch anything early.
   void queue_slim() {
     Partition partition{.tile_rows = SlimTile::rows, .granule = SlimTile::keys};
-    const int target = 2 * multiprocessors() / problem.kv_heads;
+    const int target = tune("GF_BLOCKS", 2) * multiprocessors() / problem.kv_heads;
     const int64_t items = split(partition, std::max(target - 1, 0));
-    const Pass pass{problem, partition, nullptr, partials_, summaries_};
+    const Pass pass{problem, partition, nullptr, partials_, summaries_, tune("GF_AHEAD", 4)};
     launch_slim(launcher_, pass, items);
     merge(pass, items);
   }
 
   void queue_general(Form form, Partition partition) {
     const Sequences& sequences = problem.sequences;
-    const TileShape shape = tile_shape(form, size_);
+    const TileShape shape = tile_shape(form, size_, packed_);
     partition.tile_rows = shape.rows();
     partition.granule = partition.fixed_splits ? fixed_granule : shape.keys;
     const int64_t items = split(partition, form == Form::wide ? 0 : split_target(form));
@@ -190,8 +202,10 @@ class Call {
       pass.list = list_;
       launch_listing(launcher_, pass, items, nullptr);
     }
-    (operands_ == Type::f16 ? launch_general<Type::f16> : launch_general<Type::bf16>)(launcher_, pass, form,
-                                                                                      items);
+    const auto launch = packed_                  ? launch_general<Type::q8_0>
+                        : operands_ == Type::f16 ? launch_general<Type::f16>
+                                                 : launch_general<Type::bf16>;
+    launch(launcher_, pass, form, items);
     merge(pass, items);
   }
 
@@ -207,9 +221,10 @@ class Call {
 
     const Sequences& sequences = problem.sequences;
     const int64_t large_tiles = q_.shape[0] * q_.shape[2] * divide_up(q_.shape[1], 128);
-    const bool hopper = launcher_.gpu().warpgroups && problem.k.type == operands_ && problem.query_sign > 0 &&
-                        !k_.empty() &&
-                        std::ranges::all_of(std::array{problem.q, problem.k, problem.v}, suits_bulk_copies);
+    const bool copies_keys =
+        problem.k.type == operands_ && suits_bulk_copies(problem.k) && suits_bulk_copies(problem.v);
+    const bool hopper = launcher_.gpu().warpgroups && (copies_keys || packed_) && problem.query_sign > 0 &&
+                        !k_.empty() && suits_bulk_copies(problem.q);
     if (large_tiles * (hopper ? 3 : 1) < multiprocessors() && sequences.window > short_keys) {
       queue_general(Form::medium, partition);
       return "medium";
@@ -218,7 +233,7 @@ class Call {
       queue_general(Form::wide, partition);
       return "wide";
     }
-    partition.tile_rows = warpgroup_shape(size_).rows();
+    partition.tile_rows = warpgroup_shape(size_, packed_).rows();
     partition.granule = fixed_granule;
     Pass listing{problem, partition, list_};
     if (!sequences.cached) listing.problem.sequences.count = 1;  // all batches are cut alike
@@ -233,6 +248,7 @@ class Call {
   int size_;
   Type operands_;
   bool invariant_;
+  bool packed_ = false;
   float* partials_ = nullptr;
   float2* summaries_ = nullptr;
   Item* list_ = nullptr;
@@ -261,6 +277,10 @@ const char* queue(Launcher& launcher, const CachedAttention& operation) {
   sequences.lengths = static_cast<const int*>(operation.key_lengths.data);
   sequences.slots = static_cast<const int*>(operation.slots.data);
   sequences.count = static_cast<int>(operation.slots.shape[0]);
+  const CacheShape cache = cache_shape(operation.k_cache, operation.page_table);
+  sequences.slot_count = static_cast<int>(cache.slots);
+  sequences.window = sequences.capacity = static_cast<int>(cache.capacity);
+  sequences.table = PageTable::of(operation.k_cache, operation.page_table);
   if (operation.window > 0 && operation.window < sequences.window)
     sequences.window = static_cast<int>(operation.window);
   call.gate = view_of(operation.gate);

@@ -38,7 +38,8 @@ namespace gatefuse::cuda::attention {
 // Both operands are in shared memory, with the inner index along their rows.
 template <Type type, int adds, int count>
 __device__ __forceinline__ void score_step(float (&sums)[count], uint64_t left, uint64_t right) {
-  static_assert(count == 40 || count == 64);
+  static_assert(count == 32 || count == 40 || count == 64);
+  ATTENTION_STEP(64, 32, "%32, %33, %34, 1, 1, 0, 0", "l"(left), "l"(right), "n"(adds));
   ATTENTION_STEP(80, 40, "%40, %41, %42, 1, 1, 0, 0", "l"(left), "l"(right), "n"(adds));
   ATTENTION_STEP(128, 64, "%64, %65, %66, 1, 1, 0, 0", "l"(left), "l"(right), "n"(adds));
 }

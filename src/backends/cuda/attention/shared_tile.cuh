@@ -3,6 +3,7 @@
 
 #include "backends/cuda/attention/softmax.cuh"
 #include "backends/cuda/ptx/shared_memory.cuh"
+#include "formats/q8_0.h"
 
 namespace gatefuse::cuda::attention {
 
@@ -11,9 +12,20 @@ template <Type type>
 static __device__ __noinline__ uint4 convert_eight(const char* row, Type from, bool aligned, int column,
                                                    float sign) {
   float4 values[2];
-  load_fours({nullptr, {}, from, column + 8, aligned}, values, [&](int i) {
-    return Place{row, column + 4 * i};
-  });
+  if (from == Type::q8_0) {
+    using formats::Q8_0;
+    const char* block = row + column / Q8_0::block_values * Q8_0::block_bytes;
+    const auto* codes = reinterpret_cast<const char2*>(block + 2 + column % Q8_0::block_values);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      values[i] = make_float4(codes[2 * i].x, codes[2 * i].y, codes[2 * i + 1].x, codes[2 * i + 1].y) *
+                  load(block, Type::f16, 0);
+    }
+  } else {
+    load_fours({nullptr, {}, from, column + 8, aligned}, values, [&](int i) {
+      return Place{row, column + 4 * i};
+    });
+  }
   const float4 low = values[0] * sign;
   const float4 high = values[1] * sign;
   return {pack<type>(low.x, low.y), pack<type>(low.z, low.w), pack<type>(high.x, high.y),
@@ -30,7 +42,7 @@ __device__ __forceinline__ uint32_t step_along(uint32_t offset, int step) {
   return (offset ^ step % 4 * 32) + step / 4 * 128;
 }
 
-// Whether fill_tile may leave the keys and values as BF16, which `convert_landed` then rounds.
+// Whether the keys and values may land as BF16, which `convert_landed` then rounds.
 template <Type type>
 __device__ __forceinline__ bool lands_as_bfloats(const Heads& source) {
   return type == Type::f16 && source.type == Type::bf16 && source.aligned;
@@ -52,32 +64,45 @@ __device__ __forceinline__ void convert_landed(uint32_t tile) {
   }
 }
 
-// The block starts to fill a tile from locate(row), with zeros beyond `present` rows and `columns` columns.
-// If `copies`, the rows are aligned and land as they are.
-template <Type type, int size, int rows, int threads, class Locate>
-__device__ __forceinline__ void fill_tile(uint32_t tile, const Heads& source, int present, int columns,
-                                          float sign, bool copies, Locate locate) {
+// The block starts to copy a tile from the aligned rows at locate(row), with zeros outside the `present` rows
+// and beyond `columns` columns.
+template <int size, int rows, int threads, class Locate>
+__device__ __forceinline__ void copy_tile(uint32_t tile, Span present, int columns, Locate locate) {
   constexpr int pieces = size / 8;
   constexpr int pass_rows = threads / pieces;
   const int piece = threadIdx.x % pieces;
   const int own_row = threadIdx.x / pieces;
-  if (8 * piece >= columns) present = 0;
-  if (copies) {
+  if (8 * piece >= columns) present.end = 0;
+  present = present.from(own_row);
 #pragma unroll
-    for (int i = 0; i < rows / pass_rows; ++i) {
-      const int row = own_row + i * pass_rows;
-      const uint32_t target = tile + piece_offset<size>(own_row + i * pass_rows % 8, piece);
-      copy_part_of_16_async(target + i * pass_rows / 8 * 8 * size * 2, locate(row) + 16 * piece,
-                            row < present ? 16 : 0);
-    }
-    return;
+  for (int i = 0; i < rows / pass_rows; ++i) {
+    const uint32_t target = tile + piece_offset<size>(own_row + i * pass_rows % 8, piece);
+    copy_part_of_16_async(target + i * pass_rows / 8 * 8 * size * 2,
+                          locate(own_row + i * pass_rows) + 16 * piece,
+                          present.holds(i * pass_rows) ? 16 : 0);
   }
+}
+
+// The same in less code and more time, for rows of any kind. Unless it `copies`, it converts them. All lanes
+// call `locate` together.
+template <Type type, int size, int rows, int threads, class Locate>
+__device__ __forceinline__ void gather_tile(uint32_t tile, const Heads& source, Span present, int columns,
+                                            float sign, bool copies, Locate locate) {
+  constexpr int pieces = size / 8;
+  const int piece = threadIdx.x % pieces;
+  if (8 * piece >= columns) present.end = 0;
 #pragma unroll 1
-  for (int row = own_row; row < rows; row += pass_rows) {
-    const uint4 words = row < present
-                            ? convert_eight<type>(locate(row), source.type, source.aligned, 8 * piece, sign)
-                            : uint4{};
-    *static_cast<uint4*>(__cvta_shared_to_generic(tile + piece_offset<size>(row, piece))) = words;
+  for (int first = 0; first < rows; first += threads / pieces) {
+    const int row = first + threadIdx.x / pieces;
+    const char* from = locate(row);
+    const uint32_t target = tile + piece_offset<size>(row, piece);
+    if (copies) {
+      copy_part_of_16_async(target, from + 16 * piece, present.holds(row) ? 16 : 0);
+    } else {
+      shared_object<uint4>(target) =
+          present.holds(row) ? convert_eight<type>(from, source.type, source.aligned, 8 * piece, sign)
+                             : uint4{};
+    }
   }
 }
 

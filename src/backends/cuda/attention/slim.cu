@@ -15,7 +15,6 @@ namespace {
 
 constexpr int warp_keys = 16;
 constexpr int warps = SlimTile::keys / warp_keys;
-constexpr int tiles_ahead = 4;  // that are on their way to L2
 
 // Lane (g, j) = (lane / 4, lane % 4) has columns 32p + 8j on of keys g and g + 8, and columns 64p + 8g on of
 // values 2j, 2j + 1, 2j + 8 and 2j + 9.
@@ -24,35 +23,50 @@ class WarpKeys {
  public:
   __device__ __forceinline__ WarpKeys(const Problem& problem, const Assignment& assignment, Span span)
       : problem_(problem),
-        k_(problem.k.at(assignment.item.slot, 0, assignment.kv_head)),
-        v_(problem.v.at(assignment.item.slot, 0, assignment.kv_head)),
-        end_(span.end) {}
+        k_(problem.k.at(0, 0, assignment.kv_head)),
+        v_(problem.v.at(0, 0, assignment.kv_head)),
+        slot_(assignment.item.slot),
+        span_(span) {}
 
-  // Keys past the end repeat the last one.
-  __device__ __forceinline__ void fetch(int first) {
+  // Lane i gets the page table's entry for the warp's keys i tiles after those from `first` on.
+  __device__ __forceinline__ int look_up(int first, int tiles_ahead) const {
+    const int key = first + min(threadIdx.x % 32, tiles_ahead) * SlimTile::keys;
+    return key < span_.end ? problem_.sequences.table.entry(slot_, key) : 0;
+  }
+
+  // `first` is a multiple of 16. Keys outside the span repeat the nearest one in it.
+  __device__ __forceinline__ void fetch(int first, int entry) {
+    const PageTable& table = problem_.sequences.table;
     const int g = threadIdx.x % 32 / 4;
     const int j = threadIdx.x % 4;
+    const auto row_of = [&](const char* start, const Heads& source, int index) {
+      const int key = max(min(first + index, span_.end - 1), span_.begin);
+      return reinterpret_cast<const uint4*>(start + table.page_to_read(entry) * source.batch_stride +
+                                            table.within_page(key) * source.token_stride);
+    };
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const auto* row =
-          reinterpret_cast<const uint4*>(k_ + min(first + g + 8 * i, end_ - 1) * problem_.k.token_stride);
+      const uint4* row = row_of(k_, problem_.k, g + 8 * i);
 #pragma unroll
       for (int piece = 0; piece < size / 32; ++piece) keys[i][piece] = __ldcg(row + 4 * piece + j);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int key = min(first + 2 * j + i % 2 + i / 2 * 8, end_ - 1);
-      const auto* row = reinterpret_cast<const uint4*>(v_ + key * problem_.v.token_stride);
+      const uint4* row = row_of(v_, problem_.v, 2 * j + i % 2 + i / 2 * 8);
 #pragma unroll
       for (int piece = 0; piece < size / 64; ++piece) values[i][piece] = __ldcg(row + 8 * piece + g);
     }
   }
 
-  __device__ __forceinline__ void prefetch(int first) const {
+  __device__ __forceinline__ void prefetch(int first, int entry) const {
+    const PageTable& table = problem_.sequences.table;
     const int key = first + threadIdx.x % warp_keys;
-    if (key >= end_) return;
-    const char* row = threadIdx.x % 32 < warp_keys ? k_ + key * problem_.k.token_stride
-                                                   : v_ + key * problem_.v.token_stride;
+    if (key >= span_.end) return;
+    const auto row_of = [&](const char* start, const Heads& source) {
+      return start + table.page_to_read(entry) * source.batch_stride +
+             table.within_page(key) * source.token_stride;
+    };
+    const char* row = threadIdx.x % 32 < warp_keys ? row_of(k_, problem_.k) : row_of(v_, problem_.v);
 #pragma unroll
     for (int offset = 0; offset < 2 * size; offset += 64) prefetch_to_l2(row + offset);
   }
@@ -64,7 +78,8 @@ class WarpKeys {
   const Problem& problem_;
   const char* k_;
   const char* v_;
-  int end_;
+  int slot_;
+  Span span_;
 };
 
 // A lane's part of the results for rows 2j and 2j + 1.
@@ -193,10 +208,13 @@ __global__ __launch_bounds__(32 * warps, 3) void slim_kernel(const __grid_consta
   const Span span{max(split.begin, __shfl_sync(all_lanes, visible[0].begin, 0)),
                   __shfl_sync(all_lanes, visible[1].end, 3)};
   WarpKeys<size> tile(problem, assignment, span);
-  int key = span.begin + threadIdx.x / 32 * warp_keys;
-  if (key < span.end) tile.fetch(key);
+  int key = (span.begin / warp_keys + threadIdx.x / 32) * warp_keys;
+  const int tiles_ahead = pass.ahead;
+  int entries = tile.look_up(key, tiles_ahead);
+  const auto entry = [&](int tile) { return __shfl_sync(all_lanes, entries, tile); };
+  if (key < span.end) tile.fetch(key, entry(0));
 #pragma unroll 1
-  for (int ahead = 1; ahead < tiles_ahead; ++ahead) tile.prefetch(key + ahead * SlimTile::keys);
+  for (int ahead = 1; ahead < tiles_ahead; ++ahead) tile.prefetch(key + ahead * SlimTile::keys, entry(ahead));
 
   const int row = threadIdx.x / 16;
   const char* query = unforeseen(assignment.in(problem.q, problem, own_row(threadIdx.x % 32 / 4)));
@@ -206,14 +224,16 @@ __global__ __launch_bounds__(32 * warps, 3) void slim_kernel(const __grid_consta
   uint32_t queries[size / 8];
   WarpResults<size> results;
   // Earlier steps wrote all keys but the queries' own.
-  if (starts_early && key < span.end && key + warp_keys > item.keys - item.queries) tile.fetch(key);
+  if (starts_early && key < span.end && key + warp_keys > item.keys - item.queries) tile.fetch(key, entry(0));
   load_queries<size>(problem, query, queries);
 #pragma unroll 1
   while (key < span.end) {
     results.attend(tile, queries, key, visible, problem.scale);
     key += SlimTile::keys;
-    if (key < span.end) tile.fetch(key);
-    tile.prefetch(key + (tiles_ahead - 1) * SlimTile::keys);
+    if (key >= span.end) break;
+    tile.fetch(key, entry(1));
+    if (tiles_ahead > 1) tile.prefetch(key + (tiles_ahead - 1) * SlimTile::keys, entry(tiles_ahead));
+    entries = tile.look_up(key, tiles_ahead);
   }
   shared.add(results);
   __syncthreads();

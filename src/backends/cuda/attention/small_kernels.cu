@@ -1,5 +1,4 @@
-// What runs before and after the attention kernels: conversion, the list of items, the merge of splits,
-// and the gate.
+// What runs before and after the attention kernels: conversion, the merge of splits, and the gate.
 
 #include "backends/cuda/attention/output.cuh"
 #include "backends/cuda/attention/shared_tile.cuh"
@@ -32,28 +31,6 @@ __global__ __launch_bounds__(threads) void conversion_kernel(ConversionArguments
     arguments.to[int64_t{blockIdx.x} * arguments.token_pieces + piece] =
         arguments.type == Type::f16 ? convert_eight<Type::f16>(row, from.type, from.aligned, column, 1)
                                     : convert_eight<Type::bf16>(row, from.type, from.aligned, column, 1);
-  }
-}
-
-struct ListingArguments {
-  Pass pass;
-  int items;
-  int* counters;
-};
-
-// A warp finds one item.
-__global__ __launch_bounds__(threads) void listing_kernel(const __grid_constant__ ListingArguments arguments,
-                                                          uint64_t* clock) {
-  await_previous_kernel(clock);
-  const int index = blockIdx.x * (threads / 32) + threadIdx.x / 32;
-  if (index >= arguments.items) return;
-  const Item item = find_item(arguments.pass, index);
-  if (threadIdx.x % 32 == 0) arguments.pass.list[index] = item;
-  if (arguments.counters == nullptr) return;
-  const bool is_last = item.queries != 0 && find_item(arguments.pass, index + 1).queries == 0;
-  if (threadIdx.x % 32 == 0 && (is_last || (index == 0 && item.queries == 0))) {
-    arguments.counters[0] = 0;
-    arguments.counters[1] = is_last ? index + 1 : 0;
   }
 }
 
@@ -204,11 +181,6 @@ void launch_conversion(Launcher& launcher, const Heads& from, const Tensor& to) 
   launcher.launch(conversion_kernel, {blocks_of(to.shape[0] * to.shape[1]), threads},
                   {from, static_cast<uint4*>(to.data), to.type, static_cast<uint32_t>(to.shape[1]),
                    static_cast<uint32_t>(to.shape[2]) * head_pieces, head_pieces});
-}
-
-void launch_listing(Launcher& launcher, const Pass& pass, int64_t items, int* counters) {
-  launcher.launch(listing_kernel, {blocks_of(divide_up(items, threads / 32)), threads},
-                  {pass, static_cast<int>(items), counters});
 }
 
 void launch_merge(Launcher& launcher, const Pass& pass, int64_t items, const View& gate) {

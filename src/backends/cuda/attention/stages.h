@@ -12,7 +12,8 @@ void launch_conversion(Launcher& launcher, const Heads& from, const Tensor& to);
 // Fills the first `items` entries of pass.list. If `counters` is given, it gets a 0 and the count of items.
 void launch_listing(Launcher& launcher, const Pass& pass, int64_t items, int* counters);
 
-// `type` is that of the matrix units' operands: F16 or BF16.
+// `type` is that of the matrix units' operands, F16 or BF16. Q8_0 stands for F16 from a cache that lands
+// packed.
 template <Type type>
 void launch_general(Launcher& launcher, const Pass& pass, Form form, int64_t items);
 
@@ -24,7 +25,8 @@ void launch_gate(Launcher& launcher, const Problem& problem, const View& gate);
 
 // Whether bulk tensor copies can read the view.
 bool suits_bulk_copies(const Heads& heads);
-// Works through a list whose rows are the queries of one head. q, k and v have one 16-bit type.
+// Works through a list whose rows are the queries of one head. q, k and v have one 16-bit type, or q
+// is F16 and the cache lands packed.
 void launch_hopper(Launcher& launcher, const Pass& pass, int64_t items, int* counters);
 
 }  // namespace gatefuse::cuda::attention

@@ -1,6 +1,7 @@
 // split_qkv and kv_append: each part of a token is some rows that go to a place of their own. A warp takes a
 // piece of one row.
 
+#include "backends/cuda/rows/cache_write.cuh"
 #include "backends/cuda/rows/forms.cuh"
 
 namespace gatefuse::cuda {
@@ -9,8 +10,8 @@ namespace {
 
 struct CopyPart {
   View from;  // [T, rows, columns]
-  View to;    // the same, with positions in place of tokens if it is a cache
-  int64_t slot_stride = 0;
+  View to;    // the same, with the rows of a page in place of tokens if it is a cache
+  int64_t page_stride = 0;
   int64_t rows = 0;
   uint32_t row_pieces = 0;
 };
@@ -18,9 +19,8 @@ struct CopyPart {
 struct CopyArguments {
   CopyPart parts[3];
   WarpPieces pieces;
-  View slots, positions;  // only for a cache
-  int slot_count;
-  int capacity;
+  View positions;  // these two only for a cache
+  CachePlaces places;
 };
 
 template <Form form, int quads>
@@ -38,18 +38,19 @@ __global__ __launch_bounds__(WarpPieces::threads) void copy_kernel(
   Quad held[quads];
 #pragma unroll
   for (int i = 0; i < quads; ++i) held[i] = from.template fetch<Use::once>(first + 128 * i);
-  int64_t slot = 0;
-  int64_t position = piece.token;
-  if (arguments.slots.data != nullptr) {
-    slot = load_id(arguments.slots.data, arguments.slots.type, piece.token);
-    position = load_id(arguments.positions.data, arguments.positions.type, piece.token);
-    if (slot < 0 || slot >= arguments.slot_count || position < 0 || position >= arguments.capacity) return;
+  CachePlaces::Place place{true, 0, static_cast<int>(piece.token)};
+  if (arguments.positions.data != nullptr) {
+    const int64_t position = load_id(arguments.positions.data, arguments.positions.type, piece.token);
+    place = arguments.places.find(piece.token, position);
+    if (!place.exists) return;
   }
-  auto to = quad_row<aligned>(part.to, position, row);
-  to.data += slot * part.slot_stride;
+  auto to = quad_row<aligned>(part.to, static_cast<uint32_t>(place.row), row);
+  to.data += place.page * part.page_stride;
 #pragma unroll
   for (int i = 0; i < quads; ++i) {
-    if (from.type == to.type) {
+    if (to.type == Type::q8_0) {
+      write_q8_0(first + 128 * i < to.columns ? to.data : nullptr, first + 128 * i, from.widen(held[i]));
+    } else if (from.type == to.type) {
       to.put(first + 128 * i, held[i]);
     } else {
       to.write(first + 128 * i, from.widen(held[i]));
@@ -57,8 +58,8 @@ __global__ __launch_bounds__(WarpPieces::threads) void copy_kernel(
   }
 }
 
-// From [T, heads, size] to [slots, T or capacity, heads, size], in as few and as wide loads as the views
-// allow.
+// From [T, heads, size] to [pages, T or a page's tokens, heads, size], in as few and as wide loads as the
+// views allow.
 CopyPart part_of(Tensor from, Tensor to) {
   const int64_t joined_columns = from.shape[1] * from.columns();
   if (from.strides[1] == from.row_bytes() && to.strides[2] == to.row_bytes() && joined_columns < 1 << 30) {
@@ -68,7 +69,8 @@ CopyPart part_of(Tensor from, Tensor to) {
   const auto describe = [&] {
     CopyPart part{view_of(from), view_of(to.select(0, 0)), to.shape[0] > 1 ? to.strides[0] : 0,
                   from.shape[1]};
-    part.to.vectors = part.to.vectors && part.slot_stride % (to.type == Type::f32 ? 16 : 8) == 0;
+    part.to.vectors = part.to.vectors && part.page_stride % (to.type == Type::f32 ? 16 : 8) == 0;
+    if (to.type == Type::q8_0) part.to.vectors = true;  // it is written two bytes at a time
     return part;
   };
   const CopyPart plain = describe();
@@ -108,10 +110,8 @@ const char* queue(Launcher& launcher, const SplitQkv& operation) {
 const char* queue(Launcher& launcher, const KvAppend& operation) {
   const CopyArguments arguments{
       .parts = {part_of(operation.k, operation.k_cache), part_of(operation.v, operation.v_cache)},
-      .slots = view_of(operation.slots),
       .positions = view_of(operation.positions),
-      .slot_count = static_cast<int>(operation.k_cache.shape[0]),
-      .capacity = static_cast<int>(operation.k_cache.shape[1])};
+      .places = CachePlaces::of(operation.k_cache, operation.page_table, operation.slots)};
   return copy(launcher, arguments, operation.k.shape[0], 2 * operation.k.rows() * operation.k.columns());
 }
 

@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "backends/cuda/rows/cache_write.cuh"
 #include "backends/cuda/rows/forms.cuh"
 #include "backends/cuda/rows/lane_heads.cuh"
 
@@ -22,8 +23,8 @@ struct HeadPart {
   int pairs;
   bool norm;
   float scale;
-  View cache;  // optional [capacity, heads, size] of the first slot
-  int64_t slot_stride;
+  View cache;  // optional [tokens, heads, size] of the first page
+  int64_t page_stride;
 };
 
 struct RopeArguments {
@@ -31,8 +32,7 @@ struct RopeArguments {
   WarpPieces pieces;
   View cos, sin;  // strides[1] goes from pair to pair
   View positions;
-  View slots;
-  int slot_count, capacity;
+  CachePlaces places;
   int table_rows;
   uint32_t tokens;  // of a sequence
   int piece_heads;  // that a warp takes
@@ -121,11 +121,9 @@ __global__ __launch_bounds__(WarpPieces::threads) void quad_heads_kernel(
   for (float4& weight : weights) weight = weight * part.scale;
   char* cached = nullptr;
   if constexpr (appends) {
-    const int64_t slot = load_id(arguments.slots.data, arguments.slots.type, piece.token);
-    if (part.cache.data != nullptr && slot >= 0 && slot < arguments.slot_count && token.position >= 0 &&
-        token.position < arguments.capacity) {
-      cached = part.cache.row(token.position, head_at(begin, 0)) + slot * part.slot_stride;
-    }
+    const CachePlaces::Place place = arguments.places.find(piece.token, token.position);
+    if (part.cache.data != nullptr && place.exists)
+      cached = part.cache.row(place.row, head_at(begin, 0)) + place.page * part.page_stride;
     await_previous_kernel(clock);
     fetch(begin);
   }
@@ -153,11 +151,17 @@ __global__ __launch_bounds__(WarpPieces::threads) void quad_heads_kernel(
     });
     if (turns) heads.rotate(angles, arguments.interleaved);
     heads.each([&](float4 a, float4 b, int i) {
-      if (!is_used || first + i * groups + group >= end) return;
+      const bool writes = is_used && first + i * groups + group < end;
       const QuadRow<aligned> row = head_row(first, i);
+      const bool quantizes = appends && part.cache.type == Type::q8_0;
+      if (quantizes) {
+        write_q8_0(writes ? cached : nullptr, columns[0], row.widen(row.narrow(a)));
+        write_q8_0(writes ? cached : nullptr, columns[1], row.widen(row.narrow(b)));
+      }
+      if (!writes) return;
       row.put_within(columns[0], row.narrow(a));
       row.put_within(columns[1], row.narrow(b));
-      if (cached == nullptr) return;
+      if (cached == nullptr || quantizes) return;
       const QuadRow<aligned> copy{cached, part.cache.type, size};
       copy.put_within(columns[0], copy.narrow(a));
       copy.put_within(columns[1], copy.narrow(b));
@@ -227,7 +231,7 @@ View table_of(const Tensor& table) {
 
 View cache_of(const Tensor& cache) {
   View view = view_of(cache.select(0, 0));
-  view.vectors = view.vectors && cache.strides[0] % 16 == 0;
+  view.vectors = cache.type == Type::q8_0 || (view.vectors && cache.strides[0] % 16 == 0);
   return view;
 }
 
@@ -236,10 +240,18 @@ bool has_quads(const QkNormRope& operation) {
   return size % 8 == 0 && size <= largest_quad_head && operation.pairs() % 4 == 0;
 }
 
+// Whether each eight lanes hold whole blocks, where a cache needs that.
+bool has_blocks(const QkNormRope& operation) {
+  constexpr int block = formats::Q8_0::block_values;
+  const bool quantizes = operation.k_cache.type == Type::q8_0 || operation.v_cache.type == Type::q8_0;
+  return !quantizes || (operation.q.columns() % (2 * block) == 0 && operation.pairs() % block == 0);
+}
+
 // One launch is worth it only where latency counts.
 bool appends_within(const Gpu& gpu, const QkNormRope& operation) {
   const Tensor& q = operation.q;
-  return has_quads(operation) && is_few(gpu, q.rows() * q.columns()) && !operation.k_cache.empty() &&
+  return has_quads(operation) && has_blocks(operation) && is_few(gpu, q.rows() * q.columns()) &&
+         !operation.k_cache.empty() &&
          all_aligned({view_of(q), view_of(operation.k), view_of(operation.v), view_of(operation.q_weight),
                       view_of(operation.k_weight), view_of(operation.q_bias), view_of(operation.k_bias),
                       view_of(operation.v_bias), cache_of(operation.k_cache), cache_of(operation.v_cache)});
@@ -255,7 +267,7 @@ const char* queue(Launcher& launcher, const QkNormRope& operation) {
       plain.k_cache = {};
       const char* kernel = queue(launcher, plain);
       queue(launcher, KvAppend{operation.k_cache, operation.v_cache, operation.k, operation.v,
-                               operation.slots, operation.positions});
+                               operation.slots, operation.positions, operation.page_table});
       return kernel;
     }
     parts[2].heads = operation.v.repeat(0, 1);
@@ -291,11 +303,9 @@ const char* queue(Launcher& launcher, const QkNormRope& operation) {
   if (operation.is_fused()) {
     for (const auto& [part, cache] : {std::pair{1, &operation.k_cache}, {2, &operation.v_cache}}) {
       arguments.parts[part].cache = cache_of(*cache);
-      arguments.parts[part].slot_stride = cache->strides[0];
+      arguments.parts[part].page_stride = cache->strides[0];
     }
-    arguments.slots = view_of(operation.slots);
-    arguments.slot_count = static_cast<int>(operation.k_cache.shape[0]);
-    arguments.capacity = static_cast<int>(operation.k_cache.shape[1]);
+    arguments.places = CachePlaces::of(operation.k_cache, operation.page_table, operation.slots);
     launch(quad_heads_kernel<Form::few, Type::f32, true>, Form::few, groups);
     return "few rows, appended";
   }
