@@ -41,6 +41,9 @@ struct Settings {
   int64_t kv_heads = 0;
   int64_t size = 0;
   int64_t window = 0;
+  int64_t page_tokens = 0;
+  int64_t table_width = 0;
+  bool settled = false;
   std::string type = "f16";
   std::string query_type;
   bool batch_invariant = false;
@@ -57,7 +60,11 @@ struct Settings {
     if (size != 0) shape.size = size;
     shape.window = window;
     shape.type = find_type(type)->type;
-    shape.query_type = query_type.empty() ? shape.type : find_type(query_type)->type;
+    shape.query_type = shape.type == Type::q8_0 ? Type::f16 : shape.type;
+    if (!query_type.empty()) shape.query_type = find_type(query_type)->type;
+    shape.page_tokens = page_tokens;
+    shape.table_width = table_width;
+    shape.settled = settled;
     shape.batch_invariant = batch_invariant;
     return shape;
   }
@@ -127,6 +134,9 @@ Json to_json(const Measurement& result) {
   entry["size"] = shape.size;
   entry["causal"] = shape.causal;
   entry["window"] = shape.window;
+  entry["page_tokens"] = shape.page_tokens;
+  entry["table_width"] = shape.table_width;
+  entry["settled"] = shape.settled;
   entry["type"] = to_text(shape.type);
   entry["query_type"] = to_text(shape.query_type);
   entry["batch_invariant"] = shape.batch_invariant;
@@ -216,7 +226,12 @@ Command command(bool cached) {
           most_tokens},
          {"--depth", "N,...", "Keys of each sequence (default: 8192)", &settings->keys, 1, most_tokens},
          {"--queries", "N,...", "Queries of each sequence (default: 1)", &settings->queries, 1, most_tokens},
-         {"--window", "N", "Keys that a query sees (default: all)", &settings->window, 0, most_tokens}});
+         {"--window", "N", "Keys that a query sees (default: all)", &settings->window, 0, most_tokens},
+         {"--page-tokens", "N", "Keep the cache in scattered pages of N tokens (default: no pages)",
+          &settings->page_tokens, 0, most_tokens},
+         {"--table-width", "N", "Pages in a row of the page table (default: as the depth needs)",
+          &settings->table_width, 0, most_tokens},
+         {"--settled", "", "Let a call read older keys while the one before it runs", &settings->settled}});
   } else {
     options.insert(options.end(),
                    {{"--sequences", "N,...", "The batch size, in place of the shape's", &settings->sequences,
@@ -225,14 +240,17 @@ Command command(bool cached) {
                      &settings->keys, 1, most_tokens}});
   }
   const std::vector<std::string> types{"f16", "bf16", "f32"};
+  std::vector<std::string> key_types = types;
+  if (cached) key_types.emplace_back("q8_0");
   options.insert(
       options.end(),
       {{"--heads", "N", "Query heads, in place of the shape's", &settings->heads, 1, 4096},
        {"--kv-heads", "N", "Key heads, in place of the shape's", &settings->kv_heads, 1, 4096},
        {"--size", "N", "The head size, in place of the shape's", &settings->size, 1, max_head_size},
-       {"--type", "T", "Of keys and values: f16 (default), bf16 or f32", &settings->type, 0, 0, types},
-       {"--query-type", "T", "Of queries and results (default: the same)", &settings->query_type, 0, 0,
-        types},
+       {"--type", "T", "Of keys and values: " + joined(key_types) + " (default: f16)", &settings->type, 0, 0,
+        key_types},
+       {"--query-type", "T", "Of queries and results (default: the same, or f16)", &settings->query_type, 0,
+        0, types},
        {"--batch-invariant", "", "Give a token the same bits in any batch", &settings->batch_invariant},
        {"--kernels", "NAME,...", "Kernel sets to time (see `gatefuse devices`)", &settings->kernel_sets},
        {"--seconds", "S", "Time spent on each measurement (default: 0.3)", &settings->seconds, 0, 3600},

@@ -21,6 +21,9 @@ struct AttentionShape {
   Type type = Type::f16;  // of the keys and values
   Type query_type = Type::f16;
   bool batch_invariant = false;
+  int64_t page_tokens = 0;  // 0 for a cache without a page table
+  int64_t table_width = 0;  // in pages; it is widened to hold the keys
+  bool settled = false;
 
   // Of both products, for the keys that each query sees. A multiply-add counts as two.
   double operations() const;
@@ -41,11 +44,14 @@ class AttentionWorkload {
   conformance::Verdict check(int64_t samples);
 
  private:
+  // A head's keys or values that a query sees, as [1, count, 1, size].
+  HostTensor seen_by(const HostTensor& cache, int64_t sequence, int64_t query, int64_t head) const;
   Tensor place(const HostTensor& content, int64_t copies = 1);
 
   Device& device_;
   AttentionShape shape_;
   HostTensor q_, k_, v_;
+  HostTensor table_;  // without pages, each sequence has its slot as its only one
   Tensor out_;
   std::vector<Handle> memory_;
   std::vector<Operation> calls_;
