@@ -82,7 +82,6 @@ struct Pass {
   Item* list = nullptr;         // if null, each block finds its own item
   float* partials = nullptr;    // [places, kv_heads, tile_rows, size], not yet divided by the sum
   float2* summaries = nullptr;  // [places, kv_heads, tile_rows]: the peak score and the sum of weights
-  int ahead = 4;                // TUNE
 };
 
 // How the warps of the general kernel share a tile.

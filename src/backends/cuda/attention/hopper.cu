@@ -158,10 +158,10 @@ __global__ __launch_bounds__(Tiles::threads,
   // The shuffle tells the compiler that all lanes agree.
   const int warp = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
   if (warp < 4) {
-    give_up_registers<Tiles::packed ? 72 : Tiles::warpgroups == 2 ? 40 : 32>();
+    give_up_registers<Tiles::fetching_registers>();
     fetch_tiles(arguments, tiles, warp);
   } else {
-    claim_registers<Tiles::packed ? 216 : Tiles::warpgroups == 2 ? 232 : 160>();
+    claim_registers<Tiles::computing_registers>();
     Consumer<type, Tiles>{arguments.problem, tiles, warp / 4 - 1, 16 * (warp - 4)}.run();
   }
 #endif

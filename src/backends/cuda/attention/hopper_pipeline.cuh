@@ -82,6 +82,8 @@ struct Pipeline {
   static constexpr int key_stages = size == 64 ? 4 : 2;
   static constexpr int fetching_warps = packed ? 2 : 1;  // for the keys, and as many for the values
   static constexpr int threads = 128 * (warpgroups + 1);
+  static constexpr int computing_registers = warpgroups == 3 ? 160 : !packed ? 232 : size == 256 ? 224 : 216;
+  static constexpr int fetching_registers = (warpgroups == 3 ? 512 : 504) - warpgroups * computing_registers;
   static constexpr int query_bytes = rows * size * 2;
   static constexpr int key_bytes = keys * size * 2;
   static constexpr int landings_bytes = packed ? 2 * keys * packed_stride(size) : 0;

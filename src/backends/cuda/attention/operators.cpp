@@ -21,8 +21,6 @@ constexpr int most_searched_sequences = 63;
 // Keys that one block gets through in about the time that splitting them would add.
 constexpr int short_keys = 1024;
 
-int tune(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }  // TUNE
-
 Heads heads_of(const Tensor& tensor) {
   // Any stride will do for an axis of one entry, and bulk copies accept this one.
   const auto stride = [&](int axis) { return tensor.shape[axis] > 1 ? tensor.strides[axis] : 16; };
@@ -184,9 +182,9 @@ class Call {
   // Two blocks on each multiprocessor. More would start too late to fetch anything early.
   void queue_slim() {
     Partition partition{.tile_rows = SlimTile::rows, .granule = SlimTile::keys};
-    const int target = tune("GF_BLOCKS", 2) * multiprocessors() / problem.kv_heads;
+    const int target = 2 * multiprocessors() / problem.kv_heads;
     const int64_t items = split(partition, std::max(target - 1, 0));
-    const Pass pass{problem, partition, nullptr, partials_, summaries_, tune("GF_AHEAD", 4)};
+    const Pass pass{problem, partition, nullptr, partials_, summaries_};
     launch_slim(launcher_, pass, items);
     merge(pass, items);
   }

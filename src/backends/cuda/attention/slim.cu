@@ -15,6 +15,7 @@ namespace {
 
 constexpr int warp_keys = 16;
 constexpr int warps = SlimTile::keys / warp_keys;
+constexpr int tiles_ahead = 2;  // that are on their way to L2
 
 // Lane (g, j) = (lane / 4, lane % 4) has columns 32p + 8j on of keys g and g + 8, and columns 64p + 8g on of
 // values 2j, 2j + 1, 2j + 8 and 2j + 9.
@@ -29,7 +30,7 @@ class WarpKeys {
         span_(span) {}
 
   // Lane i gets the page table's entry for the warp's keys i tiles after those from `first` on.
-  __device__ __forceinline__ int look_up(int first, int tiles_ahead) const {
+  __device__ __forceinline__ int look_up(int first) const {
     const int key = first + min(threadIdx.x % 32, tiles_ahead) * SlimTile::keys;
     return key < span_.end ? problem_.sequences.table.entry(slot_, key) : 0;
   }
@@ -209,8 +210,7 @@ __global__ __launch_bounds__(32 * warps, 3) void slim_kernel(const __grid_consta
                   __shfl_sync(all_lanes, visible[1].end, 3)};
   WarpKeys<size> tile(problem, assignment, span);
   int key = (span.begin / warp_keys + threadIdx.x / 32) * warp_keys;
-  const int tiles_ahead = pass.ahead;
-  int entries = tile.look_up(key, tiles_ahead);
+  int entries = tile.look_up(key);
   const auto entry = [&](int tile) { return __shfl_sync(all_lanes, entries, tile); };
   if (key < span.end) tile.fetch(key, entry(0));
 #pragma unroll 1
@@ -232,8 +232,8 @@ __global__ __launch_bounds__(32 * warps, 3) void slim_kernel(const __grid_consta
     key += SlimTile::keys;
     if (key >= span.end) break;
     tile.fetch(key, entry(1));
-    if (tiles_ahead > 1) tile.prefetch(key + (tiles_ahead - 1) * SlimTile::keys, entry(tiles_ahead));
-    entries = tile.look_up(key, tiles_ahead);
+    tile.prefetch(key + (tiles_ahead - 1) * SlimTile::keys, entry(tiles_ahead));
+    entries = tile.look_up(key);
   }
   shared.add(results);
   __syncthreads();

@@ -153,14 +153,18 @@ __global__ __launch_bounds__(WarpPieces::threads) void quad_heads_kernel(
     heads.each([&](float4 a, float4 b, int i) {
       const bool writes = is_used && first + i * groups + group < end;
       const QuadRow<aligned> row = head_row(first, i);
+      const Quad stored[2] = {row.narrow(a), row.narrow(b)};
+      // The cache gets what kv_append would read.
+      a = row.widen(stored[0]);
+      b = row.widen(stored[1]);
       const bool quantizes = appends && part.cache.type == Type::q8_0;
       if (quantizes) {
-        write_q8_0(writes ? cached : nullptr, columns[0], row.widen(row.narrow(a)));
-        write_q8_0(writes ? cached : nullptr, columns[1], row.widen(row.narrow(b)));
+        write_q8_0(writes ? cached : nullptr, columns[0], a);
+        write_q8_0(writes ? cached : nullptr, columns[1], b);
       }
       if (!writes) return;
-      row.put_within(columns[0], row.narrow(a));
-      row.put_within(columns[1], row.narrow(b));
+      row.put_within(columns[0], stored[0]);
+      row.put_within(columns[1], stored[1]);
       if (cached == nullptr || quantizes) return;
       const QuadRow<aligned> copy{cached, part.cache.type, size};
       copy.put_within(columns[0], copy.narrow(a));
