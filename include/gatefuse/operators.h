@@ -104,7 +104,8 @@ enum {
   GF_OP_ATTENTION = 15,
   GF_OP_CACHED_ATTENTION = 16,
   GF_OP_CAUSAL_CONV = 17,
-  GF_OP_GATED_DELTA = 18
+  GF_OP_GATED_DELTA = 18,
+  GF_OP_SAMPLE = 19
 };
 
 /* The start of every operator's struct. */
@@ -145,15 +146,25 @@ typedef struct gf_gather_rows {
 } gf_gather_rows;
 #define GF_GATHER_ROWS_INIT GF_OPERATOR_INIT(gf_gather_rows, GF_OP_GATHER_ROWS)
 
-/* out[t] = weight x[t] + bias. */
+/* out[t] = weight x[t] + bias. The same call can take in what a layer does around it: either a norm before it
+ * and further weights beside it, or a residual after it. */
 typedef struct gf_linear {
   gf_operator op;
   gf_tensor x;      /* floats [T, K] */
   gf_tensor weight; /* packed [N, K] */
-  gf_tensor out;    /* floats [T, N] */
+  gf_tensor out;    /* floats [T, N], or as wide as all the weights have rows */
   gf_precision precision;
   int32_t batch_invariant; /* if not 0, a token's bits do not depend on the rest of the batch */
   gf_tensor bias;          /* optional floats [N] */
+
+  gf_tensor norm_weight;               /* optional floats [K]: x is read as rms(x) norm_weight */
+  gf_tensor weight2, weight3, weight4; /* optional packed [any, K]: their results follow the first's in out */
+  gf_tensor bias2, bias3, bias4;
+  gf_tensor residual;   /* optional floats [T, N], which may be out: out = residual + residual_scale (...) */
+  float eps;            /* of the norm; 0 means 1e-6 */
+  float residual_scale; /* 0 means 1 */
+  int32_t settled;      /* if not 0, no call that is still queued writes a weight or a bias */
+  int32_t reserved;     /* must be 0 */
 } gf_linear;
 #define GF_LINEAR_INIT GF_OPERATOR_INIT(gf_linear, GF_OP_LINEAR)
 
@@ -302,14 +313,18 @@ typedef struct gf_qk_norm_rope {
   gf_tensor q_bias, k_bias, v_bias; /* optional floats [heads, size] */
   float bias_scale;                 /* 0 means 1 */
   int32_t reserved;
+
+  /* Optional: gf_kv_append of k and v at `positions` follows. No call that is still queued may then write an
+   * argument other than q, k, v and the caches. */
+  gf_tensor k_cache, v_cache, slots, page_table;
 } gf_qk_norm_rope;
 #define GF_QK_NORM_ROPE_INIT GF_OPERATOR_INIT(gf_qk_norm_rope, GF_OP_QK_NORM_ROPE)
 
 /* out = activation(gate + gate_bias, up + up_bias) out_scale. */
 typedef struct gf_gated_activation {
   gf_operator op;
-  gf_tensor gate, up;           /* floats [T, N]; they may be the halves of one panel */
-  gf_tensor out;                /* floats [T, N]; may be gate or up itself */
+  gf_tensor gate, up;           /* floats [T, N] or [T, heads, N]; they may be the halves of one panel */
+  gf_tensor out;                /* floats of the same shape; may be gate or up itself */
   gf_tensor gate_bias, up_bias; /* optional floats [N] */
   gf_activation activation;
   float gate_cap, up_cap, limit, alpha;
@@ -326,12 +341,16 @@ typedef struct gf_split_qkv {
 #define GF_SPLIT_QKV_INIT GF_OPERATOR_INIT(gf_split_qkv, GF_OP_SPLIT_QKV)
 
 /* k_cache[slots[t], positions[t]] = k[t], rounded to the cache's type, and the same for v. A token whose
- * place lies outside the cache writes nothing. Give each token a place of its own. */
+ * place lies outside the cache writes nothing. Give each token a place of its own.
+ *
+ * With a page table, a cache is a pool [pages, page_tokens, kv_heads, size], where page_tokens is a power of
+ * two from 16 on. Position p of a slot then lies at [page_table[slot, p / page_tokens], p % page_tokens]. */
 typedef struct gf_kv_append {
   gf_operator op;
-  gf_tensor k_cache, v_cache; /* floats [slots, capacity, kv_heads, size] */
+  gf_tensor k_cache, v_cache; /* floats or Q8_0 [slots, capacity, kv_heads, size] */
   gf_tensor k, v;             /* floats [T, kv_heads, size] */
   gf_tensor slots, positions; /* ids [T] */
+  gf_tensor page_table;       /* optional I32 [slots, width] */
 } gf_kv_append;
 #define GF_KV_APPEND_INIT GF_OPERATOR_INIT(gf_kv_append, GF_OP_KV_APPEND)
 
@@ -354,7 +373,7 @@ typedef struct gf_attention {
 typedef struct gf_cached_attention {
   gf_operator op;
   gf_tensor q;                /* floats [T, heads, size]: the sequences' queries, end to end */
-  gf_tensor k_cache, v_cache; /* floats of one type, [slots, capacity, kv_heads, size] */
+  gf_tensor k_cache, v_cache; /* of one type, as in gf_kv_append */
   gf_tensor query_starts;     /* I32 [S], ascending; the last sequence ends at T */
   gf_tensor key_lengths;      /* I32 [S], with the keys of this call's queries */
   gf_tensor slots;            /* I32 [S] */
@@ -363,6 +382,8 @@ typedef struct gf_cached_attention {
   int32_t batch_invariant;
   int64_t window;  /* how many keys a query sees, its own included; 0 means all */
   gf_tensor sinks; /* optional floats [heads]: one more logit in the denominator, which is not scaled */
+  gf_tensor page_table;
+  gf_tensor gate; /* optional F32, shaped as out, which is then F32 too and gets the factor s(gate) */
 } gf_cached_attention;
 #define GF_CACHED_ATTENTION_INIT GF_OPERATOR_INIT(gf_cached_attention, GF_OP_CACHED_ATTENTION)
 
@@ -397,7 +418,56 @@ typedef struct gf_gated_delta {
   gf_tensor out;       /* floats, shaped as v */
   int32_t tiled_heads; /* if not 0, head h uses key head h % key_heads, and not h / (heads / key_heads) */
   float eps;           /* 0 means 1e-6 */
+
+  /* Optional, all four or none: the rest of the layer. q, k, v, decay, strength and out are then F32. */
+  gf_tensor convolution; /* floats [C, W]: [q | k | v] first go through gf_causal_conv, with silu */
+  gf_tensor past;        /* F32 [slots, W - 1, C], the state of that */
+  gf_tensor norm_weight; /* floats [value_size]: each head becomes rms(out) norm_weight gate s(gate) */
+  gf_tensor gate;        /* F32, shaped as v */
+  /* Optional with those, I32 [S key_heads]: zeros, which the call leaves as zeros. They allow CUDA's fused
+   * kernels, whose result is right only if the starts rise from 0, the slots exist, and no call that is still
+   * queued writes an argument other than those with an entry for each token. */
+  gf_tensor counters;
+  int32_t batch_invariant; /* a call without counters always is */
+  int32_t reserved;
 } gf_gated_delta;
 #define GF_GATED_DELTA_INIT GF_OPERATOR_INIT(gf_gated_delta, GF_OP_GATED_DELTA)
+
+/* Draws one token from each of R rows of V logits.
+ * 1. The bias is added, the penalties apply, and the tokens that the mask leaves out are dropped.
+ * 2. top_k, top_p and min_p cut the candidates down, in that order. Tokens that tie at a cut all stay.
+ * 3. The temperature applies, and a candidate is drawn, by the seed and the position.
+ *
+ * All but logits and tokens are optional, and a setting that is out of range changes nothing. */
+typedef struct gf_sample {
+  gf_operator op;
+  gf_tensor logits;       /* F32 [R, V] */
+  gf_tensor tokens;       /* output, I32 [R]: a token, or one of GF_SAMPLE_* */
+  gf_tensor temperatures; /* F32 [R]; 0, the default, takes the largest logit */
+  gf_tensor top_k;        /* I32 [R]; 0 keeps all */
+  gf_tensor top_p;        /* F32 [R]: keeps the fewest whose probabilities reach this share */
+  gf_tensor min_p;        /* F32 [R]: keeps those at least this likely, relative to the likeliest */
+  gf_tensor seeds;        /* I64 [R] */
+  gf_tensor positions;    /* I32 [R] */
+
+  /* Each table comes with I32 [R] that names its row for each row of logits. Any other number means none. */
+  gf_tensor bias, bias_rows; /* F32 [any, V] */
+  gf_tensor mask, mask_rows; /* I32 [any, ceil(V / 32)]: bit v % 32 of word v / 32 allows token v */
+  /* I32 [any, V]: twice the times that a token was drawn, plus 1 if the prompt holds it. The draw is counted,
+   * so give each row of logits a row of its own. */
+  gf_tensor counts, count_rows;
+  gf_tensor penalties; /* with counts, F32 [R, 3]: repetition, presence and frequency */
+
+  /* Outputs, of the logits as they were given. */
+  gf_tensor log_probabilities;     /* F32 [R], of the drawn tokens */
+  gf_tensor top_tokens;            /* I32 [R, N], the likeliest first; N is at most V and 32 */
+  gf_tensor top_log_probabilities; /* with top_tokens, F32 [R, N] */
+} gf_sample;
+#define GF_SAMPLE_INIT GF_OPERATOR_INIT(gf_sample, GF_OP_SAMPLE)
+
+enum {
+  GF_SAMPLE_UNUSABLE_LOGITS = -1, /* a logit is NaN, or the largest is not finite */
+  GF_SAMPLE_NOTHING_ALLOWED = -2  /* the mask and the bias leave no token */
+};
 
 #endif

@@ -1,5 +1,6 @@
 #include "arguments.h"
 
+#include <algorithm>
 #include <climits>
 #include <cmath>
 
@@ -124,6 +125,11 @@ void Arguments::result(const char* name, Tensor& tensor, Type type, std::span<co
   bindings_.push_back({name, &tensor, Access::write, {}, true});
 }
 
+void Arguments::lead_with(const Tensor& tensor) {
+  const auto found = std::ranges::find(bindings_, &tensor, &Binding::tensor);
+  if (found != bindings_.end()) std::iter_swap(bindings_.begin(), found);
+}
+
 void Arguments::option(const char* name, bool& value) const {
   const nb::handle object = find(name);
   if (!object.is_valid()) return;
@@ -169,8 +175,8 @@ void Arguments::option(const char* name, Activation& value) const {
   const nb::handle object = find(name);
   if (!object.is_valid()) return;
   const nb::object kind = PyUnicode_Check(object.ptr()) ? nb::object() : attribute(object, "kind");
-  value.kind = static_cast<ActivationKind>(
-      position(name, kind.is_valid() ? kind : object, {"swiglu", "situ", "swiglu_clamped", "geglu", "glu"}));
+  value.kind =
+      static_cast<ActivationKind>(position(name, kind.is_valid() ? kind : object, names_of(value.kind)));
   if (!kind.is_valid()) return;
   for (const auto& [constant, field] : {std::pair{"gate_cap", &value.gate_cap},
                                         {"up_cap", &value.up_cap},
@@ -181,7 +187,7 @@ void Arguments::option(const char* name, Activation& value) const {
   }
 }
 
-int Arguments::position(const char* name, nb::handle object, std::initializer_list<const char*> names) const {
+int Arguments::position(const char* name, nb::handle object, std::span<const char* const> names) const {
   int index = 0;
   for (const char* candidate : names) {
     if (PyUnicode_Check(object.ptr()) && PyUnicode_CompareWithASCIIString(object.ptr(), candidate) == 0)

@@ -36,6 +36,8 @@ class Arguments {
   void result(const char* name, Tensor& tensor, Type type, std::initializer_list<int64_t> shape) {
     result(name, tensor, type, std::span(shape.begin(), shape.size()));
   }
+  // Puts the array behind this tensor first, if there is one.
+  void lead_with(const Tensor& tensor);
 
   void option(const char* name, bool& value) const;
   void option(const char* name, int& value) const;
@@ -43,10 +45,11 @@ class Arguments {
   void option(const char* name, float& value) const;
   void option(const char* name, std::optional<float>& value) const;
   void option(const char* name, Activation& value) const;
-  // The names are in the order of the enumeration.
   template <class Enumeration>
-  void choice(const char* name, Enumeration& value, std::initializer_list<const char*> names) const {
-    if (const nb::handle object = find(name)) value = static_cast<Enumeration>(position(name, object, names));
+  requires std::is_enum_v<Enumeration>
+  void option(const char* name, Enumeration& value) const {
+    if (const nb::handle object = find(name))
+      value = static_cast<Enumeration>(position(name, object, names_of(value)));
   }
 
   nb::handle find(const char* name) const;  // null if absent
@@ -58,7 +61,7 @@ class Arguments {
  private:
   Binding* bind(const char* name, Tensor& tensor, Access access);
   float number(const char* name, nb::handle object) const;
-  int position(const char* name, nb::handle object, std::initializer_list<const char*> names) const;
+  int position(const char* name, nb::handle object, std::span<const char* const> names) const;
 
   const char* operation_;
   nb::dict given_;

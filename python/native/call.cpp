@@ -17,13 +17,14 @@ void with_python_names(const Operation& operation, const Work& work) {
     work();
   } catch (const Error& error) {
     std::string message = error.what();
-    const auto rename = [&](const char* own, const char* python) {
+    const auto rename = [&](std::string_view own, std::string_view python) {
       const std::string start = join_text(operation_name(operation), ": ", own, ":");
       if (!message.starts_with(start)) return;
       message.replace(0, start.size(), join_text(operation_name(operation), ": ", python, ":"));
     };
-    if (!std::holds_alternative<ResidualNorm>(operation) && !std::holds_alternative<CausalConv>(operation))
-      rename("weight", "w");
+    for (const nb::handle field : describe_fields(operation_name(operation))) {
+      if (text_of(field[2]) == "weights") rename(text_of(field[1]), text_of(field[0]));
+    }
     if (std::holds_alternative<Route>(operation)) rename("experts", "logits: columns");
     throw Error(error.status(), message);
   }

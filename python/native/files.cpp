@@ -111,9 +111,9 @@ nb::dict moe_layer(const File& file, int layer) {
     found[name] = file.packed(*tensor);
   }
   const Activation& activation = pair.activation;
-  found["activation"] = nb::make_tuple(
-      std::array{"swiglu", "situ", "swiglu_clamped", "geglu", "glu"}.at(static_cast<size_t>(activation.kind)),
-      activation.gate_cap, activation.up_cap, activation.limit, activation.alpha);
+  found["activation"] =
+      nb::make_tuple(names_of(activation.kind).at(static_cast<size_t>(activation.kind)), activation.gate_cap,
+                     activation.up_cap, activation.limit, activation.alpha);
   found["top_k"] = weights.routing.top_k;
   found["normalize"] = weights.routing.normalize;
   found["score"] = weights.routing.score == Score::softmax ? "softmax" : "sigmoid";

@@ -144,6 +144,8 @@ NB_MODULE(_native, module) {
   define_devices(module);
   define_file(module);
   define_decoder(module);
+  module.attr("OPERATORS") = operation_names();
+  module.def("describe_fields", &describe_fields);
   nb::class_<Call>(module, "Call")
       .def(nb::init<std::string_view, const nb::dict&>())
       .def_prop_ro("results", &Call::results)

@@ -1,190 +1,85 @@
-// Pairs the Python arguments of each operator with the fields of its struct, and gives its results' shapes.
+// Reads an operator's Python arguments by its list of fields, and gives its results' shapes.
 #include "operators.h"
 
 namespace gatefuse::python {
 namespace {
 
-#define ARRAY(field) given.array(#field, call.field)
-#define UPDATED(field) given.array(#field, call.field, Access::update)
-#define OPTION(field) given.option(#field, call.field)
+struct Reader {
+  Arguments& given;
 
-void read(Arguments& given, Arithmetic& call) {
-  given.choice("precision", call.precision, {"fast", "exact"});
-  OPTION(batch_invariant);
-}
+  void operator()(const Field& field, Tensor& tensor) const {
+    const char* name = field.python_name;
+    if (field.has(Field::any_stride)) return given.table(name, tensor);
+    if (!field.has(Field::output))
+      return given.array(name, tensor, is_updated(field) ? Access::update : Access::read);
+    if (field.has(Field::optional)) given.array(name, tensor, Access::write);
+  }
+  template <class Option>
+  void operator()(const Field& field, Option& option) const {
+    if (!field.has(Field::optional) || given.has(field.python_name)) given.option(field.python_name, option);
+  }
 
-void read(Arguments& given, Routing& call) {
-  OPTION(top_k);
-  OPTION(normalize);
-  given.choice("score", call.score, {"softmax", "sigmoid"});
-  ARRAY(bias);
-  OPTION(groups);
-  OPTION(top_groups);
-  OPTION(scale);
-}
-
-void read(Arguments& given, GateUp& call) {
-  ARRAY(gate);
-  ARRAY(up);
-  ARRAY(gate_bias);
-  ARRAY(up_bias);
-  OPTION(activation);
-}
-
-void read(Arguments& given, Experts& call) {
-  read(given, call.gate_up);
-  ARRAY(down);
-  ARRAY(down_bias);
-  OPTION(first_expert);
-}
-
-void read(Arguments& given, AttentionOptions& call) {
-  OPTION(scale);
-  OPTION(batch_invariant);
-}
+  bool is_updated(const Field& field) const {
+    if (field.has(Field::updated) && (field.updated_with == nullptr || given.has(field.updated_with)))
+      return true;
+    return field.name == std::string_view("x") && given.has("out") && given.find("out").is(given.find("x"));
+  }
+};
 
 void output_like(Arguments& given, Tensor& out, const Tensor& model, Type type) {
   given.output(out, type, std::span(model.shape).first(model.rank));
 }
-
-void read(Arguments& given, Dequantize& call) {
-  given.array("w", call.weight);
-  output_like(given, call.out, call.weight, Type::f32);
+void output_like(Arguments& given, Tensor& out, const Tensor& model) {
+  output_like(given, out, model, model.type);
 }
 
-void read(Arguments& given, GatherRows& call) {
-  ARRAY(ids);
-  given.array("w", call.weight);
+// What follows the fields: an operator's results, and the few rules that only Python has.
+
+void finish(Arguments& given, Dequantize& call) { output_like(given, call.out, call.weight, Type::f32); }
+
+void finish(Arguments& given, GatherRows& call) {
+  given.lead_with(call.ids);
   given.output(call.out, Type::f32, {call.ids.shape[0], call.weight.shape[1]});
 }
 
-void read(Arguments& given, Linear& call) {
-  ARRAY(x);
-  given.array("w", call.weight);
-  ARRAY(bias);
-  read(given, call.arithmetic);
-  given.output(call.out, call.x.type, {call.x.shape[0], call.weight.shape[0]});
+void finish(Arguments& given, Linear& call) {
+  int64_t rows = 0;
+  for (const Projection& projection : call.projections()) rows += projection.weight.shape[0];
+  given.output(call.out, call.x.type, {call.x.shape[0], rows});
 }
 
-void read(Arguments& given, Route& call) {
-  ARRAY(logits);
-  read(given, call.routing);
+void finish(Arguments& given, Route& call) {
   given.result("ids", call.ids, Type::i32, {call.logits.shape[0], call.routing.top_k});
   given.result("weights", call.weights, Type::f32, {call.logits.shape[0], call.routing.top_k});
 }
 
-void read(Arguments& given, ExpertMatmul& call) {
-  ARRAY(x);
-  given.array("w", call.weight);
-  ARRAY(ids);
-  ARRAY(bias);
-  read(given, call.arithmetic);
+void finish(Arguments& given, ExpertMatmul& call) {
   given.output(call.out, call.x.type, {call.ids.shape[0], call.ids.shape[1], call.weight.shape[1]});
 }
 
-void read(Arguments& given, ExpertGateUp& call) {
-  ARRAY(x);
-  read(given, call.gate_up);
-  ARRAY(ids);
-  read(given, call.arithmetic);
+void finish(Arguments& given, ExpertGateUp& call) {
   given.output(call.out, call.x.type, {call.ids.shape[0], call.ids.shape[1], call.gate_up.gate.shape[1]});
 }
 
-void read(Arguments& given, Combine& call) {
-  ARRAY(slots);
-  ARRAY(weights);
-  ARRAY(shared);
-  ARRAY(shared_gate);
+void finish(Arguments& given, Combine& call) {
   given.output(call.out, call.slots.type, {call.slots.shape[0], call.slots.shape[2]});
 }
 
-void read(Arguments& given, MoeExperts& call) {
-  ARRAY(x);
-  read(given, call.experts);
-  ARRAY(ids);
-  ARRAY(weights);
-  read(given, call.arithmetic);
-  output_like(given, call.out, call.x, call.x.type);
-}
+void finish(Arguments& given, MoeExperts& call) { output_like(given, call.out, call.x); }
+void finish(Arguments& given, MoeLayer& call) { output_like(given, call.out, call.x); }
 
-void read(Arguments& given, MoeWeights& call) {
-  ARRAY(router);
-  ARRAY(router_bias);
-  read(given, call.routing);
-  read(given, call.experts);
-  given.array("shared_gate", call.shared.gate);
-  given.array("shared_up", call.shared.up);
-  given.array("shared_down", call.shared.down);
-  given.array("shared_router", call.shared.router);
-}
-
-void read(Arguments& given, MoeLayer& call) {
-  const bool in_place = given.has("out") && given.find("out").is(given.find("x"));
-  given.array("x", call.x, in_place ? Access::update : Access::read);
-  read(given, call.weights);
-  read(given, call.arithmetic);
-  ARRAY(norm_weight);
-  OPTION(eps);
-  OPTION(residual_scale);
-  output_like(given, call.out, call.x, call.x.type);
-  given.array("chosen_ids", call.chosen_ids, Access::write);
-  given.array("chosen_weights", call.chosen_weights, Access::write);
-}
-
-bool wants_norm(Arguments& given) {
+void finish(Arguments& given, ResidualNorm& call) {
   bool norm = true;
   given.option("norm", norm);
-  if (!norm && given.has("out")) given.subject("out").refuse("expected it only with norm, got it without");
-  if (!norm && !given.has("y")) given.subject("y").refuse("expected an array, since norm is off, got None");
-  return norm;
+  if (norm) return output_like(given, call.out, call.x);
+  if (given.has("out")) given.subject("out").refuse("expected it only with norm, got it without");
+  if (!call.y) given.subject("y").refuse("expected an array, since norm is off, got None");
 }
 
-void read(Arguments& given, ResidualNorm& call) {
-  given.array("x", call.x, given.has("y") ? Access::update : Access::read);
-  ARRAY(y);
-  ARRAY(weight);
-  ARRAY(rows);
-  ARRAY(gate);
-  ARRAY(scale);
-  ARRAY(shift);
-  ARRAY(bias);
-  ARRAY(layer_scale);
-  OPTION(eps);
-  OPTION(out_scale);
-  if (wants_norm(given)) output_like(given, call.out, call.x, call.x.type);
-}
+void finish(Arguments& /*given*/, QkNormRope& /*call*/) {}
+void finish(Arguments& given, GatedActivation& call) { output_like(given, call.out, call.gate); }
 
-void read(Arguments& given, QkNormRope& call) {
-  UPDATED(q);
-  UPDATED(k);
-  given.array("v", call.v, given.has("v_bias") ? Access::update : Access::read);
-  given.table("cos", call.cos);
-  given.table("sin", call.sin);
-  ARRAY(positions);
-  ARRAY(q_weight);
-  ARRAY(k_weight);
-  ARRAY(q_bias);
-  ARRAY(k_bias);
-  ARRAY(v_bias);
-  OPTION(norm);
-  OPTION(interleaved);
-  OPTION(eps);
-  OPTION(q_scale);
-  OPTION(bias_scale);
-}
-
-void read(Arguments& given, GatedActivation& call) {
-  ARRAY(gate);
-  ARRAY(up);
-  ARRAY(gate_bias);
-  ARRAY(up_bias);
-  given.option("kind", call.activation);
-  OPTION(out_scale);
-  output_like(given, call.out, call.gate, call.gate.type);
-}
-
-void read(Arguments& given, SplitQkv& call) {
-  ARRAY(qkv);
+void finish(Arguments& given, SplitQkv& call) {
   for (const auto& [name, part] :
        {std::pair{"q_width", &call.q}, {"k_width", &call.k}, {"v_width", &call.v}}) {
     int64_t width = 0;
@@ -195,87 +90,100 @@ void read(Arguments& given, SplitQkv& call) {
   }
 }
 
-void read(Arguments& given, KvAppend& call) {
-  ARRAY(k);
-  ARRAY(v);
-  UPDATED(k_cache);
-  UPDATED(v_cache);
-  ARRAY(slots);
-  ARRAY(positions);
+void finish(Arguments& given, KvAppend& call) { given.lead_with(call.k); }
+void finish(Arguments& given, Attention& call) { output_like(given, call.out, call.q); }
+
+void finish(Arguments& given, CachedAttention& call) {
+  if (given.has("window") && call.window < 1)
+    given.subject("window").refuse("expected at least 1 key, or None, got ", call.window);
+  output_like(given, call.out, call.q, call.gate ? Type::f32 : call.q.type);
 }
 
-void read(Arguments& given, Attention& call) {
-  ARRAY(q);
-  ARRAY(k);
-  ARRAY(v);
-  OPTION(causal);
-  OPTION(out_scale);
-  read(given, call.options);
-  output_like(given, call.out, call.q, call.q.type);
+void finish(Arguments& given, CausalConv& call) { output_like(given, call.out, call.x); }
+void finish(Arguments& given, GatedDelta& call) { output_like(given, call.out, call.v); }
+
+void finish(Arguments& given, Sample& call) {
+  given.result("tokens", call.tokens, Type::i32, {call.logits.shape[0]});
 }
 
-void read(Arguments& given, CachedAttention& call) {
-  ARRAY(q);
-  ARRAY(k_cache);
-  ARRAY(v_cache);
-  ARRAY(query_starts);
-  ARRAY(key_lengths);
-  ARRAY(slots);
-  ARRAY(sinks);
-  if (given.has("window")) {
-    OPTION(window);
-    if (call.window < 1)
-      given.subject("window").refuse("expected at least 1 key, or None, got ", call.window);
-  }
-  read(given, call.options);
-  output_like(given, call.out, call.q, call.q.type);
+// Calls visit(field, member).
+template <class Visit>
+void for_fields(Operation& operation, const Visit& visit) {
+  const auto without_c = [&](const Field& field, auto& member, auto /*in_c*/) { visit(field, member); };
+  std::visit([&](auto& call) { call.fields(without_c); }, operation);
 }
-
-void read(Arguments& given, Sequences& call) {
-  ARRAY(starts);
-  ARRAY(slots);
-  ARRAY(lengths);
-}
-
-void read(Arguments& given, CausalConv& call) {
-  ARRAY(x);
-  ARRAY(weight);
-  UPDATED(state);
-  read(given, call.sequences);
-  OPTION(silu);
-  output_like(given, call.out, call.x, call.x.type);
-}
-
-void read(Arguments& given, GatedDelta& call) {
-  ARRAY(q);
-  ARRAY(k);
-  ARRAY(v);
-  ARRAY(decay);
-  ARRAY(decay_bias);
-  ARRAY(decay_scale);
-  ARRAY(strength);
-  UPDATED(state);
-  read(given, call.sequences);
-  OPTION(tiled_heads);
-  OPTION(eps);
-  output_like(given, call.out, call.v, call.v.type);
-}
-
-void read(Arguments& /*given*/, Sample& /*call*/) { fail(Status::unsupported, "sample has no binding"); }
 
 template <class... Calls>
-Operation find_among(std::string_view name, std::type_identity<std::variant<Calls...>> /*list*/) {
-  Operation operation;
-  if (((name == Calls::name && (operation.emplace<Calls>(), true)) || ...)) return operation;
-  fail(Status::invalid_argument, "expected the name of an operator, got '", name, "'");
+constexpr auto one_of_each(std::type_identity<std::variant<Calls...>> /*list*/) {
+  return std::array{Operation(Calls{})...};
 }
+
+constexpr auto all_operations = one_of_each(std::type_identity<Operation>());
+
+// Describes each field as _native.pyi says.
+struct Describer {
+  nb::list& fields;
+
+  void operator()(const Field& field, const Tensor& /*tensor*/) const {
+    const bool is_result = field.has(Field::output) && !field.has(Field::optional);
+    const char* kind = is_result                  ? "result"
+                       : field.has(Field::packed) ? "weights"
+                       : field.has(Field::cache)  ? "cache"
+                                                  : "array";
+    add(field, kind, !field.has(Field::optional), nb::none());
+  }
+  void operator()(const Field& field, const Activation& activation) const {
+    add(field, "activation", false, name_of(activation.kind));
+  }
+  void operator()(const Field& field, const std::optional<float>& /*option*/) const {
+    add(field, "float", false, nb::none());
+  }
+  template <class Option>
+  void operator()(const Field& field, const Option& option) const {
+    if constexpr (std::is_enum_v<Option>) {
+      add(field, "str", false, name_of(option));
+    } else {
+      const char* kind = std::is_same_v<Option, bool> ? "bool" : std::is_integral_v<Option> ? "int" : "float";
+      add(field, kind, field.has(Field::required),
+          field.has(Field::optional) ? nb::none() : nb::cast(option));
+    }
+  }
+
+  template <class Enumeration>
+  static nb::str name_of(Enumeration value) {
+    return nb::str(names_of(value).at(static_cast<size_t>(value)));
+  }
+  void add(const Field& field, const char* kind, bool required, nb::handle initial) const {
+    const bool written = field.has(Field::updated) || field.has(Field::output);
+    fields.append(nb::make_tuple(field.python_name, field.name, kind, required, written, initial));
+  }
+};
 
 }  // namespace
 
-Operation operation_named(std::string_view name) { return find_among(name, std::type_identity<Operation>()); }
+Operation operation_named(std::string_view name) {
+  for (const Operation& operation : all_operations) {
+    if (name == operation_name(operation)) return operation;
+  }
+  fail(Status::invalid_argument, "expected the name of an operator, got '", name, "'");
+}
 
 void read_operation(Arguments& given, Operation& operation) {
-  std::visit([&](auto& call) { read(given, call); }, operation);
+  for_fields(operation, Reader{given});
+  std::visit([&](auto& call) { finish(given, call); }, operation);
+}
+
+nb::list describe_fields(std::string_view name) {
+  Operation operation = operation_named(name);
+  nb::list fields;
+  for_fields(operation, Describer{fields});
+  return fields;
+}
+
+nb::list operation_names() {
+  nb::list names;
+  for (const Operation& operation : all_operations) names.append(operation_name(operation));
+  return names;
 }
 
 }  // namespace gatefuse::python

@@ -4,6 +4,7 @@
 #include <new>
 
 #include "backends/devices.h"
+#include "interpreter.h"
 
 namespace gatefuse::python {
 namespace {
@@ -26,6 +27,13 @@ void refuse_after_fork(const std::string& name) {
        "': a GPU cannot be used after a fork of a process that used one; start processes with 'spawn'");
 }
 
+// Only Python knows where the package was installed from.
+void refuse_left_out(const std::string& name) {
+  const nb::object refusal =
+      nb::module_::import_("gatefuse._devices").attr("left_out_refusal")(decoded(name));
+  if (!refusal.is_none()) fail(Status::unsupported, text_of(refusal));
+}
+
 // Sizes that differ by a few percent share their spare memory.
 size_t size_class(size_t bytes) {
   if (bytes > most_spare_bytes / 16) return bytes;
@@ -45,7 +53,10 @@ std::shared_ptr<Memory> allocate_on_host(size_t bytes) {
 Place& Place::named(const std::string& name) {
   const auto known = places().find(name);
   if (known != places().end()) return *known->second;
-  if (!name.starts_with("cpu") && !name.starts_with("reference")) refuse_after_fork(name);
+  if (!name.starts_with("cpu") && !name.starts_with("reference")) {
+    refuse_after_fork(name);
+    refuse_left_out(name);
+  }
   std::shared_ptr<Device> device = open_device(name);
   Place*& place = places()[device->info().name];
   if (place == nullptr) place = new Place(std::move(device));

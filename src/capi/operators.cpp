@@ -1,7 +1,8 @@
-// Pairs the fields of each C struct with those of its operator. The one list serves both directions.
+// Runs the C structs of the operators, whose fields are paired with ours by the operators' own lists.
 #include "capi/operators.h"
 
 #include <limits>
+#include <type_traits>
 
 #include "base/file_watch.h"
 #include "capi/boundary.h"
@@ -11,177 +12,34 @@
 namespace gatefuse::capi {
 namespace {
 
-// From C. A zero keeps the operator's own default.
-struct Import {
-  const char* operation;
-  Sources& sources;
+static_assert(GF_SAMPLE_UNUSABLE_LOGITS == unusable_logits && GF_SAMPLE_NOTHING_ALLOWED == nothing_allowed);
 
-  void operator()(const gf_tensor& given, Tensor& own, const char* name) const {
-    own = from_c(given, operation, name);
-    sources.add(own.data);
-  }
-  template <class Given, class Own>
-  void operator()(const Given& given, Own& own, const char* /*name*/) const {
-    if (given != 0) own = static_cast<Own>(given);
-  }
-  static void negated(int32_t given, bool& own) { own = given == 0; }
-  void reserved(int32_t given) const {
-    if (given != 0) fail(Status::unsupported, operation, ": reserved: expected 0, got ", given);
-  }
+// Calls pair(field, C's member, our member). It does not compile if the C struct lacks a field.
+template <class Call, class Own, class Pair>
+constexpr void pair_fields(Call& call, Own& own, const Pair& pair) {
+  const auto visit = [&]<class Member>(const Field& field, Member& member, auto in_c) {
+    if constexpr (std::is_same_v<Member, Activation>) {
+      pair_fields(call, member, pair);
+    } else {
+      pair(field, in_c(call), member);
+    }
+  };
+  own.fields(visit);
+}
+
+template <class Call>
+concept HasReserved = requires(Call call) {
+  call.reserved;
 };
 
-// To C. A field that is added later must stay zero at its default, or older callers cannot load any layer.
-struct Export {
-  void operator()(gf_tensor& given, const Tensor& own, const char* /*name*/) const { given = to_c(own); }
-  // A true zero must not read as the default.
-  void operator()(float& given, float own, const char* /*name*/) const {
-    given = own != 0 ? own : std::numeric_limits<float>::min();
-  }
-  template <class Own>
-  void operator()(int32_t& given, const Own& own, const char* /*name*/) const {
-    given = static_cast<int32_t>(own);
-  }
-  static void negated(int32_t& given, bool own) { given = own ? 0 : 1; }
-};
-
-#define PAIR_WITH(field, own_field) copy(call.field, own_field, #field)
-#define PAIR(field) PAIR_WITH(field, own.field)
-
-void pair(auto& copy, auto& call, Arithmetic& own) {
-  PAIR(precision);
-  PAIR(batch_invariant);
-}
-
-void pair(auto& copy, auto& call, Routing& own) {
-  PAIR(top_k);
-  PAIR(score);
-  PAIR(scale);
-  PAIR(groups);
-  PAIR(top_groups);
-  PAIR_WITH(selection_bias, own.bias);
-  copy.negated(call.unnormalized, own.normalize);
-}
-
-void pair(auto& copy, auto& call, Activation& own) {
-  PAIR_WITH(activation, own.kind);
-  PAIR(gate_cap);
-  PAIR(up_cap);
-  PAIR(limit);
-  PAIR(alpha);
-}
-
-void pair(auto& copy, auto& call, GateUp& own) {
-  PAIR(gate);
-  PAIR(up);
-  PAIR(gate_bias);
-  PAIR(up_bias);
-  pair(copy, call, own.activation);
-}
-
-void pair(auto& copy, auto& call, Experts& own) {
-  PAIR(down);
-  PAIR(down_bias);
-  PAIR(first_expert);
-  pair(copy, call, own.gate_up);
-}
-
-void pair(auto& copy, auto& call, MoeWeights& own) {
-  PAIR(router);
-  PAIR(router_bias);
-  PAIR_WITH(shared_gate, own.shared.gate);
-  PAIR_WITH(shared_up, own.shared.up);
-  PAIR_WITH(shared_down, own.shared.down);
-  PAIR_WITH(shared_router, own.shared.router);
-  pair(copy, call, own.routing);
-  pair(copy, call, own.experts);
-}
-
-void pair(auto& copy, gf_dequantize& call, Dequantize& own) {
-  PAIR(weight);
-  PAIR(out);
-}
-
-void pair(auto& copy, gf_gather_rows& call, GatherRows& own) {
-  PAIR(weight);
-  PAIR(ids);
-  PAIR(out);
-}
-
-void pair(auto& copy, gf_linear& call, Linear& own) {
-  PAIR(x);
-  PAIR(weight);
-  PAIR(bias);
-  PAIR(out);
-  pair(copy, call, own.arithmetic);
-}
-
-void pair(auto& copy, gf_route& call, Route& own) {
-  PAIR(logits);
-  PAIR(ids);
-  PAIR(weights);
-  pair(copy, call, own.routing);
-}
-
-void pair(auto& copy, gf_expert_matmul& call, ExpertMatmul& own) {
-  PAIR(x);
-  PAIR(weight);
-  PAIR(ids);
-  PAIR(bias);
-  PAIR(out);
-  pair(copy, call, own.arithmetic);
-}
-
-void pair(auto& copy, gf_expert_gate_up& call, ExpertGateUp& own) {
-  PAIR(x);
-  PAIR(ids);
-  PAIR(out);
-  pair(copy, call, own.gate_up);
-  pair(copy, call, own.arithmetic);
-  copy.reserved(call.reserved);
-}
-
-void pair(auto& copy, gf_combine& call, Combine& own) {
-  PAIR(slots);
-  PAIR(weights);
-  PAIR(shared);
-  PAIR(shared_gate);
-  PAIR(out);
-}
-
-void pair(auto& copy, gf_moe_experts& call, MoeExperts& own) {
-  PAIR(x);
-  PAIR(ids);
-  PAIR(weights);
-  PAIR(out);
-  pair(copy, call, own.experts);
-  pair(copy, call, own.arithmetic);
-}
-
-void pair(auto& copy, gf_moe_layer& call, MoeLayer& own) {
-  PAIR(x);
-  PAIR(out);
-  PAIR(norm_weight);
-  PAIR(eps);
-  PAIR(residual_scale);
-  PAIR(chosen_ids);
-  PAIR(chosen_weights);
-  pair(copy, call, own.weights);
-  pair(copy, call, own.arithmetic);
-}
-
-void pair(auto& copy, gf_residual_norm& call, ResidualNorm& own) {
-  PAIR(x);
-  PAIR(y);
-  PAIR(out);
-  PAIR(weight);
-  PAIR(eps);
-  PAIR(out_scale);
-  PAIR(rows);
-  PAIR(gate);
-  PAIR(scale);
-  PAIR(shift);
-  PAIR(bias);
-  PAIR(layer_scale);
+template <class Call, class Own>
+consteval size_t listed_bytes() {
+  Call call{};
+  Own own;
+  size_t bytes = sizeof(call.op) + (HasReserved<Call> ? sizeof(int32_t) : 0);
+  pair_fields(call, own,
+              [&](const Field& /*field*/, auto& given, auto& /*member*/) { bytes += sizeof(given); });
+  return bytes;
 }
 
 // A last axis with gaps becomes the middle one of three.
@@ -193,117 +51,51 @@ gf_tensor with_pair_stride(gf_tensor table) {
   return table;
 }
 
-void pair(auto& copy, gf_qk_norm_rope& call, QkNormRope& own) {
-  PAIR(q);
-  PAIR(k);
-  PAIR(positions);
-  PAIR(interleaved);
-  PAIR(q_weight);
-  PAIR(k_weight);
-  PAIR(eps);
-  PAIR(q_scale);
-  PAIR(v);
-  PAIR(q_bias);
-  PAIR(k_bias);
-  PAIR(v_bias);
-  PAIR(bias_scale);
-  copy(with_pair_stride(call.cos), own.cos, "cos");
-  copy(with_pair_stride(call.sin), own.sin, "sin");
-  copy.negated(call.skip_norm, own.norm);
-  copy.reserved(call.reserved);
-}
+// From C. A zero keeps the operator's own default.
+struct Import {
+  const char* operation;
+  Sources& sources;
 
-void pair(auto& copy, gf_gated_activation& call, GatedActivation& own) {
-  PAIR(gate);
-  PAIR(up);
-  PAIR(out);
-  PAIR(gate_bias);
-  PAIR(up_bias);
-  PAIR(out_scale);
-  pair(copy, call, own.activation);
-}
+  void operator()(const Field& field, const gf_tensor& given, Tensor& own) const {
+    own = from_c(field.has(Field::any_stride) ? with_pair_stride(given) : given, operation, field.name);
+    sources.add(own.data);
+  }
+  void operator()(const Field& field, const int32_t& given, bool& own) const {
+    own = (given != 0) != field.has(Field::negated_in_c);
+  }
+  template <class Given, class Own>
+  void operator()(const Field& /*field*/, const Given& given, Own& own) const {
+    if (given != 0) own = static_cast<Own>(given);
+  }
+};
 
-void pair(auto& copy, gf_split_qkv& call, SplitQkv& own) {
-  PAIR(qkv);
-  PAIR(q);
-  PAIR(k);
-  PAIR(v);
-}
-
-void pair(auto& copy, gf_kv_append& call, KvAppend& own) {
-  PAIR(k_cache);
-  PAIR(v_cache);
-  PAIR(k);
-  PAIR(v);
-  PAIR(slots);
-  PAIR(positions);
-}
-
-void pair(auto& copy, auto& call, AttentionOptions& own) {
-  PAIR(scale);
-  PAIR(batch_invariant);
-}
-
-void pair(auto& copy, gf_attention& call, Attention& own) {
-  PAIR(q);
-  PAIR(k);
-  PAIR(v);
-  PAIR(out);
-  PAIR(causal);
-  PAIR(out_scale);
-  pair(copy, call, own.options);
-}
-
-void pair(auto& copy, gf_cached_attention& call, CachedAttention& own) {
-  PAIR(q);
-  PAIR(k_cache);
-  PAIR(v_cache);
-  PAIR(query_starts);
-  PAIR(key_lengths);
-  PAIR(slots);
-  PAIR(out);
-  PAIR(window);
-  PAIR(sinks);
-  pair(copy, call, own.options);
-}
-
-void pair(auto& copy, auto& call, Sequences& own) {
-  PAIR(starts);
-  PAIR(slots);
-  PAIR(lengths);
-}
-
-void pair(auto& copy, gf_causal_conv& call, CausalConv& own) {
-  PAIR(x);
-  PAIR(weight);
-  PAIR(state);
-  PAIR(out);
-  PAIR(silu);
-  pair(copy, call, own.sequences);
-  copy.reserved(call.reserved);
-}
-
-void pair(auto& copy, gf_gated_delta& call, GatedDelta& own) {
-  PAIR(q);
-  PAIR(k);
-  PAIR(v);
-  PAIR(decay);
-  PAIR(strength);
-  PAIR(decay_bias);
-  PAIR(decay_scale);
-  PAIR(state);
-  PAIR(out);
-  PAIR(tiled_heads);
-  PAIR(eps);
-  pair(copy, call, own.sequences);
-}
+// To C. A field that is added later must stay zero at its default, or older callers cannot load any layer.
+struct Export {
+  void operator()(const Field& /*field*/, gf_tensor& given, const Tensor& own) const { given = to_c(own); }
+  // A true zero must not read as the default.
+  void operator()(const Field& /*field*/, float& given, float own) const {
+    given = own != 0 ? own : std::numeric_limits<float>::min();
+  }
+  void operator()(const Field& field, int32_t& given, const bool& own) const {
+    given = own != field.has(Field::negated_in_c) ? 1 : 0;
+  }
+  template <class Own>
+  void operator()(const Field& /*field*/, int32_t& given, const Own& own) const {
+    given = static_cast<int32_t>(own);
+  }
+};
 
 template <class Call, class Own>
 Operation import_as(const gf_operator& given, Sources& sources) {
-  auto call = read_sized<Call>(&given, given.size, Own::name);
-  const Import copy{Own::name, sources};
+  static_assert(listed_bytes<Call, Own>() == sizeof(Call),
+                "the C struct has padding, or a field that is not listed");
+  const auto call = read_sized<Call>(&given, given.size, Own::name);
+  if constexpr (HasReserved<Call>) {
+    if (call.reserved != 0)
+      fail(Status::unsupported, Own::name, ": reserved: expected 0, got ", call.reserved);
+  }
   Own own;
-  pair(copy, call, own);
+  pair_fields(call, own, Import{Own::name, sources});
   return own;
 }
 
@@ -346,6 +138,8 @@ Operation import_call(const gf_operator* call, Sources& sources) {
       return import_as<gf_causal_conv, CausalConv>(given, sources);
     case GF_OP_GATED_DELTA:
       return import_as<gf_gated_delta, GatedDelta>(given, sources);
+    case GF_OP_SAMPLE:
+      return import_as<gf_sample, Sample>(given, sources);
     default:
       if (given.kind > 0)
         fail(Status::unsupported, "call: gatefuse ", gf_version(), " has no operator of kind ", given.kind);
@@ -365,8 +159,7 @@ Execution import_execution(const gf_execution* execution) {
 gf_moe_layer to_c(const MoeLayer& layer) {
   gf_moe_layer call = GF_MOE_LAYER_INIT;
   MoeLayer own = layer;
-  const Export copy;
-  pair(copy, call, own);
+  pair_fields(call, own, Export{});
   return call;
 }
 

@@ -16,43 +16,38 @@ Checker checked(const Operation& operation, Scrutiny scrutiny) {
   return checker;
 }
 
+}  // namespace
+
 // The steps run one after another, so they share what the temporaries leave.
-template <class PlanStep>
-Plan plan_steps(const DeviceInfo& device, const Operation& operation, const PlanStep& plan_step) {
+Plan Device::plan_steps(const Operation& operation) const {
   Plan whole;
   const auto add = [&](const Operation& step, const Execution& /*execution*/) {
-    const Plan plan = plan_step(step);
+    const Plan plan = plan_checked(step);
     whole.workspace_bytes = std::max(whole.workspace_bytes, plan.workspace_bytes);
     if (step.index() == operation.index()) whole.kernel = plan.kernel;
   };
-  const size_t temporaries = for_each_step(device, operation, {}, std::cref(add));
+  const size_t temporaries = for_each_step(info(), operation, {}, std::cref(add));
   whole.workspace_bytes += temporaries;
   return whole;
 }
 
-}  // namespace
-
 Plan Device::plan(const Operation& operation) const {
-  if (!checked(operation, Scrutiny::shapes).writes_anything()) return {};
-  return plan_steps(info(), operation, [this](const Operation& step) { return plan_checked(step); });
+  return checked(operation, Scrutiny::shapes).writes_anything() ? plan_steps(operation) : Plan{};
 }
 
-bool Device::admit(const Operation& operation, const Execution& execution) const {
+void Device::admit(const Operation& operation, const Execution& execution, const StepVisitor& visit) const {
   const Checker checker = checked(operation, Scrutiny::addresses);
-  if (!checker.writes_anything()) return false;
-  const size_t needed = plan_steps(info(), operation, [this](const Operation& step) {
-                          return plan_checked(step);
-                        }).workspace_bytes;
+  if (!checker.writes_anything()) return;
+  const size_t needed = plan_steps(operation).workspace_bytes;
   const size_t given = execution.workspace != nullptr ? execution.workspace_bytes : 0;
   checker.require(given >= needed, "workspace", "expected at least ", needed, " bytes, got ", given);
   checker.check_overlap(Tensor::dense(execution.workspace, Type::i8, {static_cast<int64_t>(needed)}));
-  return true;
+  for_each_step(info(), operation, execution, visit);
 }
 
 void Device::run(const Operation& operation, const Execution& execution) {
-  if (!admit(operation, execution)) return;
-  for_each_step(info(), operation, execution,
-                [this](const Operation& step, const Execution& own) { run_checked(step, own); });
+  admit(operation, execution,
+        [this](const Operation& step, const Execution& own) { run_checked(step, own); });
 }
 
 Handle Device::allocate(size_t bytes) {
@@ -93,9 +88,8 @@ void Device::synchronize(void* /*stream*/) {}
 Replay Device::record(std::span<const Operation> operations, const Execution& execution) {
   std::vector<std::pair<Operation, Execution>> steps;
   for (const Operation& operation : operations) {
-    if (!admit(operation, execution)) continue;
-    for_each_step(info(), operation, execution,
-                  [&](const Operation& step, const Execution& own) { steps.emplace_back(step, own); });
+    admit(operation, execution,
+          [&](const Operation& step, const Execution& own) { steps.emplace_back(step, own); });
   }
   return [this, steps = std::move(steps)] {
     for (const auto& [step, own] : steps) run_checked(step, own);

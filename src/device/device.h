@@ -26,8 +26,8 @@ struct DeviceInfo {
   std::string name;          // "cpu", "cuda:0", "vulkan:0" or "reference"
   std::string description;   // the hardware
   bool host_memory = true;   // whether operators take ordinary host pointers
-  bool fuses = false;        // whether it takes the fused forms of Linear and QkNormRope
-  bool fuses_gates = false;  // and those of GatedDelta and CachedAttention
+  bool fuses = false;        // whether its kernels take the fused forms of Linear and QkNormRope
+  bool fuses_gates = false;  // and of GatedDelta and CachedAttention; see plain_forms.h
   int threads = 0;
   size_t memory_bytes = 0;
   size_t largest_allocation = SIZE_MAX;  // where the driver limits it apart from the memory
@@ -68,6 +68,8 @@ using Handle = std::unique_ptr<void, std::function<void(void*)>>;
 using Replay = std::function<void()>;
 // Waits for all that was queued before it was made, and throws if the device failed.
 using Event = std::function<void()>;
+
+using StepVisitor = std::function<void(const Operation& step, const Execution& execution)>;
 
 enum class Direction { upload, download, within };
 
@@ -120,8 +122,12 @@ class Device {
   virtual Plan plan_checked(const Operation& operation) const = 0;
   virtual void run_checked(const Operation& operation, const Execution& execution) = 0;
 
-  // All of run()'s checks. False if there is nothing to do.
-  bool admit(const Operation& operation, const Execution& execution) const;
+  // Makes all of run()'s checks, and then visits what there is to run: the operation, the steps of its plain
+  // form, or nothing.
+  void admit(const Operation& operation, const Execution& execution, const StepVisitor& visit) const;
+
+ private:
+  Plan plan_steps(const Operation& operation) const;
 };
 
 // Adds to the stage of that name, or appends it.

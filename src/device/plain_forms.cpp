@@ -138,8 +138,6 @@ void add_plain_form(Steps& steps, const GatedDelta& call) {
   add_gating(steps, ActivationKind::swiglu, call.fusion.gate, rule.out, call.out);
 }
 
-}  // namespace
-
 bool takes_plain_form(const DeviceInfo& device, const Operation& operation) {
   if (const auto* call = std::get_if<Linear>(&operation))
     return call->is_fused() && !call->fusion.residual && !device.fuses;
@@ -148,9 +146,11 @@ bool takes_plain_form(const DeviceInfo& device, const Operation& operation) {
     return call->is_fused() && !device.fuses_gates;
   // The fused kernels round a prompt in another way than single tokens.
   if (const auto* call = std::get_if<GatedDelta>(&operation))
-    return call->is_fused() && (!device.fuses_gates || call->batch_invariant);
+    return call->is_fused() && (!device.fuses_gates || !call->fusion.counters || call->batch_invariant);
   return false;
 }
+
+}  // namespace
 
 size_t for_each_step(const DeviceInfo& device, const Operation& operation, const Execution& execution,
                      const StepVisitor& visit) {

@@ -5,10 +5,6 @@
 
 namespace gatefuse {
 
-bool takes_plain_form(const DeviceInfo& device, const Operation& operation);
-
-using StepVisitor = std::function<void(const Operation& step, const Execution& execution)>;
-
 // Visits what the device runs for a checked operation: the operation itself, or the steps of its plain form.
 // Their temporaries lie at the start of the workspace, and each step gets the rest. Gives the bytes that the
 // temporaries take. A plan passes no workspace.

@@ -13,6 +13,10 @@ enum class ActivationKind : int32_t {
   glu = 4,             // s(g) u
 };
 
+constexpr auto names_of(ActivationKind /*any*/) {
+  return std::array{"swiglu", "situ", "swiglu_clamped", "geglu", "glu"};
+}
+
 struct Activation {
   ActivationKind kind = ActivationKind::swiglu;
   float gate_cap = 4;
@@ -21,6 +25,15 @@ struct Activation {
   float alpha = 1.702F;
 
   void check(const Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD_AS(activation, kind);
+    GATEFUSE_FIELD(gate_cap);
+    GATEFUSE_FIELD(up_cap);
+    GATEFUSE_FIELD(limit);
+    GATEFUSE_FIELD(alpha);
+  }
 };
 
 }  // namespace gatefuse

@@ -10,6 +10,8 @@ enum class Precision : int32_t {
   exact = 1,  // activations keep at least 11 significant bits
 };
 
+constexpr auto names_of(Precision /*any*/) { return std::array{"fast", "exact"}; }
+
 struct Arithmetic {
   Precision precision = Precision::fast;
   bool batch_invariant = false;  // a token's bits do not depend on the rest of the batch
@@ -17,6 +19,12 @@ struct Arithmetic {
   void check(const Checker& checker) const {
     checker.require(precision == Precision::fast || precision == Precision::exact, "precision",
                     "expected fast (0) or exact (1), got ", static_cast<int32_t>(precision));
+  }
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(precision);
+    GATEFUSE_FIELD(batch_invariant);
   }
 };
 

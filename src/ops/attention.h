@@ -18,6 +18,12 @@ struct AttentionOptions {
   double scale_for(int64_t size) const;
   // Checks the head counts and sizes of views that have been checked one by one.
   void check(const Checker& checker, const Tensor& q, const char* k_name, const Tensor& k) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(scale);
+    GATEFUSE_FIELD(batch_invariant);
+  }
 };
 
 // out = out_scale * softmax(scale * q k^T) v.
@@ -32,6 +38,17 @@ struct Attention {
   AttentionOptions options;
 
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(q);
+    GATEFUSE_FIELD(k);
+    GATEFUSE_FIELD(v);
+    GATEFUSE_FIELD(causal);
+    GATEFUSE_FIELD(out_scale);
+    options.fields(visit);
+    GATEFUSE_FIELD(out, Field::output);
+  }
 };
 
 }  // namespace gatefuse

@@ -29,13 +29,28 @@ struct CachedAttention {
   // No operation that may still run writes the starts, lengths or slots, or the caches before the queries'
   // rows.
   bool settled = false;
-  // Optional f32, shaped as out, which is then f32 too and gets the factor logistic(gate). Only devices with
-  // DeviceInfo::fuses_gates take it.
+  // Optional f32, shaped as out, which is then f32 too and gets the factor logistic(gate).
   Tensor gate;
   Tensor page_table;  // optional; `settled` covers it too
 
   bool is_fused() const { return static_cast<bool>(gate); }
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(q);
+    GATEFUSE_FIELD(k_cache, Field::cache);
+    GATEFUSE_FIELD(v_cache, Field::cache);
+    GATEFUSE_FIELD(query_starts);
+    GATEFUSE_FIELD(key_lengths);
+    GATEFUSE_FIELD(slots);
+    GATEFUSE_FIELD(sinks, Field::optional);
+    GATEFUSE_FIELD(page_table, Field::optional);
+    GATEFUSE_FIELD(gate, Field::optional);
+    GATEFUSE_FIELD(window, Field::optional);
+    options.fields(visit);
+    GATEFUSE_FIELD(out, Field::output);
+  }
 };
 
 }  // namespace gatefuse

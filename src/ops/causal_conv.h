@@ -20,6 +20,16 @@ struct CausalConv {
   int width() const { return static_cast<int>(weight.columns()); }
   StretchList stretches() const { return sequences.stretches(x.shape[0], state.shape[0]); }
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(x);
+    GATEFUSE_FIELD(weight);
+    GATEFUSE_FIELD(state, Field::updated);
+    sequences.fields(visit);
+    GATEFUSE_FIELD(silu);
+    GATEFUSE_FIELD(out, Field::output);
+  }
 };
 
 }  // namespace gatefuse

@@ -105,6 +105,10 @@ void Checker::same_shape(const char* name, const Tensor& tensor, const Tensor& e
   require(false, name, "expected shape ", shape_text(shape), ", got ", tensor);
 }
 
+void Checker::absent_without(const char* other, const char* name, const Tensor& tensor) const {
+  require(!tensor, other, "expected a tensor, since there is ", name, ", got nothing");
+}
+
 void Checker::finite(const char* name, float value) const {
   require(std::isfinite(value), name, "expected a finite number, got ", value);
 }

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/tensor.h"
+#include "ops/field.h"
 
 namespace gatefuse {
 
@@ -29,6 +30,8 @@ class Checker {
   // Marks a view that was checked before as written. It may be exactly the view `in_place_of`.
   void writes(const Tensor& tensor, const Tensor* in_place_of = nullptr);
   void same_shape(const char* name, const Tensor& tensor, const Tensor& expected) const;
+  // Refuses a tensor that means something only with another, which was left out.
+  void absent_without(const char* other, const char* name, const Tensor& tensor) const;
   void finite(const char* name, float value) const;
   void not_negative(const char* name, float value) const;  // and finite
 

@@ -14,6 +14,15 @@ struct Combine {
   Tensor out;          // floats [T, H]
 
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(slots);
+    GATEFUSE_FIELD(weights);
+    GATEFUSE_FIELD(shared, Field::optional);
+    GATEFUSE_FIELD(shared_gate, Field::optional);
+    GATEFUSE_FIELD(out, Field::output);
+  }
 };
 
 }  // namespace gatefuse

@@ -11,6 +11,12 @@ struct Dequantize {
   Tensor out;     // floats of the same shape
 
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(weight, Field::packed, "w");
+    GATEFUSE_FIELD(out, Field::output);
+  }
 };
 
 }  // namespace gatefuse

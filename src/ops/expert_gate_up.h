@@ -15,6 +15,15 @@ struct ExpertGateUp {
   Arithmetic arithmetic;
 
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(x);
+    gate_up.fields(visit);
+    GATEFUSE_FIELD(ids);
+    arithmetic.fields(visit);
+    GATEFUSE_FIELD(out, Field::output);
+  }
 };
 
 }  // namespace gatefuse

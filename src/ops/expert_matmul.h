@@ -16,6 +16,16 @@ struct ExpertMatmul {
   Arithmetic arithmetic;
 
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(x);
+    GATEFUSE_FIELD(weight, Field::packed, "w");
+    GATEFUSE_FIELD(ids);
+    GATEFUSE_FIELD(bias, Field::optional);
+    arithmetic.fields(visit);
+    GATEFUSE_FIELD(out, Field::output);
+  }
 };
 
 }  // namespace gatefuse

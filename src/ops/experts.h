@@ -16,6 +16,15 @@ struct GateUp {
   Activation activation;
 
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(gate, Field::packed);
+    GATEFUSE_FIELD(up, Field::packed);
+    GATEFUSE_FIELD(gate_bias, Field::optional);
+    GATEFUSE_FIELD(up_bias, Field::optional);
+    GATEFUSE_FIELD(activation);
+  }
 };
 
 struct Experts {
@@ -28,6 +37,14 @@ struct Experts {
   int64_t hidden_size() const { return down.shape[1]; }
   int64_t ffn_size() const { return down.shape[2]; }
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    gate_up.fields(visit);
+    GATEFUSE_FIELD(down, Field::packed);
+    GATEFUSE_FIELD(down_bias, Field::optional);
+    GATEFUSE_FIELD(first_expert);
+  }
 };
 
 void check_bank(Checker& checker, const char* name, const Tensor& bank);

@@ -5,8 +5,13 @@ namespace {
 
 void check_fusion(Checker& checker, const GatedDelta& call) {
   const GatedDelta::Fusion& fusion = call.fusion;
-  for (const Tensor* view : {&call.q, &call.k, &call.v, &call.decay, &call.strength, &call.out})
-    checker.require(view->type == Type::f32, "fusion", "expected F32 values for each token, got ", *view);
+  for (const auto& [argument, view] : {std::pair{"q", &call.q},
+                                       {"k", &call.k},
+                                       {"v", &call.v},
+                                       {"decay", &call.decay},
+                                       {"strength", &call.strength},
+                                       {"out", &call.out}})
+    checker.require(view->type == Type::f32, argument, "expected F32 with a convolution, got ", *view);
   checker.require(call.sequences.starts.shape[0] != 0, "starts", "expected a sequence");
   checker.floats("convolution", fusion.convolution, {call.channels(), Checker::any});
   const int64_t width = fusion.convolution.columns();
@@ -15,7 +20,8 @@ void check_fusion(Checker& checker, const GatedDelta& call) {
   checker.typed("past", fusion.past, Type::f32, {call.state.shape[0], width - 1, call.channels()});
   checker.floats("norm_weight", fusion.norm_weight, {call.v.columns()});
   checker.typed("gate", fusion.gate, Type::f32, {call.v.shape[0], call.v.shape[1], call.v.shape[2]});
-  checker.typed("counters", fusion.counters, Type::i32, {call.sequences.starts.shape[0] * call.q.shape[1]});
+  if (fusion.counters)
+    checker.typed("counters", fusion.counters, Type::i32, {call.sequences.starts.shape[0] * call.q.shape[1]});
   if (call.out.empty()) return;
   checker.writes(fusion.past);
   checker.writes(fusion.counters);
@@ -47,7 +53,11 @@ void GatedDelta::check(Checker& checker) const {
   checker.writes(out);
   if (!out.empty()) checker.writes(state);
   checker.not_negative("eps", eps);
-  if (is_fused()) check_fusion(checker, *this);
+  if (is_fused()) return check_fusion(checker, *this);
+  checker.absent_without("convolution", "past", fusion.past);
+  checker.absent_without("convolution", "norm_weight", fusion.norm_weight);
+  checker.absent_without("convolution", "gate", fusion.gate);
+  checker.absent_without("convolution", "counters", fusion.counters);
 }
 
 }  // namespace gatefuse

@@ -27,16 +27,17 @@ struct GatedDelta {
   bool tiled_heads = false;
   float eps = 1e-6F;
 
-  // What a layer does around it: all of these, or none. Only devices with DeviceInfo::fuses_gates take them,
-  // and a token's last bits then follow its batch. Every view with an entry for each token is f32. The starts
-  // rise from 0, the slots exist, and no operation that may still run writes an argument other than those
-  // views.
+  // What a layer does around it: the first four, or none. Every view with an entry per token is then f32.
   struct Fusion {
     Tensor convolution;  // floats [C, W]: [q | k | v] first go through CausalConv, with SiLU
     Tensor past;         // f32 [slots, W - 1, C], its state
     Tensor norm_weight;  // floats [value size]: each head becomes rms(out) norm_weight silu(gate), with eps
     Tensor gate;         // shaped as v
-    Tensor counters;     // i32 [S key_heads]; zeros before and after
+    // Optional i32 [S key_heads], zeros before and after. They allow fused kernels, in which a token's last
+    // bits follow its batch, and promise what those need for a right result: the starts rise from 0, the
+    // slots exist, and no operation that may still run writes an argument other than the views with an entry
+    // for each token.
+    Tensor counters;
   };
   Fusion fusion;
   bool batch_invariant = false;  // with the fusion too, a token's bits do not depend on its batch
@@ -48,6 +49,28 @@ struct GatedDelta {
   }
   StretchList stretches() const { return sequences.stretches(q.shape[0], state.shape[0]); }
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(q);
+    GATEFUSE_FIELD(k);
+    GATEFUSE_FIELD(v);
+    GATEFUSE_FIELD(decay);
+    GATEFUSE_FIELD(decay_bias);
+    GATEFUSE_FIELD(decay_scale);
+    GATEFUSE_FIELD(strength);
+    GATEFUSE_FIELD(state, Field::updated);
+    sequences.fields(visit);
+    GATEFUSE_FIELD(tiled_heads);
+    GATEFUSE_FIELD(eps);
+    GATEFUSE_FIELD_AS(convolution, fusion.convolution, Field::optional);
+    GATEFUSE_FIELD_AS(past, fusion.past, Field::optional | Field::updated);
+    GATEFUSE_FIELD_AS(norm_weight, fusion.norm_weight, Field::optional);
+    GATEFUSE_FIELD_AS(gate, fusion.gate, Field::optional);
+    GATEFUSE_FIELD_AS(counters, fusion.counters, Field::optional | Field::updated);
+    GATEFUSE_FIELD(batch_invariant);
+    GATEFUSE_FIELD(out, Field::output);
+  }
 };
 
 }  // namespace gatefuse

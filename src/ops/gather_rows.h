@@ -12,6 +12,13 @@ struct GatherRows {
   Tensor out;     // floats [T, K]
 
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(weight, Field::packed, "w");
+    GATEFUSE_FIELD(ids);
+    GATEFUSE_FIELD(out, Field::output);
+  }
 };
 
 }  // namespace gatefuse

@@ -18,6 +18,17 @@ struct KvAppend {
   Tensor page_table;  // optional
 
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(k_cache, Field::cache | Field::updated);
+    GATEFUSE_FIELD(v_cache, Field::cache | Field::updated);
+    GATEFUSE_FIELD(k);
+    GATEFUSE_FIELD(v);
+    GATEFUSE_FIELD(slots);
+    GATEFUSE_FIELD(positions);
+    GATEFUSE_FIELD(page_table, Field::optional);
+  }
 };
 
 }  // namespace gatefuse

@@ -8,12 +8,19 @@ void Linear::check(Checker& checker) const {
   checker.floats("x", x, {Checker::any, weight.columns()});
   checker.optional_floats("bias", bias, {weight.shape[0]});
   int64_t rows = weight.shape[0];
-  for (const Projection& other : fusion.others) {
-    if (!other.weight) continue;
-    checker.require(fusion.others[0].weight && !fusion.residual, "others",
-                    "expected them from the first on, and without a residual");
-    checker.packed("others", other.weight, {Checker::any, weight.columns()});
-    checker.optional_floats("others", other.bias, {other.weight.shape[0]});
+  constexpr std::array weight_names{"weight2", "weight3", "weight4"};
+  constexpr std::array bias_names{"bias2", "bias3", "bias4"};
+  for (size_t i = 0; i < fusion.others.size(); ++i) {
+    const Projection& other = fusion.others[i];
+    if (!other.weight) {
+      checker.absent_without(weight_names[i], bias_names[i], other.bias);
+      if (i + 1 < fusion.others.size())
+        checker.absent_without(weight_names[i], "a later one", fusion.others[i + 1].weight);
+      continue;
+    }
+    checker.require(!fusion.residual, "residual", "expected it or further weights, got both");
+    checker.packed(weight_names[i], other.weight, {Checker::any, weight.columns()});
+    checker.optional_floats(bias_names[i], other.bias, {other.weight.shape[0]});
     rows += other.weight.shape[0];
   }
   checker.floats("out", out, {x.shape[0], rows});

@@ -19,10 +19,10 @@ struct Linear {
   Tensor out;     // floats [T, N]
   Arithmetic arithmetic;
 
-  // What a layer does around it. Only devices with DeviceInfo::fuses take these.
+  // What a layer does around it: a residual, or else a norm and other projections.
   struct Fusion {
     Tensor norm_weight;  // optional floats [K]: x is read as rms(x) norm_weight
-    float eps = 0;
+    float eps = 1e-6F;
     Tensor residual;  // optional floats [T, N], which may be out: out = residual + scale (weight x + bias)
     float scale = 1;
     bool settled = false;  // no operation that may still run writes the weights
@@ -38,6 +38,26 @@ struct Linear {
   }
 
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(x);
+    GATEFUSE_FIELD(weight, Field::packed, "w");
+    GATEFUSE_FIELD(bias, Field::optional);
+    arithmetic.fields(visit);
+    GATEFUSE_FIELD_AS(norm_weight, fusion.norm_weight, Field::optional);
+    GATEFUSE_FIELD_AS(eps, fusion.eps);
+    GATEFUSE_FIELD_AS(residual, fusion.residual, Field::optional);
+    GATEFUSE_FIELD_AS(residual_scale, fusion.scale);
+    GATEFUSE_FIELD_AS(weight2, fusion.others[0].weight, Field::optional | Field::packed, "w2");
+    GATEFUSE_FIELD_AS(bias2, fusion.others[0].bias, Field::optional);
+    GATEFUSE_FIELD_AS(weight3, fusion.others[1].weight, Field::optional | Field::packed, "w3");
+    GATEFUSE_FIELD_AS(bias3, fusion.others[1].bias, Field::optional);
+    GATEFUSE_FIELD_AS(weight4, fusion.others[2].weight, Field::optional | Field::packed, "w4");
+    GATEFUSE_FIELD_AS(bias4, fusion.others[2].bias, Field::optional);
+    GATEFUSE_FIELD_AS(settled, fusion.settled);
+    GATEFUSE_FIELD(out, Field::output);
+  }
 };
 
 }  // namespace gatefuse

@@ -17,6 +17,16 @@ struct MoeExperts {
   Arithmetic arithmetic;
 
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(x);
+    experts.fields(visit);
+    GATEFUSE_FIELD(ids);
+    GATEFUSE_FIELD(weights);
+    arithmetic.fields(visit);
+    GATEFUSE_FIELD(out, Field::output);
+  }
 };
 
 }  // namespace gatefuse

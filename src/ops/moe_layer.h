@@ -22,6 +22,18 @@ struct MoeWeights {
   SharedExpert shared;
 
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    routing.fields(visit);
+    GATEFUSE_FIELD(router, Field::packed);
+    GATEFUSE_FIELD(router_bias, Field::optional);
+    experts.fields(visit);
+    GATEFUSE_FIELD_AS(shared_gate, shared.gate, Field::optional | Field::packed);
+    GATEFUSE_FIELD_AS(shared_up, shared.up, Field::optional | Field::packed);
+    GATEFUSE_FIELD_AS(shared_down, shared.down, Field::optional | Field::packed);
+    GATEFUSE_FIELD_AS(shared_router, shared.router, Field::optional);
+  }
 };
 
 // The layer: out = moe(x). The block: out = x + residual_scale moe(rms(x) norm_weight).
@@ -45,6 +57,19 @@ struct MoeLayer {
   // Whether it is a plain feed-forward layer: one expert, whose weight is 1 whatever the router holds.
   bool is_dense() const;
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(x);
+    weights.fields(visit);
+    arithmetic.fields(visit);
+    GATEFUSE_FIELD(norm_weight, Field::optional);
+    GATEFUSE_FIELD(eps);
+    GATEFUSE_FIELD(residual_scale);
+    GATEFUSE_FIELD(out, Field::output);
+    GATEFUSE_FIELD(chosen_ids, Field::optional | Field::output);
+    GATEFUSE_FIELD(chosen_weights, Field::optional | Field::output);
+  }
 };
 
 }  // namespace gatefuse

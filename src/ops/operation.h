@@ -1,4 +1,4 @@
-// The list of operators. Each is a struct of arguments with a `name` and a `check`.
+// The list of operators. Each is a struct of arguments with a `name`, a `check` and its `fields`.
 #pragma once
 
 #include <variant>

@@ -60,7 +60,9 @@ void QkNormRope::check(Checker& checker) const {
   check_rotation(checker, *this);
 
   if (is_fused()) {
-    checker.require(q.rank == 3 && positions && v, "k_cache", "expected one batch, with v and positions");
+    checker.require(q.rank == 3, "q", "expected shape [T, heads, size] with caches, got ", q);
+    if (!v) checker.absent_without("v", "k_cache", k_cache);
+    if (!positions) checker.absent_without("positions", "k_cache", k_cache);
     checker.same_shape("v", v, k);
     check_cache(checker, "k_cache", k_cache, {any, any, k.shape[1], size});
     check_cache(checker, "v_cache", v_cache, {k_cache.shape[0], k_cache.shape[1], v.shape[1], size});
@@ -68,6 +70,10 @@ void QkNormRope::check(Checker& checker) const {
     check_page_table(checker, page_table, k_cache);
     checker.writes(k_cache);
     checker.writes(v_cache);
+  } else {
+    checker.absent_without("k_cache", "v_cache", v_cache);
+    checker.absent_without("k_cache", "slots", slots);
+    checker.absent_without("k_cache", "page_table", page_table);
   }
 
   const int head_axis = q.rank - 2;

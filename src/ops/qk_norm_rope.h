@@ -33,7 +33,7 @@ struct QkNormRope {
   float bias_scale = 1;
 
   // With these, kv_append of k and v at `positions` follows, and operations that may still run must write no
-  // argument but q, k, v and the caches. Only devices with DeviceInfo::fuses take them.
+  // argument but q, k, v and the caches.
   Tensor k_cache;
   Tensor v_cache;
   Tensor slots;
@@ -56,6 +56,30 @@ struct QkNormRope {
   // The bytes from one pair of cos or sin to the next.
   static int64_t pair_stride(const Tensor& table) { return table.rank == 3 ? table.strides[1] : 4; }
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(q, Field::updated);
+    GATEFUSE_FIELD(k, Field::updated);
+    GATEFUSE_FIELD(cos, Field::optional | Field::any_stride);
+    GATEFUSE_FIELD(sin, Field::optional | Field::any_stride);
+    GATEFUSE_FIELD(v, Field::optional | Field::updated, "v", "v_bias");
+    GATEFUSE_FIELD(q_weight, Field::optional);
+    GATEFUSE_FIELD(k_weight, Field::optional);
+    GATEFUSE_FIELD(q_bias, Field::optional);
+    GATEFUSE_FIELD(k_bias, Field::optional);
+    GATEFUSE_FIELD(v_bias, Field::optional);
+    GATEFUSE_FIELD(positions, Field::optional);
+    GATEFUSE_FIELD_AS(skip_norm, norm, Field::negated_in_c, "norm");
+    GATEFUSE_FIELD(eps);
+    GATEFUSE_FIELD(q_scale);
+    GATEFUSE_FIELD(bias_scale);
+    GATEFUSE_FIELD(interleaved);
+    GATEFUSE_FIELD(k_cache, Field::optional | Field::cache | Field::updated);
+    GATEFUSE_FIELD(v_cache, Field::optional | Field::cache | Field::updated);
+    GATEFUSE_FIELD(slots, Field::optional);
+    GATEFUSE_FIELD(page_table, Field::optional);
+  }
 };
 
 }  // namespace gatefuse

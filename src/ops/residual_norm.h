@@ -28,6 +28,22 @@ struct ResidualNorm {
   bool uses_gate() const { return gate && !bias && !layer_scale; }
   int64_t table_rows() const { return (gate ? gate : scale ? scale : shift).shape[0]; }
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(x, Field::updated, "x", "y");
+    GATEFUSE_FIELD(y, Field::optional);
+    GATEFUSE_FIELD(weight, Field::optional);
+    GATEFUSE_FIELD(rows, Field::optional);
+    GATEFUSE_FIELD(gate, Field::optional);
+    GATEFUSE_FIELD(scale, Field::optional);
+    GATEFUSE_FIELD(shift, Field::optional);
+    GATEFUSE_FIELD(bias, Field::optional);
+    GATEFUSE_FIELD(layer_scale, Field::optional);
+    GATEFUSE_FIELD(eps);
+    GATEFUSE_FIELD(out_scale);
+    GATEFUSE_FIELD(out, Field::output);
+  }
 };
 
 }  // namespace gatefuse

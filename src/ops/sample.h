@@ -50,6 +50,28 @@ struct Sample {
   Tensor top_log_probabilities;  // with top_tokens, f32 [R, N]
 
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(logits);
+    GATEFUSE_FIELD(temperatures, Field::optional);
+    GATEFUSE_FIELD(top_k, Field::optional);
+    GATEFUSE_FIELD(top_p, Field::optional);
+    GATEFUSE_FIELD(min_p, Field::optional);
+    GATEFUSE_FIELD(seeds, Field::optional);
+    GATEFUSE_FIELD(positions, Field::optional);
+    GATEFUSE_FIELD(bias, Field::optional);
+    GATEFUSE_FIELD(bias_rows, Field::optional);
+    GATEFUSE_FIELD(mask, Field::optional);
+    GATEFUSE_FIELD(mask_rows, Field::optional);
+    GATEFUSE_FIELD(counts, Field::optional | Field::updated);
+    GATEFUSE_FIELD(count_rows, Field::optional);
+    GATEFUSE_FIELD(penalties, Field::optional);
+    GATEFUSE_FIELD(tokens, Field::output);
+    GATEFUSE_FIELD(log_probabilities, Field::optional | Field::output);
+    GATEFUSE_FIELD(top_tokens, Field::optional | Field::output);
+    GATEFUSE_FIELD(top_log_probabilities, Field::optional | Field::output);
+  }
 };
 
 }  // namespace gatefuse

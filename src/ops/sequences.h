@@ -48,6 +48,13 @@ struct Sequences {
 
   StretchList stretches(int64_t tokens, int64_t slot_count) const;
   void check(Checker& checker, int64_t tokens, int64_t slot_count) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(starts);
+    GATEFUSE_FIELD(slots);
+    GATEFUSE_FIELD(lengths, Field::optional);
+  }
 };
 
 }  // namespace gatefuse

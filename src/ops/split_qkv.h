@@ -18,6 +18,14 @@ struct SplitQkv {
   };
   std::array<Copy, 3> copies() const;
   void check(Checker& checker) const;
+
+  template <class Visit>
+  constexpr void fields(Visit& visit) {
+    GATEFUSE_FIELD(qkv);
+    GATEFUSE_FIELD(q, Field::output);
+    GATEFUSE_FIELD(k, Field::output);
+    GATEFUSE_FIELD(v, Field::output);
+  }
 };
 
 }  // namespace gatefuse

@@ -5,7 +5,6 @@
 #include "backends/cpu/operators.h"
 #include "base/cpu_allowance.h"
 #include "base/host.h"
-#include "device/plain_forms.h"
 
 namespace gatefuse::cpu {
 namespace {
@@ -32,9 +31,8 @@ class CpuDevice final : public Device {
   std::vector<StageTime> profile(std::span<const Operation> operations, const Execution& execution) override {
     std::vector<StageTime> stages;
     for (const Operation& operation : operations) {
-      if (!admit(operation, execution)) continue;
-      for_each_step(info_, operation, execution,
-                    [&](const Operation& step, const Execution& own) { launch(step, own, &stages); });
+      admit(operation, execution,
+            [&](const Operation& step, const Execution& own) { launch(step, own, &stages); });
     }
     return stages;
   }

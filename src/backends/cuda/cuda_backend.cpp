@@ -5,7 +5,6 @@
 #include "backends/cuda/operators.h"
 #include "backends/cuda/probes.h"
 #include "base/host.h"
-#include "device/plain_forms.h"
 
 namespace gatefuse::cuda {
 
@@ -108,9 +107,8 @@ class CudaDevice final : public Device {
     Timeline timeline;
     Launcher counter(gpu_, &timeline);
     for (const Operation& operation : operations) {
-      if (!admit(operation, execution)) continue;
-      for_each_step(info_, operation, execution,
-                    [&](const Operation& step, const Execution& /*own*/) { queue_any(counter, step); });
+      admit(operation, execution,
+            [&](const Operation& step, const Execution& /*own*/) { queue_any(counter, step); });
     }
     std::vector<uint64_t> clocks(timeline.stages.size() + 1);
     const Handle memory = allocate(clocks.size() * sizeof(uint64_t));
@@ -176,8 +174,7 @@ class CudaDevice final : public Device {
     cudaGraph_t graph = nullptr;
     try {
       for (const Operation& operation : operations) {
-        if (!admit(operation, execution)) continue;
-        for_each_step(info_, operation, execution, [&](const Operation& step, const Execution& own) {
+        admit(operation, execution, [&](const Operation& step, const Execution& own) {
           Launcher launcher(gpu_, own, timeline);
           queue_any(launcher, step);
         });

@@ -3,7 +3,6 @@
 #include "backends/vulkan/kernel_sets.h"
 #include "backends/vulkan/operators.h"
 #include "backends/vulkan/probes.h"
-#include "device/plain_forms.h"
 
 namespace gatefuse::vulkan {
 namespace {
@@ -157,8 +156,7 @@ class VulkanDevice final : public Device {
   std::vector<Launch> launches_of(std::span<const Operation> operations, const Execution& execution) const {
     std::vector<Launch> all;
     for (const Operation& operation : operations) {
-      if (!admit(operation, execution)) continue;
-      for_each_step(info_, operation, execution, [&](const Operation& step, const Execution& own) {
+      admit(operation, execution, [&](const Operation& step, const Execution& own) {
         for (Launch& launch : launches_of(step, own)) all.push_back(std::move(launch));
       });
     }

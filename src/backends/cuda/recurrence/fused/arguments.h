@@ -35,11 +35,20 @@ struct Arguments {
   GATEFUSE_INLINE int key_channel(int key_head) const { return (key_heads + key_head) * q.columns; }
   GATEFUSE_INLINE int value_channel(int head) const { return key_channel(key_heads) + head * v.columns; }
 
+  // Starts that are out of order and slots that do not exist give wrong results, but lead nowhere outside the
+  // arguments.
+  GATEFUSE_INLINE int start(int sequence) const {
+    if (sequence == 0) return 0;
+    const auto given = static_cast<uint32_t>(stretches.starts[sequence]);
+    return given < static_cast<uint32_t>(stretches.tokens) ? static_cast<int>(given) : stretches.tokens;
+  }
   // Its loads do not depend on each other, since the starts are in order.
   GATEFUSE_INLINE Stretch stretch(int sequence) const {
-    const int first = stretches.starts[sequence];
-    const int end = sequence + 1 < stretches.sequences ? stretches.starts[sequence + 1] : stretches.tokens;
-    return {first, end, stretches.slots[sequence],
+    const int first = start(sequence);
+    const int end = sequence + 1 < stretches.sequences ? start(sequence + 1) : stretches.tokens;
+    const int slot = stretches.slots[sequence];
+    const bool exists = slot >= 0 && slot < stretches.slot_count && end > first;
+    return {first, exists ? end : first, slot,
             stretches.lengths != nullptr && stretches.lengths[sequence] <= end - first};
   }
   GATEFUSE_INLINE char* state_row(int slot, int head, int row) const {

@@ -47,9 +47,7 @@ struct ChunkArguments : Arguments {
   Tables* tables;  // [chunks, heads]
 
   // Each sequence's chunks have a place that follows from its start alone. Some places stay empty.
-  GATEFUSE_INLINE int first_chunk(int sequence) const {
-    return stretches.starts[sequence] / chunk_tokens + sequence;
-  }
+  GATEFUSE_INLINE int first_chunk(int sequence) const { return start(sequence) / chunk_tokens + sequence; }
   GATEFUSE_INLINE int chunks() const { return stretches.tokens / chunk_tokens + stretches.sequences; }
 };
 
