@@ -15,6 +15,7 @@ from gatefuse._native import UnsupportedError
 from gatefuse._options import Activation, Routing
 from gatefuse._packed import Packed, packed
 from gatefuse._recurrence import causal_conv, gated_delta
+from gatefuse._sampling import sample
 from gatefuse._transformer import (
     attention,
     cached_attention,
@@ -54,6 +55,7 @@ __all__ = [
     "qk_norm_rope",
     "residual_norm",
     "route",
+    "sample",
     "set_threads",
     "split_qkv",
     "to_device",

@@ -44,18 +44,24 @@ def _rebuild_command(backend: str) -> str:
     return f"run: {command}" if has_source else f"run in gatefuse's source folder: {command}"
 
 
-def refuse_left_out(device: Device) -> None:
+def left_out_refusal(device: Device) -> str | None:
+    """What to say if this build lacks the device's back end. The native module asks before it opens one."""
     backend = str(device).partition(":")[0]
-    if backend in _LEFT_OUT:
-        raise _native.UnsupportedError(
-            f"device '{device}': this build has no such back end. "
-            f"With {_LEFT_OUT[backend]} installed, {_rebuild_command(backend)}"
-        ) from None
+    if backend not in _LEFT_OUT:
+        return None
+    return (
+        f"device '{device}': this build has no such back end. "
+        f"With {_LEFT_OUT[backend]} installed, {_rebuild_command(backend)}"
+    )
+
+
+def refuse_left_out(device: Device) -> None:
+    if refusal := left_out_refusal(device):
+        raise _native.UnsupportedError(refusal)
 
 
 def open_device(device: Device) -> str:
     """The device's full name, such as "cuda:0"."""
-    refuse_left_out(device)
     return _native.open_device(device)
 
 

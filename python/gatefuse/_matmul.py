@@ -1,12 +1,13 @@
 """Operators on one matrix of packed weights."""
 
-# mypy: no-warn-return-any
+# mypy: disable-error-code=empty-body
 
-from gatefuse._call import run
 from gatefuse._options import AnyArray, Device, DType, Precision, SameArray
 from gatefuse._packed import Packed
+from gatefuse._run import operator
 
 
+@operator(first="w")
 def dequantize(
     w: Packed | AnyArray,
     *,
@@ -15,10 +16,9 @@ def dequantize(
     device: Device | None = None,
 ) -> AnyArray:
     """The decoded values of `w`, as float32 [..., N, K]."""
-    arguments = {"w": w, "out": out, "out_dtype": out_dtype, "device": device}
-    return run("dequantize", w.data if isinstance(w, Packed) else w, arguments)
 
 
+@operator(first="ids")
 def gather_rows(
     w: Packed | AnyArray,
     ids: SameArray,
@@ -28,10 +28,9 @@ def gather_rows(
     device: Device | None = None,
 ) -> SameArray:
     """The decoded rows `w[ids[t]]` as float32 [T, K], for embeddings. An id outside `w` gives zeros."""
-    arguments = {"w": w, "ids": ids, "out": out, "out_dtype": out_dtype, "device": device}
-    return run("gather_rows", ids, arguments)
 
 
+@operator(first="x")
 def linear(
     x: SameArray,
     w: Packed | AnyArray,
@@ -39,11 +38,27 @@ def linear(
     *,
     precision: Precision = "fast",
     batch_invariant: bool = False,
+    norm_weight: AnyArray | None = None,
+    eps: float = 1e-6,
+    w2: Packed | AnyArray | None = None,
+    bias2: AnyArray | None = None,
+    w3: Packed | AnyArray | None = None,
+    bias3: AnyArray | None = None,
+    w4: Packed | AnyArray | None = None,
+    bias4: AnyArray | None = None,
+    residual: AnyArray | None = None,
+    residual_scale: float = 1.0,
+    settled: bool = False,
     out: SameArray | None = None,
     out_dtype: DType | None = None,
     device: Device | None = None,
 ) -> SameArray:
     """`x @ w.T + bias`, from x [T, K] and w [N, K] to [T, N].
+
+    With `norm_weight` [K], x is read as `rms(x) * norm_weight`. The results of `w2` to `w4` follow those of
+    `w` in the same rows. In place of both, `residual` [T, N], which may be `out`, makes the result
+    `residual + residual_scale * (x @ w.T + bias)`. `settled` promises that no call that is still queued
+    writes a weight or a bias, so that a GPU can fetch them early.
 
     These options mean the same in every operator that has them:
 
@@ -52,8 +67,3 @@ def linear(
         out, out_dtype   the array to write, or the type of a new one; by default, the input's type
         device           where to run, with host arrays copied in and out; by default, where the arrays live
     """
-    arguments = {
-        "x": x, "w": w, "bias": bias, "precision": precision, "batch_invariant": batch_invariant, "out": out,
-        "out_dtype": out_dtype, "device": device,
-    }  # fmt: skip
-    return run("linear", x, arguments)

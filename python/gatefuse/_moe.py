@@ -3,13 +3,14 @@
 Ids are int32 or int64 [T, k]. An id outside the bank is an empty slot, which gives exact zeros.
 """
 
-# mypy: no-warn-return-any
+# mypy: disable-error-code=empty-body
 
-from gatefuse._call import run
 from gatefuse._options import Activation, ActivationKind, AnyArray, Device, DType, Precision, SameArray, Score
 from gatefuse._packed import Packed
+from gatefuse._run import operator
 
 
+@operator(first="logits")
 def route(
     logits: SameArray,
     top_k: int,
@@ -28,13 +29,9 @@ def route(
     `top_groups` groups whose two best members sum highest take part. The weights are the scores without the
     bias, over their sum if `normalize`, times `scale`.
     """
-    arguments = {
-        "logits": logits, "top_k": top_k, "normalize": normalize, "score": score, "bias": bias,
-        "groups": groups, "top_groups": top_groups, "scale": scale, "device": device,
-    }  # fmt: skip
-    return run("route", logits, arguments)
 
 
+@operator(first="x")
 def expert_matmul(
     x: SameArray,
     w: Packed | AnyArray,
@@ -51,13 +48,9 @@ def expert_matmul(
 
     `x` is [T, K], shared by a token's slots, or [T, k, K]. `w` is [E, N, K] and `bias` [E, N].
     """
-    arguments = {
-        "x": x, "w": w, "ids": ids, "bias": bias, "precision": precision, "batch_invariant": batch_invariant,
-        "out": out, "out_dtype": out_dtype, "device": device,
-    }  # fmt: skip
-    return run("expert_matmul", x, arguments)
 
 
+@operator(first="x")
 def expert_gate_up(
     x: SameArray,
     gate: Packed | AnyArray,
@@ -77,14 +70,9 @@ def expert_gate_up(
 
     `gate` and `up` are [E, N, K], and may be the halves of one merged bank.
     """
-    arguments = {
-        "x": x, "gate": gate, "up": up, "ids": ids, "activation": activation, "gate_bias": gate_bias,
-        "up_bias": up_bias, "precision": precision, "batch_invariant": batch_invariant, "out": out,
-        "out_dtype": out_dtype, "device": device,
-    }  # fmt: skip
-    return run("expert_gate_up", x, arguments)
 
 
+@operator(first="slots")
 def combine(
     slots: SameArray,
     weights: AnyArray,
@@ -99,13 +87,9 @@ def combine(
 
     Without `shared_gate` [T], `shared` [T, H] has weight 1.
     """
-    arguments = {
-        "slots": slots, "weights": weights, "shared": shared, "shared_gate": shared_gate, "out": out,
-        "out_dtype": out_dtype, "device": device,
-    }  # fmt: skip
-    return run("combine", slots, arguments)
 
 
+@operator(first="x")
 def moe_experts(
     x: SameArray,
     gate: Packed | AnyArray,
@@ -130,10 +114,3 @@ def moe_experts(
     `gate` and `up` are [E, ffn, H], and `down` is [E, H, ffn]. With `first_expert`, they hold only the
     experts from that id on, so that the results of several ranges add up to the whole. `out` may be `x`.
     """
-    arguments = {
-        "x": x, "gate": gate, "up": up, "down": down, "ids": ids, "weights": weights,
-        "activation": activation, "first_expert": first_expert, "gate_bias": gate_bias, "up_bias": up_bias,
-        "down_bias": down_bias, "precision": precision, "batch_invariant": batch_invariant, "out": out,
-        "out_dtype": out_dtype, "device": device,
-    }  # fmt: skip
-    return run("moe_experts", x, arguments)

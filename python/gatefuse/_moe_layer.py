@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gatefuse import _native
-from gatefuse._call import Arguments, run
+from gatefuse._call import Arguments
 from gatefuse._devices import open_device, to_device
 from gatefuse._gguf import Path, open_file, read_only
 from gatefuse._options import (
@@ -21,6 +21,7 @@ from gatefuse._options import (
     SameArray,
 )
 from gatefuse._packed import Packed
+from gatefuse._run import run
 
 BANKS = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
 SHARED = ("shared_gate", "shared_up", "shared_down")

@@ -28,6 +28,12 @@ class View:
     def _lend(self, versioned: bool, /) -> Any: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
+OPERATORS: list[str]
+
+# Each field's name in Python and in C, its kind, whether it must be given, whether it is written, and its
+# default. The kinds are array, weights, cache, result, activation, str, bool, int and float.
+def describe_fields(operator: str, /) -> list[tuple[str, str, str, bool, bool, Any]]: ...
+
 class Call:
     results: list[tuple[list[int], str]]
     result_place: str

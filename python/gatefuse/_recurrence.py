@@ -1,11 +1,12 @@
 """The operators of a Gated DeltaNet layer, which carry a state from call to call."""
 
-# mypy: no-warn-return-any
+# mypy: disable-error-code=empty-body
 
-from gatefuse._call import run
 from gatefuse._options import AnyArray, Device, DType, SameArray
+from gatefuse._run import operator
 
 
+@operator(first="x")
 def causal_conv(
     x: SameArray,
     weight: AnyArray,
@@ -25,13 +26,9 @@ def causal_conv(
     slot of the float32 `state` [slots, W - 1, C] holds its latest inputs, and is updated in place. A length
     counts this call's tokens too, and a sequence that has no others starts from zeros.
     """
-    arguments = {
-        "x": x, "weight": weight, "state": state, "starts": starts, "slots": slots, "lengths": lengths,
-        "silu": silu, "out": out, "out_dtype": out_dtype, "device": device,
-    }  # fmt: skip
-    return run("causal_conv", x, arguments)
 
 
+@operator(first="q")
 def gated_delta(
     q: SameArray,
     k: AnyArray,
@@ -47,6 +44,12 @@ def gated_delta(
     lengths: AnyArray | None = None,
     tiled_heads: bool = False,
     eps: float = 1e-6,
+    convolution: AnyArray | None = None,
+    past: AnyArray | None = None,
+    norm_weight: AnyArray | None = None,
+    gate: AnyArray | None = None,
+    counters: AnyArray | None = None,
+    batch_invariant: bool = False,
     out: SameArray | None = None,
     out_dtype: DType | None = None,
     device: Device | None = None,
@@ -61,11 +64,12 @@ def gated_delta(
 
     `decay` and `strength` are [T, heads]. With `tiled_heads`, head h uses key head h % key_heads, as GGUF
     stores them. The sequences are given as for `causal_conv`.
+
+    Four more arguments make it the whole layer, on float32 values. The channels [q | k | v] first go through
+    `causal_conv` with `silu`, the weight `convolution` and the state `past`. Each head's result then becomes
+    `rms(result) * norm_weight * silu(gate)`, with `gate` shaped as v.
+
+    `counters`, int32 zeros [sequences * key_heads], lets CUDA run that layer in fused kernels, unless it must
+    be `batch_invariant`. The result is then right only if the starts rise from 0, the slots exist, and no
+    operator that is still queued writes an argument other than those with an entry for each token.
     """
-    arguments = {
-        "q": q, "k": k, "v": v, "state": state, "decay": decay, "decay_bias": decay_bias,
-        "decay_scale": decay_scale, "strength": strength, "starts": starts, "slots": slots,
-        "lengths": lengths, "tiled_heads": tiled_heads, "eps": eps, "out": out, "out_dtype": out_dtype,
-        "device": device,
-    }  # fmt: skip
-    return run("gated_delta", q, arguments)

@@ -1,13 +1,15 @@
 """The operators of the transformer stack around an MoE layer."""
 
-# mypy: no-warn-return-any
+# mypy: disable-error-code=empty-body
 
 from typing import Any
 
-from gatefuse._call import run
 from gatefuse._options import Activation, ActivationKind, AnyArray, Device, DType, SameArray
+from gatefuse._packed import Packed
+from gatefuse._run import operator
 
 
+@operator(first="x")
 def residual_norm(
     x: SameArray,
     y: AnyArray | None = None,
@@ -32,14 +34,9 @@ def residual_norm(
     With `norm`, it gives `(rms(x) * weight * (1 + scale[r]) + shift[r]) * out_scale`, and otherwise None.
     `gate`, `scale` and `shift` are tables [R, H], and r is `rows[t]` or 0. A row outside them gives NaN.
     """
-    arguments = {
-        "x": x, "y": y, "norm": norm, "weight": weight, "eps": eps, "rows": rows, "gate": gate,
-        "scale": scale, "shift": shift, "bias": bias, "layer_scale": layer_scale, "out_scale": out_scale,
-        "out": out, "out_dtype": out_dtype, "device": device,
-    }  # fmt: skip
-    return run("residual_norm", x, arguments)
 
 
+@operator(first="q")
 def qk_norm_rope(
     q: AnyArray,
     k: AnyArray,
@@ -58,6 +55,10 @@ def qk_norm_rope(
     bias_scale: float = 1.0,
     interleaved: bool = False,
     positions: AnyArray | None = None,
+    k_cache: Packed | AnyArray | None = None,
+    v_cache: Packed | AnyArray | None = None,
+    slots: AnyArray | None = None,
+    page_table: AnyArray | None = None,
     device: Device | None = None,
 ) -> None:
     """Prepares q and k, [T, heads, size] or [B, T, heads, size], in place and in one pass.
@@ -66,15 +67,13 @@ def qk_norm_rope(
     is then normalized and multiplied by its weight [size]. Dimension j is rotated with j + pairs, or with
     `interleaved` 2j with 2j + 1, by float32 `cos` and `sin` [T, pairs]. `positions` picks each token's row of
     longer tables. Last, q is multiplied by `q_scale`.
+
+    With the caches and `slots`, `kv_append` of k and v at `positions` follows. On CUDA, no operator that is
+    still queued may then write an argument other than q, k, v and the caches.
     """
-    arguments = {
-        "q": q, "k": k, "cos": cos, "sin": sin, "norm": norm, "q_weight": q_weight, "k_weight": k_weight,
-        "eps": eps, "q_scale": q_scale, "v": v, "q_bias": q_bias, "k_bias": k_bias, "v_bias": v_bias,
-        "bias_scale": bias_scale, "interleaved": interleaved, "positions": positions, "device": device,
-    }  # fmt: skip
-    run("qk_norm_rope", q, arguments)
 
 
+@operator(first="gate")
 def gated_activation(
     gate: SameArray,
     up: AnyArray,
@@ -88,21 +87,16 @@ def gated_activation(
     device: Device | None = None,
 ) -> SameArray:
     """`kind(gate + gate_bias, up + up_bias) * out_scale`, on [T, N]. `Activation` lists the kinds."""
-    arguments = {
-        "gate": gate, "up": up, "kind": kind, "gate_bias": gate_bias, "up_bias": up_bias,
-        "out_scale": out_scale, "out": out, "out_dtype": out_dtype, "device": device,
-    }  # fmt: skip
-    return run("gated_activation", gate, arguments)
 
 
+@operator(first="qkv")
 def split_qkv(
     qkv: SameArray, q_width: int, k_width: int, v_width: int, *, device: Device | None = None
 ) -> tuple[SameArray, SameArray, SameArray]:
     """Copies the columns of [T, q_width + k_width + v_width] into three dense arrays, bit for bit."""
-    arguments = {"qkv": qkv, "q_width": q_width, "k_width": k_width, "v_width": v_width, "device": device}
-    return run("split_qkv", qkv, arguments)
 
 
+@operator(first="q")
 def attention(
     q: SameArray,
     k: AnyArray,
@@ -121,38 +115,35 @@ def attention(
     `q` is [B, Tq, heads, size], and `k` and `v` are [B, Tk, kv_heads, size]. `scale` defaults to
     1 / sqrt(size). With `causal`, query i sees the keys up to i + Tk - Tq. One that sees none gives zeros.
     """
-    arguments = {
-        "q": q, "k": k, "v": v, "causal": causal, "scale": scale, "out_scale": out_scale,
-        "batch_invariant": batch_invariant, "out": out, "out_dtype": out_dtype, "device": device,
-    }  # fmt: skip
-    return run("attention", q, arguments)
 
 
+@operator(first="k")
 def kv_append(
-    k_cache: AnyArray,
-    v_cache: AnyArray,
+    k_cache: Packed | AnyArray,
+    v_cache: Packed | AnyArray,
     k: AnyArray,
     v: AnyArray,
     slots: AnyArray,
     positions: AnyArray,
     *,
+    page_table: AnyArray | None = None,
     device: Device | None = None,
 ) -> None:
     """Writes `k[t]` to `k_cache[slots[t], positions[t]]`, and the same for `v`.
 
     A cache is [slots, capacity, kv_heads, size]. A token whose place lies outside it writes nothing.
+    It holds floats, or is `packed(data, "Q8_0")`.
+
+    With an int32 `page_table` [slots, width], a cache is a pool [pages, page_tokens, kv_heads, size], and
+    position p of a slot lies in page `page_table[slot, p // page_tokens]`.
     """
-    arguments = {
-        "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "slots": slots, "positions": positions,
-        "device": device,
-    }  # fmt: skip
-    run("kv_append", k, arguments)
 
 
+@operator(first="q")
 def cached_attention(
     q: SameArray,
-    k_cache: AnyArray,
-    v_cache: AnyArray,
+    k_cache: Packed | AnyArray,
+    v_cache: Packed | AnyArray,
     *,
     query_starts: AnyArray,
     key_lengths: AnyArray,
@@ -160,6 +151,8 @@ def cached_attention(
     scale: float | None = None,
     window: int | None = None,
     sinks: AnyArray | None = None,
+    page_table: AnyArray | None = None,
+    gate: AnyArray | None = None,
     batch_invariant: bool = False,
     out: SameArray | None = None,
     out_dtype: DType | None = None,
@@ -169,10 +162,7 @@ def cached_attention(
 
     `query_starts`, `key_lengths` and `slots` are int32, one entry a sequence. A sequence's last query is at
     its last key. `window` counts the query's own position. `sinks` [heads] join the softmax's denominator.
+
+    The caches and `page_table` are as in `kv_append`. With a float32 `gate`, shaped as q, the result is
+    float32 and is multiplied by `sigmoid(gate)`.
     """
-    arguments = {
-        "q": q, "k_cache": k_cache, "v_cache": v_cache, "query_starts": query_starts,
-        "key_lengths": key_lengths, "slots": slots, "scale": scale, "window": window, "sinks": sinks,
-        "batch_invariant": batch_invariant, "out": out, "out_dtype": out_dtype, "device": device,
-    }  # fmt: skip
-    return run("cached_attention", q, arguments)

@@ -92,6 +92,18 @@ def matrix_calls():
     options = {"out_dtype": "float16", **EXACT}
     yield Call("linear", {"x": x, "w": w, "bias": bias, **options}, [x @ values.T + bias])
 
+    others = {"w2": weights("Q8_0", 32, H), "w3": weights("Q6_K", 8, H), "w4": weights("Q4_K", 24, H)}
+    biases = {"bias2": floats(32), "bias3": floats(8), "bias4": floats(24)}
+    norm = {"norm_weight": floats(H), "eps": 0.5, "settled": True}
+    panel = (
+        rms(x, 0.5) * norm["norm_weight"] @ np.concatenate([values, *(two[1] for two in others.values())]).T
+    )
+    panel[:, F:] += np.concatenate(list(biases.values()))
+    packed = {name: two[0] for name, two in others.items()}
+    yield Call("linear", {"x": x, "w": w, **packed, **biases, **norm, **EXACT}, [panel])
+    residual = {"residual": floats(T, F), "residual_scale": 0.25}
+    yield Call("linear", {"x": x, "w": w, **residual, **EXACT}, [residual["residual"] + x @ values.T / 4])
+
 
 def route_call():
     logits, bias = floats(T, 8), floats(8) / 4
@@ -149,7 +161,7 @@ def residual_calls():
     yield Call("residual_norm", scaled, [], {"x": x + weight * (y + gate[0])})
 
 
-def rotation_call():
+def rotation_calls():
     heads = {"q": floats(T, 4, 64), "k": floats(T, 2, 64), "v": floats(T, 2, 64)}
     biases = {f"{name}_bias": floats(*values.shape[1:]) for name, values in heads.items()}
     scales = {"q_weight": floats(64), "k_weight": floats(64)}
@@ -162,7 +174,15 @@ def rotation_call():
         changed[name] = values
     options = {"eps": 0.1, "q_scale": 0.3, "bias_scale": 0.5, "interleaved": True, "positions": positions}
     tables = {"cos": np.cos(angles), "sin": np.sin(angles)}
-    return Call("qk_norm_rope", heads | tables | biases | scales | options, [], changed)
+    arguments = heads | tables | biases | scales | options
+    yield Call("qk_norm_rope", arguments, [], changed)
+
+    pools = {"k_cache": floats(3, 16, 2, 64), "v_cache": floats(3, 16, 2, 64)}
+    places = {"slots": np.int32([0, 0, 0, 1, 1]), "page_table": np.int32([[2, 1], [0, 1]])}
+    written = {name: pool.copy() for name, pool in pools.items()}
+    for name in "kv":
+        written[f"{name}_cache"][[2, 2, 2, 0, 0], positions] = changed[name]
+    yield Call("qk_norm_rope", arguments | pools | places, [], changed | written)
 
 
 def copy_calls():
@@ -203,37 +223,91 @@ def attention_calls():
     lists = {"query_starts": [0, 2], "key_lengths": [9, 4], "slots": [1, 0]}
     arrays = {"q": q[0], "k_cache": k, "v_cache": v} | {name: np.int32(ids) for name, ids in lists.items()}
     parts = [attend(q[0, :2], k[1], v[1], 0.2, 3, sinks), attend(q[0, 2:], k[0, :4], v[0, :4], 0.2, 3, sinks)]
-    yield Call(
-        "cached_attention", arrays | {"scale": 0.2, "window": 3, "sinks": sinks}, [np.concatenate(parts)]
-    )
+    arguments = arrays | {"scale": 0.2, "window": 3, "sinks": sinks}
+    yield Call("cached_attention", arguments, [np.concatenate(parts)])
+
+    pools = {"k_cache": floats(3, 16, 2, 64), "v_cache": floats(3, 16, 2, 64)}
+    pools["k_cache"][[2, 0], :9], pools["v_cache"][[2, 0], :9] = k, v
+    paged = pools | {"page_table": np.int32([[2, 1], [0, 1]]), "gate": floats(T, 4, 64)}
+    yield Call("cached_attention", arguments | paged, [np.concatenate(parts) * logistic(paged["gate"])])
 
 
-def recurrence_calls():
-    """Two sequences: the first goes on from slot 1, and the second starts afresh in slot 0."""
-    lists = {"starts": np.int32([0, 2]), "slots": np.int32([1, 0]), "lengths": np.int32([9, 3])}
-    stretches = ((1, slice(0, 2)), (0, slice(2, T)))
-    x, weight, state = floats(T, H), floats(H, 4), floats(2, 3, H)
+# Two sequences: the first goes on from slot 1, and the second starts afresh in slot 0.
+SEQUENCES = {"starts": np.int32([0, 2]), "slots": np.int32([1, 0]), "lengths": np.int32([9, 3])}
+STRETCHES = ((1, slice(0, 2)), (0, slice(2, T)))
+
+
+def convolve(x, weight, state):
     after, sums = state * np.float32([0, 1])[:, None, None], []
-    for slot, tokens in stretches:
+    for slot, tokens in STRETCHES:
         inputs = np.concatenate([after[slot], x[tokens]])
         sums += [(inputs[first : first + 4] * weight.T).sum(axis=0) for first in range(len(inputs) - 3)]
         after[slot] = inputs[-3:]
-    arguments = {"x": x, "weight": weight, "state": state, "silu": True, **lists}
-    yield Call("causal_conv", arguments, [np.array(sums) * logistic(np.array(sums))], {"state": after})
+    return np.array(sums) * logistic(np.array(sums)), after
 
-    (q, k), v, (decay, strength) = floats(2, T, 2, 32), floats(T, 4, 16), floats(2, T, 4)
-    bias, scale, state = floats(4), -np.abs(floats(4)), floats(2, 4, 32, 16)
+
+def delta_rule(q, k, v, state, decay, decay_bias, decay_scale, strength):
     queries, keys = (np.tile(a / np.sqrt((a**2).sum(axis=2, keepdims=True) + 0.5), (1, 2, 1)) for a in (q, k))
     after, out = state * np.float64([0, 1])[:, None, None, None], np.zeros(v.shape)
-    for slot, tokens in stretches:
+    for slot, tokens in STRETCHES:
         for t in range(T)[tokens]:
-            after[slot] *= np.exp(scale * np.logaddexp(0, decay[t] + bias))[:, None, None]
+            after[slot] *= np.exp(decay_scale * np.logaddexp(0, decay[t] + decay_bias))[:, None, None]
             news = logistic(strength[t])[:, None] * (v[t] - np.einsum("hkv,hk->hv", after[slot], keys[t]))
             after[slot] += keys[t][:, :, None] * news[:, None]
             out[t] = np.einsum("hkv,hk->hv", after[slot], queries[t]) / 32**0.5
-    gates = {"decay": decay, "decay_bias": bias, "decay_scale": scale, "strength": strength}
-    arguments = {"q": q, "k": k, "v": v, **gates, "state": state, "tiled_heads": True, "eps": 0.5, **lists}
+    return out, after
+
+
+def recurrence_calls():
+    arrays = {"x": floats(T, H), "weight": floats(H, 4), "state": floats(2, 3, H)}
+    out, after = convolve(**arrays)
+    yield Call("causal_conv", arrays | SEQUENCES | {"silu": True}, [out], {"state": after})
+
+    heads = {"q": floats(T, 2, 32), "k": floats(T, 2, 32), "v": floats(T, 4, 16)}
+    rest = {"decay": floats(T, 4), "decay_bias": floats(4), "decay_scale": -np.abs(floats(4))}
+    rest |= {"strength": floats(T, 4), "state": floats(2, 4, 32, 16)}
+    arguments = heads | rest | SEQUENCES | {"tiled_heads": True, "eps": 0.5}
+    out, after = delta_rule(**heads, **rest)
     yield Call("gated_delta", arguments, [out], {"state": after})
+
+    layer = {"convolution": floats(192, 4), "past": floats(2, 3, 192), "norm_weight": floats(16)}
+    layer |= {"gate": floats(T, 4, 16), "counters": np.zeros(4, np.int32)}
+    panel = np.concatenate([values.reshape(T, 64) for values in heads.values()], axis=1)
+    panel, past = convolve(panel, layer["convolution"], layer["past"])
+    parts = zip(np.split(panel, 3, axis=1), heads.values(), strict=True)
+    out, after = delta_rule(*(part.reshape(like.shape) for part, like in parts), **rest)
+    out = rms(out, 0.5) * layer["norm_weight"] * layer["gate"] * logistic(layer["gate"])
+    changed = {"state": after, "past": past, "counters": layer["counters"]}
+    yield Call("gated_delta", arguments | layer, [out], changed)
+
+
+def sample_call():
+    """Each row has one setting that leaves a single candidate, so that no random number matters."""
+    logits, rows = floats(4, 64), np.arange(4)
+    order = np.argsort(-logits, axis=1)
+    settings = {"temperatures": np.float32([0, 9, 9, 9]), "top_k": np.int32([0, 1, 0, 0])}
+    settings |= {"top_p": np.float32([1, 1, 1e-3, 1]), "min_p": np.float32([0, 0, 0, 1])}
+    settings |= {"seeds": np.int64([5, 6, 7, 8]), "positions": np.int32([0, 1, 2, 3])}
+    # The tables take the likeliest token away from the first three rows.
+    bias, mask, counts = np.zeros((1, 64), np.float32), np.ones((1, 64), bool), np.zeros((1, 64), np.int32)
+    bias[0, order[0, 0]], mask[0, order[1, 0]], counts[0, order[2, 0]] = -50, False, 2
+    tables = {
+        "bias": bias,
+        "mask": np.packbits(mask, axis=1, bitorder="little").view(np.int32),
+        "counts": counts,
+    }
+    for row, name in enumerate(("bias_rows", "mask_rows", "count_rows")):
+        tables[name] = np.where(rows == row, 0, -1).astype(np.int32)
+    tables["penalties"] = np.float32([[1, 50, 0]] * 4)
+    tokens, logarithms = order[rows, [1, 1, 1, 0]], np.log(softmax(logits.astype(float)))
+    changed = {"log_probabilities": logarithms[rows, tokens], "top_tokens": order[:, :3]}
+    changed["top_log_probabilities"] = np.take_along_axis(logarithms, order[:, :3], axis=1)
+    outputs = {
+        name: np.zeros(values.shape, np.int32 if values.dtype.kind == "i" else np.float32)
+        for name, values in changed.items()
+    }
+    changed["counts"] = counts + 2 * (np.arange(64) == tokens[2])
+    return Call("sample", {"logits": logits, **settings, **tables, **outputs}, [tokens], changed)
 
 
 CALLS = [
@@ -241,10 +315,11 @@ CALLS = [
     route_call(),
     *expert_calls(),
     *residual_calls(),
-    rotation_call(),
+    *rotation_calls(),
     *copy_calls(),
     *attention_calls(),
     *recurrence_calls(),
+    sample_call(),
 ]
 NAMES = [call.operator for call in CALLS]
 BY_NAME = {call.operator: call for call in reversed(CALLS)}

@@ -10,6 +10,7 @@ import pytest
 from calls import BY_NAME, CALLS, NAMES, assert_close, floats, rms
 
 import gatefuse
+from gatefuse import _native
 
 each_call = pytest.mark.parametrize("call", CALLS, ids=NAMES)
 
@@ -42,6 +43,46 @@ class Legacy(Foreign):
 def test_every_operator_has_a_call():
     functions = {name for name in gatefuse.__all__ if inspect.isfunction(getattr(gatefuse, name))}
     assert functions - {"devices", "open_gguf", "packed", "set_threads", "to_device"} == set(NAMES)
+
+
+@pytest.mark.parametrize("name", sorted(set(_native.OPERATORS) - {"moe_layer"}))
+def test_a_function_has_the_listed_fields_with_their_defaults(name):
+    listed = {"device": None}
+    for field, _, kind, required, _, default in _native.describe_fields(name):
+        if kind != "result":
+            listed[field] = inspect.Parameter.empty if required else default
+        elif field == "out":
+            listed |= {"out": None, "out_dtype": None}
+    listed |= {
+        "residual_norm": {"norm": True},
+        "qk_norm_rope": dict.fromkeys(("cos", "sin"), inspect.Parameter.empty),
+        "split_qkv": dict.fromkeys(("q_width", "k_width", "v_width"), inspect.Parameter.empty),
+    }.get(name, {})
+    parameters = inspect.signature(getattr(gatefuse, name)).parameters
+    defaults = {key: parameter.default for key, parameter in parameters.items()}
+    assert defaults == pytest.approx(listed, abs=0, rel=1e-7)
+
+
+def test_the_layer_has_the_listed_fields():
+    offered = {"shared_gate", "shared_up", "shared_down"}  # as one tuple
+    for function in (gatefuse.MoE, gatefuse.Routing, gatefuse.MoE.__call__, gatefuse.MoE.block):
+        offered |= set(inspect.signature(function).parameters)
+    assert {field[0] for field in _native.describe_fields("moe_layer")} - offered == {
+        "chosen_ids",
+        "chosen_weights",
+    }
+
+
+def test_a_call_that_does_not_fit_the_signature_is_a_type_error():
+    x = floats(2, 8)
+    for values, options in (
+        ((x,), {}),
+        ((x, x), {"bais": x}),
+        ((x, x), {"x": x}),
+        ((x, x, None, "exact"), {}),
+    ):
+        with pytest.raises(TypeError, match=r"^linear\(\)"):
+            gatefuse.linear(*values, **options)
 
 
 @each_call

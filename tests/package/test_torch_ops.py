@@ -1,9 +1,10 @@
 """The operators on tensors: directly, as custom ops, compiled, and in CUDA graphs."""
 
+import gguf
 import numpy as np
 import pytest
 import torch
-from calls import BY_NAME, CALLS, NAMES, assert_close, weights
+from calls import BY_NAME, CALLS, NAMES, assert_close, attend, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gatefuse
@@ -190,3 +191,28 @@ def test_calls_are_queued_on_the_current_stream(cuda):
         torch.cuda._sleep(10**8)
         arguments["x"].copy_(x)
         call.check(arguments, gatefuse.moe_experts(**arguments), to_numpy)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_paged_cache_of_q8_0(torch_device, compiled):
+    q, k, v = torch.randn(3, 20, 2, 64)
+    pools = [torch.zeros(3, 16, 2, 68, dtype=torch.uint8, device=torch_device) for _ in "kv"]
+    lists = [[[2, 0]], [0] * 20, range(20), [0], [20]]
+    table, slots, positions, zero, length = (
+        torch.tensor(one, dtype=torch.int32, device=torch_device) for one in lists
+    )
+
+    def step(q, k, v):
+        caches = [gatefuse.packed(pool, "Q8_0") for pool in pools]
+        gatefuse.kv_append(*caches, k, v, slots, positions, page_table=table)
+        sequence = {"query_starts": zero, "key_lengths": length, "slots": zero}
+        return gatefuse.cached_attention(q, *caches, **sequence, page_table=table)
+
+    torch.compiler.reset()
+    run = torch.compile(step, fullgraph=True, backend="aot_eager") if compiled else step
+    result = run(*(heads.to(torch_device) for heads in (q, k, v)))
+    kept = [gguf.dequantize(to_numpy(pool), gguf.GGMLQuantizationType.Q8_0)[[2, 0]] for pool in pools]
+    keys, values = (pages.reshape(32, 2, 64)[:20] for pages in kept)
+    assert_close(keys, k.numpy(), 1e-2)
+    assert_close(values, v.numpy(), 1e-2)
+    assert_close(to_numpy(result), attend(q.numpy(), keys, values, 1 / 8))

@@ -11,6 +11,8 @@ _extras.require("gatefuse.torch", "torch")
 from gatefuse._matmul import dequantize, gather_rows, linear
 from gatefuse._moe import combine, expert_gate_up, expert_matmul, moe_experts, route
 from gatefuse._recurrence import causal_conv, gated_delta
+from gatefuse._sampling import sample
+from gatefuse._torch_ops.custom_ops import fused_moe
 from gatefuse._transformer import (
     attention,
     cached_attention,
@@ -22,7 +24,6 @@ from gatefuse._transformer import (
 )
 from gatefuse.torch._model import load_gguf
 from gatefuse.torch._modules import PackedEmbedding, PackedExperts, PackedLinear, PackedMoE
-from gatefuse.torch._ops import fused_moe
 from gatefuse.torch._parallel import ExpertParallelMoE
 
 __all__ = [
@@ -49,5 +50,6 @@ __all__ = [
     "qk_norm_rope",
     "residual_norm",
     "route",
+    "sample",
     "split_qkv",
 ]

@@ -17,9 +17,9 @@ from gatefuse._moe_layer import MoE, read_layer
 from gatefuse._native import UnsupportedError
 from gatefuse._options import Device, Precision
 from gatefuse._packed import FLOAT_FORMATS, Packed
+from gatefuse._torch_ops.dispatch import run
 from gatefuse._vocabulary import Vocabulary, has_vocabulary
 from gatefuse.torch._configuration import Architecture, Keys, configure, find_architecture, rotation_magnitude
-from gatefuse.torch._dispatch import run
 from gatefuse.torch._modules import (
     PackedEmbedding,
     PackedLinear,

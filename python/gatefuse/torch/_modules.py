@@ -17,7 +17,7 @@ from gatefuse._gguf import Path, open_file
 from gatefuse._moe_layer import ARRAYS, MoE, read_layer
 from gatefuse._options import Activation, ActivationKind, AnyArray, Device, Precision
 from gatefuse._packed import FLOAT_FORMATS, FORMATS, Packed
-from gatefuse.torch._dispatch import run
+from gatefuse._torch_ops.dispatch import run
 
 _FLOAT_TYPES = {name: getattr(torch, dtype) for dtype, name in FLOAT_FORMATS.items()}
 # The arguments that take any format, with their number of axes. All others are floats.

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gatefuse._call import prepare
+from gatefuse import _native
 from gatefuse._gguf import Path, open_file
 from gatefuse._matmul import gather_rows
 from gatefuse._moe import combine
 from gatefuse._moe_layer import BANKS, read_layer
 from gatefuse._options import Device, Precision
-from gatefuse.torch._eager import execute, without_gradient
+from gatefuse._torch_ops.eager import execute, without_gradient
 from gatefuse.torch._modules import PackedModule, as_rows, mapped, usable
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -96,7 +96,7 @@ class ExpertParallelMoE(PackedModule):
 
     def _run(self, name: str, x: torch.Tensor, **more: Any) -> torch.Tensor:
         arguments = {**self._arguments(), **more, "x": x}
-        result: torch.Tensor = execute(prepare(name, arguments), x, arguments)
+        result: torch.Tensor = execute(_native.Call(name, arguments), x, arguments)
         return result
 
     def _agree_on_counts(self, counts: torch.Tensor, dtype: torch.dtype) -> tuple[list[int], list[int]]:

@@ -35,17 +35,17 @@ def execute(call: _native.Call, first: torch.Tensor, arguments: Arguments) -> An
     call.run(results)
     for name in call.written:
         # Autograd then notices if it had saved the old values for another operator's gradient.
-        if isinstance(arguments[name], torch.Tensor):
-            torch.autograd.graph.increment_version(arguments[name])
+        if isinstance(data := _data(arguments[name]), torch.Tensor):
+            torch.autograd.graph.increment_version(data)
     return returned(results, arguments)
 
 
+def _data(value: object) -> object:
+    return value.data if isinstance(value, Packed) else value[0] if type(value) is tuple else value
+
+
 def _tensors(values: Iterable[object]) -> list[torch.Tensor]:
-    unpacked = (
-        value.data if isinstance(value, Packed) else value[0] if type(value) is tuple else value
-        for value in values
-    )
-    return [value for value in unpacked if isinstance(value, torch.Tensor)]
+    return [data for data in map(_data, values) if isinstance(data, torch.Tensor)]
 
 
 def _no_gradient(name: str) -> NotImplementedError:

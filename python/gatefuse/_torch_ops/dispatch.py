@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from gatefuse import _native
 from gatefuse._array import dtype_name
-from gatefuse._call import Arguments, prepare, runners
+from gatefuse._call import Arguments, runners
 from gatefuse._options import Activation
 from gatefuse._packed import Packed
-from gatefuse.torch._eager import DTYPES, execute, is_observed, without_gradient
-from gatefuse.torch._schemas import ARGUMENT_NAMES
+from gatefuse._torch_ops import custom_ops  # noqa: F401 (importing it registers the ops)
+from gatefuse._torch_ops.eager import DTYPES, execute, is_observed, without_gradient
+from gatefuse._torch_ops.schemas import ARGUMENT_NAMES
 
 
 def _op_arguments(name: str, arguments: Arguments) -> Arguments:
@@ -52,7 +54,7 @@ def run(name: str, first: torch.Tensor, arguments: Arguments) -> Any:
     # The dispatcher costs a Python op more than the rest of the call.
     if is_compiling() or is_observed(first):
         return _run_op(name, first, arguments)
-    call = prepare(name, arguments)
+    call = _native.Call(name, arguments)
     if not (call.requires_gradient and torch.is_grad_enabled()):
         return execute(call, first, arguments)
     return without_gradient(

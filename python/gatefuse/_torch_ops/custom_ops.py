@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from gatefuse._call import Arguments, prepare
+from gatefuse import _native
+from gatefuse._call import Arguments
 from gatefuse._options import Activation
-from gatefuse.torch._eager import execute, is_observed, without_gradient
-from gatefuse.torch._schemas import ARGUMENT_NAMES, RESULTS, SCHEMAS, WRITTEN_NAMES
+from gatefuse._torch_ops.eager import execute, is_observed, without_gradient
+from gatefuse._torch_ops.schemas import ARGUMENT_NAMES, RESULTS, SCHEMAS, WRITTEN_NAMES
 
 _LIBRARY = torch.library.Library("gatefuse", "DEF")  # type: ignore[no-untyped-call]
 
@@ -32,7 +33,7 @@ def _run_fused_moe(given: Arguments) -> Any:
         "activation": _VLLM_ACTIVATIONS.get(activation, activation),
     }
     try:
-        call = prepare("moe_experts", arguments)
+        call = _native.Call("moe_experts", arguments)
     except ValueError as error:
         message = re.sub(
             r"^moe_experts: (\w+)",
@@ -86,7 +87,7 @@ def _register(name: str, schema: str) -> None:
                 given[weights] = given[weights], given.get(number)
         if given.get("constants") is not None:
             given[activation] = _with_constants(given.get(activation, "swiglu"), given["constants"])
-        result = execute(prepare(operator, given), arguments[0], given)
+        result = execute(_native.Call(operator, given), arguments[0], given)
         return RESULTS[name](given) if result is None else result
 
     def shapes(*arguments: Any, **given: Any) -> Any:
