@@ -23,7 +23,7 @@ class Recorder : public Device {
     execution = given_execution;
   }
 
-  DeviceInfo info_;
+  DeviceInfo info_{.fuses = true, .fuses_gates = true};
 };
 
 constexpr int64_t tokens = 3, experts = 8, top_k = 2, hidden = 5, ffn = 7;
@@ -102,6 +102,40 @@ TEST_F(COperators, Dense) {
   EXPECT_FALSE(arrival<Linear>(linear).arithmetic.batch_invariant);
   linear.precision = linear.batch_invariant = 1;
   expect_exact(arrival<Linear>(linear).arithmetic);
+}
+
+TEST_F(COperators, FusedLinear) {
+  gf_linear call = GF_LINEAR_INIT;
+  for (gf_tensor* weight : {&call.weight, &call.weight2, &call.weight3, &call.weight4})
+    *weight = make({ffn, hidden});
+  for (gf_tensor* bias : {&call.bias2, &call.bias3, &call.bias4}) *bias = make({ffn});
+  call.x = make({tokens, hidden});
+  call.norm_weight = make({hidden});
+  call.out = make({tokens, 4 * ffn});
+  Linear::Fusion own = arrival<Linear>(call).fusion;
+  expect_same({{call.norm_weight, own.norm_weight},
+               {call.weight2, own.others[0].weight},
+               {call.bias2, own.others[0].bias},
+               {call.weight3, own.others[1].weight},
+               {call.bias3, own.others[1].bias},
+               {call.weight4, own.others[2].weight},
+               {call.bias4, own.others[2].bias}});
+  EXPECT_EQ(std::tuple(own.eps, own.scale, own.settled), std::tuple(1e-6F, 1.0F, false));
+
+  // A caller of the first release has a struct that ends before these fields.
+  call.op.size = offsetof(gf_linear, norm_weight);
+  call.out = make({tokens, ffn});
+  EXPECT_FALSE(arrival<Linear>(call).is_fused());
+
+  gf_linear added = GF_LINEAR_INIT;
+  added.x = call.x;
+  added.weight = call.weight;
+  added.out = added.residual = call.out;
+  added.residual_scale = 3;
+  added.settled = 1;
+  own = arrival<Linear>(added).fusion;
+  expect_same({{added.residual, own.residual}});
+  EXPECT_EQ(std::pair(own.scale, own.settled), std::pair(3.0F, true));
 }
 
 TEST_F(COperators, Route) {
@@ -367,6 +401,68 @@ TEST_F(COperators, CachedAttention) {
   call.batch_invariant = 1;
   own = arrival<CachedAttention>(call);
   EXPECT_EQ(options(), std::tuple(call.window, 2.0, true));
+}
+
+TEST_F(COperators, PagedCaches) {
+  gf_qk_norm_rope rotation = GF_QK_NORM_ROPE_INIT;
+  for (gf_tensor* heads : {&rotation.q, &rotation.k, &rotation.v}) *heads = make({tokens, 1, 32});
+  for (gf_tensor* table : {&rotation.cos, &rotation.sin}) *table = make({9, 16});
+  for (gf_tensor* list : {&rotation.slots, &rotation.positions}) *list = make({tokens}, GF_I32);
+  for (gf_tensor* pool : {&rotation.k_cache, &rotation.v_cache}) *pool = make({3, 16, 1, 32}, GF_Q8_0);
+  rotation.page_table = make({2, 2}, GF_I32);
+  const auto rotated = arrival<QkNormRope>(rotation);
+  expect_same({{rotation.k_cache, rotated.k_cache},
+               {rotation.v_cache, rotated.v_cache},
+               {rotation.slots, rotated.slots},
+               {rotation.page_table, rotated.page_table}});
+
+  gf_cached_attention call = GF_CACHED_ATTENTION_INIT;
+  for (gf_tensor* heads : {&call.q, &call.out, &call.gate}) *heads = make({tokens, 1, 32});
+  for (gf_tensor* list : {&call.query_starts, &call.key_lengths, &call.slots}) *list = make({2}, GF_I32);
+  call.k_cache = rotation.k_cache;
+  call.v_cache = rotation.v_cache;
+  call.page_table = rotation.page_table;
+  const auto own = arrival<CachedAttention>(call);
+  expect_same({{call.k_cache, own.k_cache}, {call.page_table, own.page_table}, {call.gate, own.gate}});
+}
+
+TEST_F(COperators, FusedGatedDelta) {
+  gf_gated_delta call = GF_GATED_DELTA_INIT;
+  for (gf_tensor* heads : {&call.q, &call.k, &call.v, &call.gate, &call.out}) *heads = make({tokens, 1, 16});
+  for (gf_tensor* values : {&call.decay, &call.strength}) *values = make({tokens, 1});
+  for (gf_tensor* values : {&call.decay_bias, &call.decay_scale}) *values = make({1});
+  for (gf_tensor* list : {&call.starts, &call.slots, &call.counters}) *list = make({2}, GF_I32);
+  call.state = make({2, 1, 16, 16});
+  call.convolution = make({48, 4});
+  call.past = make({2, 3, 48});
+  call.norm_weight = make({16});
+  const GatedDelta::Fusion own = arrival<GatedDelta>(call).fusion;
+  expect_same({{call.convolution, own.convolution},
+               {call.past, own.past},
+               {call.norm_weight, own.norm_weight},
+               {call.gate, own.gate},
+               {call.counters, own.counters}});
+
+  // Either of these takes the plain form, whose temporaries the workspace is too small for.
+  call.batch_invariant = 1;
+  EXPECT_THROW(arrival<GatedDelta>(call), gf::Error);
+  call.batch_invariant = 0;
+  call.counters = {};
+  EXPECT_THROW(arrival<GatedDelta>(call), gf::Error);
+}
+
+TEST_F(COperators, Sample) {
+  gf_sample call = GF_SAMPLE_INIT;
+  call.logits = make({tokens, 40});
+  for (gf_tensor* list : {&call.tokens, &call.top_k, &call.mask_rows}) *list = make({tokens}, GF_I32);
+  call.mask = make({1, 2}, GF_I32);
+  call.log_probabilities = make({tokens});
+  const auto own = arrival<Sample>(call);
+  expect_same({{call.logits, own.logits},
+               {call.tokens, own.tokens},
+               {call.top_k, own.top_k},
+               {call.mask, own.mask},
+               {call.log_probabilities, own.log_probabilities}});
 }
 
 }  // namespace

@@ -100,6 +100,23 @@ TEST_F(Arguments, Layer) {
   expect_error(valid, {nullptr, valid.out.data, needed}, "moe_layer: workspace: expected memory of its own");
 }
 
+TEST_F(Arguments, ALinearRefusesPartsOfAFusionThatDoNotGoTogether) {
+  const Linear valid = linear();
+  const Tensor vector = input(Type::f32, {256});
+  expect_refused(valid, "weight2: expected a tensor, since there is bias2",
+                 [&](Linear& call) { call.fusion.others[0].bias = vector; });
+  expect_refused(valid, "weight2: expected a tensor, since there is a later one",
+                 [](Linear& call) { call.fusion.others[1].weight = call.weight; });
+  expect_refused(valid, "out: expected shape [3, 512]",
+                 [](Linear& call) { call.fusion.others[0].weight = call.weight; });
+  expect_refused(valid, "residual: expected it or further weights", [](Linear& call) {
+    call.fusion = {.residual = call.x, .others = {Projection{call.weight}}};
+  });
+  expect_refused(valid, "residual: expected it or a norm",
+                 [&](Linear& call) { call.fusion = {.norm_weight = vector, .residual = call.x}; });
+  expect_refused(valid, "residual_scale: expected a finite", [](Linear& call) { call.fusion.scale = NAN; });
+}
+
 // Planning needs no data, so these have a real model's sizes.
 std::vector<Operation> planned_calls(int64_t tokens, Arithmetic arithmetic) {
   const auto view = [](Type type, std::initializer_list<int64_t> shape) {
@@ -119,7 +136,28 @@ std::vector<Operation> planned_calls(int64_t tokens, Arithmetic arithmetic) {
   const Tensor cache = view(Type::f16, {8, 4096, 4, 128});
   const Tensor sequences = view(Type::i32, {8});
   const AttentionOptions options{.batch_invariant = arithmetic.batch_invariant};
+  const Tensor heads = q.select(0, 0);
+  const Tensor per_head = view(Type::f32, {tokens, 32});
+  const GatedDelta rule{
+      .q = k.select(0, 0),
+      .k = k.select(0, 0),
+      .v = heads,
+      .decay = per_head,
+      .decay_bias = view(Type::f32, {32}),
+      .decay_scale = view(Type::f32, {32}),
+      .strength = per_head,
+      .state = view(Type::f32, {8, 32, 128, 128}),
+      .sequences = {sequences, sequences},
+      .out = heads,
+      .fusion = {view(Type::f32, {5120, 4}), view(Type::f32, {8, 3, 5120}), view(Type::f32, {128}), heads}};
   return {Linear{x, matrix, {}, x, arithmetic},
+          Linear{x,
+                 matrix,
+                 {},
+                 view(Type::f32, {tokens, 4096}),
+                 arithmetic,
+                 {.norm_weight = view(Type::f32, {2048}), .others = {Projection{matrix}}}},
+          rule,
           ExpertMatmul{x, bank, ids, {}, slots, arithmetic},
           ExpertGateUp{x, experts.gate_up, ids, slots, arithmetic},
           MoeExperts{x, experts, ids, view(Type::f32, {tokens, 8}), x, arithmetic},

@@ -70,6 +70,17 @@ void add(Cases& cases, const Setting& setting, const Mode& mode) {
                [mode](Problem& problem, const Setting& same) { build(problem, same, mode); });
 }
 
+// Each head's gate lies behind its other values, as in a gated attention layer.
+void build_heads(Problem& problem, const Setting& setting) {
+  auto& call = problem.start<GatedActivation>();
+  const int64_t size = setting.columns;
+  problem.input_parts(make_rows(problem, setting, setting.input, {setting.tokens, 3, 2 * size}), 2,
+                      {{&call.up, size}, {&call.gate, size}});
+  problem.constant(call.gate_bias, synthetic::gaussian(setting.side, {size}, problem.random));
+  problem.output(call.out, setting.output, {setting.tokens, 3, size});
+  expect_rows(problem, "out", call.out, reference::evaluate(call), setting.input);
+}
+
 Mode random_mode(synthetic::Random& random, ActivationKind kind) {
   const auto coin = [&] { return random.below(2) == 0; };
   return {kind,
@@ -109,6 +120,18 @@ void add_gated_activation_cases(Cases& cases) {
             {kind, Packing::gate_first, more ? Target::gate : Target::own, more, more, more});
       }
     }
+  }
+  for (const Layout layout : strided_layouts) {
+    const Type type = turn(float_types, ++index);
+    add_row_case(cases, GatedActivation::name,
+                 {.label = "heads",
+                  .tokens = 5,
+                  .columns = 100,
+                  .input = type,
+                  .output = type,
+                  .layout = layout,
+                  .small = type == Type::f32},
+                 join_text("swiglu,layout", static_cast<int>(layout)), build_heads);
   }
   for (int draw = 0; draw < 32; ++draw) {
     const Setting setting = random_row_setting(random, draw);

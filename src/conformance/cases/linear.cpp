@@ -64,15 +64,17 @@ void add_fused(Cases& cases, const Setting& setting, const std::string& suffix, 
   add_case(cases, Linear::name, Uses::matrix, setting, std::move(build_fused), suffix);
 }
 
-// With a norm, and more projections of these formats and rows.
-void add_normed(Cases& cases, const Setting& setting, const std::vector<std::pair<Type, int64_t>>& others) {
-  std::string suffix = ",norm";
+// With more projections of these formats and rows, and usually a norm.
+void add_normed(Cases& cases, const Setting& setting, const std::vector<std::pair<Type, int64_t>>& others,
+                bool norm = true) {
+  std::string suffix = norm ? ",norm" : ",";
   for (const auto& [format, rows] : others) suffix += join_text("+", format, "-", rows);
-  add_fused(cases, setting, suffix, [others](Problem& problem, const Setting& same) {
+  add_fused(cases, setting, suffix, [others, norm](Problem& problem, const Setting& same) {
     Linear& call = start(problem, same);
     call.fusion = {.eps = 0.5F, .settled = true};
-    problem.constant(call.fusion.norm_weight,
-                     synthetic::gaussian(same.side, {same.columns}, problem.random, 0.2F, 1));
+    if (norm)
+      problem.constant(call.fusion.norm_weight,
+                       synthetic::gaussian(same.side, {same.columns}, problem.random, 0.2F, 1));
     int64_t all_rows = same.rows;
     for (size_t i = 0; i < others.size(); ++i) {
       const auto& [format, rows] = others[i];
@@ -120,9 +122,23 @@ void add_fused_cases(Cases& cases) {
     add_normed(cases, setting(Type::f16, 30, 512), {{Type::q4_0, 300}, {Type::f32, 300}});
     add_normed(cases, setting(Type::f32, 7, 512), {{Type::mxfp4, 304}});
     add_normed(cases, setting(Type::q6_k, 304, 9472), {});
+    add_normed(cases, setting(Type::q4_k, 40, 512), {{Type::q8_0, 24}}, false);
     for (const int64_t columns : {256, 512, 2048, 4352, 9472})
       add_with_residual(cases, setting(Type::q6_k, 304, columns), columns == 512 ? 0.25F : 1);
   }
+  for (const auto& [label, property] : {std::pair{"fused-threads", Property::threads},
+                                        {"fused-batches", Property::batches},
+                                        {"fused-replay", Property::replay}}) {
+    add_normed(cases,
+               {.label = label,
+                .tokens = 70,
+                .rows = 68,
+                .arithmetic = {.batch_invariant = property == Property::batches},
+                .property = property},
+               {{Type::q8_0, 24}});
+  }
+  add_with_residual(
+      cases, {.label = "fused-threads", .tokens = 3, .rows = 1000, .property = Property::threads}, 0.25F);
   add_with_residual(cases,
                     {.label = "fused",
                      .tokens = 610,

@@ -7,6 +7,9 @@
 namespace gatefuse::conformance {
 namespace {
 
+// Of the heads of q, k and v. The last two need one size for all.
+enum class Packing { apart, panel, gaps };
+
 struct Mode {
   std::vector<int32_t> counts;  // of each sequence's tokens
   int64_t leading = 0;          // tokens before the first sequence
@@ -21,6 +24,8 @@ struct Mode {
   float decay = 0.1F;
   float deviation = 1;  // of the states, and of q, k and v
   bool batch_invariant = false;
+  bool counters = true;
+  Packing packing = Packing::apart;
 
   int64_t tokens() const { return std::accumulate(counts.begin(), counts.end(), leading); }
   int64_t slot_count() const { return std::ssize(counts) + 1; }
@@ -88,8 +93,11 @@ void add_fusion(Problem& problem, const Setting& setting, const Mode& mode, Gate
                    synthetic::gaussian(setting.side, {call.channels(), mode.width}, random, 0.5F));
   add_state(problem, mode, fusion.past, {mode.slot_count(), mode.width - 1, call.channels()});
   problem.constant(fusion.norm_weight, synthetic::gaussian(setting.side, {mode.value_size}, random));
-  problem.input(fusion.gate,
-                synthetic::gaussian(Type::f32, {mode.tokens(), mode.heads, mode.value_size}, random));
+  const int64_t gap = mode.packing == Packing::gaps ? 16 : 0;
+  problem.input_parts(
+      synthetic::gaussian(Type::f32, {mode.tokens(), mode.heads, mode.value_size + gap}, random), 2,
+      {{&fusion.gate, mode.value_size}});
+  if (!mode.counters) return;
   const HostTensor zeros(Type::i32, {std::ssize(mode.counts) * mode.key_heads});
   problem.view(fusion.counters, problem.array({.content = zeros, .read = true, .written = true}));
   expect_bits(problem, "counters", fusion.counters, zeros);
@@ -105,9 +113,25 @@ void build_delta(Problem& problem, const Setting& setting, const Mode& mode, boo
                         float mean = 0) {
     return synthetic::gaussian(type, shape, problem.random, deviation, mean);
   };
-  problem.input_parts(draw(setting.input, {tokens, 2 * mode.key_heads, mode.key_size}, mode.deviation), 1,
-                      {{&call.q, mode.key_heads}, {&call.k, mode.key_heads}});
-  problem.input(call.v, draw(setting.input, {tokens, mode.heads, mode.value_size}, mode.deviation));
+  if (mode.packing == Packing::apart) {
+    problem.input_parts(draw(setting.input, {tokens, 2 * mode.key_heads, mode.key_size}, mode.deviation), 1,
+                        {{&call.q, mode.key_heads}, {&call.k, mode.key_heads}});
+    problem.input(call.v, draw(setting.input, {tokens, mode.heads, mode.value_size}, mode.deviation));
+  } else {
+    const int64_t size = mode.key_size;
+    const int64_t step = mode.packing == Packing::gaps ? size + 16 : size;
+    const size_t panel =
+        problem.array({.content = draw(setting.input, {tokens, 2 * mode.key_heads + mode.heads, step}),
+                       .per_token = true,
+                       .read = true});
+    const auto look = [&](Tensor& view, int64_t first, int64_t count) {
+      problem.view(view, panel,
+                   [=](const Tensor& whole) { return whole.slice(1, first, count).slice(2, 0, size); });
+    };
+    look(call.q, 0, mode.key_heads);
+    look(call.k, mode.key_heads, mode.key_heads);
+    look(call.v, 2 * mode.key_heads, mode.heads);
+  }
   problem.input_parts(
       draw(fused ? Type::f32 : setting.side, {tokens, 2 * mode.heads}, setting.input_deviation), 1,
       {{&call.decay, mode.heads}, {&call.strength, mode.heads}});
@@ -117,6 +141,8 @@ void build_delta(Problem& problem, const Setting& setting, const Mode& mode, boo
   add_state(problem, mode, call.state, {mode.slot_count(), mode.heads, mode.key_size, mode.value_size});
   if (fused) add_fusion(problem, setting, mode, call);
   problem.output(call.out, setting.output, {tokens, mode.heads, mode.value_size});
+  // The promise is broken, so any values may come. The trial still sees a write outside the arguments.
+  if (fused && mode.counters && mode.outside) return;
   expect_result(problem, call, setting.input);
 }
 
@@ -156,6 +182,21 @@ void add_fused_cases(Cases& cases) {
     add_fused(cases, {.label = "batch-invariant-padded", .layout = Layout::padded},
               {.counts = counts, .batch_invariant = true});
     add_fused(cases, {.label = "replay", .property = Property::replay}, {{counts.back()}});
+  }
+  const std::vector<int32_t> mixed{1, 2, 0, 17, 3, 40};
+  add_fused(cases, {.label = "no-counters", .small = true},
+            {.counts = mixed, .leading = 3, .outside = true, .counters = false});
+  add_fused(cases, {.label = "threads", .property = Property::threads}, {mixed});
+  add_fused(cases, {.label = "no-tokens"}, {{0, 0}});
+  // Only the last start goes back, so no two sequences race for a token.
+  for (const std::vector<int32_t>& counts : {std::vector{1, 2, 3, 1}, {40, 2, 70, 33}})
+    add_fused(cases, {.label = "broken-promise", .small = true},
+              {.counts = counts, .leading = 3, .outside = true});
+  for (const bool counters : {false, true}) {
+    for (const auto& [label, packing] : {std::pair{"panel", Packing::panel}, {"gaps", Packing::gaps}}) {
+      add_fused(cases, {.label = join_text(label, counters ? "" : "-no-counters"), .small = true},
+                {.counts = mixed, .value_size = 32, .counters = counters, .packing = packing});
+    }
   }
   add_fused(cases, {.label = "decoding"}, {std::vector<int32_t>(300, 1)});
   add_fused(cases, {.label = "long"},
