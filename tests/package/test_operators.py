@@ -60,7 +60,8 @@ def test_a_function_has_the_listed_fields_with_their_defaults(name):
     }.get(name, {})
     parameters = inspect.signature(getattr(gatefuse, name)).parameters
     defaults = {key: parameter.default for key, parameter in parameters.items()}
-    assert defaults == pytest.approx(listed, abs=0, rel=1e-7)
+    rounded = {key: float(np.float32(value)) for key, value in defaults.items() if type(value) is float}
+    assert defaults | rounded == listed
 
 
 def test_the_layer_has_the_listed_fields():
