@@ -9,7 +9,7 @@ else()
   find_package(gatefuse 0.1 REQUIRED)
 endif()
 
-foreach(example own_buffers gguf_layer diffusion_block vit_block)
+foreach(example own_buffers gguf_layer generate diffusion_block vit_block)
   add_executable(${example} ${example}.c)
   target_link_libraries(${example} PRIVATE gatefuse::gatefuse m)
 endforeach()

@@ -15,10 +15,12 @@ typedef struct gf_model gf_model;
 
 enum { GF_CPU_EXPERTS_AUTO = 0, GF_CPU_EXPERTS_NONE = -1, GF_CPU_EXPERTS_ALL = INT32_MAX };
 
+/* These serve the gf_engine of engine.h too. */
 typedef struct gf_model_options {
   uint32_t size;
-  int32_t context;      /* the tokens of each sequence; 0 means the smaller of 8192 and the trained length */
-  int32_t sequences;    /* 0 means 1 */
+  int32_t context; /* the tokens of each sequence; 0 means the trained length, or what the memory holds */
+  /* How many run at once. 0 means 1 for a gf_model, and for a gf_engine 16 or what the memory holds. */
+  int32_t sequences;
   int32_t chunk_tokens; /* the most in one pass through the layers; 0 means 4096, or 1024 on the CPU */
   /* On a GPU, how many of the first layers keep their experts in host memory, and run them on the CPU. The
    * default takes as few as make the rest fit. */
@@ -30,9 +32,13 @@ typedef struct gf_model_options {
   /* Optional; called while loading. A result other than 0 cancels it, with GF_INVALID_ARGUMENT. */
   int (*progress)(void* user, size_t done_bytes, size_t total_bytes);
   void* user;
+  gf_type kv_type; /* of the KV cache: GF_F16 or GF_Q8_0. It is never F32, so 0 means GF_F16 */
+  /* For a gf_engine only: the size of the cache that all requests share, which is at least the context. 0
+   * means the context or, if `sequences` is given, what the memory holds of that many contexts. */
+  int32_t cache_tokens;
 } gf_model_options;
 
-/* Its strings live until the model is closed. */
+/* Its strings live until the model or the engine is closed. */
 typedef struct gf_model_info {
   uint32_t size;
   int32_t vocabulary;
@@ -45,6 +51,9 @@ typedef struct gf_model_info {
   size_t device_bytes;
   const char* architecture;
   const char* placement; /* one line for people: what lies where */
+  int64_t cache_tokens;  /* that the KV cache holds, of all sequences together */
+  gf_type kv_type;
+  int32_t chunk_tokens;
 } gf_model_info;
 
 /* Checks the whole file and the memory before it loads anything. `options` may be null. */

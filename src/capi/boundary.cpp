@@ -12,12 +12,12 @@ namespace {
 // No string: reporting must not allocate, and a destructor would keep the library from being unloaded.
 thread_local std::array<char, 2048> last_error{};
 
-gf_status report(gf_status status, const char* message) {
+}  // namespace
+
+gf_status report(gf_status status, const char* message) noexcept {
   std::snprintf(last_error.data(), last_error.size(), "%s", message);
   return status;
 }
-
-}  // namespace
 
 gf_status report_exception() noexcept {
   try {

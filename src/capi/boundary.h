@@ -9,7 +9,8 @@
 
 namespace gatefuse::capi {
 
-// Keeps the message of the exception being handled for gf_last_error().
+// Both keep a message for gf_last_error(): the one given, or that of the exception being handled.
+gf_status report(gf_status status, const char* message) noexcept;
 gf_status report_exception() noexcept;
 
 template <class Body>

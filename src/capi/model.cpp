@@ -3,6 +3,7 @@
 #include "capi/boundary.h"
 #include "capi/device.h"
 #include "capi/gguf.h"
+#include "capi/model_options.h"
 #include "engine/decoder.h"
 #include "models/registry.h"
 
@@ -25,27 +26,6 @@ struct gf_model {
 };
 
 namespace {
-
-engine::Options options_of(const gf_model_options& given) {
-  if (given.cpu_expert_layers < GF_CPU_EXPERTS_NONE) {
-    fail(Status::invalid_argument, "cpu_expert_layers: expected a count or one of GF_CPU_EXPERTS_*, got ",
-         given.cpu_expert_layers);
-  }
-  engine::Options options{
-      .context = given.context,
-      .sequences = given.sequences,
-      .chunk_tokens = given.chunk_tokens,
-      .device_budget = given.device_bytes,
-      .threads = given.threads,
-      .arithmetic = {static_cast<Precision>(given.precision), given.batch_invariant != 0}};
-  if (given.cpu_expert_layers != GF_CPU_EXPERTS_AUTO)
-    options.host_layers = std::max(given.cpu_expert_layers, 0);
-  if (given.progress == nullptr) return options;
-  options.progress = [given](size_t done, size_t total) {
-    if (given.progress(given.user, done, total) != 0) fail(Status::invalid_argument, "progress: cancelled");
-  };
-  return options;
-}
 
 engine::Feed feed_of(const gf_feed& given) {
   if (given.count < 0) fail(Status::invalid_argument, "count: expected a count of tokens, got ", given.count);
@@ -72,8 +52,13 @@ gf_status gf_model_open(const gf_gguf* file, gf_device* device, const gf_model_o
                         gf_model** model) {
   return guard([&] {
     required(model, "model") = nullptr;
-    const auto given = read_options(options, offsetof(gf_model_options, user) + sizeof(void*), "options");
-    *model = new gf_model(required(file, "file").file, required(device, "device").device, options_of(given));
+    const engine::Options own = options_of(options);
+    if (own.cache_tokens != 0) {
+      fail(Status::invalid_argument,
+           "cache_tokens: expected 0, since a gf_model reserves the context of each ", "sequence, got ",
+           own.cache_tokens);
+    }
+    *model = new gf_model(required(file, "file").file, required(device, "device").device, own);
   });
 }
 
@@ -82,13 +67,7 @@ void gf_model_close(gf_model* model) { delete model; }
 gf_status gf_model_describe(const gf_model* model, gf_model_info* info) {
   return guard([&] {
     const engine::Decoder& own = required(model, "model").decoder;
-    const uint32_t size = required(info, "info").size;
-    write_sized(info,
-                {size, static_cast<int32_t>(own.model().vocabulary()), own.model().layers,
-                 own.model().trained_context, own.setup().context, own.setup().sequences,
-                 static_cast<int32_t>(own.setup().placement.host_layers), own.model().is_recurrent() ? 1 : 0,
-                 own.setup().device_bytes(), own.model().architecture.c_str(), own.setup().text.c_str()},
-                size, "info");
+    describe(own.model(), own.setup(), info);
   });
 }
 

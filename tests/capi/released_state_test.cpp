@@ -45,9 +45,10 @@ std::string contents(const Release& release, const char* extension) {
 
 using Model = std::unique_ptr<gf_model, decltype(&gf_model_close)>;
 
-Model open_model(const Release& release) {
+Model open_model(const Release& release, gf_type kv_type = GF_F16) {
   auto options = GF_INIT(gf_model_options);
   options.sequences = 2;
+  options.kv_type = kv_type;
   options.precision = GF_PRECISION_EXACT;
   gf_model* model = nullptr;
   gf::check(
@@ -88,6 +89,15 @@ TEST(ReleasedState, LeadsToTheReleasesLogits) {
     gf::check(gf_model_length(model.get(), 1, &length));
     EXPECT_EQ(length, release.length);
     EXPECT_LT(error_of_next(model, release), 2e-3);
+  }
+}
+
+TEST(ReleasedState, GoesIntoAQuantizedCache) {
+  for (const Release& release : {hybrid, windowed}) {
+    SCOPED_TRACE(release.name);
+    const Model model = open_model(release, GF_Q8_0);
+    ASSERT_EQ(restore(model, release), GF_OK) << gf_last_error();
+    EXPECT_LT(error_of_next(model, release), 2e-2);
   }
 }
 
