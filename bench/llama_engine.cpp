@@ -8,8 +8,8 @@
 namespace gatefuse::bench {
 
 LlamaEngine::LlamaEngine(const std::string& path, const DeviceInfo& ours, int threads, size_t host_layers,
-                         int micro_batch)
-    : threads_(threads), micro_batch_(micro_batch) {
+                         int micro_batch, Type kv_type)
+    : threads_(threads), micro_batch_(micro_batch), kv_type_(kv_type) {
   std::array<ggml_backend_dev_t, 2> devices{find_ggml_device(ours)};
   if (ours.host_memory) devices[0] = nullptr;
   llama_log_set(
@@ -38,6 +38,7 @@ void LlamaEngine::reserve(int context, int sequences) {
   parameters.n_ubatch = micro_batch_;
   parameters.n_seq_max = sequences;
   parameters.n_threads = parameters.n_threads_batch = threads_;
+  parameters.type_k = parameters.type_v = static_cast<ggml_type>(kv_type_);
   parameters.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
   context_.reset();
   context_.reset(llama_init_from_model(model_.get(), parameters));

@@ -12,7 +12,7 @@ class LlamaEngine final : public cli::Engine {
   // On the same hardware as `ours`, with flash attention. The first `host_layers` keep their experts on the
   // CPU, as with its --n-cpu-moe.
   LlamaEngine(const std::string& path, const DeviceInfo& ours, int threads, size_t host_layers,
-              int micro_batch);
+              int micro_batch, Type kv_type);
 
   void reserve(int context, int sequences) override;
   bool rewind(int length) override;
@@ -23,6 +23,7 @@ class LlamaEngine final : public cli::Engine {
   llama_context_ptr context_;
   int threads_;
   int micro_batch_;
+  Type kv_type_;
   std::vector<int> lengths_;
   std::vector<float> logits_;
 };

@@ -11,7 +11,7 @@ namespace {
 
 using namespace cli;
 
-struct Settings : ModelChoice {
+struct Settings : WorkloadChoice {
   int64_t micro_batch = 0;
   // Both sides round activations, and may part at a near tie between experts. A wrong convention gives
   // about 1.
@@ -21,7 +21,7 @@ struct Settings : ModelChoice {
 int compare(const Settings& settings) {
   if (!settings.path && !settings.saved_path)
     fail(Status::invalid_argument, "llama.cpp reads a file, so give FILE or --save");
-  const engine::Options options = settings.decoder_options();
+  const engine::Options options = settings.engine_options();
   const std::vector<std::unique_ptr<Device>> devices = settings.open_devices();
   const DeviceInfo& info = devices.front()->info();
   const std::shared_ptr<const gguf::File> file = settings.open();
@@ -46,7 +46,8 @@ int compare(const Settings& settings) {
       placement = ours.decoder().setup().text;
       if (!theirs) {
         theirs.emplace(settings.path ? *settings.path : settings.saved_path.value_or(""), info, threads,
-                       ours.decoder().setup().placement.host_layers, static_cast<int>(micro_batch));
+                       ours.decoder().setup().placement.host_layers, static_cast<int>(micro_batch),
+                       options.kv_type);
       }
       reserve_for(*theirs, group);
       for (const Workload& workload : group) {

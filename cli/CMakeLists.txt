@@ -16,7 +16,7 @@ target_link_libraries(gatefuse_npy PUBLIC gatefuse_internal)
 add_library(gatefuse_cli_common STATIC
             command.cpp device_choice.cpp layer_text.cpp progress.cpp text.cpp timing.cpp
             chain/audit.cpp chain/chain.cpp chain/chain_choice.cpp chain/chain_run.cpp chain/shapes.cpp
-            chain/time_limit.cpp whole_model/engine.cpp whole_model/generated.cpp
+            chain/time_limit.cpp whole_model/engine.cpp whole_model/generated.cpp whole_model/model_choice.cpp
             whole_model/model_shapes.cpp whole_model/walk.cpp whole_model/workload.cpp whole_model/workload_limit.cpp)
 target_include_directories(gatefuse_cli_common PUBLIC .)
 target_link_libraries(gatefuse_cli_common PUBLIC gatefuse_conformance nlohmann_json::nlohmann_json
@@ -28,6 +28,8 @@ add_executable(gatefuse_cli main.cpp bench_moe.cpp check.cpp devices.cpp formats
 target_sources(gatefuse_cli PRIVATE bench_rows.cpp bench_sample.cpp rows/row_run.cpp rows/workloads.cpp)
 target_sources(gatefuse_cli PRIVATE attention/bench.cpp attention/workload.cpp whole_model/bench.cpp
                whole_model/prospects.cpp)
+target_sources(gatefuse_cli PRIVATE whole_model/bench_engine.cpp whole_model/named_sampling.cpp
+               whole_model/scheduled_runs.cpp)
 target_link_libraries(gatefuse_cli PRIVATE gatefuse_cli_common gatefuse_npy)
 set_target_properties(gatefuse_cli PROPERTIES OUTPUT_NAME gatefuse)
 

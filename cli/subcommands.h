@@ -8,6 +8,7 @@ namespace gatefuse::cli {
 Command moe_command();
 Command bench_moe_command();
 Command bench_model_command();
+Command bench_engine_command();
 std::vector<Command> bench_rows_commands();
 Command bench_attention_command();
 Command bench_cached_attention_command();

@@ -3,15 +3,13 @@
 #include "models/registry.h"
 #include "subcommands.h"
 #include "text.h"
+#include "whole_model/result_context.h"
 #include "whole_model/workload_limit.h"
 
 namespace gatefuse::cli {
 namespace {
 
-// Rounding differs between kernels, and can change a near tie between experts. A wrong cache gives about 1.
-constexpr double largest_difference = 0.1;
-
-struct Settings : ModelChoice {
+struct Settings : WorkloadChoice {
   bool stages = false;
 };
 
@@ -59,7 +57,7 @@ void measure(const Settings& settings, OwnEngine& engine, const Workload& worklo
 }
 
 int bench_model(const Settings& settings) {
-  const engine::Options options = settings.decoder_options();
+  const engine::Options options = settings.engine_options();
   const std::vector<std::unique_ptr<Device>> devices = settings.open_devices();
   const std::shared_ptr<const gguf::File> file = settings.open();
   const models::Model model = models::read_model(*file);
@@ -73,19 +71,12 @@ int bench_model(const Settings& settings) {
   report.table.add({"test", "kernels", "tokens/s", "ms a step", "limit", "share", "bound by", "difference",
                     "check", settings.stages ? "stages, µs a step" : ""});
   for (const std::unique_ptr<Device>& device : devices) {
-    const DeviceInfo& info = device->info();
     OwnEngine engine(model, *device, options);
     for (const std::vector<Workload>& group : settings.workloads()) {
       reserve_for(engine, group);
       const engine::Setup& setup = engine.decoder().setup();
       if (!settings.json) print_field("memory", setup.text);
-      const Json context{{"model", file->label()},
-                         {"layers", model.layers},
-                         {"cpu_expert_layers", setup.placement.host_layers},
-                         {"device_bytes", setup.device_bytes()},
-                         {"device", info.name},
-                         {"hardware", info.description},
-                         {"kernels", info.kernel_set}};
+      const Json context = result_context(*file, model, setup, device->info());
       for (const Workload& workload : group)
         measure(settings, engine, workload, workload_limit(engine.decoder(), workload, limits), context,
                 report);

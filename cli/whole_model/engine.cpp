@@ -1,14 +1,11 @@
 #include "whole_model/engine.h"
 
-#include "progress.h"
-
 namespace gatefuse::cli {
 
 void OwnEngine::reserve(int context, int sequences) {
   if (!decoder_ || context > options_.context || sequences > options_.sequences) {
     options_.context = context;
     options_.sequences = sequences;
-    options_.progress = [](size_t done, size_t total) { show_progress("loading the model", done, total); };
     decoder_.reset();
     decoder_ = std::make_unique<engine::Decoder>(model_, device_, options_);
   }

@@ -1,10 +1,9 @@
-// The rows of the whole-model table, and the options that choose them and the model.
+// The rows of the whole-model table, and the options that choose them.
 #pragma once
 
-#include "device_choice.h"
-#include "gguf/file.h"
 #include "timing.h"
 #include "whole_model/engine.h"
+#include "whole_model/model_choice.h"
 
 namespace gatefuse::cli {
 
@@ -20,26 +19,13 @@ struct Workload {
   std::string name() const;
 };
 
-struct ModelChoice {
-  std::optional<std::string> path;
-  std::string shape;
-  int64_t layers = 0;
-  std::optional<std::string> saved_path;
-  DeviceChoice device;
-  std::vector<std::string> kernel_sets{""};
-  ArithmeticChoice arithmetic;
-  std::string cpu_experts = "auto";
+struct WorkloadChoice : ModelChoice {
   int64_t steps = 128;
   std::vector<int64_t> depths{8192};
   std::vector<int64_t> sequences{1, 8, 32};
   std::vector<int64_t> prompts{512, 4096};
-  double seconds = 1;
-  bool json = false;
 
-  std::vector<Option> options();
-  std::vector<std::unique_ptr<Device>> open_devices() const;  // one for each kernel set
-  std::shared_ptr<const gguf::File> open() const;
-  engine::Options decoder_options() const;
+  std::vector<Option> options();  // the model's too
   // In groups that share one reservation, since many long sequences would not fit.
   std::vector<std::vector<Workload>> workloads() const;
 };
@@ -67,6 +53,9 @@ class WorkloadRun {
   bool holds_prefix_ = false;
   std::vector<float> logits_;
 };
+
+// Rounding differs between kernels, and can change a near tie between experts. A wrong cache gives about 1.
+inline constexpr double largest_difference = 0.1;
 
 // NaN unless both are finite.
 double relative_difference(std::span<const float> got, std::span<const float> expected);

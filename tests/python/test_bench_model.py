@@ -1,14 +1,16 @@
-"""`gatefuse bench model`, and what `inspect` says of whole models."""
+"""`gatefuse bench model` and `bench engine`, and what `inspect` says of whole models."""
 
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 
 ONE_STEP = ("--steps", 1, "--sequences", 1, "--depth", 0, "--prefill", 0, "--seconds", 0)
+TINY = Path(__file__).parents[1] / "data" / "released_states"
 
 
 def test_a_generated_model_is_saved_whole_and_runs(gatefuse, device, tmp_path):
@@ -62,6 +64,37 @@ def test_each_shape_has_its_types_and_the_walk(gatefuse, tmp_path, shape, layers
 def test_kernel_sets_take_turns(gatefuse):
     choice = ("--layers", 1, "--device", "cpu", "--kernels", "portable,portable")
     assert [one["kernels"] for one in gatefuse.json("bench", "model", *choice, *ONE_STEP)] == ["portable"] * 2
+
+
+def test_the_cache_takes_a_type(gatefuse, device):
+    choice = (TINY / "gpt-oss.gguf", "--device", device, "--kv-type", "q8_0")
+    (result,) = gatefuse.json("bench", "model", *choice, *ONE_STEP)
+    assert (result["kv_type"], result["passed"]) == ("Q8_0", True)
+
+
+def test_the_engine_decodes_with_each_sampling(gatefuse, device):
+    tests = ("--requests", 3, "--prompt", 3, "--tokens", 100, "--long-prompt", 0, "--seconds", 0)
+    results = gatefuse.json("bench", "engine", TINY / "qwen35moe.gguf", "--device", device, *tests)
+    assert [(result["sampling"], result["requests"], result["passed"]) for result in results] == [
+        (name, 3, True) for name in ("greedy", "default", "top-p", "all")
+    ]
+    for result in results:
+        assert result["tokens_per_second"] == pytest.approx(
+            result["share_of_greedy"] * results[0]["tokens_per_second"]
+        )
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen35moe"])
+def test_the_engine_times_first_tokens_with_each_cache(gatefuse, device, name):
+    command = ("bench", "engine", TINY / f"{name}.gguf", "--device", device, "--requests", 0, "--seconds", 0)
+    cold, prefix, edit = gatefuse.json(*command, "--long-prompt", 200, "--shared", 128)
+    assert [(one["cache"], one["passed"]) for one in (cold, prefix, edit)] == [
+        (cache, True) for cache in ("cold", "prefix", "edit")
+    ]
+    assert (cold["cached_tokens"], prefix["cached_tokens"]) == (0, 128)
+    assert edit["cached_tokens"] <= 128
+    assert edit["seconds"] == pytest.approx(edit["share_of_cold"] * cold["seconds"])
+    assert "--shared: expected fewer" in gatefuse.error(*command, "--long-prompt", 200)
 
 
 def test_a_shape_cannot_grow(gatefuse):
