@@ -2,10 +2,12 @@
 
 import argparse
 import io
+import json
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from gatefuse._console import Console, described
 from gatefuse._extras import FOR_TEXT, require
@@ -18,11 +20,50 @@ def _cpu_experts(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
 
 
+def _token_ids(text: str) -> list[int]:
+    try:
+        return [int(number) for number in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected token ids with commas between, got {text!r}") from None
+
+
+def _logit_bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected ID=BIAS, such as 15=-2.5 or 15=-inf, got {text!r}"
+        ) from None
+
+
+def _template_option(text: str) -> tuple[str, object]:
+    name, has_value, value = text.partition("=")
+    if not has_value or not name.isidentifier():
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, such as enable_thinking=false, got {text!r}")
+    try:
+        # To a template, the string "False" would be true.
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except (RecursionError, ValueError):
+        if value.lstrip().startswith(("[", "{")):
+            raise argparse.ArgumentTypeError(f"the value of {name} is no valid JSON") from None
+        return name, value
+
+
+class _AddEntry(argparse.Action):
+    """Collects the pairs of a repeated flag in a dict."""
+
+    def __call__(self, parser: object, options: argparse.Namespace, pair: Any, flag: object = None) -> None:
+        setattr(options, self.dest, (getattr(options, self.dest) or {}) | dict([pair]))
+
+
 def _add_model(parser: argparse.ArgumentParser, context_help: str, context: int | None = None) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a GGUF file, hf:OWNER/REPO[:QUANT] or hf:OWNER/REPO/FILE")
     add("--device", metavar="D", default="auto", help="cpu, cuda or vulkan (default: the best one present)")
     add("--context", metavar="N", type=int, default=context, help=context_help)
+    add("--kv-type", choices=["f16", "q8_0"], default="f16",
+        help="of the KV cache; q8_0 nearly halves its memory (default: f16)")  # fmt: skip
     add("--cpu-experts", metavar="N|all|auto", type=_cpu_experts, default="auto",
         help="the layers whose experts stay on the CPU (default: as few as need be)")  # fmt: skip
     add("--threads", metavar="N", type=int, default=0, help="of the CPU (default: all that may be used)")
@@ -32,7 +73,7 @@ def _add_model(parser: argparse.ArgumentParser, context_help: str, context: int 
 
 
 def _add_generation(parser: argparse.ArgumentParser) -> None:
-    _add_model(parser, "in tokens (default: 8192, or what the prompt needs, up to the trained length)")
+    _add_model(parser, "in tokens (default: the trained length, or as much of it as the memory holds)")
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system message")
     add(
@@ -40,9 +81,14 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
         metavar="FILE|NAME",
         help="a Jinja file or a format's name, in place of the model's",
     )
+    add("--template-option", metavar="NAME=VALUE", type=_template_option, action=_AddEntry,
+        dest="template_options", help="such as enable_thinking=false; JSON or a word; may be repeated")
+    add("--messages", metavar="FILE", help="the conversation so far, as a JSON list of roles and contents")
     add("--max-tokens", metavar="N", type=int, help="of an answer (default: until it ends)")
+    add("--stop", metavar="TEXT", action="append", help="an answer ends before it; may be repeated")
     add(
         "--temperature",
+        "--temp",
         metavar="T",
         type=float,
         help="0 takes the most likely token (default: the file's, or 0.8)",
@@ -51,6 +97,13 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
     add("--top-p", metavar="P", type=float, help="(default: the file's, or 0.95)")
     add("--min-p", metavar="P", type=float, help="(default: the file's, or 0.05)")
     add("--seed", metavar="N", type=int, help="(default: a new one for each answer)")
+    add("--repetition-penalty", metavar="F", type=float,
+        help="a factor against the tokens of the prompt and the answer (default: the file's, or 1)")
+    add("--presence-penalty", metavar="F", type=float, help="taken off the logits of the answer's tokens")
+    add("--frequency-penalty", metavar="F", type=float, help="the same, for each time that a token came")
+    add("--logit-bias", metavar="ID=BIAS", type=_logit_bias, action=_AddEntry,
+        help="added to a token's logit; -inf forbids the token; may be repeated")  # fmt: skip
+    add("--allowed-tokens", metavar="ID,...", type=_token_ids, help="the only tokens that may come")
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -65,8 +118,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     prompt.add_argument("--prompt", metavar="TEXT", help="the same as PROMPT")
     prompt.add_argument("--prompt-file", metavar="FILE", help="a text file, or - for standard input")
     run.add_argument("--raw", action="store_true", help="continue the prompt, without the chat template")
+    run.add_argument("--log-probabilities", metavar="N", type=int,
+                     help="print each token as a line of JSON, with its log-probability and the N likeliest")
 
-    _add_generation(commands.add_parser("chat", help="hold a conversation"))
+    chat = commands.add_parser("chat", help="hold a conversation")
+    _add_generation(chat)
+    chat.set_defaults(log_probabilities=None)
 
     perplexity = commands.add_parser("perplexity", help="measure how well the model predicts a text")
     _add_model(perplexity, "the tokens of a window, whose second half is scored (default: 512)", 512)

@@ -1,5 +1,5 @@
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 VERSION: str
 HAS_CUDA: bool
@@ -57,34 +57,66 @@ class File:
     def rotation(self) -> dict[str, Any]: ...
     def refuse_variants(self) -> None: ...
 
-Sampling: TypeAlias = tuple[float, int, float, float, int]  # temperature, top_k, top_p, min_p and seed
-Feed: TypeAlias = tuple[int, Sequence[int], Any, Sampling | None]  # the third takes logits, or is None
-
-class Decoder:
+class EngineOptions:
     def __init__(
         self,
-        file: File,
-        device: str,
-        context: int,
-        sequences: int,
-        host_layers: int | None,
-        threads: int,
-        exact: bool,
-        batch_invariant: bool,
-        progress: Callable[[int, int], object],
+        context: int = 0,
+        sequences: int = 0,
+        cache_tokens: int = 0,
+        kv_type: str = "f16",
+        host_layers: int | None = None,
+        threads: int = 0,
+        exact: bool = False,
+        batch_invariant: bool = False,
+    ) -> None: ...
+
+class Sampling:
+    def __init__(
+        self,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        seed: int,
+        repetition_penalty: float,
+        presence_penalty: float,
+        frequency_penalty: float,
+        biases: Mapping[int, float],
+    ) -> None: ...
+
+class Update:
+    tokens: list[tuple[int, float, dict[int, float]]]  # each id, its log-probability, and the likeliest
+    ending: Literal["end_token", "max_tokens", "context", "cancelled", "failed"] | None
+    cached_tokens: int
+    read_tokens: int
+    logits: Any  # the rows, one after the other, in a NumPy array
+    def raise_failure(self) -> None: ...
+
+class Engine:
+    is_lost: bool  # in the child of a fork
+    def __init__(
+        self, file: File, device: str, options: EngineOptions, progress: Callable[[int, int], object], /
     ) -> None: ...
     def describe(self) -> dict[str, Any]: ...
-    def step(
-        self, feeds: Sequence[Feed], progress: Callable[[float, int], object] | None = None
-    ) -> list[int]: ...
-    def length(self, sequence: int, /) -> int: ...
-    def truncate(self, sequence: int, length: int, /) -> None: ...
-    def save(self, sequence: int, /) -> bytes: ...
-    def restore(self, sequence: int, state: bytes, /) -> None: ...
+    def submit(
+        self,
+        prompt: Sequence[int],
+        max_tokens: int | None,
+        end_tokens: Sequence[int] = (),
+        sampling: Sampling = ...,
+        allowed_tokens: Sequence[int] | None = None,
+        log_probabilities: int | None = None,
+        logit_rows: int = 0,
+        resume_points: Sequence[int] = (),
+        most_unread: int = 0,
+    ) -> int: ...
+    def poll(self, request: int, seconds: float, /) -> Update: ...
+    def wait_for_news(self, seconds: float, /) -> list[int] | None: ...  # None once it is closed
+    def cancel(self, request: int, /) -> None: ...
+    def statistics(self) -> dict[str, int]: ...
+    def close(self) -> None: ...
 
-def examine(
-    file: File, device: str, context: int, sequences: int, host_layers: int | None, threads: int
-) -> dict[str, Any]: ...
+def plan(file: File, device: str, options: EngineOptions, /) -> dict[str, Any]: ...
 def allocate(shape: Sequence[int], dtype: str, device: str, /) -> View: ...
 def copy_to(array: object, device: object, /) -> View: ...
 def describe(array: object, operation: str, argument: str, /) -> tuple[tuple[int, ...], str, str]: ...

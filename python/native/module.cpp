@@ -7,7 +7,7 @@
 #include "base/file_watch.h"
 #include "base/text.h"
 #include "call.h"
-#include "decoder.h"
+#include "engine.h"
 #include "files.h"
 
 namespace gatefuse::python {
@@ -143,7 +143,7 @@ NB_MODULE(_native, module) {
   define_view(module);
   define_devices(module);
   define_file(module);
-  define_decoder(module);
+  define_engine(module);
   module.attr("OPERATORS") = operation_names();
   module.def("describe_fields", &describe_fields);
   nb::class_<Call>(module, "Call")

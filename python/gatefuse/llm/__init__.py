@@ -1,4 +1,4 @@
-"""Text from a GGUF file: its own tokenizer and chat template, on gatefuse's native decoder."""
+"""Text from a GGUF file: its own tokenizer and chat template, on gatefuse's native engine."""
 
 from gatefuse import _extras
 
@@ -8,7 +8,7 @@ from gatefuse.llm._chat import Chat
 from gatefuse.llm._model import Model
 from gatefuse.llm._perplexity import perplexity
 from gatefuse.llm._reader import Piece
-from gatefuse.llm._reply import Reply
+from gatefuse.llm._reply import LogProbability, Reply
 from gatefuse.llm._tokenizer import Tokenizer
 
-__all__ = ["Chat", "Model", "Piece", "Reply", "Tokenizer", "perplexity"]
+__all__ = ["Chat", "LogProbability", "Model", "Piece", "Reply", "Tokenizer", "perplexity"]

@@ -2,29 +2,34 @@
 
 import argparse
 import contextlib
+import json
 import os
 import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from gatefuse._advice import AdvisedError
 from gatefuse._console import Console
 from gatefuse._gguf import GGUFFile, locate, open_gguf
-from gatefuse._vocabulary import Metadata
 from gatefuse.llm import _perplexity, _settings
 from gatefuse.llm._chat import Chat
 from gatefuse.llm._loading import Loading
+from gatefuse.llm._messages import PROMPT_BYTES, check_messages
 from gatefuse.llm._model import Model
-from gatefuse.llm._prompts import Room, prompt_ids
+from gatefuse.llm._prompts import Prompt, Question, Room
 from gatefuse.llm._reply import Reply
 from gatefuse.llm._text_input import STANDARD_INPUT, read_lines, read_text, standard_input
-from gatefuse.llm._tokenizer import PROMPT_BYTES, Tokenizer
+from gatefuse.llm._tokenizer import Tokenizer
 
-_LOADING = ("device", "context", "cpu_experts", "threads", "precision")
+_LOADING = ("device", "context", "kv_type", "cpu_experts", "threads", "precision")
 _TEMPLATE_BYTES = 1 << 20
 _PERPLEXITY_BYTES = 64 << 20
+_ANSWER_ROOM = 2048  # where the memory limits the context, `run` asks for this much beyond its prompt
+_ENDING_FLAGS = {"max_tokens": "--max-tokens", "stop": "--stop"}
 _CHAT_HELP = """\
 /clear  forgets the conversation, but for the system message
 /exit   ends it, as /bye and Ctrl-D do
@@ -48,63 +53,108 @@ def _given(
 
 @contextlib.contextmanager
 def _naming_flags() -> Iterator[None]:
-    """The decoder says what would fit, but knows nothing of this command."""
+    """The engine says what would fit, but knows nothing of this command."""
     try:
         yield
     except MemoryError as error:
-        raise MemoryError(f"{error} (see --context, --cpu-experts and --device)") from None
+        raise MemoryError(f"{error} (see --context, --kv-type, --cpu-experts and --device)") from None
 
 
 class _Start:
     """A model's file, of which `prepare` has accepted the header: for a download, before the rest came."""
 
     def __init__(
-        self, options: argparse.Namespace, prepare: Callable[[Tokenizer, Metadata], object] | None = None
+        self,
+        options: argparse.Namespace,
+        prepare: Callable[[Tokenizer, GGUFFile, Loading], object] | None = None,
     ) -> None:
-        self.loading = _given(options, _LOADING, Loading)
-        template = options.chat_template
+        self._given: dict[str, Any] = _given(options, _LOADING, Loading) | {"sequences": 1}
+        loading, template = Loading(**self._given), options.chat_template
         if template is not None and (os.path.exists(template) or {".", os.sep} & set(template)):
             template = read_text(template, None, _TEMPLATE_BYTES)
 
-        def prepared(metadata: Metadata) -> Tokenizer:
-            tokenizer = Tokenizer(metadata, template)
+        def prepared(file: GGUFFile) -> Tokenizer:
+            tokenizer = Tokenizer(file.metadata, template)
             if prepare is not None:
-                prepare(tokenizer, metadata)
+                prepare(tokenizer, file, loading)
             return tokenizer
 
         def examine(header: GGUFFile) -> None:
-            with _naming_flags():
-                Loading(**self.loading).examine(header)
-            prepared(header.metadata)
+            loading.plan(header)
+            prepared(header)
 
-        self.path = locate(options.model, examine)
-        with open_gguf(self.path) as file:
-            self.tokenizer = prepared(file.metadata)
+        with _naming_flags():
+            self.path = locate(options.model, examine)
+            with open_gguf(self.path) as file:
+                self.tokenizer = prepared(file)
 
     def load(self, console: Console, **more: Any) -> Model:
         with _naming_flags():
-            model = Model(self.path, tokenizer=self.tokenizer, progress=True, **self.loading | more)
+            model = Model(self.path, tokenizer=self.tokenizer, progress=True, **self._given | more)
         console.note(model.placement)
         return model
 
 
 def _show(reply: Reply, console: Console) -> None:
-    with console.answering():
+    with reply, console.answering():
         for piece in reply:
             console.write(*piece)
+    _sum_up(reply, console)
+
+
+def _show_probabilities(reply: Reply, tokenizer: Tokenizer, console: Console) -> None:
+    """A line of JSON for each token."""
+
+    def entry(number: int, value: float) -> dict[str, object]:
+        data = tokenizer._vocabulary.bytes_of(number) if number < len(tokenizer) else b""
+        return {"id": number, "text": data.decode(errors="replace"), "log_probability": value}
+
+    shown = 0
+    with reply:
+        for _ in chain(reply, [None]):  # the last tokens may bring no piece
+            for number, value, likeliest in reply.log_probabilities[shown:]:
+                others = [entry(*other) for other in likeliest.items()]
+                print(json.dumps(entry(number, value) | {"likeliest": others}), flush=True)
+                shown += 1
+    _sum_up(reply, console)
+
+
+def _sum_up(reply: Reply, console: Console) -> None:
     if shortfall := reply._shortfall():
         console.note(AdvisedError(*shortfall))
-    if reply.prompt_seconds:
-        speed = f"{reply.prompt_tokens / reply.prompt_seconds:.1f} tokens/s"
-        rate = f", {(len(reply.ids) - 1) / reply.decode_seconds:.1f} tokens/s" if reply.decode_seconds else ""
-        console.note(f"prompt: {reply.prompt_tokens} tokens, {speed}; answer: {len(reply.ids)} tokens{rate}")
+    if not reply.prompt_seconds:
+        return
+    prompt = (
+        f"prompt: {reply.prompt_tokens} tokens, {reply.prompt_tokens / reply.prompt_seconds:.1f} tokens/s"
+    )
+    prompt += f", after {reply.cached_tokens} cached" if reply.cached_tokens else ""
+    answer = f"answer: {len(reply.ids)} tokens"
+    answer += f", {(len(reply.ids) - 1) / reply.decode_seconds:.1f} tokens/s" if reply.decode_seconds else ""
+    answer += f", ended by {_ENDING_FLAGS[reply.ending]}" if reply.ending in _ENDING_FLAGS else ""
+    console.note(f"{prompt}; {answer}")
+
+
+def _stored_messages(options: argparse.Namespace) -> list[dict[str, Any]]:
+    if options.messages is None:
+        return []
+    text = read_text(options.messages, options.encoding, PROMPT_BYTES)
+    try:
+        messages = json.loads(text)
+        if not isinstance(messages, list) or not messages:
+            raise ValueError("expected a list of messages")
+        check_messages(messages, {})
+    except (RecursionError, ValueError) as error:
+        advice = '$messages takes JSON such as [{"role": "user", "content": "Hello"}]'
+        raise AdvisedError(f"{options.messages}: {error}", advice) from None
+    return messages
 
 
 def _piped_text(options: argparse.Namespace, console: Console) -> str:
-    """What a pipe or a redirection brings, unless that is the prompt's file. A terminal brings nothing."""
-    if sys.stdin is None or options.prompt_file == STANDARD_INPUT or stat.S_ISCHR(os.fstat(0).st_mode):
+    """What a pipe or a redirection brings, unless a flag names that file. A terminal brings nothing."""
+    files = [path for path in (options.prompt_file, options.messages) if path is not None]
+    if sys.stdin is None or STANDARD_INPUT in files or stat.S_ISCHR(os.fstat(0).st_mode):
         return ""
-    if options.prompt_file is not None and os.path.samestat(os.fstat(0), os.stat(options.prompt_file)):
+    if any(os.path.samestat(os.fstat(0), os.stat(path)) for path in files):
         return ""
     # Some programs hand down a pipe that they never write to.
     reminder = threading.Timer(
@@ -117,43 +167,61 @@ def _piped_text(options: argparse.Namespace, console: Console) -> str:
         reminder.cancel()
 
 
-def _prompt(options: argparse.Namespace, console: Console) -> str:
+def _prompt(options: argparse.Namespace, console: Console) -> Prompt:
+    messages = _stored_messages(options)
     if options.prompt_file is not None:
         prompt = read_text(options.prompt_file, options.encoding, PROMPT_BYTES)
     else:
         prompt = options.prompt
     piped = _piped_text(options, console)
     if options.prompt is None and not prompt and not piped:
+        if messages:
+            return messages
         raise AdvisedError(
             "there is no prompt", "put it after the model, pipe it in, or give a $prompt_file with text"
         )
-    return f"{piped.rstrip(chr(10))}\n\n{prompt}" if piped and prompt else piped or prompt
+    text = f"{piped.rstrip(chr(10))}\n\n{prompt}" if piped and prompt else piped or prompt
+    return [*messages, {"role": "user", "content": text}] if messages else text
+
+
+def _context_for(question: Question, max_tokens: int | None, file: GGUFFile, loading: Loading) -> int | None:
+    """The context to ask for. On a GPU, one past the default gets its memory by moving experts to the CPU."""
+    facts = loading.plan(file)
+    default, trained = facts["context"], facts["trained_context"]
+    length = len(Room(loading.context or trained, trained).fitting(question.ids()))
+    answer = _ANSWER_ROOM if max_tokens is None else min(max_tokens, _ANSWER_ROOM)
+    wanted = min(length + answer, trained)
+    if loading.context is not None or wanted <= default:
+        return loading.context
+    with contextlib.suppress(MemoryError):
+        replace(loading, context=wanted).plan(file)
+        return int(wanted)
+    return length if length > default else None
 
 
 def run(options: argparse.Namespace, console: Console) -> int:
     settings = _given(options, _settings.NAMES, _settings.Settings)
-    prompt, context = _prompt(options, console), 0
+    prompt, context = _prompt(options, console), None
+    needs_template = bool(options.messages or options.template_options or options.system is not None)
 
-    def is_raw(tokenizer: Tokenizer) -> bool:
-        return bool(options.raw or (not tokenizer.has_template and options.system is None))
+    def asked(tokenizer: Tokenizer) -> dict[str, Any]:
+        raw = options.raw or not (tokenizer.has_template or needs_template)
+        return {"raw": raw, "system": options.system, "template_options": options.template_options}
 
-    def prepare(tokenizer: Tokenizer, metadata: Metadata) -> None:
+    def prepare(tokenizer: Tokenizer, file: GGUFFile, loading: Loading) -> None:
         nonlocal context
-        room = Room(metadata, options.context)
-        ids = room.fitting(prompt_ids(tokenizer, prompt, is_raw(tokenizer), options.system))
-        context = room.choices(room.first, len(ids), options.max_tokens)[0]
+        _settings.Settings(**settings).require_ids_below(len(tokenizer))
+        question = Question(tokenizer, prompt, **asked(tokenizer))
+        context = _context_for(question, options.max_tokens, file, loading)
 
     start = _Start(options, prepare)
-    raw = is_raw(start.tokenizer)
-    if raw and not options.raw:
+    if asked(start.tokenizer)["raw"] and not options.raw:
         console.note("the file has no chat template, so the prompt is continued as it is")
-    try:
-        model = start.load(console, context=context)
-    except MemoryError:
-        if options.context is not None:
-            raise
-        model = start.load(console)  # which then takes as much context as the memory allows
-    _show(model.stream(prompt, raw=raw, system=options.system, **settings), console)
+    reply = start.load(console, context=context).stream(prompt, **asked(start.tokenizer), **settings)
+    if options.log_probabilities is None:
+        _show(reply, console)
+    else:
+        _show_probabilities(reply, start.tokenizer, console)
     return 0
 
 
@@ -183,8 +251,16 @@ def chat(options: argparse.Namespace, console: Console) -> int:
     lines = (
         _typed_messages(console) if is_typed else read_lines(STANDARD_INPUT, options.encoding, PROMPT_BYTES)
     )
-    # A template that cannot serve is refused at once.
-    start = _Start(options, lambda tokenizer, _: prompt_ids(tokenizer, "Hello", False, options.system))
+    greeting = [*_stored_messages(options), {"role": "user", "content": "Hello"}]
+
+    def opening(tokenizer: Tokenizer) -> Question:
+        return Question(tokenizer, greeting, False, options.system, options.template_options)
+
+    def prepare(tokenizer: Tokenizer, *_: object) -> None:
+        _settings.Settings(**settings).require_ids_below(len(tokenizer))
+        opening(tokenizer).ids()  # a template that cannot serve is refused at once
+
+    start = _Start(options, prepare)
 
     def tell(turns: int) -> None:
         dropped = f"{turns} turns were" if turns > 1 else "turn was"
@@ -192,7 +268,8 @@ def chat(options: argparse.Namespace, console: Console) -> int:
             AdvisedError(f"the context is full, so the oldest {dropped} dropped", "$context sets its size")
         )
 
-    conversation = Chat(start.load(console), system=options.system, on_drop=tell)
+    conversation = Chat(start.load(console), on_drop=tell)
+    conversation.messages += map(dict, opening(start.tokenizer).messages[:-1])
     has_failed = False
     for line in map(str.strip, lines):
         try:
@@ -204,7 +281,7 @@ def chat(options: argparse.Namespace, console: Console) -> int:
                 conversation.clear()
                 console.note("the conversation starts anew")
             elif line:
-                _show(conversation.send(line, **settings), console)
+                _show(conversation.send(line, template_options=options.template_options, **settings), console)
         except KeyboardInterrupt:
             console.note("stopped")
         except (MemoryError, ValueError) as error:

@@ -1,7 +1,7 @@
 """The options with which a model is put on a device."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tqdm import tqdm
 
@@ -9,14 +9,19 @@ from gatefuse import _native
 from gatefuse._devices import refuse_left_out
 from gatefuse._gguf import GGUFFile
 from gatefuse._options import Device, Precision
+from gatefuse.llm._requests import Engine
 from gatefuse.llm._settings import as_count
 
+KvType = Literal["f16", "q8_0"]
 
-@dataclass
+
+@dataclass(kw_only=True)
 class Loading:
     device: Device = "auto"
     context: int | None = None
-    sequences: int = 1
+    sequences: int | None = None
+    cache_tokens: int | None = None
+    kv_type: KvType = "f16"
     cpu_experts: int | Literal["all", "auto"] = "auto"
     threads: int = 0
     precision: Precision = "fast"
@@ -24,20 +29,23 @@ class Loading:
     progress: bool = False
 
     def __post_init__(self) -> None:
-        self.context = None if self.context is None else as_count("context", self.context, 1, 1 << 24)
-        self.sequences = as_count("sequences", self.sequences, 1)
+        for name, highest in (("context", 1 << 24), ("sequences", 2**31 - 1), ("cache_tokens", 1 << 40)):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, as_count(name, value, 1, highest))
         self.threads = as_count("threads", self.threads, 0, 4096)
         if self.cpu_experts not in ("all", "auto"):
             self.cpu_experts = as_count("cpu_experts", self.cpu_experts, 0)
+        if self.kv_type not in ("f16", "q8_0"):
+            raise ValueError(f"kv_type: expected 'f16' or 'q8_0', got {self.kv_type!r}")
         if self.precision not in ("fast", "exact"):
             raise ValueError(f"precision: expected 'fast' or 'exact', got {self.precision!r}")
         refuse_left_out(self.device)
 
-    def examine(self, file: GGUFFile) -> None:
-        """Refuses from the header what `decoder` would refuse."""
-        _native.examine(*self._arguments(file, self.context or 0))
+    def plan(self, file: GGUFFile) -> dict[str, Any]:
+        """From the header alone, it describes the engine that `load` would give, or refuses as that would."""
+        return _native.plan(*self._arguments(file))
 
-    def decoder(self, file: GGUFFile, context: int) -> _native.Decoder:
+    def load(self, file: GGUFFile) -> Engine:
         disable = None if self.progress else True  # None asks whether there is a terminal
         with tqdm(desc="loading", unit="B", unit_scale=True, leave=False, disable=disable) as bar:
 
@@ -45,12 +53,18 @@ class Loading:
                 bar.total = total
                 bar.update(done - bar.n)
 
-            is_exact = self.precision == "exact"
-            return _native.Decoder(
-                *self._arguments(file, context), is_exact, bool(self.batch_invariant), advance
-            )
+            return Engine(_native.Engine(*self._arguments(file), advance), self.progress)
 
-    def _arguments(self, file: GGUFFile, context: int) -> tuple[_native.File, str, int, int, int | None, int]:
+    def _arguments(self, file: GGUFFile) -> tuple[_native.File, str, _native.EngineOptions]:
         layers = self.cpu_experts
-        host_layers = None if layers == "auto" else 2**31 - 1 if layers == "all" else layers
-        return file._contents()[0], str(self.device), context, self.sequences, host_layers, self.threads
+        options = _native.EngineOptions(
+            context=self.context or 0,
+            sequences=self.sequences or 0,
+            cache_tokens=self.cache_tokens or 0,
+            kv_type=self.kv_type,
+            host_layers=None if layers == "auto" else 2**31 - 1 if layers == "all" else layers,
+            threads=self.threads,
+            exact=self.precision == "exact",
+            batch_invariant=bool(self.batch_invariant),
+        )
+        return file._contents()[0], str(self.device), options

@@ -1,41 +1,46 @@
 """A whole model: prompts in, text out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from gatefuse._advice import warn
 from gatefuse._gguf import GGUFFile, Path, locate, open_gguf
 from gatefuse._options import Device, Precision
 from gatefuse._vocabulary import has_vocabulary
-from gatefuse.llm._generation import Job, Scheduler
-from gatefuse.llm._loading import Loading
-from gatefuse.llm._prompts import Room, prompt_ids
+from gatefuse.llm._loading import KvType, Loading
+from gatefuse.llm._messages import TemplateOptions
+from gatefuse.llm._prompts import Prompt, Question, Room, as_prompts
 from gatefuse.llm._reader import AnswerReader, Reader
-from gatefuse.llm._reply import Reply
-from gatefuse.llm._settings import as_count, stored_settings
+from gatefuse.llm._reply import Reply, read_all
+from gatefuse.llm._requests import Engine, Request
+from gatefuse.llm._settings import Settings, as_count, stored_settings
 from gatefuse.llm._tokenizer import Tokenizer
+
+_MOST_UNREAD = 64  # the tokens by which a stream may run ahead of its reader
 
 
 def examine(header: GGUFFile, loading: Loading, tokenizer: Tokenizer | None = None) -> None:
     """Refuses a model that cannot run, before it is downloaded."""
-    loading.examine(header)
+    loading.plan(header)
     if tokenizer is None and has_vocabulary(header.metadata):
         Tokenizer(header.metadata)
 
 
 class Model:
-    """A GGUF file or an `hf:` name, loaded on a device. It serves one thread at a time.
+    """A GGUF file or an `hf:` name, loaded on a device. Any number of threads and tasks may use it at once.
 
-    Without `context`, that starts as the smaller of 8192 and the trained length, and grows for a prompt that
-    needs more. `sequences` is how many prompts run at once; each has a cache of the whole context. On a GPU,
-    the first `cpu_experts` layers keep their experts in host memory, and "auto" takes as few as make the rest
-    fit. With `batch_invariant`, a prompt's result does not depend on its neighbours. `chat_template` replaces
-    the file's. `progress` shows bars on a terminal, for loading and for long prompts.
+    `context` is the most tokens of a prompt and its answer: by default the trained length, or as much of it
+    as the memory holds. Up to `sequences` requests run at once, 16 by default, and more wait. They share a
+    cache of `cache_tokens`, by default one context, or one for each of `sequences` if that is given. A
+    `kv_type` of "q8_0" nearly halves its memory. On a GPU, the first `cpu_experts` layers keep their experts
+    in host memory, and "auto" takes as few as make the rest fit. With `batch_invariant`, a prompt's result
+    does not depend on its neighbours, nor on what is cached. `chat_template` replaces the file's. `progress`
+    shows bars on a terminal, for loading and for long prompts.
     """
 
     def __init__(
@@ -44,7 +49,9 @@ class Model:
         *,
         device: Device = "auto",
         context: int | None = None,
-        sequences: int = 1,
+        sequences: int | None = None,
+        cache_tokens: int | None = None,
+        kv_type: KvType = "f16",
         cpu_experts: int | Literal["all", "auto"] = "auto",
         threads: int = 0,
         precision: Precision = "fast",
@@ -54,7 +61,16 @@ class Model:
         progress: bool = False,
     ) -> None:
         self._loading = Loading(
-            device, context, sequences, cpu_experts, threads, precision, batch_invariant, progress
+            device=device,
+            context=context,
+            sequences=sequences,
+            cache_tokens=cache_tokens,
+            kv_type=kv_type,
+            cpu_experts=cpu_experts,
+            threads=threads,
+            precision=precision,
+            batch_invariant=batch_invariant,
+            progress=progress,
         )
         if tokenizer is not None and chat_template is not None:
             raise ValueError("chat_template: give it to the tokenizer, since that is given")
@@ -63,8 +79,19 @@ class Model:
             tokenizer = Tokenizer(file.metadata, chat_template)
         self._tokenizer = tokenizer
         self._defaults = stored_settings(file.metadata)
-        self._room = Room(file.metadata, self._loading.context)
-        self._load(self._room.first)
+        self._loaded = self._loading.load(file)
+
+        facts = self._loaded.native.describe()
+        self.architecture: str = facts["architecture"]
+        self.device: str = facts["device"]
+        self.context: int = facts["context"]
+        self.sequences: int = facts["sequences"]
+        self.cache_tokens: int = facts["cache_tokens"]
+        self.placement: str = facts["placement"]
+        self._vocabulary_size: int = facts["vocabulary"]
+        self._is_recurrent: bool = facts["recurrent"]
+        self._is_on_host: bool = facts["host_memory"]
+        self._room = Room(self.context, facts["trained_context"])
         if self.context > self._room.trained:
             problem = (
                 f"the context of {self.context} tokens is past the trained length of {self._room.trained}"
@@ -77,44 +104,76 @@ class Model:
             raise ValueError("the file has no vocabulary")
         return self._tokenizer
 
-    def stream(self, prompt: str, *, raw: bool = False, system: str | None = None, **settings: Any) -> Reply:
-        """The answer to one prompt, which is generated as the `Reply` is iterated over.
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        system: str | None = None,
+        template_options: TemplateOptions | None = None,
+        **settings: Any,
+    ) -> Reply:
+        """Starts the answer to one prompt: a user's text, a list of messages, or a list of token ids.
 
-        `raw` skips the chat template. The settings are max_tokens=None, temperature=0.8 (0 is greedy),
-        top_k=40 (0 keeps all), top_p=0.95, min_p=0.05 and seed=None, unless the file recommends others.
+        `raw` continues a text without the chat template, as token ids always are. `template_options` are
+        variables of the template, such as {"enable_thinking": False}. These are the settings, with the
+        defaults that hold unless the file recommends others:
+
+            max_tokens=None, stop=()     a string or several, before which the answer ends
+            temperature=0.8              0 is greedy
+            top_k=40                     0 keeps all tokens
+            top_p=0.95, min_p=0.05, seed=None
+            repetition_penalty=1         a factor against the tokens of the prompt and the answer
+            presence_penalty=0           taken off the logits of the answer's tokens
+            frequency_penalty=0          the same, for each time that a token came
+            logit_bias={}                added to logits, by token id; -math.inf forbids a token
+            allowed_tokens=None          the only ids that may come
+            log_probabilities=None       N gives each token's, with those of the N likeliest
         """
-        (job,) = self._jobs([prompt], raw, system, settings)
-        return Reply(self._tokens([job]), job.outcome, self._reader(job.ids, raw))
+        chosen = self._settings(settings)
+        question = Question(self.tokenizer, prompt, raw, system, template_options)
+        return self._reply(question, self._room.fitting(question.ids()), chosen, _MOST_UNREAD)
+
+    def replies(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        raw: bool = False,
+        system: str | None = None,
+        template_options: TemplateOptions | None = None,
+        **settings: Any,
+    ) -> list[Reply]:
+        """Runs prompts together to their ends, and gives the `Reply` of each. The options are `stream`'s."""
+        chosen = self._settings(settings)
+        questions = [
+            Question(self.tokenizer, one, raw, system, template_options) for one in as_prompts(prompts)[0]
+        ]
+        openings = [self._room.fitting(question.ids()) for question in questions]
+        with contextlib.ExitStack() as running:
+            replies = [
+                running.enter_context(self._reply(question, ids, chosen, most_unread=0))
+                for question, ids in zip(questions, openings, strict=True)
+            ]
+            read_all(replies, self.sequences)
+        return replies
 
     @overload
-    def generate(
-        self, prompts: str, *, raw: bool = False, system: str | None = None, **settings: Any
-    ) -> str: ...
+    def generate(self, prompts: Prompt, **options: Any) -> str: ...
     @overload
-    def generate(
-        self, prompts: Iterable[str], *, raw: bool = False, system: str | None = None, **settings: Any
-    ) -> list[str]: ...
-    def generate(
-        self, prompts: str | Iterable[str], *, raw: bool = False, system: str | None = None, **settings: Any
-    ) -> str | list[str]:
+    def generate(self, prompts: Iterable[Prompt], **options: Any) -> list[str]: ...
+    def generate(self, prompts: Prompt | Iterable[Prompt], **options: Any) -> str | list[str]:
         """The answer to a prompt, or a list of answers, without the thinking. The options are `stream`'s.
 
-        It warns of an answer that the context cut, or that `max_tokens` ended while the model was thinking.
+        A list of dicts is one conversation, and a list of integers is one prompt. It warns of an answer that
+        the context cut, or that `max_tokens` ended while the model was thinking. `replies` tells the rest.
         """
-        jobs = self._jobs([prompts] if isinstance(prompts, str) else prompts, raw, system, settings)
-        openings = [(len(job.ids), self._reader(job.ids, raw)) for job in jobs]
-        for _ in self._tokens(jobs):
-            pass
-        answers = []
-        for job, (length, reader) in zip(jobs, openings, strict=True):
-            reply = Reply(job.ids[length:], job.outcome, reader)
-            answers.append("".join(piece.text for piece in reply if not piece.thinking))
+        listed, is_one = as_prompts(prompts)
+        replies = self.replies(listed[0] if is_one else listed, **options)
+        for number, reply in enumerate(replies, 1):
             if shortfall := reply._shortfall():
-                warn(
-                    f"prompt {len(answers)} of {len(jobs)}, with {length} tokens: {shortfall[0]}",
-                    shortfall[1],
-                )
-        return answers[0] if isinstance(prompts, str) else answers
+                length = reply.cached_tokens + reply.prompt_tokens
+                warn(f"prompt {number} of {len(replies)}, with {length} tokens: {shortfall[0]}", shortfall[1])
+        return replies[0].text if is_one else [reply.text for reply in replies]
 
     def logits(self, ids: Sequence[int], last: int | None = None) -> NDArray[np.float32]:
         """The logits after each of the ids, or after the `last` few, as [tokens, vocabulary]."""
@@ -122,66 +181,49 @@ class Model:
         for number in (min(ids), max(ids)):
             as_count("ids", number, 0, self._vocabulary_size - 1)
         count = len(ids) if last is None else as_count("last", last, 0, len(ids))
-        rows = np.empty((count, self._vocabulary_size), np.float32)
-        self._make_room(len(ids), 0)
-        self._scheduler.logits(ids, rows)
-        return rows
+        request = Request(self._engine(), ids, max_tokens=0, logit_rows=count)
+        try:
+            request.wait(shows_progress=False)
+        finally:
+            request.cancel()
+        request.update.raise_failure()
+        return np.reshape(request.update.logits, (count, self._vocabulary_size))
 
-    @property
-    def _scheduler(self) -> Scheduler:
-        """It is missing only after a longer context failed to load."""
-        return self._loaded or self._load(self.context)
+    def statistics(self) -> dict[str, int]:
+        """The requests that run and wait, the cache's pages, and the steps and tokens since it was loaded."""
+        return self._engine().native.statistics()
 
-    def _load(self, context: int) -> Scheduler:
-        decoder = self._loading.decoder(self._file, context)
-        facts = decoder.describe()
-        self.architecture: str = facts["architecture"]
-        self.device: str = facts["device"]
-        self.context: int = facts["context"]
-        self.placement: str = facts["placement"]
-        self._vocabulary_size: int = facts["vocabulary"]
-        scheduler = Scheduler(decoder, self._tokenizer.end_tokens if self._tokenizer else frozenset())
-        self._loaded: Scheduler | None = scheduler
-        return scheduler
+    def _engine(self) -> Engine:
+        """The child of a fork gets its own, since it lacks the thread. On a GPU it gets an error instead."""
+        if self._loaded.native.is_lost and self._is_on_host:
+            same = replace(self._loading, context=self.context, sequences=self.sequences, cache_tokens=self.cache_tokens)
+            self._loaded = same.load(self._file)
+        return self._loaded
 
-    def _make_room(self, prompt: int, max_tokens: int | None) -> None:
-        """Loads the model again with a longer context, if the prompt needs one and the memory allows."""
-        choices = self._room.choices(self.context, prompt, max_tokens)
-        if choices[0] == self.context:
-            return
-        if self._loaded is not None:
-            self._loaded.close()  # a GPU may not hold the model twice
-        self._loaded = None
-        for context in choices:
-            try:
-                self._load(context)
-                return
-            except MemoryError as error:
-                problem = f"prompt: its {prompt} tokens need a longer context, but {error}"
-        raise MemoryError(problem)
+    def _settings(self, given: dict[str, Any]) -> Settings:
+        chosen = replace(self._defaults, **given)
+        chosen.require_ids_below(self._vocabulary_size)
+        return chosen
 
-    def _jobs(
-        self, prompts: Iterable[str], raw: bool, system: str | None, settings: dict[str, Any]
-    ) -> list[Job]:
-        chosen = replace(self._defaults, **settings)
-        openings = [self._room.fitting(prompt_ids(self.tokenizer, prompt, raw, system)) for prompt in prompts]
-        self._make_room(max(map(len, openings), default=0), chosen.max_tokens)
-        return [Job(ids, chosen.sampling(), chosen.max_tokens) for ids in openings]
+    def _request(
+        self, question: Question, ids: list[int], settings: Settings, most_unread: int = _MOST_UNREAD
+    ) -> Request:
+        return Request(
+            self._engine(),
+            ids,
+            max_tokens=settings.max_tokens,
+            end_tokens=[number for number in self.tokenizer.end_tokens if number < self._vocabulary_size],
+            sampling=settings.sampling(),
+            allowed_tokens=settings.allowed_tokens,
+            log_probabilities=settings.log_probabilities,
+            resume_points=question.resume_points(ids) if self._is_recurrent else [],
+            most_unread=most_unread,
+        )
 
-    def _tokens(self, jobs: Sequence[Job], is_quiet: bool = False) -> Iterator[int]:
-        """Until the first one, a bar shows how much of a long prompt has been read."""
-        is_shown = self._loading.progress and not is_quiet
-        with tqdm(
-            desc="reading", unit=" tokens", leave=False, delay=0.5, disable=None if is_shown else True
-        ) as bar:
+    def _reader(self, question: Question, ids: list[int]) -> Reader:
+        return (AnswerReader if question.messages else Reader)(self.tokenizer._vocabulary, ids)
 
-            def advance(computed: float) -> None:
-                bar.total = sum(job.outcome.prompt_tokens for job in jobs)
-                bar.update(int(computed) - bar.n)
-
-            for token in self._scheduler.run(jobs, advance if is_shown else None):
-                bar.close()
-                yield token
-
-    def _reader(self, prompt: Sequence[int], raw: bool) -> Reader:
-        return (Reader if raw else AnswerReader)(self.tokenizer._vocabulary, prompt)
+    def _reply(self, question: Question, ids: list[int], settings: Settings, most_unread: int) -> Reply:
+        return Reply(
+            self._request(question, ids, settings, most_unread), self._reader(question, ids), settings
+        )

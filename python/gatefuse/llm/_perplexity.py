@@ -27,7 +27,7 @@ def perplexity(model: Model, text: str, *, window: int = 512, progress: bool = F
     ids = tokenizer.encode(text, control=False)
     if len(ids) < _FEWEST_TOKENS:
         raise ValueError(f"text: expected at least {_FEWEST_TOKENS} tokens, got {len(ids)}")
-    window, most = min(window, len(ids)), max(model._room.most, _FEWEST_TOKENS)
+    window, most = min(window, len(ids)), max(model.context, _FEWEST_TOKENS)
     if window > most:
         warn(
             f"the window is cut from {window} to the context's {most} tokens", "a larger $context avoids that"

@@ -13,8 +13,7 @@ from typing import Any
 
 from gatefuse._advice import AdvisedError
 from gatefuse._chat_formats import as_jinja
-
-Message = Mapping[str, str]
+from gatefuse.llm._messages import Message, TemplateOptions
 
 # Some real templates look through all messages for each one.
 _SECONDS, _SECONDS_PER_MESSAGE = 1.5, 0.01
@@ -88,28 +87,28 @@ class ChatTemplate:
         except ValueError as error:
             raise self._error(str(error)) from None
 
-    def render(self, messages: Sequence[Message], opens_answer: bool) -> str:
-        text = self._rendered(messages, opens_answer)
+    def render(self, messages: Sequence[Message], opens_answer: bool, options: TemplateOptions) -> str:
+        text = self._rendered(messages, opens_answer, options)
         roles = {message.get("role") for message in messages}
-        if "user" in roles and not self._keeps("user"):
+        if "user" in roles and not self._keeps("user", options):
             raise self._error("it leaves the user's message out")
-        if "system" in roles and not self._keeps("system"):
+        if "system" in roles and not self._keeps("system", options):
             raise AdvisedError(
                 "tokenizer.chat_template: it leaves a system message out",
                 "put that text into the prompt, and not into $system",
             )
         return text
 
-    def _keeps(self, role: str) -> bool:
+    def _keeps(self, role: str, options: TemplateOptions) -> bool:
         if role not in self._is_kept:
             question = [{"role": "user", "content": "Hello"}] if role == "system" else []
             self._is_kept[role] = _PROBE in self._rendered(
-                [{"role": role, "content": _PROBE}, *question], True
+                [{"role": role, "content": _PROBE}, *question], True, options
             )
         return self._is_kept[role]
 
-    def _rendered(self, messages: Sequence[Message], opens_answer: bool) -> str:
-        names = {**self._names, "messages": messages, "add_generation_prompt": opens_answer}
+    def _rendered(self, messages: Sequence[Message], opens_answer: bool, options: TemplateOptions) -> str:
+        names = {**options, **self._names, "messages": messages, "add_generation_prompt": opens_answer}
         seconds = _SECONDS + _SECONDS_PER_MESSAGE * len(messages)
         reply = _worker.ask({"source": self._source, "names": names, "seconds": seconds})
         if "error" in reply:

@@ -2,39 +2,35 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 from gatefuse import _bpe
 from gatefuse._advice import AdvisedError
 from gatefuse._chat_formats import stored_template
 from gatefuse._gguf import Path, open_gguf
 from gatefuse._vocabulary import Kind, Metadata, Vocabulary, has_vocabulary
-from gatefuse.llm._template import ChatTemplate, Message
-
-PROMPT_BYTES = 8 << 20  # about two million tokens
+from gatefuse.llm._messages import Message, TemplateOptions, check_messages, checked_text, with_texts
+from gatefuse.llm._template import ChatTemplate
 
 # The tokenizers library takes 200 bytes of memory for each byte of text, so it gets a slice at a time.
 _SLICE = 1 << 17
 # No vocabulary joins a letter or a digit to one of these signs after it.
 _LAST_SEAM = re.compile(r'.*[^\W_](?=[ \n",\u3002\uff0c])', re.DOTALL)
-# A user-defined token in brackets marks a part of a conversation. The others are words, or runs of spaces.
 _BRACKETED = re.compile(r"[<\[◁].+[>\]▷]", re.DOTALL)
+# Those that Gemma has tokens for.
+_HTML_TAG = re.compile(
+    "</?(a|b|bbox|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|s|span|strong|sub|sup"
+    "|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
+)
 _OF_AN_ANSWER = re.compile("think|tool_call", re.IGNORECASE)
 
 
-def _checked(text: object, name: str) -> str:
-    if not isinstance(text, str):
-        raise ValueError(f"{name}: expected a string, got {type(text).__name__}")
-    if broken := re.search("[\ud800-\udfff]", text):
-        raise ValueError(f"{name}: expected Unicode text, got a byte that is no UTF-8 at {broken.start()}")
-    return text
-
-
-def require_prompt_size(texts: Iterable[str]) -> None:
-    if (size := sum(len(text.encode(errors="replace")) for text in texts)) > PROMPT_BYTES:
-        raise ValueError(f"prompt: expected at most {PROMPT_BYTES} bytes, got {size}; give it in parts")
+def _is_marker(name: str, template: str) -> bool:
+    """Whether a user-defined token marks a part of a conversation. The others are words, spaces or HTML."""
+    return bool(_BRACKETED.search(name)) and (not _HTML_TAG.fullmatch(name) or name in template)
 
 
 def _slices(text: str) -> Iterator[str]:
@@ -80,8 +76,11 @@ class Tokenizer:
 
         defined = vocabulary.of_kind(Kind.USER_DEFINED)
         self._whole = vocabulary.of_kind(Kind.UNKNOWN, Kind.CONTROL) | defined
+        framing = {self.bos, *self.end_tokens}
         words = {
-            name for name in defined if not _BRACKETED.search(name) and defined[name] not in self.end_tokens
+            name
+            for name in defined
+            if not _is_marker(name, self._source or "") and defined[name] not in framing
         }
         markers = self._whole.keys() - words
         self._any_whole, self._any_defined = _any_of(self._whole), _any_of(defined)
@@ -110,13 +109,20 @@ class Tokenizer:
         """
         return list(self._text_ids(text, add_bos, control))
 
-    def encode_chat(self, messages: Sequence[Message], *, opens_answer: bool = True) -> list[int]:
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        opens_answer: bool = True,
+        template_options: TemplateOptions | None = None,
+    ) -> list[int]:
         """The ids of messages with a "role" and a "content", under the file's template.
 
-        Only the template makes markers: one that a message spells stays text. An assistant's message may
-        hold the markers of its own thinking and tool calls, where the vocabulary shows those.
+        `template_options` are further variables of the template. Only the template makes markers: one that a
+        message or an option spells stays text. An assistant's message may hold the markers of its own
+        thinking and tool calls, where the vocabulary shows those.
         """
-        return list(self._chat_ids(messages, opens_answer))
+        return list(self._chat_ids(messages, opens_answer, template_options))
 
     def decode(self, ids: Iterable[int], *, control: bool = True) -> str:
         """The text of ids. Without `control`, control tokens are left out."""
@@ -131,24 +137,25 @@ class Tokenizer:
 
     def _text_ids(self, text: str, add_bos: bool | None = None, control: bool = True) -> Iterator[int]:
         pattern = self._any_whole if control else self._any_defined
-        return self._begun(self._ids(_checked(text, "text"), pattern), add_bos)
+        return self._begun(self._ids(checked_text(text, "text"), pattern), add_bos)
 
-    def _chat_ids(self, messages: Sequence[Message], opens_answer: bool = True) -> Iterator[int]:
-        require_prompt_size(_checked(value, key) for message in messages for key, value in message.items())
+    def _chat_ids(
+        self, messages: Sequence[Message], opens_answer: bool, options: TemplateOptions | None
+    ) -> Iterator[int]:
+        options = {} if options is None else options
+        check_messages(messages, options)
         # The template sees a stand-in for each marker that a message spells, and for each bracket that could
         # start one once the template has cut something out of the text.
         mark, hidden = secrets.token_hex(4), dict[str, int]()
 
-        def disguised(text: str, message: Message) -> str:
-            kept = self._of_an_answer if message.get("role") == "assistant" else set()
-
+        def disguised(fields: Mapping[str, Any], kept: Container[str]) -> dict[str, Any]:
             def stand_in(found: re.Match[str]) -> str:
                 return found[0] if found[0] in kept else f"{mark}{hidden.setdefault(found[0], len(hidden))}."
 
-            return self._any_risk.sub(stand_in, text)
+            return with_texts(fields, lambda text: self._any_risk.sub(stand_in, text))
 
-        safe = [{key: disguised(text, message) for key, text in message.items()} for message in messages]
-        rendered, spellings = self._template.render(safe, opens_answer), list(hidden)
+        safe = [disguised(one, self._of_an_answer if one["role"] == "assistant" else ()) for one in messages]
+        rendered, spellings = self._template.render(safe, opens_answer, disguised(options, ())), list(hidden)
 
         def encoded() -> Iterator[int]:
             for part, is_marker in _parts(rendered, self._any_marker):
