@@ -1,6 +1,7 @@
 """How far the predictions of `fast`, `exact` and llama.cpp lie apart, on one file and one text.
 
-As for perplexity, the text is cut into windows, and the second half of each is compared.
+As for perplexity, the text is cut into windows, and the second half of each is compared. With --kv-type,
+it compares a cache of that type with an F16 one instead, in both precisions, and needs no llama.cpp.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +18,9 @@ from numpy.typing import NDArray
 from gatefuse.llm import Model
 
 Rows = NDArray[np.float64]
+Sides = Iterator[dict[str, Rows]]  # of each window, the predictions by who made them
 
-PAIRS = (("exact", "fast"), ("exact", "llama.cpp"), ("llama.cpp", "fast"))
+PRECISIONS = ("exact", "fast")
 # llama-perplexity stores no logit further below the largest. All sides get that floor, to be compared fairly.
 STORED_RANGE = 16
 
@@ -45,22 +48,50 @@ def llama_windows(options: argparse.Namespace, folder: Path) -> Iterator[tuple[l
         yield tokens, log_probabilities(own["codes"][:, :vocabulary] * own["scale"][:, None])
 
 
-def compare(options: argparse.Namespace, folder: Path) -> list[dict[str, object]]:
-    fast = Model(options.model, device=options.device, context=options.window, precision="fast")
-    exact = Model(options.model, device=options.device, context=options.window, precision="exact")
-    tokenizer = fast.tokenizer
-    own_ids = tokenizer.encode(options.text.read_text(encoding="utf-8"), control=False)
-    divergences: dict[tuple[str, str], list[float]] = {pair: [] for pair in PAIRS}
-    agreements: dict[tuple[str, str], list[bool]] = {pair: [] for pair in PAIRS}
-    for number, (ids, peer) in enumerate(llama_windows(options, folder)):
-        if ids != own_ids[number * len(ids) : (number + 1) * len(ids)]:
-            raise SystemExit(f"llama.cpp has other token ids in window {number}")
-        if tokenizer.adds_bos and tokenizer.bos is not None:
-            ids[0] = tokenizer.bos
-        sides = {"llama.cpp": peer}
-        for name, model in (("fast", fast), ("exact", exact)):
-            sides[name] = log_probabilities(model.logits(ids[:-1], len(peer)))
-        for pair in PAIRS:
+def load(options: argparse.Namespace, **more: Any) -> Model:
+    return Model(options.model, device=options.device, context=options.window, sequences=1, **more)
+
+
+def text_ids(options: argparse.Namespace, model: Model) -> list[int]:
+    return model.tokenizer.encode(options.text.read_text(encoding="utf-8"), control=False)
+
+
+def predictions(model: Model, ids: list[int]) -> Rows:
+    tokenizer = model.tokenizer
+    first = tokenizer.bos if tokenizer.adds_bos and tokenizer.bos is not None else ids[0]
+    return log_probabilities(model.logits([first, *ids[1:-1]], len(ids) - len(ids) // 2 - 1))
+
+
+def beside_llama(options: argparse.Namespace) -> Sides:
+    models = {precision: load(options, precision=precision) for precision in PRECISIONS}
+    own_ids = text_ids(options, models["fast"])
+    with tempfile.TemporaryDirectory() as folder:
+        for number, (ids, peer) in enumerate(llama_windows(options, Path(folder))):
+            if ids != own_ids[number * len(ids) : (number + 1) * len(ids)]:
+                raise SystemExit(f"llama.cpp has other token ids in window {number}")
+            yield {name: predictions(model, ids) for name, model in models.items()} | {"llama.cpp": peer}
+
+
+def of_both_caches(options: argparse.Namespace) -> Sides:
+    models = {
+        f"{precision} with {kv_type}": load(options, precision=precision, kv_type=kv_type)
+        for precision in PRECISIONS
+        for kv_type in ("f16", options.kv_type)
+    }
+    ids = text_ids(options, models["fast with f16"])
+    if len(ids) < options.window:
+        raise SystemExit(f"the text has {len(ids)} tokens, which is less than a window")
+    for start in range(0, len(ids) - options.window + 1, options.window)[: options.windows]:
+        yield {
+            name: predictions(model, ids[start : start + options.window]) for name, model in models.items()
+        }
+
+
+def compare(windows: Sides, pairs: list[tuple[str, str]]) -> list[dict[str, object]]:
+    divergences: dict[tuple[str, str], list[float]] = {pair: [] for pair in pairs}
+    agreements: dict[tuple[str, str], list[bool]] = {pair: [] for pair in pairs}
+    for sides in windows:
+        for pair in pairs:
             reference, other = sides[pair[0]], sides[pair[1]]
             divergences[pair] += (np.exp(reference) * (reference - other)).sum(axis=1).tolist()
             agreements[pair] += (reference.argmax(axis=1) == other.argmax(axis=1)).tolist()
@@ -83,12 +114,21 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="of at least two windows")
     parser.add_argument("--llama-perplexity", default="llama-perplexity", help="llama.cpp's program")
     parser.add_argument("--device", default="cpu", help="gatefuse's; llama.cpp runs on the CPU")
+    parser.add_argument("--kv-type", choices=["q8_0"], help="the cache to compare with an F16 one")
     parser.add_argument("--window", type=int, default=512)
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        results = compare(options, Path(folder))
+    if options.kv_type is None:
+        pairs = [("exact", "fast"), ("exact", "llama.cpp"), ("llama.cpp", "fast")]
+        results = compare(beside_llama(options), pairs)
+    else:
+        pairs = [
+            ("exact with f16", f"exact with {options.kv_type}"),
+            ("exact with f16", "fast with f16"),
+            ("exact with f16", f"fast with {options.kv_type}"),
+        ]
+        results = compare(of_both_caches(options), pairs)
     if options.json:
         print(json.dumps(results))
         return

@@ -81,8 +81,14 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
         metavar="FILE|NAME",
         help="a Jinja file or a format's name, in place of the model's",
     )
-    add("--template-option", metavar="NAME=VALUE", type=_template_option, action=_AddEntry,
-        dest="template_options", help="such as enable_thinking=false; JSON or a word; may be repeated")
+    add(
+        "--template-option",
+        metavar="NAME=VALUE",
+        type=_template_option,
+        action=_AddEntry,
+        dest="template_options",
+        help="such as enable_thinking=false; JSON or a word; may be repeated",
+    )
     add("--messages", metavar="FILE", help="the conversation so far, as a JSON list of roles and contents")
     add("--max-tokens", metavar="N", type=int, help="of an answer (default: until it ends)")
     add("--stop", metavar="TEXT", action="append", help="an answer ends before it; may be repeated")
@@ -97,8 +103,12 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
     add("--top-p", metavar="P", type=float, help="(default: the file's, or 0.95)")
     add("--min-p", metavar="P", type=float, help="(default: the file's, or 0.05)")
     add("--seed", metavar="N", type=int, help="(default: a new one for each answer)")
-    add("--repetition-penalty", metavar="F", type=float,
-        help="a factor against the tokens of the prompt and the answer (default: the file's, or 1)")
+    add(
+        "--repetition-penalty",
+        metavar="F",
+        type=float,
+        help="a factor against the tokens of the prompt and the answer (default: the file's, or 1)",
+    )
     add("--presence-penalty", metavar="F", type=float, help="taken off the logits of the answer's tokens")
     add("--frequency-penalty", metavar="F", type=float, help="the same, for each time that a token came")
     add("--logit-bias", metavar="ID=BIAS", type=_logit_bias, action=_AddEntry,
@@ -118,8 +128,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     prompt.add_argument("--prompt", metavar="TEXT", help="the same as PROMPT")
     prompt.add_argument("--prompt-file", metavar="FILE", help="a text file, or - for standard input")
     run.add_argument("--raw", action="store_true", help="continue the prompt, without the chat template")
-    run.add_argument("--log-probabilities", metavar="N", type=int,
-                     help="print each token as a line of JSON, with its log-probability and the N likeliest")
+    run.add_argument(
+        "--log-probabilities",
+        metavar="N",
+        type=int,
+        help="print each token as a line of JSON, with its log-probability and the N likeliest",
+    )
 
     chat = commands.add_parser("chat", help="hold a conversation")
     _add_generation(chat)

@@ -15,12 +15,12 @@ def start_of(path):
 
 
 def examine(file, context=0, sequences=1):
-    return _native.examine(file, "cpu", context, sequences, None, 1)
+    return _native.plan(file, "cpu", _native.EngineOptions(context, sequences, threads=1))
 
 
 def load(path, context=0, sequences=1):
-    file = _native.File(bytes(path))
-    return _native.Decoder(file, "cpu", context, sequences, None, 1, False, False, lambda *_: None)
+    options = _native.EngineOptions(context, sequences, threads=1)
+    return _native.Engine(_native.File(bytes(path)), "cpu", options, lambda *_: None)
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,6 @@ def test_a_header_tells_what_loading_does(name, tmp_path):
     write_whole_model(path, RECIPES[name])
     described = load(path, 100, 3).describe()
     assert (described["context"], described["trained_context"]) == (100, 128)
-    del described["recurrent"]
     for file in _native.File(bytes(path)), _native.File.from_headers(b"model", [start_of(path)]):
         assert examine(file, 100, 3) == described
 
@@ -96,14 +95,3 @@ def test_a_header_is_refused_as_its_file_is(edit, context, error, tmp_path):
     with pytest.raises(error) as examining:
         examine(_native.File.from_headers(bytes(path), [start_of(path)]), context, 4096)
     assert str(examining.value) == str(loading.value)
-
-
-def test_a_step_reports_and_can_be_stopped(model):
-    decoder, reports = load(model), []
-    decoder.step([(0, range(50), None, None)], lambda *report: reports.append(report))
-    assert reports == sorted(reports)
-    assert 0 < reports[0][0] < 25
-    assert reports[-1] == (50, 50)
-    with pytest.raises(ZeroDivisionError):
-        decoder.step([(0, range(50), None, None)], lambda done, total: 1 / 0)
-    assert decoder.length(0) == 50

@@ -1,6 +1,8 @@
 """gatefuse-llm, as its users call it."""
 
 import io
+import json
+import math
 import os
 import re
 import signal
@@ -15,6 +17,7 @@ from whole_models import write_whole_model
 
 from gatefuse._llm_command import main
 from gatefuse.llm import Model
+from gatefuse.llm._loading import Loading
 
 COMMAND = [sys.executable, "-m", "gatefuse._llm_command"]
 GREEDY = ["--temperature", "0", "--max-tokens", "6", "--device", "cpu"]
@@ -51,6 +54,9 @@ def test_run_prints_the_answer_apart_from_the_speeds(path, capsys, flags, option
         ({"qwen3moe.context_length": 4}, [], "the context holds 4"),
         ({"qwen3moe.block_count": 3}, [], "blk.2.attn_norm.weight"),
         ({}, ["--top-p", "7"], "top_p: expected a number from 0 to 1, got 7.0; change --top-p"),
+        ({}, ["--stop", ""], "change --stop"),
+        ({}, ["--logit-bias", "288=1"], "logit_bias: expected an integer from 0 to 287"),
+        ({}, ["--messages", __file__], "--messages takes JSON"),
         ({}, ["--threads", "-1"], "change --threads"),
         ({}, ["--device", "abacus"], "abacus"),
     ],
@@ -164,10 +170,75 @@ def test_run_tells_what_was_cut(tmp_path, capsys):
     assert "still thinking when it reached the most tokens; raise --max-tokens" in notes
 
 
-def test_run_takes_a_prompt_past_the_default_context(tmp_path, capsys):
-    path = str(edited_model(tmp_path, **{"qwen3moe.context_length": 20_000}))
-    assert main(["run", path, "x" * 8200, *GREEDY]) == 0
-    assert "answer: 6 tokens" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("length", "most", "context"), [(10, 128, 32), (60, 128, 71), (60, 70, 65), (60, 64, 0)]
+)
+def test_run_asks_for_the_context_that_its_prompt_needs(path, capsys, monkeypatch, length, most, context):
+    """As on a GPU that holds 32 tokens beside all weights, and `most` once experts have moved to the CPU."""
+    arguments = Loading._arguments
+
+    def with_little_memory(loading, file):
+        if (loading.context or 0) > most:
+            raise MemoryError("it is full")
+        return arguments(Loading(**vars(loading) | {"context": loading.context or 32}), file)
+
+    monkeypatch.setattr(Loading, "_arguments", with_little_memory)
+    assert main(["run", path, "x" * length, *GREEDY]) == (0 if context else 1)
+    assert re.search(
+        rf"context\D*{context}\b" if context else "it is full .see --context", capsys.readouterr().err
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ("--repetition-penalty 3", {"repetition_penalty": 3}),
+        ("--presence-penalty -9", {"presence_penalty": -9}),
+        ("--frequency-penalty 2", {"frequency_penalty": 2}),
+        ("--logit-bias 64=-inf --logit-bias 65=9", {"logit_bias": {64: -math.inf, 65: 9}}),
+        ("--stop a --stop b", {"stop": ["a", "b"]}),
+    ],
+)
+def test_flags_are_settings(path, capsys, flags, settings):
+    model, common = (
+        Model(path, device="cpu"),
+        {"temperature": 0, "max_tokens": 6, "allowed_tokens": [64, 65, 66]},
+    )
+    assert main(["run", path, "ab", "--allowed-tokens", "64,65,66", *flags.split(), *GREEDY]) == 0
+    printed = capsys.readouterr()
+    assert printed.out[:-1] == model.generate("ab", **common, **settings) != model.generate("ab", **common)
+    assert ("ended by --stop" if "stop" in settings else "ended by --max-tokens") in printed.err
+
+
+def test_run_prints_log_probabilities(path, capsys):
+    model = Model(path, device="cpu", kv_type="q8_0")
+    reply = finished(model.stream("hello", temperature=0, max_tokens=6, log_probabilities=2))
+    assert main(["run", path, "hello", "--log-probabilities", "2", "--kv-type", "q8_0", *GREEDY]) == 0
+    lines = map(json.loads, capsys.readouterr().out.splitlines())
+    for line, token in zip(lines, reply.log_probabilities, strict=True):
+        assert (line["id"], line["text"]) == (token.id, model.tokenizer.decode([token.id]))
+        assert line["log_probability"] == pytest.approx(token.value, abs=1e-5)
+        assert [other["id"] for other in line["likeliest"]] == list(token.likeliest)
+
+
+def test_messages_and_template_options(path, tmp_path, capsys, monkeypatch):
+    turns = [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "c"}]
+    (tmp_path / "turns.json").write_text(json.dumps(turns))
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}{{ word * count if not quiet }}"
+    (tmp_path / "own.jinja").write_text(template)
+    flags = [
+        "--messages",
+        str(tmp_path / "turns.json"),
+        "--chat-template",
+        str(tmp_path / "own.jinja"),
+        *GREEDY,
+    ]
+    for option in ("word=xy", "count=3", "quiet=False"):
+        flags += ["--template-option", option]
+    pipe_in(monkeypatch, b"d\n")
+    for words, tokens in ((["chat", path], 10), (["run", path, "d"], 10), (["run", path], 9)):
+        assert main([*words, *flags]) == 0
+        assert f"prompt: {tokens} tokens" in capsys.readouterr().err
 
 
 def test_chat_says_when_it_drops_turns_and_when_one_fails(path, capsys, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from native_models import RECIPES
 from whole_models import with_vocabulary, write_whole_model
 
-from gatefuse.llm import Chat, Model, _prompts, _template, perplexity
+from gatefuse.llm import Chat, Model, _template, perplexity
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
 # Like those of thinking models, it rewrites the opening of every answer but the last.
@@ -118,6 +118,14 @@ def test_a_full_chat_drops_its_oldest_turns(path):
     assert len(chat.messages) == 3
 
 
+def test_a_turn_is_dropped_with_all_its_messages(path):
+    chat = Chat(Model(path, device="cpu", context=64))
+    turn = [{"role": role, "content": "some text"} for role in ("user", "assistant", "tool", "assistant")]
+    chat.messages += [*turn, *turn[:2]]
+    finished(chat.send("hello", **GREEDY))
+    assert [message["role"] for message in chat.messages] == ["user", "assistant"] * 2
+
+
 def test_dropping_turns_takes_work_in_proportion(path, monkeypatch):
     model, rendered, ask = Model(path, device="cpu", context=64), [], _template._worker.ask
     monkeypatch.setattr(
@@ -181,39 +189,13 @@ def test_the_caller_is_told_of_what_was_cut(path, tmp_path):
         model.generate("hello", **GREEDY)
 
 
-def test_the_default_context_grows_for_a_prompt(path, monkeypatch):
-    expected = Model(path, device="cpu").generate("x" * 60, **GREEDY)
-    monkeypatch.setattr(_prompts, "_DEFAULT_CONTEXT", 32)
-    for answer in (
-        Model.generate,
-        lambda model, *asked, **how: finished(Chat(model).send(*asked, **how)).text,
-    ):
-        model = Model(path, device="cpu")
-        assert model.context == 32
-        assert answer(model, "x" * 60, **GREEDY) == expected
-        assert model.context == 128
+def test_the_default_context_is_the_trained_length(path):
+    model = Model(path, device="cpu")
+    assert (model.context, "128" in model.placement) == (128, True)
     with pytest.raises(ValueError, match="134 tokens, and the context holds 128; shorten it, since"):
         model.generate("x" * 129)
     with pytest.raises(ValueError, match="holds 32; shorten it, or raise `context=` up to the trained 128"):
         Model(path, device="cpu", context=32).generate("x" * 60)
-
-
-def test_a_prompt_that_the_memory_cannot_hold_costs_nothing(path, monkeypatch):
-    monkeypatch.setattr(_prompts, "_DEFAULT_CONTEXT", 32)
-    model = Model(path, device="cpu")
-    before, load = model.generate("hello", **GREEDY), model._loading.decoder
-
-    def load_short(file, context):
-        if context > 75:
-            raise MemoryError("it is full")
-        return load(file, context)
-
-    monkeypatch.setattr(model._loading, "decoder", load_short)
-    with pytest.raises(MemoryError, match="its 85 tokens need a longer context, but it is full"):
-        model.generate("x" * 80, **GREEDY)
-    assert model.generate("hello", **GREEDY) == before
-    assert len(finished(model.stream("x" * 60, **GREEDY)).ids) == 6
-    assert model.context == 71  # the prompt and its answer
 
 
 def test_a_prompt_far_past_the_context_is_not_tokenized_whole(path):
@@ -224,7 +206,7 @@ def test_a_prompt_far_past_the_context_is_not_tokenized_whole(path):
 @pytest.mark.parametrize("begin", [Model.stream, lambda model, text: Chat(model).send(text)])
 def test_a_model_is_freed_at_once_after_a_break(path, begin):
     model = Model(path, device="cpu")
-    parts = weakref.ref(model), weakref.ref(model._scheduler)
+    parts = weakref.ref(model), weakref.ref(model._loaded)
     gc.disable()
     try:
         for _ in begin(model, "hello"):
@@ -237,16 +219,16 @@ def test_a_model_is_freed_at_once_after_a_break(path, begin):
 
 @pytest.mark.parametrize(
     "option",
-    [{"context": 0}, {"sequences": 0}, {"cpu_experts": "some"}, {"precision": "best"}, {"threads": -1}],
+    [
+        {"context": 0},
+        {"sequences": 0},
+        {"cpu_experts": "some"},
+        {"precision": "best"},
+        {"threads": -1},
+        {"kv_type": "q4_0"},
+        {"cache_tokens": 0},
+    ],
 )
 def test_a_wrong_option_is_named(path, option):
     with pytest.raises(ValueError, match=f"{next(iter(option))}: expected"):
         Model(path, **option)
-
-
-@pytest.mark.parametrize(
-    "setting", [{"temperature": float("nan")}, {"top_p": 2}, {"top_k": -1}, {"seed": -1}, {"max_tokens": 1.5}]
-)
-def test_a_wrong_setting_is_named(path, setting):
-    with pytest.raises(ValueError, match=f"{next(iter(setting))}: expected"):
-        Model(path, device="cpu").generate("hello", **setting)

@@ -62,6 +62,30 @@ def test_no_message_can_forge_a_turn_with_user_defined_tokens(role):
     assert tokenizer.decode(ids[-2:-1]) == "Zürich"  # a word keeps its token
 
 
+def test_html_keeps_its_tokens_in_a_message_unless_the_template_marks_with_it():
+    metadata = vocabulary_with(dict.fromkeys(["<table>", "</b>", "<code>", "<s>", "<start_of_turn>"], 4))
+    number = metadata["tokenizer.ggml.tokens"].index
+    metadata["tokenizer.ggml.bos_token_id"] = number("<s>")
+    tokenizer = Tokenizer(metadata, "<start_of_turn>{{ messages[0].content }}<code>")
+    html, markers = "<table>hello</b>", "<start_of_turn><code><s>"
+    assert tokenizer.encode_chat(said(html))[1:-1] == [number("<table>"), 259, number("</b>")]
+    ids = tokenizer.encode_chat(said(markers))[1:-1]
+    assert (tokenizer.decode(ids), max(ids) < 256) == (markers, True)
+
+
+def test_options_and_nested_values_cannot_forge_a_marker():
+    tokenizer = tokenizer_with(
+        "{{ messages[0].content }}{{ messages[1].calls | tojson }}{{ tools | tojson }}"
+    )
+    nested = [{"<|stop|>": ["<|stop|>", 1, None]}]
+    messages = [*said(""), {"role": "assistant", "calls": nested}]
+    ids = tokenizer.encode_chat(messages, template_options={"tools": nested})
+    assert (tokenizer.decode(ids), STOP in ids) == ('[{"<|stop|>": ["<|stop|>", 1, null]}]' * 2, False)
+    nested.append(nested)
+    with pytest.raises(ValueError, match="calls: expected at most 64 levels"):
+        tokenizer.encode_chat(messages)
+
+
 def test_a_template_that_cuts_text_out_cannot_be_made_to_join_a_marker():
     tokenizer = tokenizer_with("{{ messages[0].content.replace('/think', '') }}")
     ids = tokenizer.encode_chat(said("<|im_/thinkend|>"))

@@ -78,3 +78,9 @@ def test_fast_is_as_near_to_exact_as_llama_cpp_is(model):
     fast, peer, _ = json_from(*program, model, text, "--window", "256", "--windows", "2", "--json")
     assert 0 < fast["divergence"] < peer["divergence"] + 3 * (fast["standard_error"] + peer["standard_error"])
     assert 0 < peer["divergence"] < 0.05  # so both compute the same model
+
+
+def test_a_q8_0_cache_stays_near_an_f16_one():
+    program = [sys.executable, ROOT / "bench/accuracy.py", MODELS / "smollm2.gguf", ROOT / "LICENSE"]
+    cache, fast, _ = json_from(*program, "--kv-type", "q8_0", "--window", "128", "--windows", "1", "--json")
+    assert 0 < cache["divergence"] < fast["divergence"]  # it costs less than 8-bit activations do

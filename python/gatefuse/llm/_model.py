@@ -196,7 +196,9 @@ class Model:
     def _engine(self) -> Engine:
         """The child of a fork gets its own, since it lacks the thread. On a GPU it gets an error instead."""
         if self._loaded.native.is_lost and self._is_on_host:
-            same = replace(self._loading, context=self.context, sequences=self.sequences, cache_tokens=self.cache_tokens)
+            same = replace(
+                self._loading, context=self.context, sequences=self.sequences, cache_tokens=self.cache_tokens
+            )
             self._loaded = same.load(self._file)
         return self._loaded
 

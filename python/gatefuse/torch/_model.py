@@ -221,7 +221,8 @@ def load_gguf(
 
     def examine(header: GGUFFile) -> None:
         find_architecture(header.metadata.get("general.architecture"))
-        _native.examine(header._contents()[0], str(place), 1, 1, 0, 0)
+        smallest = _native.EngineOptions(context=1, sequences=1, host_layers=0)
+        _native.plan(header._contents()[0], str(place), smallest)
         if tokenizer:
             _build_tokenizer(header.metadata)
 
