@@ -10,6 +10,7 @@ from vocabularies import vocabulary_with
 from whole_models import byte_level_vocabulary
 
 from gatefuse.llm import Tokenizer
+from gatefuse.llm._tokenizer import _any_of
 
 START, STOP, END, THINK = range(262, 266)
 
@@ -28,6 +29,12 @@ def said(text):
 def test_long_runs_come_back(pre, character):
     tokenizer, text = tokenizer_with(pre=pre), character * 300_000 + "."
     assert tokenizer.decode(tokenizer.encode(text, add_bos=False)) == text
+
+
+@given(st.sets(st.text("a<|", min_size=1, max_size=5), min_size=30), st.text("a<|"))
+def test_the_longest_spelling_is_found(spellings, text):
+    found = _any_of(spellings).match(text)
+    assert (found and found[0]) == max(filter(text.startswith, spellings), key=len, default=None)
 
 
 def test_control_and_user_defined_tokens():
@@ -75,7 +82,7 @@ def test_html_keeps_its_tokens_in_a_message_unless_the_template_marks_with_it():
 
 def test_options_and_nested_values_cannot_forge_a_marker():
     tokenizer = tokenizer_with(
-        "{{ messages[0].content }}{{ messages[1].calls | tojson }}{{ tools | tojson }}"
+        "{{ messages[0].content }}{{ messages[-1].get('calls') | tojson }}{{ tools | tojson }}"
     )
     nested = [{"<|stop|>": ["<|stop|>", 1, None]}]
     messages = [*said(""), {"role": "assistant", "calls": nested}]

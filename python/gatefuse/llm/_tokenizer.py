@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
@@ -44,9 +45,22 @@ def _slices(text: str) -> Iterator[str]:
     yield text[start:]
 
 
+def _alternatives(spellings: Iterable[str], depth: int) -> str:
+    """They share their first `depth` characters, or each "<" of a text would try Gemma's 6000 spellings."""
+    if depth == 0:
+        return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    rests = defaultdict(list)
+    for spelling in sorted(spellings, key=len, reverse=True):
+        rests[spelling[:1]].append(spelling[1:])
+    return "|".join(
+        first and f"{re.escape(first)}(?:{_alternatives(rest, depth - 1 if len(rest) > 8 else 0)})"
+        for first, rest in rests.items()
+    )
+
+
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """Where several begin at one place, it finds the longest."""
-    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+    return re.compile(_alternatives(spellings, 16) or "(?!)")
 
 
 def _parts(text: str, pattern: re.Pattern[str]) -> Iterator[tuple[str, bool]]:
