@@ -14,13 +14,13 @@ def start_of(path):
     return path.read_bytes()[: gguf.GGUFReader(path).data_offset], path.stat().st_size
 
 
-def examine(file, context=0, sequences=1):
-    return _native.plan(file, "cpu", _native.EngineOptions(context, sequences, threads=1))
+def examine(file, **options):
+    return _native.plan(file, "cpu", _native.EngineOptions(threads=1, **options))
 
 
-def load(path, context=0, sequences=1):
-    options = _native.EngineOptions(context, sequences, threads=1)
-    return _native.Engine(_native.File(bytes(path)), "cpu", options, lambda *_: None)
+def load(path, **options):
+    file = _native.File(bytes(path))
+    return _native.Engine(file, "cpu", _native.EngineOptions(threads=1, **options), lambda *_: None)
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +34,10 @@ def model(tmp_path_factory):
 def test_a_header_tells_what_loading_does(name, tmp_path):
     path = tmp_path / "model.gguf"
     write_whole_model(path, RECIPES[name])
-    described = load(path, 100, 3).describe()
+    described = load(path, context=100, sequences=3).describe()
     assert (described["context"], described["trained_context"]) == (100, 128)
     for file in _native.File(bytes(path)), _native.File.from_headers(b"model", [start_of(path)]):
-        assert examine(file, 100, 3) == described
+        assert examine(file, context=100, sequences=3) == described
 
 
 def test_a_header_has_keys_and_names_but_no_data(model):
@@ -80,18 +80,18 @@ def test_the_parts_of_a_split_model_are_joined(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("edit", "context", "error"),
+    ("edit", "cache_tokens", "error"),
     [
         (lambda keys, tensors: keys.update({"general.architecture": "mamba"}), 0, UnsupportedError),
         (lambda keys, tensors: tensors.pop("blk.1.attn_v.weight"), 0, ValueError),
-        (None, 1 << 24, MemoryError),
+        (None, 1 << 30, MemoryError),
     ],
 )
-def test_a_header_is_refused_as_its_file_is(edit, context, error, tmp_path):
+def test_a_header_is_refused_as_its_file_is(edit, cache_tokens, error, tmp_path):
     path = tmp_path / "model.gguf"
     write_whole_model(path, RECIPES["mixtral"], edit)
     with pytest.raises(error) as loading:
-        load(path, context, 4096)
+        load(path, cache_tokens=cache_tokens)
     with pytest.raises(error) as examining:
-        examine(_native.File.from_headers(bytes(path), [start_of(path)]), context, 4096)
+        examine(_native.File.from_headers(bytes(path), [start_of(path)]), cache_tokens=cache_tokens)
     assert str(examining.value) == str(loading.value)

@@ -99,7 +99,7 @@ for load in (gatefuse.torch.load_gguf, gatefuse.MoE.from_gguf, gatefuse.torch.Pa
     ("keys", "message"),
     [
         ({"general.architecture": "mamba"}, "got 'mamba'"),
-        ({"qwen3moe.block_count": 3}, "blk.2.attn_norm.weight"),
+        ({"qwen3moe.block_count": 3}, "blk.2.attn_q.weight"),
         ({"tokenizer.ggml.pre": "novel"}, "got 'novel'"),
     ],
 )

@@ -52,7 +52,7 @@ def test_run_prints_the_answer_apart_from_the_speeds(path, capsys, flags, option
         ({"qwen3moe.rope.scaling.type": "longrope"}, [], "longrope"),
         ({}, ["--context", "3"], "it has 6 tokens, and the context holds 3; shorten it, or raise --context"),
         ({"qwen3moe.context_length": 4}, [], "the context holds 4"),
-        ({"qwen3moe.block_count": 3}, [], "blk.2.attn_norm.weight"),
+        ({"qwen3moe.block_count": 3}, [], "blk.2.attn_q.weight"),
         ({}, ["--top-p", "7"], "top_p: expected a number from 0 to 1, got 7.0; change --top-p"),
         ({}, ["--stop", ""], "change --stop"),
         ({}, ["--logit-bias", "288=1"], "logit_bias: expected an integer from 0 to 287"),
@@ -193,7 +193,7 @@ def test_run_asks_for_the_context_that_its_prompt_needs(path, capsys, monkeypatc
     ("flags", "settings"),
     [
         ("--repetition-penalty 3", {"repetition_penalty": 3}),
-        ("--presence-penalty -9", {"presence_penalty": -9}),
+        ("--presence-penalty 9", {"presence_penalty": 9}),
         ("--frequency-penalty 2", {"frequency_penalty": 2}),
         ("--logit-bias 64=-inf --logit-bias 65=9", {"logit_bias": {64: -math.inf, 65: 9}}),
         ("--stop a --stop b", {"stop": ["a", "b"]}),

@@ -152,18 +152,18 @@ def test_a_model_is_freed_at_once_after_a_break_in_a_task(path):
 def test_a_request_that_meets_nan_fails_alone(tmp_path):
     def edit(keys, tensors):
         never_ending(keys, tensors)
-        tensors["token_embd.weight"][0][261, :2] = np.array([np.nan], np.float16).view(np.uint8)  # of "12"
+        tensors["token_embd.weight"][0][261, :2] = np.array([np.nan], np.float16).view(np.uint8)  # its scale
 
     write_whole_model(tmp_path / "model.gguf", RECIPES["qwen3moe"], edit)
     model = Model(tmp_path / "model.gguf", device="cpu", batch_invariant=True)
     settings = {"raw": True, "temperature": 0, "max_tokens": 20, "logit_bias": {261: -np.inf}}
     expected = model.generate("hello", **settings)
-    good, bad = model.stream("hello", **settings), model.stream("hello12", **settings)
+    good, bad = model.stream("hello", **settings), model.stream([259, 261], **settings)
     with pytest.raises(ValueError, match="not finite"):
         bad.wait()
     assert (bad.ending, good.wait().text) == ("failed", expected)
     with pytest.raises(ValueError, match="not finite"):
-        model.generate(["hello12", "hello"], **settings)
+        model.generate([[259, 261], "hello"], **settings)
     eventually(lambda: is_idle(model))
 
 
@@ -229,7 +229,7 @@ def test_a_hybrid_model_resumes_where_a_conversation_differs(tmp_path, device):
     write_whole_model(tmp_path / "model.gguf", RECIPES["qwen35moe"], never_ending)
 
     def load():
-        return Model(tmp_path / "model.gguf", device=device, batch_invariant=True)
+        return Model(tmp_path / "model.gguf", device=device, cache_tokens=1024, batch_invariant=True)
 
     def said(*texts):
         roles = ("system", "user", "assistant", "user")
