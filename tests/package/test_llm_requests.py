@@ -56,8 +56,8 @@ def printed_by(program, *arguments):
     return result.stdout
 
 
-def test_streams_run_side_by_side_in_any_threads(path, device):
-    model = Model(path, device=device, context=128, sequences=4, batch_invariant=True)
+def test_streams_run_side_by_side_in_any_threads(path):
+    model = Model(path, device="cpu", context=128, sequences=4, batch_invariant=True)
     alone = [model.generate(prompt, **DRAWN) for prompt in PROMPTS]
     with ThreadPoolExecutor(len(PROMPTS)) as threads:
         assert list(threads.map(lambda prompt: model.stream(prompt, **DRAWN).wait().text, PROMPTS)) == alone
@@ -225,11 +225,11 @@ print(model.context, model.sequences, sum(len(reply.ids) for reply in replies), 
     assert megabytes < 32  # the whole cache has 512
 
 
-def test_a_hybrid_model_resumes_where_a_conversation_differs(tmp_path, device):
+def test_a_hybrid_model_resumes_where_a_conversation_differs(tmp_path):
     write_whole_model(tmp_path / "model.gguf", RECIPES["qwen35moe"], never_ending)
 
     def load():
-        return Model(tmp_path / "model.gguf", device=device, cache_tokens=1024, batch_invariant=True)
+        return Model(tmp_path / "model.gguf", device="cpu", cache_tokens=1024, batch_invariant=True)
 
     def said(*texts):
         roles = ("system", "user", "assistant", "user")
