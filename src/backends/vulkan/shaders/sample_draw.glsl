@@ -160,7 +160,7 @@ uint draw(int row_peak) {
     if (low < high) narrow(false);
     if (level < low) {
       token = draw_from_low();
-      level = level_of(InputWords(adjusted_logits).at[token]);
+      level = level_of(token_word_or(0, adjusted_logits, token));
     }
   }
   return token;

@@ -19,9 +19,8 @@ int given_peak;
 float log_total;
 
 uint log_probability_bits(uint token) {
-  if (int(token) < 0) return 0x7FC00000u;
-  precise float logarithm = uintBitsToFloat(InputWords(given_logits).at[token]) - value_at(given_peak) - log_total;
-  return floatBitsToUint(logarithm);
+  precise float logarithm = uintBitsToFloat(token_word_or(0, given_logits, token)) - value_at(given_peak) - log_total;
+  return int(token) < 0 ? 0x7FC00000u : floatBitsToUint(logarithm);
 }
 
 void main() {
@@ -55,5 +54,7 @@ void main() {
   if (thread_index() != 0) return;
   Words(arguments.tokens).at[row] = token;
   if (given(arguments.log_probabilities)) Words(arguments.log_probabilities).at[row] = log_probability_bits(token);
-  if (int(token) >= 0 && given(counts) && int(Words(counts).at[token]) < 0x7FFFFFFE) Words(counts).at[token] += 2;
+  if (int(token) < 0) return;
+  const int count = int(word_or(0x7FFFFFFF, counts, token));
+  if (count < 0x7FFFFFFE) Words(counts).at[token] = count + 2;
 }
