@@ -63,6 +63,7 @@ class AttentionBlock final : public Block {
     const int64_t size = heads_.size;
     const Tensor panel = inputs_.emit(pass, x);
     const Tensor q = heads_in(panel, 0, heads_.queries, size, heads_.query_step);
+    const Tensor page_table = pass.state.page_table(keys_, indices.reach);
     const Tensor& angles = pass.state[style_.rope.angles];
     pass.program.add(
         QkNormRope{.q = q,
@@ -79,7 +80,7 @@ class AttentionBlock final : public Block {
                    .k_cache = pass.state[keys_],
                    .v_cache = pass.state[values_],
                    .slots = indices.token_slots,
-                   .page_table = pass.state.page_table(keys_)});
+                   .page_table = page_table});
     const Tensor mixed = pass.program.value(x.shape[0], heads_.queries * size);
     pass.program.add(CachedAttention{
         .q = q,
@@ -94,7 +95,7 @@ class AttentionBlock final : public Block {
         .options = {style_.scale, pass.arithmetic.batch_invariant},
         .settled = true,
         .gate = style_.gated ? heads_in(panel, size, heads_.queries, size, heads_.query_step) : Tensor{},
-        .page_table = pass.state.page_table(keys_)});
+        .page_table = page_table});
     output_.emit(pass, mixed, x);
   }
 

@@ -42,6 +42,8 @@ struct Indices {
   Tensor recurrent_states;
   // For each token whose logits are wanted:
   Tensor output_rows;
+
+  int reach = 0;  // no sequence is longer
 };
 
 // What a block emits into: one pass through the model.

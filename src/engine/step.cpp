@@ -1,9 +1,19 @@
 #include "engine/step.h"
 
+#include <algorithm>
+#include <bit>
+
 namespace gatefuse::engine {
+namespace {
+
+// A device may plan for the longest that its page tables allow. Powers of two keep the shapes few.
+int reach_of(int length) { return static_cast<int>(std::bit_ceil(std::max<uint32_t>(length, 8192))); }
+
+}  // namespace
 
 Step Step::of_shape(const StepShape& shape) {
   Step step;
+  step.reach_ = shape.reach;
   step.ids_ = step.positions_ = step.token_slots_ = std::vector<int32_t>(shape.tokens);
   step.starts_ = step.lengths_ = step.slots_ = step.recurrent_states_ = std::vector<int32_t>(shape.sequences);
   step.output_rows_.resize(shape.outputs);
@@ -21,6 +31,7 @@ void Step::add(int slot, int32_t recurrent_state, int position, std::span<const 
     token_slots_.push_back(slot);
   }
   lengths_.push_back(position);
+  reach_ = std::max(reach_, reach_of(position));
 }
 
 void Step::add_drawn(int slot, int32_t recurrent_state, int position, int earlier_output) {
@@ -41,13 +52,14 @@ int Step::want(const Output& output) {
 }
 
 StepShape Step::shape() const {
-  return {static_cast<int>(ids_.size()), static_cast<int>(starts_.size()), static_cast<int>(outputs_.size())};
+  return {static_cast<int>(ids_.size()), static_cast<int>(starts_.size()), static_cast<int>(outputs_.size()),
+          reach_};
 }
 
 blocks::Indices Step::pack(Packer& packer) const {
   const auto add = [&](const std::vector<int32_t>& values) { return packer.add(Type::i32, values); };
-  return {add(ids_),     add(positions_), add(token_slots_),      add(starts_),
-          add(lengths_), add(slots_),     add(recurrent_states_), add(output_rows_)};
+  return {add(ids_),   add(positions_),        add(token_slots_), add(starts_), add(lengths_),
+          add(slots_), add(recurrent_states_), add(output_rows_), reach_};
 }
 
 }  // namespace gatefuse::engine

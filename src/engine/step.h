@@ -11,6 +11,7 @@ struct StepShape {
   int tokens = 0;
   int sequences = 0;
   int outputs = 0;
+  int reach = INT32_MAX;  // no sequence is longer
 
   auto operator<=>(const StepShape&) const = default;
 };
@@ -73,6 +74,7 @@ class Step {
   blocks::Indices pack(Packer& packer) const;
 
  private:
+  int reach_ = 0;
   std::vector<int32_t> ids_;
   std::vector<int32_t> positions_;
   std::vector<int32_t> token_slots_;

@@ -42,6 +42,11 @@ Memory::Memory(const Layout& layout, const Sizes& sizes, const Allocate& allocat
   counters_ = placed(Tensor::dense(nullptr, Type::i32, {sizes.sequences * layout.counters}));
 }
 
+Tensor Memory::page_table(PartId id, int tokens) const {
+  const int64_t pages = divide_up(int64_t{std::min(tokens, context_)}, parts_[id.index].shape[1]);
+  return tables_[layout_.parts[id.index].pool].slice(1, 0, pages);
+}
+
 void Memory::apply(const Changes& changes, Device& device, void* stream, program::Uploads& uploads) {
   for (const auto& [pool, to, from] : changes.copies) {
     std::vector<Copy> copies;

@@ -32,7 +32,7 @@ class Memory {
   Memory(const Layout& layout, const Sizes& sizes, const Allocate& allocate);
 
   const Tensor& operator[](PartId id) const { return parts_[id.index]; }
-  const Tensor& page_table(PartId id) const { return tables_[layout_.parts[id.index].pool]; }
+  Tensor page_table(PartId id, int tokens) const;  // as much of each row as these need
   const Tensor& operator[](RotationId id) const {
     return angles_[id.index];
   }  // [context, 2, pairs]: cos, sin

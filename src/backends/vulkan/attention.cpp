@@ -16,8 +16,6 @@ constexpr int64_t filling_groups = 512;  // enough workgroups for a large GPU
 constexpr int64_t most_splits = 64;
 constexpr int64_t invariant_splits = 8;
 constexpr int64_t most_partial_rows = 32768;  // more items than fit take turns
-// A page table's width says nothing of the lengths. Submissions are cut as if they were this.
-constexpr int64_t assumed_paged_keys = 8192;
 
 struct Tile {
   Kernel kernel;
@@ -123,7 +121,7 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
     turn_items = partial_rows / splits / tile.rows;
   }
   constexpr uint32_t merge_threads = 128;
-  const int64_t split_keys = (page_table ? std::min(reach, assumed_paged_keys) : reach) / splits + tile.keys;
+  const int64_t split_keys = std::min(reach, cache_shape(k, page_table).capacity) / splits + tile.keys;
   const double work = 4.0 * tile.rows * arguments.k.columns * static_cast<double>(split_keys) / tile.speed;
   for (int64_t first = 0; first < items; first += turn_items) {
     const int64_t count = std::min(turn_items, items - first);
