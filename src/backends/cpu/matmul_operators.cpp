@@ -31,10 +31,7 @@ void execute(Context& context, const Linear& operation) {
   context.kernel_name = bank.kernel->name;
   if (context.planning()) return;
   inputs.encode(context, operation.x, schedule);
-  const Linear::Fusion& fusion = operation.fusion;
-  if (fusion.residual)
-    return project_onto(context, schedule, bank, fusion.residual, fusion.scale, operation.out);
-  project(context, schedule, bank, operation.out);
+  project(context, schedule, bank, operation.out, {operation.fusion.residual, operation.fusion.scale});
 }
 
 void execute(Context& context, const ExpertMatmul& operation) {

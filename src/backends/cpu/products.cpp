@@ -109,10 +109,24 @@ class Multiplier {
   const std::byte* inputs_[most_batch_slots];
 };
 
+// Adds a slot's sums for one strip to its residual, and stores that.
+void store_onto(const Context& context, const Residual& residual, int64_t slot, const Strip& strip,
+                const float* sums, const Tensor& out, std::byte* out_row) {
+  if (out.type == Type::f32 && residual.rows.data == out.data) {
+    context.kernels.accumulate(sums, residual.scale, strip.rows,
+                               reinterpret_cast<float*>(out_row) + strip.first_row);
+    return;
+  }
+  float totals[most_strip_panels * most_panel_rows];
+  context.load(residual.rows, residual.rows.at(slot), strip.first_row, strip.rows, totals);
+  context.kernels.accumulate(sums, residual.scale, strip.rows, totals);
+  context.store(out, out_row, strip.first_row, strip.rows, totals);
+}
+
 // Calls compute(strip, next strip, sums) for each strip of the range, and stores the sums.
 template <class Compute>
 void for_strips(const Context& context, const Schedule& schedule, const Items& items, int64_t item,
-                int64_t end, const Tensor& out, const Compute& compute) {
+                int64_t end, const Tensor& out, const Residual& residual, const Compute& compute) {
   Sums sums;
   const Batch* batch = nullptr;
   std::byte* out_rows[most_batch_slots];
@@ -129,8 +143,14 @@ void for_strips(const Context& context, const Schedule& schedule, const Items& i
     for (int i = 0; i < batch->count; ++i) __builtin_prefetch(out_rows[i] + offset, 1);
     compute(strip, next, sums);
     const int width = strip.panels * context.kernels.panel_rows;
-    for (int i = 0; i < batch->count; ++i)
-      context.store(out, out_rows[i], strip.first_row, strip.rows, sums.values + i * width);
+    for (int i = 0; i < batch->count; ++i) {
+      const float* own = sums.values + i * width;
+      if (residual.rows) {
+        store_onto(context, residual, schedule.slot(batch->first + i), strip, own, out, out_rows[i]);
+      } else {
+        context.store(out, out_rows[i], strip.first_row, strip.rows, own);
+      }
+    }
     strip = next;
   }
 }
@@ -144,33 +164,14 @@ void share_out(const Context& context, const Items& items, const Body& body) {
 
 }  // namespace
 
-void project(const Context& context, const Schedule& schedule, const Bank& bank, const Tensor& out) {
+void project(const Context& context, const Schedule& schedule, const Bank& bank, const Tensor& out,
+             const Residual& residual) {
   const Items items(context, schedule, *bank.kernel, out.columns());
   share_out(context, items, [&](int64_t begin, int64_t end) {
     Multiplier multiplier(context, schedule, bank);
-    for_strips(context, schedule, items, begin, end, out,
+    for_strips(context, schedule, items, begin, end, out, residual,
                [&](const Strip& strip, const Strip& next, Sums& sums) {
                  multiplier.multiply(strip, multiplier.panel(next, 0), sums);
-               });
-  });
-}
-
-void project_onto(const Context& context, const Schedule& schedule, const Bank& bank, const Tensor& residual,
-                  float scale, const Tensor& out) {
-  const Items items(context, schedule, *bank.kernel, out.columns());
-  share_out(context, items, [&](int64_t begin, int64_t end) {
-    Multiplier multiplier(context, schedule, bank);
-    Sums products;
-    for_strips(context, schedule, items, begin, end, out,
-               [&](const Strip& strip, const Strip& next, Sums& sums) {
-                 multiplier.multiply(strip, multiplier.panel(next, 0), products);
-                 const int width = strip.panels * context.kernels.panel_rows;
-                 for (int i = 0; i < strip.batch->count; ++i) {
-                   float* row = sums.values + i * width;
-                   context.load(residual, residual.at(schedule.slot(strip.batch->first + i)), strip.first_row,
-                                strip.rows, row);
-                   context.kernels.accumulate(products.values + i * width, scale, strip.rows, row);
-                 }
                });
   });
 }
@@ -182,7 +183,7 @@ void project_gated(const Context& context, const Schedule& schedule, const Bank&
     Multiplier gates(context, schedule, gate);
     Multiplier ups(context, schedule, up);
     Sums up_sums;
-    for_strips(context, schedule, items, begin, end, out,
+    for_strips(context, schedule, items, begin, end, out, {},
                [&](const Strip& strip, const Strip& next, Sums& sums) {
                  gates.multiply(strip, ups.panel(strip, 0), sums);
                  ups.multiply(strip, gates.panel(next, 0), up_sums);

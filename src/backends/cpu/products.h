@@ -5,14 +5,16 @@
 
 namespace gatefuse::cpu {
 
-// All write row `slot` of `out`, and leave empty slots as they are.
+struct Residual {
+  Tensor rows;  // optional, shaped as `out`, which it may be
+  float scale = 1;
+};
 
-// weight x + bias
-void project(const Context& context, const Schedule& schedule, const Bank& bank, const Tensor& out);
+// Both write row `slot` of `out`, and leave empty slots as they are.
 
-// residual + scale (weight x + bias), where the residual may be `out`
-void project_onto(const Context& context, const Schedule& schedule, const Bank& bank, const Tensor& residual,
-                  float scale, const Tensor& out);
+// weight x + bias, or the residual's rows plus its scale times that
+void project(const Context& context, const Schedule& schedule, const Bank& bank, const Tensor& out,
+             const Residual& residual = {});
 
 // activation(gate x + bias, up x + bias)
 void project_gated(const Context& context, const Schedule& schedule, const Bank& gate, const Bank& up,
