@@ -132,7 +132,7 @@ def main() -> None:
     if options.json:
         print(json.dumps(results))
         return
-    line = "{other} against {reference}: KL {divergence:.4f} ± {standard_error:.4f}, top-1 {top_1:.1%}"
+    line = "{other} against {reference}: KL {divergence:.5f} ± {standard_error:.5f}, top-1 {top_1:.1%}"
     print("\n".join(line.format(**result) for result in results))
 
 
