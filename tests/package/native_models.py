@@ -83,6 +83,32 @@ def qwen35(architecture, model_type, feed_forward, **more):
     )
 
 
+def gemma3(layers, window_base, scaling, keys):
+    """Of every six layers, the first five have a window, and a rotation that is never scaled."""
+    return Recipe(
+        "gemma3",
+        "gemma3_text",
+        {
+            "intermediate_size": 512,
+            "head_dim": 128,
+            "query_pre_attn_scalar": 128,
+            "sliding_window": 5,
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": window_base},
+                "full_attention": {"rope_type": "default", "rope_theta": 500.0, **scaling},
+            },
+        },
+        {"attention.key_length": 128, "attention.value_length": 128, "attention.sliding_window": 5, **keys},
+        layers=layers,
+        names={
+            "ffn_norm": "post_attention_norm",
+            "pre_feedforward_layernorm": "ffn_norm",
+            "post_feedforward_layernorm": "post_ffw_norm",
+        },
+        as_parameter=lambda name, values: values - 1 if "norm" in name else values,
+    )
+
+
 QWEN35_EXPERTS = experts("num_experts", moe_intermediate_size=256, shared_expert_intermediate_size=256)
 QWEN35_JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 
@@ -121,6 +147,14 @@ RECIPES = SHARED_RECIPES | {
         stored_shape=gpt_oss_shape,
         as_parameter=gpt_oss_parameter,
     ),
+    "gemma3": gemma3(
+        7,
+        50.0,
+        {"rope_type": "linear", "factor": 8.0},
+        {"rope.freq_base_swa": 50.0, "rope.scaling.type": "linear", "rope.scaling.factor": 8.0},
+    ),
+    # Older files do not hold the base of the layers with a window.
+    "gemma3-older": gemma3(6, 10000.0, {}, {}),
     "qwen35": qwen35("qwen35", "qwen3_5_text", {"intermediate_size": 512}),
     "qwen35-joined": qwen35("qwen35", "qwen3_5_text", {"intermediate_size": 512}, joined=QWEN35_JOINED),
     "qwen35moe": qwen35("qwen35moe", "qwen3_5_moe_text", QWEN35_EXPERTS),

@@ -10,7 +10,7 @@ import torch
 import transformers
 from model_files import Type, random_weights
 
-HIDDEN, HEADS, KEY_HEADS, EXPERTS, VOCABULARY, LAYERS = 256, 4, 2, 6, 288, 2
+HIDDEN, HEADS, KEY_HEADS, EXPERTS, VOCABULARY = 256, 4, 2, 6, 288
 
 
 @dataclass
@@ -19,6 +19,7 @@ class Recipe:
     model_type: str
     settings: dict
     keys: dict = field(default_factory=dict)
+    layers: int = 2
     merged: bool = False
     joined: dict = field(default_factory=dict)  # the first layer's matrices that the file holds as one
     names: dict = field(default_factory=dict)  # beyond NAMES, and applied after them
@@ -134,11 +135,13 @@ def write_keys(writer, keys):
 def write_whole_model(path, recipe, edit=None):
     """Gives transformers' dense model. `edit` may change the keys and the tensors before they are written."""
     sizes = {"hidden_size": HIDDEN, "num_attention_heads": HEADS, "num_key_value_heads": KEY_HEADS}
-    rotation = {"rope_theta": 500.0, "rope_type": "default", **recipe.settings.get("rope_parameters", {})}
+    rotation = recipe.settings.get("rope_parameters", {})
+    if "full_attention" not in rotation:  # or else each kind of layer has its own
+        rotation = {"rope_theta": 500.0, "rope_type": "default", **rotation}
     config = transformers.AutoConfig.for_model(
         recipe.model_type,
         vocab_size=VOCABULARY,
-        num_hidden_layers=LAYERS,
+        num_hidden_layers=recipe.layers,
         max_position_embeddings=128,
         rms_norm_eps=1e-3,
         eos_token_id=None,
@@ -160,12 +163,12 @@ def write_whole_model(path, recipe, edit=None):
     for name, parts in recipe.joined.items():
         matrices, kinds = zip(*(tensors.pop(f"blk.0.{part}.weight") for part in parts), strict=True)
         tensors[f"blk.0.{name}.weight"] = np.concatenate(matrices), kinds[0]
-    if rotation["rope_type"] == "llama3":
+    if rotation.get("rope_type") == "llama3":
         factors = 500.0 ** (-np.arange(32) / 32) / dense.model.rotary_emb.inv_freq.numpy()
         tensors["rope_freqs.weight"] = factors.astype(np.float32), Type.F32
 
     keys = {
-        "block_count": LAYERS,
+        "block_count": recipe.layers,
         "context_length": 128,
         "embedding_length": HIDDEN,
         "attention.head_count": HEADS,
