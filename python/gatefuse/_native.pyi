@@ -1,5 +1,5 @@
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 VERSION: str
 HAS_CUDA: bool
@@ -42,6 +42,32 @@ class Call:
     def __init__(self, name: str, arguments: dict[str, Any], /) -> None: ...
     def run(self, results: list[Any], /) -> None: ...
 
+class RoutingFacts(TypedDict):
+    experts: int
+    top_k: int
+    normalize: bool
+    shared_size: int
+
+class ModelFacts(TypedDict):
+    layers: int
+    hidden_size: int
+    vocabulary: int
+    trained_context: int
+    tied_head: bool
+    eps: float
+    embedding_scale: float
+    residual_scale: float
+    logit_scale: float
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    rotated_size: int
+    attention_scale: float
+    rope: dict[str, Any]  # transformers' rope_parameters, always with an attention_factor
+    ffn_size: int  # of an expert, if there are any
+    routing: RoutingFacts | None
+
 class File:
     def __init__(self, path: bytes, /) -> None: ...
     # From the first bytes and the whole size of each part. EOFError asks for more bytes.
@@ -54,8 +80,9 @@ class File:
     def release(self, index: int, /) -> None: ...
     def moe_layers(self) -> list[int]: ...
     def moe_layer(self, layer: int, /) -> dict[str, Any]: ...
-    def rotation(self) -> dict[str, Any]: ...
-    def refuse_variants(self) -> None: ...
+    def model_facts(self) -> ModelFacts: ...
+
+def architectures() -> list[str]: ...  # those of the registry that run whole
 
 class EngineOptions:
     def __init__(

@@ -3,9 +3,8 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
-#include "blocks/rope.h"
+#include "model_facts.h"
 #include "models/moe_layers.h"
-#include "models/registry.h"
 #include "view.h"
 
 namespace gatefuse::python {
@@ -125,23 +124,6 @@ nb::dict moe_layer(const File& file, int layer) {
   return found;
 }
 
-// By the names of transformers' rope_parameters, where attention_factor is the magnitude.
-nb::dict rotation(const File& file) {
-  const gguf::File& own = file.unchanged();
-  const blocks::RopeKeys keys = blocks::read_rope_keys({own, own.text("general.architecture").value_or("")});
-  nb::dict found;
-  found["rope_type"] = keys.yarn ? "yarn" : keys.factor != 1 ? "linear" : "default";
-  found["rope_theta"] = keys.base;
-  found["attention_factor"] = keys.magnitude;
-  if (keys.yarn || keys.factor != 1) found["factor"] = keys.factor;
-  if (!keys.yarn) return found;
-  found["original_max_position_embeddings"] = keys.yarn->original_context;
-  found["beta_fast"] = keys.yarn->beta_fast;
-  found["beta_slow"] = keys.yarn->beta_slow;
-  found["truncate"] = keys.yarn->whole_ramp;
-  return found;
-}
-
 }  // namespace
 
 const gguf::File& file_in(nb::handle file) { return *own_file(file).file; }
@@ -190,8 +172,8 @@ void define_file(nb::module_& module) {
              return layers;
            })
       .def("moe_layer", &moe_layer)
-      .def("rotation", &rotation)
-      .def("refuse_variants", [](const File& file) { models::refuse_model_variants(file.unchanged()); });
+      .def("model_facts", [](const File& file) { return model_facts(file.unchanged()); });
+  module.def("architectures", &architecture_names);
 }
 
 }  // namespace gatefuse::python

@@ -1,5 +1,7 @@
 """load_gguf, against transformers' own models on the decoded weights."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from whole_models import RECIPES, VOCABULARY, with_vocabulary, write_whole_model
 
 import gatefuse
+from gatefuse import _native
 from gatefuse.torch import load_gguf
+from gatefuse.torch._configuration import COUNTERPARTS
 
 IDS = torch.randint(VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
 
@@ -84,6 +88,20 @@ def test_a_model_round_trips_moves_and_compiles(tmp_path, torch_device):
     assert torch.equal(compiled(ids).logits, first.to(torch_device)(ids).logits)
 
 
+def test_every_counterpart_is_of_an_architecture_in_the_registry():
+    assert set(COUNTERPARTS) <= set(_native.architectures())
+    assert set(COUNTERPARTS) == {recipe.architecture for recipe in RECIPES.values()}  # so each is compared
+
+
+def test_heads_may_have_a_size_that_the_engine_refuses(tmp_path):
+    recipe = RECIPES["qwen3moe"]
+    settings = recipe.settings | {"num_attention_heads": 8, "head_dim": 20}
+    keys = {"attention.head_count": 8, "attention.key_length": 20}
+    dense = write_whole_model(tmp_path / "model.gguf", replace(recipe, settings=settings, keys=keys))
+    model, _ = load_gguf(tmp_path / "model.gguf", precision="exact")
+    assert_close(model(IDS).logits.numpy(), dense(IDS).logits.numpy(), 1e-2)
+
+
 def test_text_in_and_text_out(tmp_path):
     write_whole_model(tmp_path / "model.gguf", RECIPES["qwen3moe"], with_vocabulary)
     model, tokenizer = load_gguf(tmp_path / "model.gguf")
@@ -110,13 +128,15 @@ def tensor_with(name, shape, kind=Type.F32):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (keys_with(general__architecture="mamba"), "architectures .*got 'mamba'"),
+        (keys_with(general__architecture="mamba"), "architectures .*got 'mamba'$"),
+        (keys_with(general__architecture="gemma3"), "got 'gemma3'; run the file with gatefuse.llm"),
         (keys_with(llama__rope__scaling__type="longrope"), "scaling.type': .*got 'longrope'"),
         (keys_with(llama__rope__dimension_count=32), "dimension_count: expected 64, got 32"),
-        (keys_with(llama__attention__head_count=0), "head_count: expected a positive integer, got 0"),
-        (keys_with(llama__block_count=10**9), "attn_q.weight' is missing"),
+        (keys_with(llama__attention__head_count=0), "head_count': expected an integer from 1 .*got 0"),
+        (keys_with(llama__block_count=10**9), "block_count': expected an integer from 1 to"),
+        (keys_with(llama__block_count=3), "'blk.2.attn_norm.weight' is missing"),
         (keys_with(llama__expert_used_count=7), "expert_used_count"),
-        (lambda keys, tensors: keys.pop("llama.embedding_length"), "embedding_length: .*got nothing"),
+        (lambda keys, tensors: keys.pop("llama.embedding_length"), "embedding_length' is missing"),
         (lambda keys, tensors: tensors.pop("blk.1.attn_v.weight"), "'blk.1.attn_v.weight' is missing"),
         (tensor_with("blk.0.attn_k.weight", (64, 256)), r"attn_k.weight: expected shape \[128, 256\], got"),
         (tensor_with("blk.0.attn_sinks.weight", 4), "no use for the tensor 'blk.0.attn_sinks.weight'"),

@@ -19,7 +19,7 @@ from gatefuse._options import Device, Precision
 from gatefuse._packed import FLOAT_FORMATS, Packed
 from gatefuse._torch_ops.dispatch import run
 from gatefuse._vocabulary import Vocabulary, has_vocabulary
-from gatefuse.torch._configuration import Architecture, Keys, configure, find_architecture, rotation_magnitude
+from gatefuse.torch._configuration import Counterpart, configure, find_counterpart
 from gatefuse.torch._modules import (
     PackedEmbedding,
     PackedLinear,
@@ -120,19 +120,19 @@ class _Loader:
         return module
 
 
-def _fill_layer(loader: _Loader, architecture: Architecture, config: Any, layer: Any, number: int) -> None:
+def _fill_layer(loader: _Loader, counterpart: Counterpart, config: Any, layer: Any, number: int) -> None:
     prefix, attention = f"blk.{number}.", layer.self_attn
     layer.input_layernorm = loader.norm(prefix + "attn_norm", layer.input_layernorm)
     layer.post_attention_layernorm = loader.norm(prefix + "ffn_norm", layer.post_attention_layernorm)
     rotated = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
     for own, name in _ATTENTION.items():
-        heads = rotated.get(own, 0) if architecture.interleaved else 0
+        heads = rotated.get(own, 0) if counterpart.interleaved else 0
         setattr(attention, own, loader.linear(prefix + name, getattr(attention, own), heads))
     for own in ("q_norm", "k_norm"):
         if hasattr(attention, own):
             setattr(attention, own, loader.norm(f"{prefix}attn_{own}", getattr(attention, own)))
     if hasattr(config, "num_experts_per_tok"):
-        setattr(layer, architecture.feed_forward, loader.moe(number))
+        setattr(layer, counterpart.feed_forward, loader.moe(number))
         return
     for own, name in _DENSE.items():
         setattr(layer.mlp, own, loader.linear(prefix + name, getattr(layer.mlp, own)))
@@ -141,15 +141,17 @@ def _fill_layer(loader: _Loader, architecture: Architecture, config: Any, layer:
 def _build_model(file: GGUFFile, device: torch.device, dtype: torch.dtype, options: dict[str, Any]) -> Any:
     from transformers import AutoModelForCausalLM
 
-    keys = Keys(file)
-    architecture, config = configure(keys)
+    architecture = file.metadata.get("general.architecture")
+    counterpart = find_counterpart(architecture)
+    facts = file._contents()[0].model_facts()
+    config = configure(str(architecture), facts)
     loader = _Loader(file, device, dtype, options)
     # On the meta device the dense weights are only shapes.
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
     body = model.model
     for number, layer in enumerate(body.layers):
-        _fill_layer(loader, architecture, config, layer, number)
+        _fill_layer(loader, counterpart, config, layer, number)
     body.norm = loader.norm("output_norm", body.norm)
     embedding = loader.matrix("token_embd.weight", (config.vocab_size, config.hidden_size))
     body.embed_tokens = PackedEmbedding(embedding, dtype=dtype)
@@ -159,7 +161,7 @@ def _build_model(file: GGUFFile, device: torch.device, dtype: torch.dtype, optio
     else:
         model.lm_head = loader.linear("output", model.lm_head)
     body.rotary_emb = type(body.rotary_emb)(model.config).to(device)
-    body.rotary_emb.attention_scaling = rotation_magnitude(keys)
+    body.rotary_emb.attention_scaling = facts["rope"]["attention_factor"]
     if loader.has("rope_freqs.weight"):
         factors = loader.floats("rope_freqs.weight", config.head_dim // 2)
         body.rotary_emb.inv_freq /= factors
@@ -220,7 +222,7 @@ def load_gguf(
         raise ValueError(f"load_gguf: precision: expected 'fast' or 'exact', got {precision!r}")
 
     def examine(header: GGUFFile) -> None:
-        find_architecture(header.metadata.get("general.architecture"))
+        find_counterpart(header.metadata.get("general.architecture"))
         smallest = _native.EngineOptions(context=1, sequences=1, host_layers=0)
         _native.plan(header._contents()[0], str(place), smallest)
         if tokenizer:
