@@ -162,6 +162,15 @@ void add_sample_cases(Cases& cases) {
     add(cases, join_text(label, ",no-tables"),
         {.rows = 24, .vocabulary = 11000, .logits = logits, .tables = false, .top = 5});
   }
+  // A GPU may spread a row further when there are few.
+  for (int turn = 0; turn < 12; ++turn) {
+    add(cases, join_text("few-rows-", turn),
+        {.rows = 8,
+         .vocabulary = 20000,
+         .logits = kinds[turn % 6].second,
+         .tables = turn % 4 == 0,
+         .top = 3});
+  }
   for (const int64_t vocabulary : {1, 2, 255, 256, 257})
     add(cases, "edges", {.rows = 20, .vocabulary = vocabulary});
   for (const Layout layout : strided_layouts) {

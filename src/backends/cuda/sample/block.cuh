@@ -1,11 +1,14 @@
-// How the second kernel's block works through a row together. All its threads call these functions.
+// How the second kernel's block works through a row together. All its threads call these functions. The
+// blocks of a cluster all do the same, except where they share out a pass over the tokens.
 #pragma once
 
+#include "backends/cuda/ptx/cluster.cuh"
 #include "backends/cuda/sample/row.cuh"
 
 namespace gatefuse::cuda::sample {
 
 inline constexpr int block_threads = 1024;
+inline constexpr int cluster_blocks = 8;  // where there are clusters
 
 template <class Value, class Reduce>
 __device__ __forceinline__ Value block_reduce(Value own, Reduce reduce_warp) {
@@ -47,7 +50,27 @@ __device__ __forceinline__ void for_tiles(const Row& row, Body body) {
   for (int index = threadIdx.x; index < row.tile_count; index += block_threads) body(row.tiles[index]);
 }
 
-// Calls body(adjusted logit, token) in the tiles that are `wanted`. Neighbouring tiles go to different warps.
+// Adds up an integer that lies at the same place in each block's shared memory.
+__device__ __forceinline__ uint64_t cluster_total(const uint64_t& own) {
+  if (cluster_size() == 1) {
+    __syncthreads();
+    return own;
+  }
+  synchronize_cluster();
+  uint64_t total = 0;
+#pragma unroll
+  for (int rank = 0; rank < cluster_blocks; ++rank) total += in_block(own, rank);
+  synchronize_cluster();
+  return total;
+}
+
+// For a test of for_tokens(), which gives each block of a cluster other tiles.
+__device__ __forceinline__ bool is_own_share() {
+  return ((threadIdx.x ^ blockIdx.x) & (cluster_size() - 1)) == 0;
+}
+
+// Calls body(a lane's adjusted logits, its first token) in the tiles that are `wanted`. Neighbouring tiles go
+// to different warps.
 template <class Wanted, class Body>
 __device__ __forceinline__ void for_tokens(const Row& row, Wanted wanted, Body body) {
   const float* values = row.adjusted != nullptr ? row.adjusted : row.given;
@@ -57,10 +80,9 @@ __device__ __forceinline__ void for_tokens(const Row& row, Wanted wanted, Body b
     for (uint32_t left = __ballot_sync(all_lanes, own < row.tile_count && wanted(row.tiles[own])); left != 0;
          left &= left - 1) {
       const int first = (start + 32 * (__ffs(left) - 1)) * tile_tokens + lane;
-      float logits[lane_tokens];
+      LaneLogits logits;
       row.read(values, first, -INFINITY, logits);
-#pragma unroll
-      for (int i = 0; i < lane_tokens; ++i) body(logits[i], first + 32 * i);
+      body(logits, first);
     }
   }
 }
@@ -68,7 +90,8 @@ __device__ __forceinline__ void for_tokens(const Row& row, Wanted wanted, Body b
 // The sum of e^(logit - peak) over the row, from the tiles' own.
 __device__ __forceinline__ float row_mass(const Row& row, Summary Tile::*logits, float peak) {
   float mass = 0;
-  for_tiles(row, [&](const Tile& tile) { mass += (tile.*logits).mass * __expf((tile.*logits).peak - peak); });
+  for_tiles(row,
+            [&](const Tile& tile) { mass += (tile.*logits).mass * chance_of((tile.*logits).peak, peak); });
   return block_total(mass);
 }
 

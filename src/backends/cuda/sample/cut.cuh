@@ -18,22 +18,24 @@ struct Cut {
 inline constexpr int bin_bits = 11;
 
 // Keeps one of 2048 parts of the range. If the weight falls short, all tokens stay. `visit` takes a function
-// of a logit, and calls it for at least those in the range.
-template <class Weight, class Visit>
-__device__ __forceinline__ Cut narrowed(const Cut& cut, uint2* bins, Weight weight, Visit visit) {
+// of a logit, and calls it for at least those in the range, or for this block's share if the work is
+// `spread`.
+template <bool spread, class Weight, class Visit>
+__device__ __forceinline__ Cut narrowed(const Cut& cut, uint64_t* bins, Weight weight, Visit visit) {
   static_assert(1 << bin_bits == 2 * block_threads);
   __shared__ Cut result;
   const uint32_t span = static_cast<uint32_t>(cut.high) - cut.low;
   const int shift = max(0, 32 - bin_bits - __clz(span));
-  bins[threadIdx.x] = {0, 0};
+  bins[threadIdx.x] = 0;  // two of them
   __syncthreads();
   if (threadIdx.x == 0) result = {cut.low, cut.low, 0};
-  visit([&](float logit) {
+  visit([&, low = value_at(cut.low), high = value_at(cut.high)](float logit) {
+    if (logit < low || logit > high) return;
     const uint32_t depth = static_cast<uint32_t>(cut.high) - level_of(logit);
-    if (depth <= span) atomicAdd(reinterpret_cast<uint32_t*>(bins) + (depth >> shift), weight(logit));
+    atomicAdd(reinterpret_cast<uint32_t*>(bins) + (depth >> shift), weight(logit));
   });
-  __syncthreads();
-  const uint2 own = bins[threadIdx.x];
+  if (!spread) __syncthreads();
+  const auto own = bit_cast<uint2>(spread ? cluster_total(bins[threadIdx.x]) : bins[threadIdx.x]);
   uint32_t above = sum_of_earlier_threads(own.x + own.y);
   if (above < cut.missing && above + own.x + own.y >= cut.missing) {
     const bool second = above + own.x < cut.missing;
@@ -49,11 +51,12 @@ __device__ __forceinline__ Cut narrowed(const Cut& cut, uint2* bins, Weight weig
 
 // The tiles' peaks are some of the tokens, so their cut is a floor for that of all. Few tiles reach it.
 template <class Weight>
-__device__ __forceinline__ Cut raised_by_peaks(const Row& row, const Cut& cut, uint2* bins, Weight weight) {
+__device__ __forceinline__ Cut raised_by_peaks(const Row& row, const Cut& cut, uint64_t* bins,
+                                               Weight weight) {
   Cut of_peaks = cut;
 #pragma unroll 1
   for (int round = 0; round < 2 && !of_peaks.is_settled(); ++round) {
-    of_peaks = narrowed(of_peaks, bins, weight, [&](auto add) {
+    of_peaks = narrowed<false>(of_peaks, bins, weight, [&](auto add) {
       for_tiles(row, [&](const Tile& tile) { add(tile.adjusted.peak); });
     });
   }
@@ -61,14 +64,18 @@ __device__ __forceinline__ Cut raised_by_peaks(const Row& row, const Cut& cut, u
 }
 
 template <class Weight>
-__device__ __forceinline__ Cut narrowed_by_tokens(const Row& row, const Cut& cut, uint2* bins,
+__device__ __forceinline__ Cut narrowed_by_tokens(const Row& row, const Cut& cut, uint64_t* bins,
                                                   Weight weight) {
   const float low = value_at(cut.low);
   const float high = value_at(cut.high);
-  return narrowed(cut, bins, weight, [&](auto add) {
+  return narrowed<true>(cut, bins, weight, [&](auto add) {
     for_tokens(
-        row, [&](const Tile& tile) { return tile.adjusted.peak >= low && tile.least <= high; },
-        [&](float logit, int /*token*/) { add(logit); });
+        row,
+        [&](const Tile& tile) { return is_own_share() && tile.adjusted.peak >= low && tile.least <= high; },
+        [&](const LaneLogits& logits, int /*first*/) {
+#pragma unroll
+          for (const float logit : logits) add(logit);
+        });
   });
 }
 

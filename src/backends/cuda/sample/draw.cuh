@@ -23,13 +23,16 @@ __device__ __forceinline__ int draw_from(const Row& row, float floor, float peak
         return tile.adjusted.peak >= floor && tile.winner_logit < floor &&
                entry(tile.winner_logit, tile.winner).level >= to_beat;
       },
-      [&](float logit, int token) {
-        if (logit >= floor) best.take(entry(logit, token));
+      [&](const LaneLogits& logits, int first) {
+#pragma unroll
+        for (int i = 0; i < lane_tokens; ++i) {
+          if (logits[i] >= floor) best.take(entry(logits[i], first + 32 * i));
+        }
       });
   return block_best(best).token;
 }
 
-__device__ __forceinline__ float top_k_floor(const Row& row, float least, float peak, uint2* bins) {
+__device__ __forceinline__ float top_k_floor(const Row& row, float least, float peak, uint64_t* bins) {
   const auto one = [](float /*logit*/) { return 1U; };
   Cut cut = raised_by_peaks(row, {level_of(least), level_of(peak), static_cast<uint32_t>(row.settings.top_k)},
                             bins, one);
@@ -37,15 +40,29 @@ __device__ __forceinline__ float top_k_floor(const Row& row, float least, float 
   return value_at(cut.low);
 }
 
+// In integers from each lane's sum on, so that the size of the cluster does not show.
 __device__ __forceinline__ float mass_from(const Row& row, float floor, float peak) {
-  float mass = 0;
+  constexpr float unit = 0x1p40F;
+  __shared__ uint64_t of_block;
+  uint64_t own = 0;
   for_tokens(
-      row, [&](const Tile& tile) { return tile.adjusted.peak >= floor; },
-      [&](float logit, int /*token*/) { mass += logit >= floor ? __expf(logit - peak) : 0; });
-  return block_total(mass);
+      row, [&](const Tile& tile) { return is_own_share() && tile.adjusted.peak >= floor; },
+      [&](const LaneLogits& logits, int /*first*/) {
+        float mass = 0;
+#pragma unroll
+        for (const float logit : logits) mass += logit >= floor ? chance_of(logit, peak) : 0;
+        own += __float2ull_rn(mass * unit);
+      });
+  own = block_reduce(own, [](uint64_t sum) {
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(all_lanes, sum, distance);
+    return sum;
+  });
+  if (threadIdx.x == 0) of_block = own;
+  return static_cast<float>(cluster_total(of_block)) / unit;
 }
 
-__device__ __forceinline__ int draw(const Row& row, float peak, uint2* bins) {
+__device__ __forceinline__ int draw(const Row& row, float peak, uint64_t* bins) {
   const sampling::Settings& settings = row.settings;
   const bool has_top_p = settings.top_p < 1;
   float floor = -FLT_MAX;
@@ -65,7 +82,7 @@ __device__ __forceinline__ int draw(const Row& row, float peak, uint2* bins) {
 
   constexpr float whole = 0x1p31F;
   const auto weight = [peak, unit = whole / total](float logit) {
-    return __float2uint_rn(__expf(logit - peak) * unit);
+    return __float2uint_rn(chance_of(logit, peak) * unit);
   };
   Cut cut{level_of(floor), level_of(has_top_p ? peak : floor), __float2uint_ru(settings.top_p * whole)};
   cut = raised_by_peaks(row, cut, bins, weight);

@@ -29,13 +29,17 @@ __global__ __launch_bounds__(32 * scan_warps, 8) void scan_kernel(const __grid_c
   for (int tile = first; tile < end; ++tile) scan_tile(row, penalties, reports, tile);
 }
 
-// A row's second block lists its likeliest tokens.
-__global__ __launch_bounds__(block_threads) void finish_kernel(const __grid_constant__ Arguments arguments,
-                                                               uint64_t* clock) {
-  __shared__ Key scratch[block_threads];
+// Along the grid's second axis, a row's token is drawn and its likeliest are listed.
+template <int row_blocks>
+__device__ __forceinline__ void finish(const Arguments& arguments, uint64_t* clock) {
+  __shared__ uint64_t scratch[block_threads];
   touch_arguments(arguments);
+  const int index = blockIdx.x / row_blocks;
+  const bool leads = blockIdx.x % row_blocks == 0;
+  const bool lists = blockIdx.y == 1;
   // The kernel before this one writes no setting.
-  const Row row(arguments, blockIdx.x);
+  const Row row(arguments, index);
+  if (!leads && (lists || (row.settings.top_k == 0 && row.settings.top_p == 1))) return;
   await_previous_kernel(clock);
   float given_peak = -INFINITY;
   Entry greedy;
@@ -47,7 +51,6 @@ __global__ __launch_bounds__(block_threads) void finish_kernel(const __grid_cons
   const float peak = value_at(greedy.level);
   given_peak = row.adjusted != nullptr ? block_peak(given_peak) : peak;
   const bool usable = isfinite(given_peak);
-  const bool lists = blockIdx.y == 1;
   const float log_total =
       lists || arguments.log_probabilities != nullptr ? logf(row_mass(row, &Tile::given, given_peak)) : 0;
   const auto log_probability = [&](int token) {
@@ -57,8 +60,8 @@ __global__ __launch_bounds__(block_threads) void finish_kernel(const __grid_cons
   if (lists) {
     const int token = usable ? likeliest(row, arguments.top_tokens.columns, scratch) : unusable_logits;
     if (threadIdx.x >= arguments.top_tokens.columns) return;
-    reinterpret_cast<int32_t*>(arguments.top_tokens.row(blockIdx.x))[threadIdx.x] = token;
-    reinterpret_cast<float*>(arguments.top_log_probabilities.row(blockIdx.x))[threadIdx.x] =
+    reinterpret_cast<int32_t*>(arguments.top_tokens.row(index))[threadIdx.x] = token;
+    reinterpret_cast<float*>(arguments.top_log_probabilities.row(index))[threadIdx.x] =
         log_probability(token);
     return;
   }
@@ -66,13 +69,23 @@ __global__ __launch_bounds__(block_threads) void finish_kernel(const __grid_cons
   if (!usable || !isfinite(peak)) {
     token = usable && peak < 0 ? nothing_allowed : unusable_logits;
   } else if (row.settings.temperature != 0) {
-    token = draw(row, peak, reinterpret_cast<uint2*>(scratch));
+    token = draw(row, peak, scratch);
   }
-  if (threadIdx.x != 0) return;
-  arguments.tokens[blockIdx.x] = token;
-  if (arguments.log_probabilities != nullptr)
-    arguments.log_probabilities[blockIdx.x] = log_probability(token);
+  if (threadIdx.x != 0 || !leads) return;
+  arguments.tokens[index] = token;
+  if (arguments.log_probabilities != nullptr) arguments.log_probabilities[index] = log_probability(token);
   if (token >= 0 && row.counts != nullptr) row.counts[token] = sampling::with_another_draw(row.counts[token]);
+}
+
+__global__ __launch_bounds__(block_threads) void finish_kernel(const __grid_constant__ Arguments arguments,
+                                                               uint64_t* clock) {
+  finish<1>(arguments, clock);
+}
+
+// With few rows, several multiprocessors share the passes that a cut takes.
+__global__ GATEFUSE_CLUSTER(cluster_blocks) __launch_bounds__(block_threads) void finish_in_clusters_kernel(
+    const __grid_constant__ Arguments arguments, uint64_t* clock) {
+  finish<cluster_blocks>(arguments, clock);
 }
 
 Table table_of(const Tensor& entries, const Tensor& rows) {
@@ -106,9 +119,15 @@ const char* queue(Launcher& launcher, const Sample& operation) {
                             warp_tiles,
                             divide_up(tiles, scan_warps * warp_tiles)};
   launcher.launch(scan_kernel, {blocks_of(rows * arguments.row_blocks), 32 * scan_warps}, arguments);
-  launcher.launch(finish_kernel, {blocks_of(rows, operation.top_tokens.empty() ? 1 : 2), block_threads},
-                  arguments);
-  return "tiles";
+  // Clusters came with dependent launches. They cannot fill all multiprocessors.
+  const bool in_clusters =
+      launcher.gpu().dependent_launch && 2 * rows * cluster_blocks <= launcher.gpu().multiprocessors;
+  launcher.launch(
+      in_clusters ? finish_in_clusters_kernel : finish_kernel,
+      {blocks_of(in_clusters ? rows * cluster_blocks : rows, operation.top_tokens.empty() ? 1 : 2),
+       block_threads},
+      arguments);
+  return in_clusters ? "tiles, clusters" : "tiles";
 }
 
 }  // namespace gatefuse::cuda

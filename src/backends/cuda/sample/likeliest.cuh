@@ -6,7 +6,7 @@
 namespace gatefuse::cuda::sample {
 
 // In the order of the logits, and of equals the lower index first. 0 stands for no item.
-using Key = unsigned long long;
+using Key = uint64_t;
 
 __device__ __forceinline__ Key key_of(float logit, int index) {
   return Key{level_of(logit) ^ 0x80000000U} << 32 | ~static_cast<uint32_t>(index);

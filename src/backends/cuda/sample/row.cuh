@@ -15,6 +15,8 @@ using sampling::value_at;
 inline constexpr int lane_tokens = 8;
 inline constexpr int tile_tokens = 32 * lane_tokens;
 
+using LaneLogits = float[lane_tokens];
+
 struct alignas(8) Summary {
   float peak;  // NaN counts as infinity
   float mass;  // the sum of e^(logit - peak), where the call needs it
@@ -28,6 +30,13 @@ struct alignas(32) Tile {
   float winner_logit;
   int winner;
 };
+
+// e^(logit - peak). Without subnormal results it takes half the instructions of __expf.
+__device__ __forceinline__ float chance_of(float logit, float peak) {
+  float chance;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(chance) : "f"((logit - peak) * 1.44269504F));
+  return chance;
+}
 
 struct Table {
   View entries;
@@ -82,6 +91,11 @@ struct Row {
   template <class Value>
   __device__ __forceinline__ void read(const Value* values, int first, Value past_the_end,
                                        Value (&own)[lane_tokens]) const {
+    if (first + 32 * (lane_tokens - 1) < vocabulary) {
+#pragma unroll
+      for (int i = 0; i < lane_tokens; ++i) own[i] = values[first + 32 * i];
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < lane_tokens; ++i)
       own[i] = first + 32 * i < vocabulary ? values[first + 32 * i] : past_the_end;

@@ -5,8 +5,6 @@
 
 namespace gatefuse::cuda::sample {
 
-using LaneLogits = float[lane_tokens];
-
 __device__ __forceinline__ Summary summarize(const LaneLogits& logits, bool with_mass) {
   float peak = -INFINITY;
 #pragma unroll
@@ -15,7 +13,7 @@ __device__ __forceinline__ Summary summarize(const LaneLogits& logits, bool with
   if (!with_mass) return {peak, 0};
   float mass = 0;
 #pragma unroll
-  for (const float logit : logits) mass += __expf(logit - fmaxf(peak, -FLT_MAX));
+  for (const float logit : logits) mass += chance_of(logit, fmaxf(peak, -FLT_MAX));
   return {peak, warp_sum(mass)};
 }
 
