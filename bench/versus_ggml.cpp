@@ -93,12 +93,12 @@ class Contest {
   // Both sides run single blocks on the whole input, so each uses the kernels that were timed. A row on which
   // they choose different experts, at a near tie, says nothing of their arithmetic and is left out.
   void measure_errors(const HostTensor& input, const PeerModel& peer, Comparison& result) {
-    const std::vector<Sample> places = spread_samples(placed_.size(), result.tokens, settings_.samples);
-    std::vector<Sample> ours;
-    std::vector<Sample> theirs;
+    const std::vector<SampledRow> places = spread_samples(placed_.size(), result.tokens, settings_.samples);
+    std::vector<SampledRow> ours;
+    std::vector<SampledRow> theirs;
     for (size_t layer = 0; layer < placed_.size(); ++layer) {
-      std::vector<Sample> samples;
-      for (const Sample& place : places) {
+      std::vector<SampledRow> samples;
+      for (const SampledRow& place : places) {
         if (place.layer == layer) samples.push_back({0, place.token});
       }
       if (samples.empty()) continue;
@@ -107,7 +107,7 @@ class Contest {
       run->time_once();
       const HostTensor output = run->output();
       const HostTensor ids = run->ids();
-      for (Sample& sample : samples) {
+      for (SampledRow& sample : samples) {
         if (!same_experts(sample.ids, ids.view().slice(0, sample.token, 1))) continue;
         sample.layer = layer;
         ours.push_back(sample);

@@ -95,7 +95,7 @@ void print_load(const std::vector<int64_t>& loads) {
 }
 
 // Throws if the output is wrong.
-void check_output(const Chain& chain, const Input& input, const Trace& trace, std::vector<Sample> samples,
+void check_output(const Chain& chain, const Input& input, const Trace& trace, std::vector<SampledRow> samples,
                   Arithmetic arithmetic) {
   int64_t spoiled = 0;
   for (int64_t token = 0; token < input.rows.view().rows(); ++token) {
@@ -109,7 +109,7 @@ void check_output(const Chain& chain, const Input& input, const Trace& trace, st
   }
   if (spoiled != 0)
     print_warning(join_text("NaN or infinity in ", count_text(spoiled, "input row"), ", not checked"));
-  std::erase_if(samples, [](const Sample& sample) { return !all_finite(sample.x.view()); });
+  std::erase_if(samples, [](const SampledRow& sample) { return !all_finite(sample.x.view()); });
   if (samples.empty()) return;
   const conformance::Verdict verdict = summarize(judge_samples(chain, samples, arithmetic));
   if (!verdict.passed)
@@ -140,7 +140,7 @@ HostTensor run_layer(Device& device, const Chain& chain, const Input& input, Ari
   constexpr int64_t checked_tokens = 16;
   const std::vector<weights::PlacedBlock> placed = chain.place(device);
   ChainRun run(device, placed, input.rows, arithmetic);
-  std::vector<Sample> samples = spread_samples(1, input.rows.view().rows(), checked_tokens);
+  std::vector<SampledRow> samples = spread_samples(1, input.rows.view().rows(), checked_tokens);
   show_progress("running the layer");
   const Trace trace = run.trace(samples);
   chain.check_file();

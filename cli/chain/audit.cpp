@@ -12,7 +12,7 @@
 namespace gatefuse::cli {
 namespace {
 
-conformance::Verdict judge(const Chain& chain, const Sample& sample, Arithmetic arithmetic) {
+conformance::Verdict judge(const Chain& chain, const SampledRow& sample, Arithmetic arithmetic) {
   MoeLayer call = chain.blocks[sample.layer].block(sample.x.view(), sample.out.view(), arithmetic);
   call.chosen_ids = sample.ids.view();
   conformance::Verdict verdict = conformance::judge_layer(call);
@@ -24,9 +24,9 @@ conformance::Verdict judge(const Chain& chain, const Sample& sample, Arithmetic 
 
 }  // namespace
 
-std::vector<Sample> spread_samples(size_t layers, int64_t tokens, int64_t count) {
+std::vector<SampledRow> spread_samples(size_t layers, int64_t tokens, int64_t count) {
   const auto depth = static_cast<int64_t>(layers);
-  std::vector<Sample> samples;
+  std::vector<SampledRow> samples;
   if (count >= depth * tokens) {
     for (int64_t place = 0; place < depth * tokens; ++place) {
       samples.push_back({static_cast<size_t>(place / tokens), place % tokens});
@@ -40,13 +40,13 @@ std::vector<Sample> spread_samples(size_t layers, int64_t tokens, int64_t count)
     const int64_t along = index * (longer - 1) / std::max<int64_t>(count - 1, 1);
     const int64_t across = count <= longer ? index % shorter : index / longer;
     const int64_t place = count <= longer ? along : index % longer;
-    samples.push_back(tokens >= depth ? Sample{static_cast<size_t>(across), place}
-                                      : Sample{static_cast<size_t>(place), across});
+    samples.push_back(tokens >= depth ? SampledRow{static_cast<size_t>(across), place}
+                                      : SampledRow{static_cast<size_t>(place), across});
   }
   return samples;
 }
 
-std::vector<conformance::Verdict> judge_samples(const Chain& chain, std::span<const Sample> samples,
+std::vector<conformance::Verdict> judge_samples(const Chain& chain, std::span<const SampledRow> samples,
                                                 Arithmetic arithmetic) {
   std::vector<conformance::Verdict> verdicts(samples.size());
   std::atomic<size_t> next = 0;
@@ -86,7 +86,7 @@ bool all_finite(const Tensor& floats) {
 Audit audit(const Chain& chain, ChainRun& run, Arithmetic arithmetic, int64_t samples) {
   run.time_once();
   const HostTensor timed = run.output();
-  std::vector<Sample> places = spread_samples(chain.blocks.size(), timed.view().rows(), samples);
+  std::vector<SampledRow> places = spread_samples(chain.blocks.size(), timed.view().rows(), samples);
   Audit result{run.trace(places)};
   result.verdict = summarize(judge_samples(chain, places, arithmetic));
   const auto require = [&](bool condition, const char* complaint) {

@@ -7,9 +7,9 @@
 namespace gatefuse::cli {
 
 // Up to `count` different places, spread over the tokens and the layers.
-std::vector<Sample> spread_samples(size_t layers, int64_t tokens, int64_t count);
+std::vector<SampledRow> spread_samples(size_t layers, int64_t tokens, int64_t count);
 // A verdict for each sample, from the reference.
-std::vector<conformance::Verdict> judge_samples(const Chain& chain, std::span<const Sample> samples,
+std::vector<conformance::Verdict> judge_samples(const Chain& chain, std::span<const SampledRow> samples,
                                                 Arithmetic arithmetic);
 conformance::Verdict summarize(std::span<const conformance::Verdict> verdicts);
 

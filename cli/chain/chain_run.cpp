@@ -91,17 +91,17 @@ std::vector<StageTime> ChainRun::stages(double seconds) {
   return stages;
 }
 
-Trace ChainRun::trace(std::span<Sample> samples) {
+Trace ChainRun::trace(std::span<SampledRow> samples) {
   Trace trace;
   reset();
   for (size_t layer = 0; layer < operations_.size(); ++layer) {
     const MoeLayer call = traced(operations_[layer]);
-    for (Sample& sample : samples) {
+    for (SampledRow& sample : samples) {
       if (sample.layer == layer) sample.x = download(x_.slice(0, sample.token, 1));
     }
     device_.run(call, execution_);
     trace.loads.push_back(count_loads(download(call.chosen_ids), call.weights.experts.count()));
-    for (Sample& sample : samples) {
+    for (SampledRow& sample : samples) {
       if (sample.layer != layer) continue;
       sample.out = download(x_.slice(0, sample.token, 1));
       sample.ids = download(call.chosen_ids.slice(0, sample.token, 1));

@@ -6,7 +6,7 @@
 namespace gatefuse::cli {
 
 // One token in one block, with host copies of what went in and what came out.
-struct Sample {
+struct SampledRow {
   size_t layer = 0;
   int64_t token = 0;
   HostTensor x;    // [1, H]
@@ -37,7 +37,7 @@ class ChainRun {
   // Median seconds a block.
   std::vector<StageTime> stages(double seconds);
   // Runs the blocks one at a time, and fills in the samples.
-  Trace trace(std::span<Sample> samples);
+  Trace trace(std::span<SampledRow> samples);
 
  private:
   MoeLayer traced(const Operation& operation) const;

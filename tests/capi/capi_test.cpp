@@ -248,7 +248,7 @@ TEST_F(CApi, ALoadedLayerOutlivesItsFileAndGivesTheLibrarysOwnResult) {
     model.set("residual_scale", 0.25F);
     model.set("attention.layer_norm_rms_epsilon", 0.F);
     model.set("expert_weights_scale", 2.5F);
-    model.set("expert_group_count", architecture.routing_in_file ? 4U : 1U);
+    model.set("expert_group_count", architecture->experts.value().routing_in_file ? 4U : 1U);
     model.set("expert_group_used_count", 2U);
     if (architecture->experts.value().shared == blocks::Shared::gated) model.merge_banks();
     model.writer([&](const Tensor& view) { synthetic::fill_weights(view, random, 0.2F); })

@@ -60,20 +60,21 @@ TEST(Model, EachTensorIsUsedAsMappedInItsRole) {
     const weights::MoeBlock block = load_moe_block(opened.file, 1);
     const MoeWeights& weights = block.weights;
     const GateUp& pair = weights.experts.gate_up;
-    const std::map<std::string, Tensor> roles{{"ffn_gate_inp.weight", weights.router},
-                                              {"ffn_gate_inp.bias", weights.router_bias},
-                                              {"exp_probs_b.bias", weights.routing.bias},
-                                              {"ffn_gate_exps.weight", pair.gate},
-                                              {"ffn_up_exps.weight", pair.up},
-                                              {"ffn_gate_exps.bias", pair.gate_bias},
-                                              {"ffn_up_exps.bias", pair.up_bias},
-                                              {"ffn_down_exps.weight", weights.experts.down},
-                                              {"ffn_down_exps.bias", weights.experts.down_bias},
-                                              {"ffn_gate_shexp.weight", weights.shared.gate},
-                                              {"ffn_up_shexp.weight", weights.shared.up},
-                                              {"ffn_down_shexp.weight", weights.shared.down},
-                                              {"ffn_gate_inp_shexp.weight", weights.shared.router},
-                                              {join_text(architecture->experts.value().norm, ".weight"), block.norm_weight}};
+    const std::map<std::string, Tensor> roles{
+        {"ffn_gate_inp.weight", weights.router},
+        {"ffn_gate_inp.bias", weights.router_bias},
+        {"exp_probs_b.bias", weights.routing.bias},
+        {"ffn_gate_exps.weight", pair.gate},
+        {"ffn_up_exps.weight", pair.up},
+        {"ffn_gate_exps.bias", pair.gate_bias},
+        {"ffn_up_exps.bias", pair.up_bias},
+        {"ffn_down_exps.weight", weights.experts.down},
+        {"ffn_down_exps.bias", weights.experts.down_bias},
+        {"ffn_gate_shexp.weight", weights.shared.gate},
+        {"ffn_up_shexp.weight", weights.shared.up},
+        {"ffn_down_shexp.weight", weights.shared.down},
+        {"ffn_gate_inp_shexp.weight", weights.shared.router},
+        {join_text(architecture->experts.value().norm, ".weight"), block.norm_weight}};
     for (const auto& [name, view] : roles) {
       EXPECT_EQ(view.data, opened.data("blk.1." + name)) << architecture->name << " " << name;
     }
