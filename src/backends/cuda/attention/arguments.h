@@ -42,7 +42,11 @@ struct Partition {
   int group = 1;
   int tile_rows = 0;
   int granule = 0;
-  int target = 0;             // the most items that split sequences may have; 0 splits none
+  int target = 0;  // the most items that split sequences may have; 0 splits none
+  // A merge takes time too, and a few splits gain little where memory is the limit. So a sequence with room
+  // for n splits needs fewest_granules + crowded_granules / n granules to be split.
+  int fewest_granules = 3;
+  int crowded_granules = 0;
   bool fixed_splits = false;  // each granule is summed on its own, whether or not it is split off
   // Sequences with other counts of queries are left to another launch.
   int fewest_queries = 1;
@@ -82,6 +86,7 @@ struct Pass {
   Item* list = nullptr;         // if null, each block finds its own item
   float* partials = nullptr;    // [places, kv_heads, tile_rows, size], not yet divided by the sum
   float2* summaries = nullptr;  // [places, kv_heads, tile_rows]: the peak score and the sum of weights
+  Item* split_list = nullptr;   // optional: the items that have partial results, in their order
 };
 
 // How the warps of the general kernel share a tile.

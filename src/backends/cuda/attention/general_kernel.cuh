@@ -188,9 +188,14 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
   const int begin = max(split.begin, visible(0).begin) / tile_keys * tile_keys;
   const int end = min(split.end, visible(shape.rows()).end);
   const uint32_t queries = shared_address(shared);
-  using Stages = KeyStages<stored, size, tile_keys, threads>;
-  const Stages stages{
-      problem, item.slot, assignment.kv_head, {visible(0).begin, end}, queries + shape.rows() * row_bytes};
+  using Reads = std::conditional_t<form == Form::narrow, StreamingReads, PlainReads>;
+  using Stages = KeyStages<stored, size, tile_keys, threads, Reads>;
+  const Stages stages{problem,
+                      item.slot,
+                      assignment.kv_head,
+                      {visible(0).begin, end},
+                      queries + shape.rows() * row_bytes,
+                      Reads::of(pass, item)};
   const int first_entries[2] = {stages.look_up(begin), stages.look_up(begin + tile_keys)};
   // Earlier steps wrote all keys but the queries' own, so only the tiles that hold those are fetched again.
   const bool fetches_early = looks_early && stages.only_copies();
@@ -198,7 +203,7 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
   const auto query_at = [&](int row) { return assignment.in(problem.q, problem, row); };
   const auto copy_queries = [&] {
     copy_tile<size, tile_shape(form, size).rows(), threads>(queries, {0, assignment.rows}, problem.size,
-                                                            query_at);
+                                                            PlainReads{}, query_at);
   };
   // The narrow form may take both turns twice: before the wait, and after it.
 #pragma unroll 1
@@ -226,6 +231,8 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
 #pragma unroll
   for (int i = 0; i < 2 * shape.fragments; ++i) warp.visible[i / 2][i % 2] = visible(lane_row + 8 * i);
   PartialRows partial(pass, assignment, lane_row);
+  // Whether a warp widens just the keys that it attends to, and so needs the others only for the queries.
+  constexpr bool keeps_to_itself = Stages::packed && form == Form::narrow && warp_keys == 16;
 
 #pragma unroll 1
   for (int key = begin; key < end; key += tile_keys) {
@@ -244,17 +251,18 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
     await_copies<1>();
     stages.finish(key);
     if (Stages::packed) refill();
-    __syncthreads();
+    if (!keeps_to_itself || key == begin) __syncthreads();
     const int first = key + warp_key;
     if (warp_row < assignment.rows && first < last_sees.end && first + warp_keys > first_sees.begin) {
       const uint32_t keys = stages.tile_of(key) + warp_key * row_bytes;
       warp.attend(queries + warp_row * row_bytes, keys, keys + Stages::tile_bytes, first,
                   first < last_sees.begin || first + warp_keys > first_sees.end, problem.scale);
     }
-    __syncthreads();
+    if (!keeps_to_itself) __syncthreads();
     if (!Stages::packed) refill();
   }
   await_copies<0>();
+  if (keeps_to_itself) __syncthreads();
 
   if constexpr (form == Form::narrow) {
     finish_shared_keys<size, shape.key_warps>(pass, assignment, warp.softmax[0], warp.sums[0],

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/attention/hopper_pipeline.cuh"
 #include "backends/cuda/attention/packed_rows.cuh"
+#include "backends/cuda/ptx/dependency.cuh"
 #include "backends/cuda/ptx/wgmma.cuh"
 
 namespace gatefuse::cuda::attention {
@@ -36,18 +37,18 @@ class BulkFetcher {
     const int entry = copies ? entry_of(table, job, key) : 0;
     // The scores of such keys are hidden, but their values could still bring in a NaN.
     const bool clears = values && (max(first, 0) < job.present.begin || first + keys > job.present.end);
-    const uint32_t barrier = clears ? tiles_.landed : ring.full();
+    const uint32_t barrier = unforeseen(clears ? tiles_.landed : ring.full());
+    // Little is left to do once the buffer is free.
+    const CUtensorMap* map = unforeseen(whole ? &maps.tile : &maps.sixteen);
+    const int token = unforeseen(key < 0 ? key : table.within_page(key));
+    const int page = unforeseen(table.page_to_read(entry));
+    const uint32_t target = unforeseen(ring.buffer() + 16 * lane * 128);
     ring.await_free();
-    if (lane == 0) arrive_and_expect(barrier, Tiles::key_bytes);
-    __syncwarp();
     if (copies) {
+      if (lane == 0) arrive_and_expect(barrier, Tiles::key_bytes);
 #pragma unroll
-      for (int panel = 0; panel < Tiles::size / 64; ++panel) {
-        copy_box(
-            ring.buffer() + (panel * keys + 16 * lane) * 128, whole ? maps.tile : maps.sixteen,
-            {64 * panel, key < 0 ? key : table.within_page(key), job.key_head, table.page_to_read(entry)},
-            barrier);
-      }
+      for (int panel = 0; panel < Tiles::size / 64; ++panel)
+        copy_box(target + panel * keys * 128, *map, {64 * panel, token, job.key_head, page}, barrier);
     }
     __syncwarp();
     if (clears) {
@@ -91,13 +92,16 @@ class PackedFetcher {
         landing_(landings + threadIdx.x / 32 * parts * Packed::bytes) {}
 
   __device__ __forceinline__ void begin(const Job& job) {
-    const int pages = table_.page_to_read(look_up(job, 0));
+    const int entries = look_up(job, 0);
+    next_entries_ = look_up(job, 1);
+    const int pages = table_.page_to_read(entries);
 #pragma unroll 1
     for (int part = 0; part < parts; ++part) land(job, 0, part, pages);
   }
 
   __device__ __forceinline__ void fetch(const Job& job, int tile) {
-    const int entries = look_up(job, tile + 1);
+    const int pages = table_.page_to_read(next_entries_);
+    next_entries_ = look_up(job, tile + 2);
     const uint32_t skew = Packed::own_skew(source_, job.key_head);
     ring_.await_free();
 #pragma unroll 1
@@ -107,7 +111,7 @@ class PackedFetcher {
       Packed::template widen<128, Tiles::keys * 128>(ring_.buffer() + row_of(part) * 128,
                                                      landing_ + part * Packed::bytes, skew);
       __syncwarp();
-      land(job, tile + 1, part, table_.page_to_read(entries));
+      land(job, tile + 1, part, pages);
     }
     fence_for_wgmma();
     __syncwarp();
@@ -136,7 +140,7 @@ class PackedFetcher {
     const int page = __shfl_sync(all_lanes, pages, part);
     if (tile < job.key_tiles) {
       Packed::land(landing_ + part * Packed::bytes, source_.at(page, table_.within_page(key), job.key_head),
-                   source_.token_stride, job.present.from(key));
+                   source_.token_stride, job.present.from(key), PlainReads{});
     }
     commit_copies();
   }
@@ -145,6 +149,7 @@ class PackedFetcher {
   const Heads& source_;
   decltype(Tiles::k)& ring_;
   uint32_t landing_;
+  int next_entries_ = 0;
 };
 
 // The warps that fetch the keys also take the jobs, and fetch their queries.

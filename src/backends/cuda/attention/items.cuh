@@ -48,11 +48,12 @@ struct Load {
   __device__ __forceinline__ float cost() const { return __int2float_rn(tiles) * __int2float_rn(granules); }
 
   __device__ __forceinline__ int splits(const Partition& partition, float total_cost) const {
-    constexpr int fewest_worth_splitting = 3;
     if (partition.fixed_splits) return total_cost <= partition.target ? max(granules, 1) : 1;
-    if (granules < fewest_worth_splitting) return 1;
+    if (granules < partition.fewest_granules) return 1;
     const int share = __float2int_rz(__fdividef(__int2float_rn(granules) * partition.target, total_cost));
-    return share <= 1 ? 1 : divide_up(granules, divide_up(granules, share));
+    if (share <= 1 || int64_t{granules - partition.fewest_granules} * share < partition.crowded_granules)
+      return 1;
+    return divide_up(granules, divide_up(granules, share));
   }
 };
 

@@ -8,7 +8,7 @@ namespace gatefuse::cuda::attention {
 
 // Keys outside `present` may hold anything, and land as zeros. A Q8_0 tile lands as it is, and is widened
 // into the one tile of F16 that lies before the stages.
-template <Type type, int size, int keys, int threads>
+template <Type type, int size, int keys, int threads, class Reads>
 struct KeyStages {
   static constexpr bool packed = type == Type::q8_0;
   static constexpr int tile_bytes = keys * 2 * size;  // of the keys, which the values follow
@@ -19,6 +19,7 @@ struct KeyStages {
   const int head;
   const Span present;
   const uint32_t start;
+  const Reads reads;
 
   // Whether a tile is only copied, so that it is worth fetching before it is certain to be complete.
   __device__ __forceinline__ bool only_copies() const {
@@ -39,14 +40,14 @@ struct KeyStages {
     };
     if constexpr (packed) {
       for_own_rows(key, [&](const Heads& source, int row, uint32_t landing, uint32_t) {
-        Packed::land(landing, row_of(source, row), source.token_stride, present.from(key + row));
+        Packed::land(landing, row_of(source, row), source.token_stride, present.from(key + row), reads);
       });
     } else {
       const auto fill = [&](uint32_t tile, const Heads& source) {
         const bool copies = lands_as_it_is(source) || lands_as_bfloats<type>(source);
         if (copies && table().share_a_page(0, keys - 1)) {
           const char* first = source.at(pages, table().within_page(key), head);
-          copy_tile<size, keys, threads>(tile, present.from(key), problem.size,
+          copy_tile<size, keys, threads>(tile, present.from(key), problem.size, reads,
                                          [&](int row) { return first + row * source.token_stride; });
         } else {
           gather_tile<type, size, keys, threads>(tile, source, present.from(key), problem.size, 1, copies,

@@ -53,7 +53,8 @@ __global__ __launch_bounds__(threads) void listing_kernel(const __grid_constant_
                                                           uint64_t* clock) {
   const Pass& pass = arguments.pass;
   const Sequences& sequences = pass.problem.sequences;
-  if (!sequences.settled) await_previous_kernel(clock);
+  // The kernels that take a list read nothing before they wait.
+  sequences.settled ? release_next_kernel() : await_previous_kernel(clock);
   int first_reached = 0;
   const Item first_round = read_round(sequences, -1, first_reached);
   float cost = Load::of(pass, first_round).cost();
@@ -72,11 +73,17 @@ __global__ __launch_bounds__(threads) void listing_kernel(const __grid_constant_
     items = scan_block(count, items.total, add);
     partials = scan_block(splits > 1 || pass.partition.fixed_splits ? count : 0, partials.total, add);
     if (first < 0 && sequences.settled) await_previous_kernel(clock);
-    for (int index = 0; index < min(count, arguments.items - items.before); ++index)
-      pass.list[items.before + index] = item_within(own, index, load.tiles, splits, partials.before);
+    for (int index = 0; index < min(count, arguments.items - items.before); ++index) {
+      const Item item = item_within(own, index, load.tiles, splits, partials.before);
+      pass.list[items.before + index] = item;
+      if (pass.split_list != nullptr && splits > 1) pass.split_list[partials.before + index] = item;
+    }
   }
-  for (int index = items.total + threadIdx.x; index < arguments.items; index += threads)
-    pass.list[index] = {};
+  const auto clear = [](Item* list, int begin, int end) {
+    for (int index = begin + threadIdx.x; index < end; index += threads) list[index] = {};
+  };
+  clear(pass.list, items.total, arguments.items);
+  if (pass.split_list != nullptr) clear(pass.split_list, partials.total, pass.partition.target);
   if (threadIdx.x == 0 && arguments.counters != nullptr) {
     arguments.counters[0] = 0;
     arguments.counters[1] = items.total;

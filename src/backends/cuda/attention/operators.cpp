@@ -20,6 +20,7 @@ constexpr int long_queries = 32;
 constexpr int most_searched_sequences = 63;
 // Keys that one block gets through in about the time that splitting them would add.
 constexpr int short_keys = 1024;
+constexpr int long_keys = 16384;
 
 Heads heads_of(const Tensor& tensor) {
   // Any stride will do for an axis of one entry, and bulk copies accept this one.
@@ -135,6 +136,7 @@ class Call {
     partials_ = arena.take<float>(rows * problem.kv_heads * problem.size);
     summaries_ = arena.take<float2>(rows * problem.kv_heads);
     list_ = arena.take<Item>(tiles(narrow_rows) + split_target(Form::narrow) + split_target(Form::medium));
+    split_list_ = arena.take<Item>(std::max(split_target(Form::narrow), split_target(Form::medium)));
     counters_ = arena.take<int>(2);
     if (invariant_ || problem.sequences.tokens < long_queries) return;
     const auto reserve_copy = [&](const Tensor& tensor) {
@@ -157,32 +159,41 @@ class Call {
     const int64_t reach = std::min<int64_t>(sequences.capacity, int64_t{sequences.window} + sequences.tokens);
     const int64_t most_granules = divide_up(reach, partition.granule);
     const bool fills_the_gpu = !sequences.cached && 2 * tiles > target;
-    const bool splits = !fills_the_gpu && most_granules > (invariant_ ? 1 : 3);
+    const bool splits = !fills_the_gpu && most_granules > (invariant_ ? 1 : partition.fewest_granules);
     partition.target = splits ? target : 0;
     return std::min(tiles + partition.target, tiles * (most_granules + 1));
   }
 
-  void merge(const Pass& pass, int64_t items) {
+  void merge(Pass pass, int64_t items) {
     const Partition& partition = pass.partition;
     if (partition.target <= 1) return;
     const bool has_all_rows = partition.fewest_queries == 1 && partition.most_queries == INT32_MAX;
     const bool gates = has_all_rows && gate.vectors && problem.out.aligned;
-    launch_merge(launcher_, pass, items, gates ? std::exchange(gate, {}) : View{});
+    if (gates) return launch_merge(launcher_, pass, items, std::exchange(gate, {}));
+    if (pass.split_list != nullptr) {
+      pass.list = pass.split_list;
+      items = std::min<int64_t>(items, partition.target);
+    }
+    launch_merge(launcher_, pass, items, {});
   }
 
   // With more tokens, the narrow form's bandwidth counts for more.
   bool suits_slim() const {
-    const auto is_plain = [](const Heads& heads) { return heads.type == Type::f16 && heads.aligned; };
+    const auto is_plain = [](const Heads& heads) {
+      return heads.type == Type::f16 && heads.aligned && std::in_range<uint32_t>(heads.token_stride);
+    };
     const Sequences& sequences = problem.sequences;
     return sequences.cached && sequences.tokens <= 4 && sequences.count <= most_searched_sequences &&
            (problem.size == 64 || problem.size == 128) && is_plain(problem.k) && is_plain(problem.v) &&
            problem.q.aligned && problem.query_sign > 0;
   }
 
-  // Two blocks on each multiprocessor. More would start too late to fetch anything early.
+  // Two blocks on each multiprocessor. A third starts too late to fetch anything early, and pays only on long
+  // caches.
   void queue_slim() {
     Partition partition{.tile_rows = SlimTile::rows, .granule = SlimTile::keys};
-    const int target = 2 * multiprocessors() / problem.kv_heads;
+    const int blocks = problem.sequences.window > long_keys ? 3 : 2;
+    const int target = blocks * multiprocessors() / problem.kv_heads;
     const int64_t items = split(partition, std::max(target - 1, 0));
     const Pass pass{problem, partition, nullptr, partials_, summaries_};
     launch_slim(launcher_, pass, items);
@@ -194,10 +205,15 @@ class Call {
     const TileShape shape = tile_shape(form, size_, packed_);
     partition.tile_rows = shape.rows();
     partition.granule = partition.fixed_splits ? fixed_granule : shape.keys;
+    if (form == Form::narrow) {
+      partition.fewest_granules = 5;
+      partition.crowded_granules = 64;
+    }
     const int64_t items = split(partition, form == Form::wide ? 0 : split_target(form));
     Pass pass{problem, partition, nullptr, partials_, summaries_};
     if (sequences.cached && sequences.count > most_searched_sequences) {
       pass.list = list_;
+      if (!invariant_) pass.split_list = split_list_;
       launch_listing(launcher_, pass, items, nullptr);
     }
     const auto launch = packed_                  ? launch_general<Type::q8_0>
@@ -250,6 +266,7 @@ class Call {
   float* partials_ = nullptr;
   float2* summaries_ = nullptr;
   Item* list_ = nullptr;
+  Item* split_list_ = nullptr;
   int* counters_ = nullptr;
   Tensor q_copy_, k_copy_, v_copy_;  // rounded to the operands' type
 };

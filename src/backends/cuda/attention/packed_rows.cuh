@@ -5,7 +5,7 @@
 
 #include "backends/cuda/access.cuh"
 #include "backends/cuda/attention/items.cuh"
-#include "backends/cuda/ptx/shared_memory.cuh"
+#include "backends/cuda/attention/streaming.cuh"
 
 namespace gatefuse::cuda::attention {
 
@@ -22,8 +22,9 @@ struct PackedRows {
 
   // Starts to copy the rows from `first` on, which is a multiple of 16 tokens into a page. Rows that are not
   // `present` land as zeros.
+  template <class Reads>
   __device__ __forceinline__ static void land(uint32_t to, const char* first, int64_t token_stride,
-                                              Span present) {
+                                              Span present, Reads reads) {
     constexpr int row_lanes = size / 16;
     constexpr int pass_rows = 32 / row_lanes;  // rows that are so far apart have the same skew
     const int lane = threadIdx.x % 32;
@@ -32,14 +33,14 @@ struct PackedRows {
     own += lane % row_lanes * 16 - static_cast<int>(skew_of(own));
 #pragma unroll
     for (int row = 0; row < count; row += pass_rows) {
-      copy_part_of_16_async(to + (own_row + row) * stride + lane % row_lanes * 16, own + row * token_stride,
-                            present.holds(own_row + row) ? 16 : 0);
+      reads.copy(to + (own_row + row) * stride + lane % row_lanes * 16, own + row * token_stride,
+                 present.holds(own_row + row) ? 16 : 0);
     }
     if (lane >= count) return;
     const char* end = first + lane * token_stride + size;
     constexpr int scale_bytes = size / 16;  // by which a row is longer than its codes
-    copy_part_of_16_async(to + lane * stride + size, end - skew_of(end),
-                          present.holds(lane) ? skew_of(end) + scale_bytes : 0);
+    reads.copy(to + lane * stride + size, end - skew_of(end),
+               present.holds(lane) ? skew_of(end) + scale_bytes : 0);
   }
 
   // Of the row that this lane widens.

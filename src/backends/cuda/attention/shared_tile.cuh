@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/attention/softmax.cuh"
-#include "backends/cuda/ptx/shared_memory.cuh"
+#include "backends/cuda/attention/streaming.cuh"
 #include "formats/q8_0.h"
 
 namespace gatefuse::cuda::attention {
@@ -66,8 +66,9 @@ __device__ __forceinline__ void convert_landed(uint32_t tile) {
 
 // The block starts to copy a tile from the aligned rows at locate(row), with zeros outside the `present` rows
 // and beyond `columns` columns.
-template <int size, int rows, int threads, class Locate>
-__device__ __forceinline__ void copy_tile(uint32_t tile, Span present, int columns, Locate locate) {
+template <int size, int rows, int threads, class Reads, class Locate>
+__device__ __forceinline__ void copy_tile(uint32_t tile, Span present, int columns, Reads reads,
+                                          Locate locate) {
   constexpr int pieces = size / 8;
   constexpr int pass_rows = threads / pieces;
   const int piece = threadIdx.x % pieces;
@@ -77,9 +78,8 @@ __device__ __forceinline__ void copy_tile(uint32_t tile, Span present, int colum
 #pragma unroll
   for (int i = 0; i < rows / pass_rows; ++i) {
     const uint32_t target = tile + piece_offset<size>(own_row + i * pass_rows % 8, piece);
-    copy_part_of_16_async(target + i * pass_rows / 8 * 8 * size * 2,
-                          locate(own_row + i * pass_rows) + 16 * piece,
-                          present.holds(i * pass_rows) ? 16 : 0);
+    reads.copy(target + i * pass_rows / 8 * 8 * size * 2, locate(own_row + i * pass_rows) + 16 * piece,
+               present.holds(i * pass_rows) ? 16 : 0);
   }
 }
 

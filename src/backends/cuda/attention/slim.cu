@@ -4,8 +4,11 @@
 // A block takes one item for one key head, and its warps take turns at 16 keys. The keys, and then the
 // values' columns, are the wide operand of the matrix instruction, and the tile's 8 rows are the narrow one.
 
+#include <utility>
+
 #include "backends/cuda/attention/output.cuh"
 #include "backends/cuda/attention/stages.h"
+#include "backends/cuda/attention/streaming.cuh"
 #include "backends/cuda/ptx/dependency.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 
@@ -15,72 +18,87 @@ namespace {
 
 constexpr int warp_keys = 16;
 constexpr int warps = SlimTile::keys / warp_keys;
-constexpr int tiles_ahead = 2;  // that are on their way to L2
 
 // Lane (g, j) = (lane / 4, lane % 4) has columns 32p + 8j on of keys g and g + 8, and columns 64p + 8g on of
 // values 2j, 2j + 1, 2j + 8 and 2j + 9.
 template <int size>
 class WarpKeys {
  public:
-  __device__ __forceinline__ WarpKeys(const Problem& problem, const Assignment& assignment, Span span)
-      : problem_(problem),
-        k_(problem.k.at(0, 0, assignment.kv_head)),
-        v_(problem.v.at(0, 0, assignment.kv_head)),
+  __device__ __forceinline__ WarpKeys(const Pass& pass, const Assignment& assignment, Span span)
+      : problem_(pass.problem),
+        k_(unforeseen(problem_.k.at(0, 0, assignment.kv_head))),
+        v_(unforeseen(problem_.v.at(0, 0, assignment.kv_head))),
         slot_(assignment.item.slot),
-        span_(span) {}
+        span_(span),
+        reads_(StreamingReads::of(pass, assignment.item)) {}
 
-  // Lane i gets the page table's entry for the warp's keys i tiles after those from `first` on.
+  // The page table's entry for the keys from `first` on, which is a multiple of 16.
   __device__ __forceinline__ int look_up(int first) const {
-    const int key = first + min(threadIdx.x % 32, tiles_ahead) * SlimTile::keys;
-    return key < span_.end ? problem_.sequences.table.entry(slot_, key) : 0;
+    return first < span_.end ? problem_.sequences.table.entry(slot_, first) : 0;
   }
 
-  // `first` is a multiple of 16. Keys outside the span repeat the nearest one in it.
-  __device__ __forceinline__ void fetch(int first, int entry) {
+  // Where those keys and their values lie.
+  struct Rows {
+    const char* k;
+    const char* v;
+  };
+  __device__ __forceinline__ Rows locate(int first, int entry) const {
     const PageTable& table = problem_.sequences.table;
+    const auto start = [&](const char* head, const Heads& source) {
+      return unforeseen(step(head + static_cast<uint32_t>(table.page_to_read(entry)) * source.batch_stride,
+                             source, table.within_page(first)));
+    };
+    return {start(k_, problem_.k), start(v_, problem_.v)};
+  }
+
+  // Keys outside the span repeat the nearest one in it.
+  __device__ __forceinline__ void fetch(int first, Rows rows) {
     const int g = threadIdx.x % 32 / 4;
     const int j = threadIdx.x % 4;
-    const auto row_of = [&](const char* start, const Heads& source, int index) {
-      const int key = max(min(first + index, span_.end - 1), span_.begin);
-      return reinterpret_cast<const uint4*>(start + table.page_to_read(entry) * source.batch_stride +
-                                            table.within_page(key) * source.token_stride);
-    };
+    const Span span = span_.from(first);
+    const auto within = [&](int row) { return max(min(row, span.end - 1), span.begin); };
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const uint4* row = row_of(k_, problem_.k, g + 8 * i);
+      const char* row = step(rows.k + 16 * j, problem_.k, within(g + 8 * i));
 #pragma unroll
-      for (int piece = 0; piece < size / 32; ++piece) keys[i][piece] = __ldcg(row + 4 * piece + j);
+      for (int piece = 0; piece < size / 32; ++piece) keys[i][piece] = reads_.load(row + 64 * piece);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint4* row = row_of(v_, problem_.v, 2 * j + i % 2 + i / 2 * 8);
+      const char* row = step(rows.v + 16 * g, problem_.v, within(2 * j + i % 2 + i / 2 * 8));
 #pragma unroll
-      for (int piece = 0; piece < size / 64; ++piece) values[i][piece] = __ldcg(row + 8 * piece + g);
+      for (int piece = 0; piece < size / 64; ++piece) values[i][piece] = reads_.load(row + 128 * piece);
     }
   }
 
-  __device__ __forceinline__ void prefetch(int first, int entry) const {
-    const PageTable& table = problem_.sequences.table;
-    const int key = first + threadIdx.x % warp_keys;
-    if (key >= span_.end) return;
-    const auto row_of = [&](const char* start, const Heads& source) {
-      return start + table.page_to_read(entry) * source.batch_stride +
-             table.within_page(key) * source.token_stride;
-    };
-    const char* row = threadIdx.x % 32 < warp_keys ? row_of(k_, problem_.k) : row_of(v_, problem_.v);
+  // Neighbouring lanes ask for neighbouring bytes, which memory serves faster.
+  __device__ __forceinline__ void prefetch(int first, Rows rows) const {
+    constexpr int row_lanes = 2 * size / 64;
+    const int offset = threadIdx.x % row_lanes * 64;
 #pragma unroll
-    for (int offset = 0; offset < 2 * size; offset += 64) prefetch_to_l2(row + offset);
+    for (int i = 0; i < warp_keys; i += 32 / row_lanes) {
+      const int row = i + threadIdx.x % 32 / row_lanes;
+      if (first + row >= span_.end) continue;
+      prefetch_to_l2(step(rows.k + offset, problem_.k, row));
+      prefetch_to_l2(step(rows.v + offset, problem_.v, row));
+    }
   }
 
   uint4 keys[2][size / 32];
   uint4 values[4][size / 64];
 
  private:
+  // In one instruction, since this kernel's strides between tokens have 32 bits.
+  __device__ __forceinline__ static const char* step(const char* row, const Heads& source, uint32_t tokens) {
+    return row + uint64_t{tokens} * static_cast<uint32_t>(source.token_stride);
+  }
+
   const Problem& problem_;
   const char* k_;
   const char* v_;
   int slot_;
   Span span_;
+  StreamingReads reads_;
 };
 
 // A lane's part of the results for rows 2j and 2j + 1.
@@ -192,7 +210,12 @@ __global__ __launch_bounds__(32 * warps, 3) void slim_kernel(const __grid_consta
   __shared__ SharedResults<size> shared;
   const Problem& problem = pass.problem;
   const bool starts_early = problem.sequences.settled;
-  starts_early ? release_next_kernel() : await_previous_kernel(clock);
+  if (starts_early) {
+    release_next_kernel();
+  } else {
+    touch_arguments(pass);
+    await_previous_kernel(clock);
+  }
   const Assignment assignment(pass);
   if (assignment.rows == 0) return leave_idle(starts_early, clock);
 
@@ -208,13 +231,15 @@ __global__ __launch_bounds__(32 * warps, 3) void slim_kernel(const __grid_consta
   }
   const Span span{max(split.begin, __shfl_sync(all_lanes, visible[0].begin, 0)),
                   __shfl_sync(all_lanes, visible[1].end, 3)};
-  WarpKeys<size> tile(problem, assignment, span);
+  WarpKeys<size> tile(pass, assignment, span);
   int key = (span.begin / warp_keys + threadIdx.x / 32) * warp_keys;
-  int entries = tile.look_up(key);
-  const auto entry = [&](int tile) { return __shfl_sync(all_lanes, entries, tile); };
-  if (key < span.end) tile.fetch(key, entry(0));
-#pragma unroll 1
-  for (int ahead = 1; ahead < tiles_ahead; ++ahead) tile.prefetch(key + ahead * SlimTile::keys, entry(ahead));
+  // One tile is on its way to registers, the next one to L2, and the page of the third is being looked up.
+  const int entries[2] = {tile.look_up(key), tile.look_up(key + SlimTile::keys)};
+  int later_entry = tile.look_up(key + 2 * SlimTile::keys);
+  const auto first_rows = tile.locate(key, entries[0]);
+  auto next_rows = tile.locate(key + SlimTile::keys, entries[1]);
+  if (key < span.end) tile.fetch(key, first_rows);
+  tile.prefetch(key + SlimTile::keys, next_rows);
 
   const int row = threadIdx.x / 16;
   const char* query = unforeseen(assignment.in(problem.q, problem, own_row(threadIdx.x % 32 / 4)));
@@ -224,16 +249,18 @@ __global__ __launch_bounds__(32 * warps, 3) void slim_kernel(const __grid_consta
   uint32_t queries[size / 8];
   WarpResults<size> results;
   // Earlier steps wrote all keys but the queries' own.
-  if (starts_early && key < span.end && key + warp_keys > item.keys - item.queries) tile.fetch(key, entry(0));
+  if (starts_early && key < span.end && key + warp_keys > item.keys - item.queries)
+    tile.fetch(key, first_rows);
   load_queries<size>(problem, query, queries);
 #pragma unroll 1
   while (key < span.end) {
     results.attend(tile, queries, key, visible, problem.scale);
     key += SlimTile::keys;
     if (key >= span.end) break;
-    tile.fetch(key, entry(1));
-    tile.prefetch(key + (tiles_ahead - 1) * SlimTile::keys, entry(tiles_ahead));
-    entries = tile.look_up(key);
+    const auto rows = std::exchange(next_rows, tile.locate(key + SlimTile::keys, later_entry));
+    tile.fetch(key, rows);
+    tile.prefetch(key + SlimTile::keys, next_rows);
+    later_entry = tile.look_up(key + 2 * SlimTile::keys);
   }
   shared.add(results);
   __syncthreads();

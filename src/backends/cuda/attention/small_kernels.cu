@@ -138,7 +138,7 @@ __global__ __launch_bounds__(threads) void merge_kernel(const __grid_constant__ 
   const Problem& problem = pass.problem;
   const Item& item = assignment.item;
   const bool has_gate = arguments.gate.data != nullptr;
-  if (assignment.rows == 0 || (item.splits == 1 && !has_gate)) return leave_idle(true, clock);
+  if (item.split >= assignment.rows || (item.splits == 1 && !has_gate)) return leave_idle(true, clock);
   const int team_size = problem.size / 4;
   const int teams = threads / team_size;
   const int team = threadIdx.x / team_size;
@@ -147,6 +147,7 @@ __global__ __launch_bounds__(threads) void merge_kernel(const __grid_constant__ 
     if (team < teams) gate_rows(arguments, assignment, team, teams, column, clock);
     return;
   }
+  touch_arguments(arguments);
   await_previous_kernel(clock);
   const auto finish = [&](int row, const Piece& piece, float4 logits) {
     const float4 values = piece.values * final_factor(problem, assignment.head(problem, row), piece.summary);
@@ -162,7 +163,6 @@ __global__ __launch_bounds__(threads) void merge_kernel(const __grid_constant__ 
     return;
   }
   const int row = item.split;
-  if (row >= assignment.rows) return;
   const float4 logits = fetch(gate_at(arguments, assignment, row, column));
   if (team < teams) pieces[threadIdx.x] = join_splits(pass, assignment, row, column, team, teams);
   __syncthreads();

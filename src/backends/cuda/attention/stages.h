@@ -9,7 +9,8 @@ namespace gatefuse::cuda::attention {
 // Copies `from` to the dense `to`, rounded to its 16-bit type.
 void launch_conversion(Launcher& launcher, const Heads& from, const Tensor& to);
 
-// Fills the first `items` entries of pass.list. If `counters` is given, it gets a 0 and the count of items.
+// Fills the first `items` entries of pass.list, and partition.target of pass.split_list. If `counters` is
+// given, it gets a 0 and the count of items.
 void launch_listing(Launcher& launcher, const Pass& pass, int64_t items, int* counters);
 
 // `type` is that of the matrix units' operands, F16 or BF16. Q8_0 stands for F16 from a cache that lands
