@@ -13,9 +13,15 @@ namespace {
 // What consumer GPUs from sm_86 on give a block.
 constexpr size_t general_shared_bytes = size_t{99} * 1024;
 
+// The GPUs made for data centres are sm_80, sm_90 and sm_10x. The others multiply bytes two to four times as
+// fast as halves with f32 sums, and have twice the f32 units to scale those products with.
+bool favours_bytes(const cudaDeviceProp& properties) {
+  return properties.major == 8 ? properties.minor != 0 : properties.major > 10;
+}
+
 // The sets: "hopper" uses all that an sm_90 GPU has; "general" keeps to what every GPU from sm_80 on has,
-// apart from dependent launch on those after Hopper; "token" and "stream" are the default with that
-// matmul kernel wherever it can serve.
+// apart from dependent launch on those after Hopper; "int8" is the same with products of bytes; "token" and
+// "stream" are the default with that matmul kernel wherever it can serve.
 class CudaDevice final : public Device {
  public:
   CudaDevice(int index, const DeviceOptions& options) : index_(index) {
@@ -31,11 +37,14 @@ class CudaDevice final : public Device {
     info_.fuses = info_.fuses_gates = true;
     info_.memory_bytes = properties.totalGlobalMem;
     info_.cache_bytes = properties.l2CacheSize;
-    info_.kernel_sets = {"general", "token"};
-    if (code.warpgroups) info_.kernel_sets = {"hopper", "general", "token", "stream"};
+    info_.kernel_sets = {"general", "int8", "token"};
+    if (favours_bytes(properties)) info_.kernel_sets = {"int8", "general", "token"};
+    if (code.warpgroups) info_.kernel_sets = {"hopper", "general", "int8", "token", "stream"};
     apply_options(info_, options);
 
-    const bool is_general = info_.kernel_set == "general";
+    gpu_.byte_products =
+        info_.kernel_set == "int8" || (info_.kernel_set == "token" && favours_bytes(properties));
+    const bool is_general = info_.kernel_set == "general" || gpu_.byte_products;
     gpu_.multiprocessors = properties.multiProcessorCount;
     int kilohertz = 0;
     check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, index), "query the device");

@@ -18,7 +18,8 @@ struct Gpu {
   size_t shared_bytes = 0;        // the most for one block
   double bytes_a_nanosecond = 0;  // the memory's nominal rate
   bool dependent_launch = false;
-  bool warpgroups = false;  // Hopper's wgmma
+  bool warpgroups = false;     // Hopper's wgmma
+  bool byte_products = false;  // the general tile kernel rounds activations to 8 bits in `fast` precision
   Preference preference = Preference::none;
 
   static constexpr int reserved_bytes = 1024;  // of shared memory, by the system for each block

@@ -45,7 +45,7 @@ struct Epilogue {
   bool adds;       // to out, which is f32 in aligned runs; only on the tile kernel, and without a gate
 };
 
-// f16 rows in the order of layout.h, padded with zeros to whole spans, each with the factor that restores it.
+// Rows in an order of layout.h, padded with zeros to whole spans, each with the factor that restores it.
 struct Activations {
   uint16_t* values = nullptr;
   float* scales = nullptr;

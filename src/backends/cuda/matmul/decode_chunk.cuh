@@ -17,8 +17,15 @@ struct RowRanges {
     return Format::wide_range ? sides[side].inverse() * operand_unit<Format> : 1.0F;
   }
 
-  // Returns what the side's earlier sums must be multiplied by.
-  __device__ __forceinline__ float widen(int side, float peak) {
+  // Calls rescale(first, second) with what the earlier sums must be multiplied by, if a row's range grows.
+  template <class Rescale>
+  __device__ __forceinline__ void widen(float first_peak, float second_peak, Rescale rescale) {
+    const float first_change = widen_side(0, first_peak);
+    const float second_change = widen_side(1, second_peak);
+    if (__any_sync(all_lanes, first_change * second_change != 1.0F)) rescale(first_change, second_change);
+  }
+
+  __device__ __forceinline__ float widen_side(int side, float peak) {
     peak = fmaxf(peak, __shfl_xor_sync(all_lanes, peak, 1));
     peak = fmaxf(peak, __shfl_xor_sync(all_lanes, peak, 2));
     const float old_inverse = sides[side].inverse();
@@ -36,11 +43,7 @@ __device__ __forceinline__ void decode_chunk(uint2 rows, int values, RowRanges<F
   const int j = threadIdx.x % 4;
   RowDecoder<Format> first(fresh(rows.x), j, values);
   RowDecoder<Format> second(fresh(rows.y), j, values);
-  if constexpr (Format::wide_range) {
-    const float first_change = ranges.widen(0, first.peak());
-    const float second_change = ranges.widen(1, second.peak());
-    if (__any_sync(all_lanes, first_change * second_change != 1.0F)) rescale(first_change, second_change);
-  }
+  if constexpr (Format::wide_range) ranges.widen(first.peak(), second.peak(), rescale);
 #pragma unroll
   for (int step = 0; step < 4 * Chunk<Format>::quarters; step += steps) {
     if (step % 4 == 0) {

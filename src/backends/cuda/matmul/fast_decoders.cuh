@@ -83,8 +83,8 @@ class RowDecoder<formats::Q4_K, true> {
 };
 
 // Single bytes of a warp's eight rows would often lie in one bank.
-template <>
-class LaneGroups<formats::Q5_K> {
+template <class Format>
+requires(Format::type == Type::q4_k || Format::type == Type::q5_k) class LaneGroups<Format> {
  public:
   __device__ __forceinline__ LaneGroups(uint32_t address, int j, int values)
       : row_(address, values), j_(j), header_(SixBitScales::read(address, j)) {}
@@ -98,7 +98,7 @@ class LaneGroups<formats::Q5_K> {
   }
 
  private:
-  StagedRow<formats::Q5_K> row_;
+  StagedRow<Format> row_;
   int j_;
   SixBitScales header_;
 };

@@ -10,6 +10,7 @@ struct MatmulKernels {
   void (*token)(TokenArguments, uint64_t*);
   void (*normed_token)(TokenArguments, uint64_t*);
   void (*general_tile)(TileArguments, uint64_t*);
+  void (*byte_tile)(TileArguments, uint64_t*);  // of halves too, for a float format
   void (*hopper_tile)(HopperArguments, uint64_t*);
   // From Chunk.
   Order order;

@@ -21,6 +21,16 @@ enum class Order {
   interleaved,
   // A quarter is 64 neighbours, so that a float format can be staged a quarter at a time.
   sequential,
+  // Activations alone: not halves, but a ByteSpan for each span.
+  bytes,
+};
+
+// A span of activations in 8 bits.
+struct alignas(16) ByteSpan {
+  int8_t codes[span_values];
+  float scales[span_values / 32];
+  // Of each group's values before rounding, as halves: [j][quarter] in the interleaved order.
+  uint16_t sums[span_values / formats::group_values];
 };
 
 GATEFUSE_INLINE constexpr int group_of(Order order, int quarter, int j) {
@@ -67,6 +77,13 @@ struct GeneralTile {
   static constexpr int activation_bytes = most_tokens * quarter_bytes;
   static constexpr int most_stages = 8;  // of activations
   static constexpr int barrier_bytes = most_stages * 16;
+};
+
+// The general tile kernel's stage of activations, where those are ByteSpans.
+struct ByteTile {
+  static constexpr int tokens = 16;
+  static constexpr int pitch = sizeof(ByteSpan) + 16;  // which spreads 8 tokens over the banks
+  static constexpr int activation_bytes = tokens * pitch;
 };
 
 }  // namespace gatefuse::cuda

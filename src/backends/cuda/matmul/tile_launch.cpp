@@ -76,17 +76,18 @@ void launch_general(Launcher& launcher, const Banks& banks, TileArguments argume
   const int warps = choose_general_warps(gpu, tiles, pairs);
   arguments.row_blocks = divide_up(pairs, warps * warp_pairs);
 
-  // The weights get what three stages of activations leave, and the activations what the weights then leave.
+  // The weights get what a few stages of activations leave, and the activations what the weights then leave.
+  const bool in_bytes = arguments.x.order == Order::bytes;
+  const int stage_bytes = in_bytes ? ByteTile::activation_bytes : GeneralTile::activation_bytes;
+  const int least_stages = in_bytes ? 4 : 3;
   constexpr int fixed_bytes = GeneralTile::barrier_bytes + 128 + 16;
   const int room = static_cast<int>(gpu.shared_bytes) - fixed_bytes;
   const int level_bytes = warps * 2 * warp_pairs * kernels.pitch;
-  arguments.weight_stages = std::min(deepest_ring, (room - 3 * GeneralTile::activation_bytes) / level_bytes);
+  arguments.weight_stages = std::min(deepest_ring, (room - least_stages * stage_bytes) / level_bytes);
   const int weight_bytes = arguments.weight_stages * level_bytes;
-  arguments.activation_stages =
-      std::min(GeneralTile::most_stages, (room - weight_bytes) / GeneralTile::activation_bytes);
-  const size_t shared_bytes =
-      fixed_bytes + weight_bytes + arguments.activation_stages * GeneralTile::activation_bytes;
-  launcher.launch(kernels.general_tile,
+  arguments.activation_stages = std::min(GeneralTile::most_stages, (room - weight_bytes) / stage_bytes);
+  const size_t shared_bytes = fixed_bytes + weight_bytes + arguments.activation_stages * stage_bytes;
+  launcher.launch(in_bytes ? kernels.byte_tile : kernels.general_tile,
                   {persistent_blocks(gpu, arguments, banks.experts(), GeneralTile::most_tokens, 1),
                    GeneralTile::producer_threads + 32 * warps, shared_bytes},
                   arguments);

@@ -80,7 +80,7 @@ const char* queue(Launcher& launcher, const Linear& operation) {
     if (queue_few_float_rows(launcher, operation, input.source, banks, product.out)) continue;
     RoutedMatmul matmul(launcher,
                         dense_way(launcher.gpu(), operation.arithmetic, x, fusion.norm_weight, {banks.first}),
-                        dense_slots(x), false);
+                        operation.arithmetic.precision, dense_slots(x), false);
     if (fusion.settled) matmul.allow_early_start();
     if (fusion.residual) {
       matmul.multiply_and_combine(input, banks, combination, Type::f32, product.out);
@@ -125,7 +125,7 @@ const char* queue_dense_layer(Launcher& launcher, const MoeLayer& layer) {
 
   const Way way = dense_way(gpu, layer.arithmetic, layer.x, layer.norm_weight, {gate_up.first, down.first});
   const Type type = intermediate_type(layer.arithmetic, way);
-  RoutedMatmul matmul(launcher, way, dense_slots(layer.x), false);
+  RoutedMatmul matmul(launcher, way, layer.arithmetic.precision, dense_slots(layer.x), false);
   if (layer.settled) matmul.allow_early_start();
   const Tensor hidden = matmul.take_slots(type, experts.ffn_size());
   matmul.multiply(input, gate_up, hidden, false);

@@ -50,7 +50,7 @@ const char* queue_routed(Launcher& launcher, const Arithmetic& arithmetic, const
   const int64_t experts = banks.first.shape[0];
   const Way way = choose_way(launcher.gpu(), arithmetic, ids.shape[0], ids.shape[1], {banks.first});
   MatmulInput input = input_of(x);
-  RoutedMatmul matmul(launcher, way, slots_of(ids, experts), true);
+  RoutedMatmul matmul(launcher, way, arithmetic.precision, slots_of(ids, experts), true);
   matmul.multiply(input, banks, out, true);
   return matmul.kernel_name();
 }
@@ -78,21 +78,31 @@ MatmulInput queue_gate_up(Launcher& launcher, RoutedMatmul& matmul, MatmulInput&
   return input_of(hidden);
 }
 
+// Whether the shared expert is laid out as the routed ones are.
+bool has_experts_form(const MoeWeights& weights) {
+  const Experts& experts = weights.experts;
+  const GateUp& gate_up = experts.gate_up;
+  const auto is_like = [](const Tensor& matrix, const Tensor& bank) {
+    return matrix.type == bank.type && matrix.shape[0] == bank.shape[1] && matrix.shape[1] == bank.shape[2] &&
+           matrix.strides[0] == bank.strides[1];
+  };
+  return !gate_up.gate_bias && !gate_up.up_bias && !experts.down_bias &&
+         gate_up.gate.type == gate_up.up.type && is_like(weights.shared.gate, gate_up.gate) &&
+         is_like(weights.shared.up, gate_up.up) && is_like(weights.shared.down, experts.down);
+}
+
 // Whether the shared expert can be one more slot of each token, which saves its two launches. That depends on
 // addresses and needs less memory, so a plan goes without.
 bool shares_launches(const Launcher& launcher, const MoeLayer& layer, Way way) {
   const Experts& experts = layer.weights.experts;
-  const GateUp& gate_up = experts.gate_up;
   const SharedExpert& shared = layer.weights.shared;
-  const auto is_like = [](const Tensor& matrix, const Tensor& bank) {
-    return matrix.type == bank.type && matrix.shape[0] == bank.shape[1] && matrix.shape[1] == bank.shape[2] &&
-           matrix.strides[0] == bank.strides[1] && reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
+  const auto is_aligned = [](const Tensor& matrix) {
+    return reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
   };
   const int top_k = layer.weights.routing.top_k;
   if (!shared.gate || !launcher.launches() || experts.count() == 0 || top_k == max_top_k ||
-      gate_up.gate_bias || gate_up.up_bias || experts.down_bias || gate_up.gate.type != gate_up.up.type ||
-      !is_like(shared.gate, gate_up.gate) || !is_like(shared.up, gate_up.up) ||
-      !is_like(shared.down, experts.down))
+      !has_experts_form(layer.weights) || !is_aligned(shared.gate) || !is_aligned(shared.up) ||
+      !is_aligned(shared.down))
     return false;
   if (way != Way::tiles) return way == Way::token;
   const ExpertBanks banks = banks_of(experts);
@@ -104,7 +114,7 @@ bool shares_launches(const Launcher& launcher, const MoeLayer& layer, Way way) {
 Tensor queue_shared_expert(Launcher& launcher, const MoeLayer& layer, Way way, MatmulInput& input) {
   const SharedExpert& shared = layer.weights.shared;
   launcher.begin_stage("shared expert");
-  RoutedMatmul matmul(launcher, way, dense_slots(layer.x), false);
+  RoutedMatmul matmul(launcher, way, layer.arithmetic.precision, dense_slots(layer.x), false);
   matmul.allow_early_start();
   const Type type = intermediate_type(layer.arithmetic, way);
   const Tensor hidden = matmul.take_slots(type, shared.down.columns());
@@ -181,6 +191,12 @@ RoutingArguments queue_token_routing(Launcher& launcher, const MoeLayer& layer, 
   return {};
 }
 
+// Whether the token kernel has one token's gate and up under way at once, in a block on each multiprocessor.
+bool stages_at_once(const Gpu& gpu, const MoeLayer& layer) {
+  const int64_t bytes = 2 * expert_bytes(layer.weights.experts.gate_up.gate) * layer.weights.routing.top_k;
+  return gpu.warpgroups && layer.x.shape[0] == 1 && bytes <= int64_t{lone_gated_bytes} * gpu.multiprocessors;
+}
+
 // Routes the tokens, or leaves that to the token kernel, and returns the experts' input.
 MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, RoutedMatmul& matmul,
                           const Routed& routed) {
@@ -204,10 +220,7 @@ MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, RoutedMatmu
   }
   const Tensor normed = take_normed(launcher.arena(), layer);
   // Many small blocks of gate and up would spread unevenly if they started early.
-  const Gpu& gpu = launcher.gpu();
-  const bool rehearses = gpu.warpgroups && tokens == 1 &&
-                         2 * layer_weights.routing.top_k * expert_bytes(layer_weights.experts.gate_up.gate) <=
-                             int64_t{lone_gated_bytes} * gpu.multiprocessors;
+  const bool rehearses = stages_at_once(launcher.gpu(), layer);
   matmul.route_within(queue_token_routing(launcher, layer, routed, normed, rehearses));
   return input_of(normed);
 }
@@ -218,6 +231,10 @@ bool queue_one_token(Launcher& launcher, const MoeLayer& layer, const Routed& ro
   if (!takes_vector(layer.arithmetic, layer.x)) return false;
   const Experts& experts = layer.weights.experts;
   const SharedExpert& shared = layer.weights.shared;
+  // The token kernel is quicker if it needs no more launches, unless a model's vector launches lie around it.
+  const Way way = choose_way(launcher.gpu(), layer.arithmetic, 1, layer.weights.routing.top_k,
+                             {experts.gate_up.gate, experts.down});
+  if (!layer.settled && way == Way::token && (!shared.gate || has_experts_form(layer.weights))) return false;
   const Slots slots = slots_of(routed.ids, experts.count(), experts.first_expert);
   Arena arena = launcher.arena();
   const Tensor normed = take_normed(arena, layer);
@@ -285,7 +302,7 @@ const char* queue(Launcher& launcher, const MoeExperts& operation) {
   const Way way = choose_way(launcher.gpu(), operation.arithmetic, slots.tokens, slots.top_k,
                              {experts.gate_up.gate, experts.down});
   const Type type = intermediate_type(operation.arithmetic, way);
-  RoutedMatmul matmul(launcher, way, slots, true);
+  RoutedMatmul matmul(launcher, way, operation.arithmetic.precision, slots, true);
   MatmulInput input = input_of(operation.x);
   const ExpertBanks banks = banks_of(experts);
   MatmulInput hidden = queue_gate_up(launcher, matmul, input, banks, type);
@@ -311,7 +328,7 @@ const char* queue(Launcher& launcher, const MoeLayer& operation) {
   slots.with_shared = shares_launches(launcher, operation, way);
   slots.top_k += slots.with_shared ? 1 : 0;
   const ExpertBanks banks = banks_of(experts, slots.with_shared ? shared : SharedExpert{});
-  RoutedMatmul matmul(launcher, way, slots, true);
+  RoutedMatmul matmul(launcher, way, operation.arithmetic.precision, slots, true);
   MatmulInput input = queue_routing(launcher, operation, matmul, routed);
   MatmulInput hidden = queue_gate_up(launcher, matmul, input, banks, type);
   Combination combination = routed.combination(operation);

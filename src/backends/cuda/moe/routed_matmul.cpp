@@ -39,8 +39,12 @@ Type intermediate_type(const Arithmetic& arithmetic, Way way) {
   return way != Way::token && arithmetic.precision == Precision::fast ? Type::bf16 : Type::f32;
 }
 
-RoutedMatmul::RoutedMatmul(Launcher& launcher, Way way, const Slots& slots, bool has_ids)
-    : launcher_(launcher), way_(way), slots_(slots), has_ids_(has_ids) {}
+RoutedMatmul::RoutedMatmul(Launcher& launcher, Way way, Precision precision, const Slots& slots, bool has_ids)
+    : launcher_(launcher),
+      way_(way),
+      in_bytes_(launcher.gpu().byte_products && precision == Precision::fast),
+      slots_(slots),
+      has_ids_(has_ids) {}
 
 Tensor RoutedMatmul::take_slots(Type type, int64_t columns) {
   return launcher_.arena().take(type, {slots_.tokens, slots_.top_k, columns});
@@ -48,7 +52,8 @@ Tensor RoutedMatmul::take_slots(Type type, int64_t columns) {
 
 const char* RoutedMatmul::kernel_name() const {
   if (!uses_tiles()) return "token";
-  return streamed_ ? "stream" : launcher_.gpu().warpgroups ? "tile (wgmma)" : "tile (mma)";
+  if (streamed_) return "stream";
+  return launcher_.gpu().warpgroups ? "tile (wgmma)" : order_ == Order::bytes ? "tile (int8)" : "tile (mma)";
 }
 
 bool RoutedMatmul::streams(const MatmulInput& input, const Banks& banks) const {
@@ -57,12 +62,13 @@ bool RoutedMatmul::streams(const MatmulInput& input, const Banks& banks) const {
 }
 
 void RoutedMatmul::reserve_prepared(MatmulInput& input, Type format) {
-  if (input.prepared.row_values != 0 && input.prepared.order == kernels_of(format).order) return;
+  const Order order = in_bytes_ && !is_float(format) ? Order::bytes : kernels_of(format).order;
+  if (input.prepared.row_values != 0 && input.prepared.order == order) return;
   const int64_t rows = int64_t{slots_.tokens} * (input.per_slot ? slots_.top_k : 1);
   const int row_values = round_up(input.source.x.columns, span_values);
   Arena& arena = launcher_.arena();
   input.prepared = {arena.take<uint16_t>(rows * row_values), arena.take<float>(rows), row_values,
-                    input.per_slot, kernels_of(format).order};
+                    input.per_slot, order};
   input.is_prepared = false;
 }
 
@@ -154,6 +160,7 @@ void RoutedMatmul::tile(MatmulInput& input, const Banks& banks, const Combinatio
   arguments.early = early_;
   arguments.epilogue = epilogue_of(banks, out);
   streamed_ = false;
+  order_ = input.prepared.order;
   const int parts = tile_parts(banks, combination, out);
   if (parts == 1) {
     arguments.epilogue.adds = adds_in_place(combination, out);

@@ -36,7 +36,7 @@ Type intermediate_type(const Arithmetic& arithmetic, Way way);
 class RoutedMatmul {
  public:
   // With `has_ids` false it is a dense matmul.
-  RoutedMatmul(Launcher& launcher, Way way, const Slots& slots, bool has_ids);
+  RoutedMatmul(Launcher& launcher, Way way, Precision precision, const Slots& slots, bool has_ids);
 
   bool uses_tiles() const { return way_ != Way::token; }
   const char* kernel_name() const;  // of the latest matmul
@@ -74,10 +74,12 @@ class RoutedMatmul {
 
   Launcher& launcher_;
   Way way_;
+  bool in_bytes_;  // with quantized weights
   Slots slots_;
   bool has_ids_;
   bool early_ = false;
   bool streamed_ = false;
+  Order order_ = Order::interleaved;  // of the latest tiles
   Occupation occupation_;
   RoutingArguments routing_;
   std::optional<SortedSlots> sorted_;

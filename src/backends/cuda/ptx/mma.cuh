@@ -45,6 +45,22 @@ __device__ __forceinline__ void multiply_bytes(int* sums, uint4 left, uint32_t r
       : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_low), "r"(right_high));
 }
 
+// The same with signed bytes on both sides.
+__device__ __forceinline__ void multiply_signed_bytes(int* sums, uint4 left, uint32_t right_low,
+                                                      uint32_t right_high) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_low), "r"(right_high));
+}
+
+// 16 x 16 by 16 x 8.
+__device__ __forceinline__ void multiply_signed_bytes(int* sums, uint2 left, uint32_t right) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(left.x), "r"(left.y), "r"(right));
+}
+
 // An 8 x 8 matrix of 16-bit values, of which a lane holds (g, 2j) and (g, 2j + 1).
 __device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

@@ -39,6 +39,12 @@ __device__ __forceinline__ uint32_t read_shared_32(uint32_t address) {
   return value;
 }
 
+__device__ __forceinline__ uint2 read_shared_64(uint32_t address) {
+  uint2 value;
+  asm("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "r"(address));
+  return value;
+}
+
 __device__ __forceinline__ uint4 read_shared_128(uint32_t address) {
   uint4 value;
   asm("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"

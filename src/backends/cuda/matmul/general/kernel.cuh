@@ -4,8 +4,10 @@
 // of weights, decodes them in registers and multiplies them with all of the tile's tokens. The weights are
 // the wide operand, so a tile costs only as many columns as it has tokens, rounded up to 16. Every sum runs
 // through the inner dimension in order, whatever the tile, which makes the kernel batch-invariant.
+// The products are of halves, or with `in_bytes` of 8-bit integers.
 #pragma once
 
+#include "backends/cuda/matmul/general/byte_products.cuh"
 #include "backends/cuda/matmul/general/cursor.cuh"
 #include "backends/cuda/matmul/general/producer.cuh"
 #include "backends/cuda/ptx/dependency.cuh"
@@ -33,6 +35,20 @@ __device__ __forceinline__ void multiply_quarter(float* sums, const uint32_t (&l
 }
 
 template <class Format>
+__device__ __forceinline__ void multiply_span(float* sums, const ByteRows<Format>& rows, Ring& activations,
+                                              int octets) {
+#pragma unroll
+  for (int first = 0; first < GeneralTile::most_tokens / 8; first += ByteTile::tokens / 8) {
+    if (first >= octets) break;
+    activations.await_full();
+    const uint32_t tokens = fresh(activations.stage());
+    rows.multiply(sums + 4 * first, tokens);
+    if (first + 1 < octets) rows.multiply(sums + 4 * first + 4, tokens + 8 * ByteTile::pitch);
+    activations.release();
+  }
+}
+
+template <class Format, bool in_bytes>
 __device__ __forceinline__ void consume_tiles(const TileArguments& arguments, Ring activations,
                                               uint32_t ring_memory) {
   using Shape = Chunk<Format>;
@@ -49,21 +65,28 @@ __device__ __forceinline__ void consume_tiles(const TileArguments& arguments, Ri
 
   while (item.tile.count != 0) {
     const int octets = __shfl_sync(all_lanes, divide_up(item.tile.count, 8), 0);
-    const int mask = quarter_mask(octets);
     float sums[GeneralTile::most_tokens / 2] = {};
     RowRanges<Format> ranges;
+    const auto rescale = [&](float first, float second) {
+      rescale_sums<GeneralTile::most_tokens>(sums, first, second);
+    };
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      decode_chunk<4>(
-          weights.oldest(), span_values, ranges,
-          [&](float first, float second) { rescale_sums<GeneralTile::most_tokens>(sums, first, second); },
-          [&](int step, const uint32_t(&left)[16]) {
-            const int within = (chunk % Shape::per_span + step / 4) & mask;
-            if (within == 0) activations.await_full();
-            multiply_quarter(sums, left, activations.stage() + within * octets * 8 * quarter_bytes, octets);
-            if (within == mask) activations.release();
-          });
-      weights.refill();
+      if constexpr (in_bytes) {
+        const ByteRows<Format> rows(weights.oldest(), ranges, rescale);
+        weights.refill();
+        multiply_span(sums, rows, activations, octets);
+      } else {
+        const int mask = quarter_mask(octets);
+        decode_chunk<4>(
+            weights.oldest(), span_values, ranges, rescale, [&](int step, const uint32_t(&left)[16]) {
+              const int within = (chunk % Shape::per_span + step / 4) & mask;
+              if (within == 0) activations.await_full();
+              multiply_quarter(sums, left, activations.stage() + within * octets * 8 * quarter_bytes, octets);
+              if (within == mask) activations.release();
+            });
+        weights.refill();
+      }
     }
 
     const Item next = schedule.item(index += gridDim.x);
@@ -75,24 +98,25 @@ __device__ __forceinline__ void consume_tiles(const TileArguments& arguments, Ri
   }
 }
 
-template <class Format>
+template <class Format, bool in_bytes>
 __global__ __launch_bounds__(GeneralTile::most_threads,
                              1) void general_tile_kernel(const __grid_constant__ TileArguments arguments,
                                                          uint64_t* clock) {
   extern __shared__ __align__(16) float dynamic_memory[];
   const uint32_t barriers = shared_address(dynamic_memory);
   const uint32_t memory = round_up(barriers + GeneralTile::barrier_bytes, 128);
-  const Ring activations(barriers, memory, arguments.activation_stages, GeneralTile::activation_bytes);
+  constexpr int stage_bytes = in_bytes ? ByteTile::activation_bytes : GeneralTile::activation_bytes;
+  const Ring activations(barriers, memory, arguments.activation_stages, stage_bytes);
   if (threadIdx.x < GeneralTile::most_stages)
     activations.initialize(threadIdx.x, GeneralTile::producer_threads, consumer_warps());
   __syncthreads();
 
   if (threadIdx.x < GeneralTile::producer_threads) {
     await_previous_kernel(clock);
-    produce_activations(arguments, activations);
+    produce_activations<in_bytes>(arguments, activations);
   } else {
-    consume_tiles<Format>(arguments, activations,
-                          memory + arguments.activation_stages * GeneralTile::activation_bytes);
+    consume_tiles<Format, in_bytes>(arguments, activations,
+                                    memory + arguments.activation_stages * stage_bytes);
   }
 }
 

@@ -105,7 +105,7 @@ bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, i
   constexpr double most_bytes_of_passes = 44e6;
   const double bytes = all_strips * 2 * warp_pairs * static_cast<double>(weights.row_bytes);
   if (banks.first.rank == 2 && !banks.up && passes > 1 && passes * bytes > most_bytes_of_passes) return false;
-  return passes * microseconds_a_pass <= std::max<double>(1.2 * microseconds_a_pass, weights.spans + 2);
+  return passes * microseconds_a_pass <= std::max<double>(1.45 * microseconds_a_pass, weights.spans + 2);
 }
 
 void launch_stream_matmul(Launcher& launcher, const Banks& banks, const Tensor& out, float* part_sums,
