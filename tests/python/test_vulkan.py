@@ -19,10 +19,10 @@ def listing(gatefuse):
 
 
 def test_only_the_shared_helpers_convert_halves():
-    """A driver may flush subnormals in these built-ins. tests/vulkan checks the helpers around them."""
+    """A driver may flush subnormals in these built-ins. tests/backends/vulkan checks the helpers."""
     shaders = (Path(__file__).parents[2] / "src/backends/vulkan/shaders").rglob("*.*")
     uses = {path.name: path.read_text().count("packHalf2x16(") for path in shaders}
-    assert {name: count for name, count in uses.items() if count} == {"values.glsl": 3, "decoder.glsl": 2}
+    assert {name: count for name, count in uses.items() if count} == {"values.glsl": 5}
 
 
 def test_devices_says_which_kernels_and_why(listing):

@@ -63,7 +63,7 @@ Tile choose_tile(const Launcher& launcher, const Tensor& k, const Tensor& v, boo
           rows, threads, 0.5};
 }
 
-// With a page table it is that of the widest one, so that no choice depends on the width.
+// With a page table it is that of the widest one, so that the workspace does not depend on the width.
 int64_t most_keys(const Tensor& k, const Tensor& page_table) { return page_table ? 1 << 30 : k.shape[1]; }
 
 AttentionArguments arguments_for(const Launcher& launcher, const Tensor& q, const Tensor& k, const Tensor& v,
@@ -90,7 +90,12 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
                             const Tensor& v, bool invariant, const Tensor& page_table = {}) {
   const int64_t rows = int64_t{arguments.tokens} * arguments.group;
   const int64_t sequences = std::max(arguments.sequences, 1U);
-  const Tile tile = choose_tile(launcher, k, v, invariant || rows <= 8 * sequences);
+  Tile tile = choose_tile(launcher, k, v, invariant || rows <= 8 * sequences);
+  constexpr uint32_t merge_threads = 128;
+  Kernel merge = make_kernel("attention_merge", merge_threads);
+  tile.kernel.constants[plain_constant] = merge.constants[plain_constant] =
+      (cache_type(k, v) == Type::f16 || k.type == Type::q8_0) &&
+      is_plain({arguments.q, arguments.result}, {arguments.sinks});
   // A cache's list leaves room for a partial tile of each sequence, and of the tokens before them.
   arguments.tiles = narrow(arguments.cached != 0 ? rows / tile.rows + arguments.sequences + 1
                                                  : divide_up<int64_t>(rows, tile.rows));
@@ -100,7 +105,9 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
   const int64_t items = narrow(heads * arguments.tiles);
 
   const int64_t capacity = most_keys(k, page_table);
-  const int64_t reach = std::min(capacity, int64_t{arguments.window} + arguments.tokens);
+  // Splits that find no keys still take their turn on the GPU.
+  const int64_t reach =
+      std::min(cache_shape(k, page_table).capacity, int64_t{arguments.window} + arguments.tokens);
   const int64_t busy_items = heads * std::max(divide_up<int64_t>(rows, tile.rows), sequences);
   const int64_t splits =
       invariant
@@ -120,16 +127,14 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
     arguments.summaries = summaries;
     turn_items = partial_rows / splits / tile.rows;
   }
-  constexpr uint32_t merge_threads = 128;
-  const int64_t split_keys = std::min(reach, cache_shape(k, page_table).capacity) / splits + tile.keys;
+  const int64_t split_keys = reach / splits + tile.keys;
   const double work = 4.0 * tile.rows * arguments.k.columns * static_cast<double>(split_keys) / tile.speed;
   for (int64_t first = 0; first < items; first += turn_items) {
     const int64_t count = std::min(turn_items, items - first);
     arguments.first_item = first;
     launcher.launch(tile.kernel, arguments, count * splits, work);
     if (splits == 1) continue;
-    launcher.launch(make_kernel("attention_merge", merge_threads), arguments,
-                    count * divide_up(tile.rows * arguments.k.columns / 4, merge_threads),
+    launcher.launch(merge, arguments, count * divide_up(tile.rows * arguments.k.columns / 4, merge_threads),
                     merge_threads * 4 * value_work * arguments.splits);
   }
   return uses_matrices(launcher) ? "matrix" : "f32";

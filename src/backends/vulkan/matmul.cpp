@@ -10,6 +10,7 @@ namespace gatefuse::vulkan {
 namespace {
 
 constexpr int64_t most_token_kernel_tokens = 16;
+constexpr int64_t most_spread_weights = int64_t{32} << 20;  // beyond that, bandwidth counts for more
 constexpr uint32_t fewest_tile_tokens = 16;
 constexpr int64_t precise_part_values = 256;
 
@@ -147,7 +148,8 @@ void Matmul::launch_tokens(const Activations& input, const Banks& banks, const T
                      is_plain({arguments.result, combination.shared_rows, combination.residual},
                               {slots_.ids, combination.weights, combination.shared_gate});
   // One token of a model waits for latency, which more threads hide.
-  const bool spreads = is_float(banks.first.type) || (plain && slots_.tokens == 1 && routed_);
+  const bool is_small = routed_ || banks.first.rows() * banks.first.columns() <= most_spread_weights;
+  const bool spreads = is_float(banks.first.type) || (plain && slots_.tokens == 1 && is_small);
   const uint32_t thread_rows = spreads ? (banks.second ? 2 : 1) : combination.weights.data != 0 ? 2 : 4;
   const uint32_t threads = launcher_.threads_for(256, 256);
   const bool combined = arguments.combination.weights.data != 0;

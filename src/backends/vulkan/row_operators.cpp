@@ -153,8 +153,12 @@ const char* queue(Launcher& launcher, const QkNormRope& call) {
                                   .eps = call.eps,
                                   .bias_scale = call.bias_scale,
                                   .scale = part.scale};
-    launcher.launch(make_kernel("rope", threads, {cache.type == Type::q8_0}), arguments,
-                    divide_up(arguments.total, threads / lanes), threads * 16 * value_work);
+    Kernel kernel = make_kernel("rope", threads, {cache.type == Type::q8_0});
+    kernel.constants[plain_constant] =
+        is_plain({arguments.heads, arguments.bias, arguments.weight}, {arguments.positions, places.slots}) &&
+        (!cache || cache.type == Type::q8_0 || (cache.type == Type::f16 && alignment_of(cache) >= 8));
+    launcher.launch(kernel, arguments, divide_up(arguments.total, threads / lanes),
+                    threads * 16 * value_work);
     launcher.alongside();
   };
   const auto [q, k, v] = call.parts();

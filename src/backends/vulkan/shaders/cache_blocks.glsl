@@ -17,10 +17,7 @@ vec4 load_block_quad(Wide block, uint quad) {
   InputWords words = InputWords(first_word_of(block));
   const bool late = starts_late(block);
   const uint codes = quad_codes(words.at[quad], words.at[quad + 1], late);
-  // As f16 these are 1152 + code. That takes no conversion from integers, which is slow on many GPUs.
-  const uvec2 raised = (uvec2(codes, codes >> 8) & 0x00FF00FFu) ^ 0x64806480u;
-  precise vec4 centred = vec4(unpackHalf2x16(raised.x), unpackHalf2x16(raised.y)).xzyw - 1152;
-  return centred * unpack_pair(scale_bits(words.at[0], late)).x;
+  return centred_codes(codes ^ 0x80808080u, 128) * unpack_pair(scale_bits(words.at[0], late)).x;
 }
 
 void store_block(Wide block, vec4 values[block_quads]) {

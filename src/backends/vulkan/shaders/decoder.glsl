@@ -130,13 +130,6 @@ Run unpack_run(Fetched fetched, uint columns, uint run) {
   return result;
 }
 
-// code - zero, exactly. Going through f16 takes no conversion from integers, which is slow on many GPUs.
-vec4 centred_codes(uint codes, uint zero) {
-  const uvec2 raised = (uvec2(codes, codes >> 8) & 0x00FF00FFu) | 0x64006400u;  // 1024 + code, never subnormal
-  precise vec4 centred = vec4(unpackHalf2x16(raised.x), unpackHalf2x16(raised.y)).xzyw - float(1024 + zero);
-  return centred;
-}
-
 vec4 decoded_quad(Run run, uint quad) {
   if (!quantized) return run.values[quad];
   const vec4 scaled = run.scale[quad / 4] * centred_codes(run.codes[quad / 4][quad % 4], code_zero);

@@ -30,7 +30,8 @@ uint first_tile(uint expert, uint start) { return start / arguments.tile_tokens 
 void main() {
   const uint expert = group_index();
   const uint total = arguments.slots.tokens * arguments.slots.top_k;
-  const uvec4 first_slots = thread_index() + threads * uvec4(0, 1, 2, 3);
+  // Older versions of SPIRV-Tools fold a product of constant vectors into invalid code.
+  const uvec4 first_slots = thread_index() + uvec4(0, threads, 2 * threads, 3 * threads);
   if (thread_index() == 0) slots_before = own_slots = placed = 0;
   barrier();
 

@@ -73,6 +73,13 @@ vec2 unpack_pair(uint bits) {
 vec4 unpack_halves(uvec2 bits) { return vec4(unpack_pair(bits.x), unpack_pair(bits.y)); }
 vec4 unpack_bfloats(uvec2 bits) { return uintBitsToFloat((bits.xxyy << uvec4(16, 0, 16, 0)) & 0xFFFF0000u); }
 
+// code - zero, exactly. Going through f16 takes no conversion from integers, which is slow on many GPUs.
+vec4 centred_codes(uint codes, uint zero) {
+  const uvec2 raised = (uvec2(codes, codes >> 8) & 0x00FF00FFu) | 0x64006400u;  // 1024 + code, never subnormal
+  precise vec4 centred = vec4(unpackHalf2x16(raised.x), unpackHalf2x16(raised.y)).xzyw - float(1024 + zero);
+  return centred;
+}
+
 vec4 unpack_quad(uint type, uvec4 bits) {
   if (type == type_f32) return uintBitsToFloat(bits);
   return type == type_f16 ? unpack_halves(bits.xy) : unpack_bfloats(bits.xy);
