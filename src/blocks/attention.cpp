@@ -61,7 +61,8 @@ class AttentionBlock final : public Block {
   void emit(const Pass& pass, const Tensor& x) const override {
     const Indices& indices = pass.indices;
     const int64_t size = heads_.size;
-    const Tensor panel = inputs_.emit(pass, x);
+    const Type type = style_.gated ? Type::f32 : pass.head_type;  // the fused gate takes only F32
+    const Tensor panel = inputs_.emit(pass, x, type);
     const Tensor q = heads_in(panel, 0, heads_.queries, size, heads_.query_step);
     const Tensor page_table = pass.state.page_table(keys_, indices.reach);
     const Tensor& angles = pass.state[style_.rope.angles];
@@ -81,7 +82,7 @@ class AttentionBlock final : public Block {
                    .v_cache = pass.state[values_],
                    .slots = indices.token_slots,
                    .page_table = page_table});
-    const Tensor mixed = pass.program.value(x.shape[0], heads_.queries * size);
+    const Tensor mixed = pass.program.value(x.shape[0], heads_.queries * size, type);
     pass.program.add(CachedAttention{
         .q = q,
         .k_cache = pass.state[keys_],

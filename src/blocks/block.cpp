@@ -23,4 +23,9 @@ void Layer::require_groups(const char* key, int64_t groups, int64_t heads) const
     reader.refuse_key(key, join_text(": expected a divisor of the ", heads, " heads, got ", groups));
 }
 
+Type head_type_for(const DeviceInfo& device, const Arithmetic& arithmetic, int tokens) {
+  const bool may_round = arithmetic.precision == Precision::fast && !arithmetic.batch_invariant;
+  return may_round && !device.host_memory && tokens >= fewest_tokens_in_halves ? Type::f16 : Type::f32;
+}
+
 }  // namespace gatefuse::blocks

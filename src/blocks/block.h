@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "device/device.h"
 #include "program/program.h"
 #include "state/memory.h"
 #include "weights/catalog.h"
@@ -53,7 +54,13 @@ struct Pass {
   const state::Memory& state;
   Indices indices;
   Arithmetic arithmetic;
+  Type head_type;  // of the values around attention
 };
+
+// A GPU's attention multiplies in F16, and a long step moves far fewer bytes if its heads are F16 all along.
+// The kernels for a few tokens are quicker on F32.
+inline constexpr int fewest_tokens_in_halves = 256;
+Type head_type_for(const DeviceInfo& device, const Arithmetic& arithmetic, int tokens);
 
 class Block {
  public:

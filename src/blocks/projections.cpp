@@ -7,7 +7,7 @@ InputProjections::InputProjections(Layer& layer, const weights::Projections& pro
       projections_(layer.weights.add(projections)),
       eps_(layer.eps) {}
 
-Tensor InputProjections::emit(const Pass& pass, const Tensor& x) const {
+Tensor InputProjections::emit(const Pass& pass, const Tensor& x, Type type) const {
   const weights::Projections& projections = pass.weights[projections_];
   Linear::Fusion fusion{.norm_weight = pass.weights[norm_], .eps = eps_, .settled = true};
   int64_t width = projections.front().weight.shape[0];
@@ -15,7 +15,7 @@ Tensor InputProjections::emit(const Pass& pass, const Tensor& x) const {
     fusion.others.at(index - 1) = projections[index];
     width += projections[index].weight.shape[0];
   }
-  const Tensor panel = pass.program.value(x.shape[0], width);
+  const Tensor panel = pass.program.value(x.shape[0], width, type);
   pass.program.add(
       Linear{x, projections.front().weight, projections.front().bias, panel, pass.arithmetic, fusion});
   return panel;

@@ -9,7 +9,7 @@ namespace gatefuse::blocks {
 class InputProjections {
  public:
   InputProjections(Layer& layer, const weights::Projections& projections);
-  Tensor emit(const Pass& pass, const Tensor& x) const;
+  Tensor emit(const Pass& pass, const Tensor& x, Type type = Type::f32) const;
 
  private:
   weights::Id<Tensor> norm_;

@@ -9,19 +9,25 @@ namespace gatefuse::engine {
 void plan_working_memory(const models::Model& model, const Device& device, Setup& setup) {
   const auto nothing = [](size_t) { return nullptr; };
   const Buffers buffers(model, setup, nothing, nothing);
-  const int tokens = setup.chunk_tokens;
   Packer packer(nullptr);
   setup.activation_bytes = setup.workspace_bytes = 0;
   const auto plan = [&](const Operation& operation) {
     setup.workspace_bytes = std::max(setup.workspace_bytes, device.plan(operation).workspace_bytes);
   };
-  // With one output fewer than tokens, the others are copied out.
-  for (const StepShape shape :
-       {StepShape{tokens, 1, tokens},
-        StepShape{tokens, std::min(setup.sequences, tokens), std::max(tokens - 1, 1)}}) {
+  std::vector<StepShape> shapes;
+  // A shorter step has wider values.
+  for (const int tokens :
+       {setup.chunk_tokens, std::min(setup.chunk_tokens, blocks::fewest_tokens_in_halves - 1)}) {
+    shapes.push_back({tokens, 1, tokens});
+    // With one output fewer than tokens, the others are copied out.
+    shapes.push_back({tokens, std::min(setup.sequences, tokens), std::max(tokens - 1, 1)});
+  }
+  for (const StepShape& shape : shapes) {
     program::Program program;
-    const blocks::Pass pass{program, model.weights, buffers.state, Step::of_shape(shape).pack(packer),
-                            setup.arithmetic};
+    const blocks::Pass pass{
+        program,          model.weights,
+        buffers.state,    Step::of_shape(shape).pack(packer),
+        setup.arithmetic, blocks::head_type_for(device.info(), setup.arithmetic, shape.tokens)};
     const int rows = std::min(setup.logit_rows(), shape.outputs);
     model.emit_head(pass, model.emit_layers(pass).slice(0, 0, rows), buffers.logits.slice(0, 0, rows));
     for (const Operation& operation : program.operations()) plan(operation);

@@ -60,8 +60,10 @@ void Runner::check_file() const {
 std::vector<std::vector<program::Segment>> Runner::emit(const StepShape& shape) const {
   program::Program program(buffers_.activations);
   Packer packer(buffers_.arguments);
-  const blocks::Pass pass{program, weights_, buffers_.state, Step::of_shape(shape).pack(packer),
-                          setup_.arithmetic};
+  const blocks::Pass pass{
+      program,           weights_,
+      buffers_.state,    Step::of_shape(shape).pack(packer),
+      setup_.arithmetic, blocks::head_type_for(device_.info(), setup_.arithmetic, shape.tokens)};
   const Tensor rows = model_.emit_layers(pass);
   std::vector<std::vector<program::Segment>> all;
   for (int first = 0; first == 0 || first < shape.outputs; first += setup_.logit_rows()) {

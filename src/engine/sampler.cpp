@@ -10,7 +10,7 @@ const Value* values_in(const Tensor& tensor) {
 
 // The settings of Sample, with an entry for each output.
 struct Settings {
-  void add(const Output& output) {
+  void add(const Output& output, int32_t mask_row) {
     static const Sampling greedy;
     const Sampling& sampling = output.sampling != nullptr ? *output.sampling : greedy;
     temperatures.push_back(sampling.temperature);
@@ -20,7 +20,7 @@ struct Settings {
     seeds.push_back(sampling.seed);
     positions.push_back(output.position);
     bias_rows.push_back(sampling.biases.empty() ? -1 : output.slot);
-    mask_rows.push_back(output.is_masked ? output.slot : -1);
+    mask_rows.push_back(mask_row);
     count_rows.push_back(sampling.penalizes() ? output.slot : -1);
     penalties.insert(penalties.end(),
                      {sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty});
@@ -101,18 +101,20 @@ void Sampler::begin(int slot, const Sampling& sampling, std::span<const int32_t>
   }
 }
 
-void Sampler::set_mask(int slot, std::span<const uint32_t> mask, program::Uploads& uploads) const {
-  uploads.add(mask_.at(slot), mask);
+void Sampler::set_masks(std::span<const uint32_t> masks, program::Uploads& uploads) const {
+  uploads.add(mask_.data, masks);
 }
 
 std::vector<Sample> Sampler::operations(std::span<const Output> outputs, const Tensor& logits,
                                         const Draws& draws, Packer& packer) const {
   std::vector<Sample> all;
+  int32_t masks = 0;
   for (int64_t first = 0; first < std::ssize(outputs); first += logits.shape[0]) {
     const int64_t count = std::min(logits.shape[0], std::ssize(outputs) - first);
     const auto own = [&](const Tensor& tensor) { return tensor ? tensor.slice(0, first, count) : tensor; };
     Settings settings;
-    for (const Output& output : outputs.subspan(first, count)) settings.add(output);
+    for (const Output& output : outputs.subspan(first, count))
+      settings.add(output, output.is_masked ? masks++ : -1);
     Sample& sample = all.emplace_back(Sample{.logits = logits.slice(0, 0, count),
                                              .tokens = own(draws.tokens),
                                              .log_probabilities = own(draws.log_probabilities),

@@ -38,7 +38,8 @@ class Sampler {
   void begin(int slot, const Sampling& sampling, std::span<const int32_t> prompt,
              std::span<const int32_t> answer, program::Uploads& uploads) const;
   size_t mask_words() const { return mask_.columns(); }
-  void set_mask(int slot, std::span<const uint32_t> mask, program::Uploads& uploads) const;
+  // Of a step's masked outputs, in their order. A copy for each would take longer than the sampling.
+  void set_masks(std::span<const uint32_t> masks, program::Uploads& uploads) const;
 
   // One operation for each pass through the head, which fills as many rows of the logits as it can.
   std::vector<Sample> operations(std::span<const Output> outputs, const Tensor& logits, const Draws& draws,

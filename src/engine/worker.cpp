@@ -115,18 +115,18 @@ Results Worker::queue(const Batch& batch) {
 
 void Worker::upload_masks(const Batch& batch) {
   const Sampler& sampler = runner_.buffers().sampler;
+  masks_.clear();
   for (const Batch::Share& share : batch.shares) {
-    if (!counts(share) || !share.draws) continue;
-    const Output& output = batch.step.outputs()[share.end_output - 1];
-    if (!output.is_masked) continue;
-    std::vector<uint32_t> mask(sampler.mask_words());
+    if (!share.draws || !batch.step.outputs()[share.end_output - 1].is_masked) continue;
+    masks_.resize(masks_.size() + sampler.mask_words());
     try {
-      share.job->request.masker(share.job->answer(), mask);
+      if (counts(share))
+        share.job->request.masker(share.job->answer(), std::span(masks_).last(sampler.mask_words()));
     } catch (...) {
       end_in_failure(share.job, current_error(), Leaving::keeps);
     }
-    sampler.set_mask(output.slot, mask, runner_.uploads());
   }
+  sampler.set_masks(masks_, runner_.uploads());
 }
 
 void Worker::finish_queued() {

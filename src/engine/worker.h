@@ -37,6 +37,7 @@ class Worker {
   Scheduler scheduler_;
   std::optional<Queued> queued_;
   std::vector<News> news_;
+  std::vector<uint32_t> masks_;
   int64_t generated_tokens_ = 0;
 };
 

@@ -6,9 +6,9 @@
 
 namespace gatefuse::program {
 
-Tensor Program::value(int64_t rows, int64_t columns) {
+Tensor Program::value(int64_t rows, int64_t columns, Type type) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): there may be no memory
-  const Tensor tensor = Tensor::dense(reinterpret_cast<void*>(start_ + used_), Type::f32, {rows, columns});
+  const Tensor tensor = Tensor::dense(reinterpret_cast<void*>(start_ + used_), type, {rows, columns});
   used_ += round_up(static_cast<size_t>(tensor.bytes()), Arena::alignment);
   peak_ = std::max(peak_, used_);
   return tensor;

@@ -33,7 +33,7 @@ class Program {
     size_t used_;
   };
 
-  Tensor value(int64_t rows, int64_t columns);  // dense F32
+  Tensor value(int64_t rows, int64_t columns, Type type = Type::f32);  // dense
   void add(const Operation& operation) { segments_.back().operations.push_back(operation); }
   void add_on_host(const MoeLayer& layer);
 

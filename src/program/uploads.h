@@ -17,8 +17,9 @@ class Uploads {
   void flush();
 
  private:
-  // The host fills one half of the staging memory while the device may still read the other.
-  static constexpr size_t half_bytes = size_t{4} << 20;
+  // The host fills one half of the staging memory while the device may still read the other. A half holds the
+  // masks of 256 sequences, so that the host does not wait for their step.
+  static constexpr size_t half_bytes = size_t{8} << 20;
 
   void add_bytes(std::byte* to, std::span<const std::byte> bytes);
   void change_halves();

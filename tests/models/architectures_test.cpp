@@ -51,6 +51,22 @@ TEST_P(Architectures, AQuantizedCacheStaysClose) {
   EXPECT_LT(typical_error(feed(plain, std::span(ids).last(8)), stepped), 3e-2);
 }
 
+TEST_P(Architectures, ALongStepWithHeadsInHalvesStaysClose) {
+  constexpr int chunk = blocks::fewest_tokens_in_halves;
+  RemoteDevice remote;
+  Device& device = device_->info().host_memory ? remote : *device_;
+  // The second step is the longest with heads in floats, and needs more memory than the first.
+  const Ids ids = text_of(2 * chunk - 1);
+  const std::unique_ptr<Device> cpu = open_device("cpu");
+  Decoder oracle(loaded_.model, *cpu, {.context = 2 * chunk, .arithmetic = {Precision::exact}});
+  Decoder decoder(loaded_.model, device, {.context = 2 * chunk, .chunk_tokens = chunk});
+  EXPECT_LT(typical_error(feed(decoder, ids), feed(oracle, ids)), 4e-2);
+  for (const Operation& operation : decoder.runner().operations({chunk, 1, 1})) {
+    const auto* attention = std::get_if<CachedAttention>(&operation);
+    EXPECT_TRUE(attention == nullptr || attention->gate || attention->q.type == Type::f16);
+  }
+}
+
 TEST_P(Architectures, ExpertsOnTheHostMatchThoseOnTheDevice) {
   const Ids ids = text_of(42);
   Decoder whole(loaded_.model, *device_, {.arithmetic = {Precision::exact}});
