@@ -29,7 +29,7 @@ Cases selected_cases(const Options& options) {
   Cases cases;
   for (const auto add : case_lists) add(cases);
   std::erase_if(cases, [&](const Case& one) {
-    return (options.small && !one.small) || one.name.find(options.filter) == std::string::npos ||
+    return (options.small && !one.small) || ("/" + one.name).find(options.filter) == std::string::npos ||
            (!options.excluded.empty() && one.name.find(options.excluded) != std::string::npos);
   });
   return cases;

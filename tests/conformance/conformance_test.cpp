@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <set>
 
@@ -31,7 +32,7 @@ TEST_P(Conformance, Passes) {
   const auto& [backend, operation] = GetParam();
   NEEDS_DEVICE(backend);
   const bool small = std::getenv("GATEFUSE_TEST_SMALL") != nullptr;  // NOLINT(concurrency-mt-unsafe)
-  expect_no_failure(run(backend, {.filter = operation + "/", .small = small}));
+  expect_no_failure(run(backend, {.filter = "/" + operation + "/", .small = small}));
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, Conformance,
@@ -54,12 +55,16 @@ TEST(CaseList, TheSmallSubsetReachesEveryOperatorAndFormat) {
   const std::set<std::string> with_weights{Dequantize::name,   GatherRows::name,   Linear::name,
                                            ExpertMatmul::name, ExpertGateUp::name, MoeExperts::name,
                                            MoeLayer::name};
+  const std::vector<std::string> names = case_names({.small = true});
+  const auto has = [&](const std::string& start) {
+    return std::ranges::any_of(names, [&](const std::string& name) { return name.starts_with(start); });
+  };
   for (const std::string& operation : names_of(Operation{})) {
-    EXPECT_FALSE(case_names({.filter = operation + "/", .small = true}).empty()) << operation;
+    EXPECT_TRUE(has(operation + "/")) << operation;
     if (!with_weights.contains(operation)) continue;
     for (const Type format : formats::decodable_types) {
-      const std::string filter = join_text(operation, "/formats/", format);
-      EXPECT_FALSE(case_names({.filter = filter, .small = true}).empty()) << filter;
+      const std::string start = join_text(operation, "/formats/", format);
+      EXPECT_TRUE(has(start)) << start;
     }
   }
 }

@@ -2,6 +2,8 @@
 // its request gets alone, and no page may leak.
 #include <gtest/gtest.h>
 
+#include <cstdlib>
+
 #include "support/engine_helpers.h"
 #include "support/needed_device.h"
 
@@ -127,7 +129,9 @@ TEST_P(Crowd, EachGetsWhatItGetsAlone) {
   std::array<std::vector<Outcome>, 3> outcomes;
   {
     Engine engine(poisoned.model, *device, options);
-    const int requests = name == "vulkan" ? 6 : 24;  // which may be a device in software
+    // Fewer for a device that may be in software, and under a sanitizer.
+    const bool small = std::getenv("GATEFUSE_TEST_SMALL") != nullptr;  // NOLINT(concurrency-mt-unsafe)
+    const int requests = name == "vulkan" ? 6 : small ? 10 : 24;
     std::vector<std::thread> clients;
     clients.reserve(outcomes.size());
     for (size_t seed = 0; seed < outcomes.size(); ++seed)

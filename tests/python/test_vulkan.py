@@ -1,4 +1,4 @@
-"""The command on Vulkan, and without it. The conformance cases are in tests/vulkan."""
+"""The command on Vulkan, and without it. The conformance cases are in tests/backends/vulkan."""
 
 import os
 import re
