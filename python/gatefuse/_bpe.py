@@ -44,7 +44,8 @@ _SPLITTINGS = {
             (rf"(?:{_CASED_WORDS})(?i:{_CONTRACTIONS})?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}",)
         ),
         "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2": _Splitting((_LLAMA3,), True, True),
-        "dbrx smaug-bpe": _Splitting((_LLAMA3,)),
+        "dbrx smaug-bpe chatglm-bpe": _Splitting((_LLAMA3,)),
+        "glm4 glm5": _Splitting((_LLAMA3,), True),
         "tekken pixtral": _Splitting((rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}",), True, True),
     }.items()
     for name in names.split()

@@ -1,5 +1,6 @@
 #include "blocks/attention.h"
 
+#include <array>
 #include <climits>
 
 #include "blocks/projections.h"
@@ -55,6 +56,10 @@ class AttentionBlock final : public Block {
       q_norm_ = layer.floats("attn_q_norm.weight", {heads_.size});
       k_norm_ = layer.floats("attn_k_norm.weight", {heads_.size});
     }
+    if (style.whole_norms) {
+      whole_norms_ = {layer.floats("attn_q_norm.weight", {heads_.query_rows()}),
+                      layer.floats("attn_k_norm.weight", {heads_.key_rows()})};
+    }
     if (style.sinks) sinks_ = layer.floats("attn_sinks.weight", {heads_.queries});
   }
 
@@ -63,6 +68,7 @@ class AttentionBlock final : public Block {
     const int64_t size = heads_.size;
     const Type type = style_.gated ? Type::f32 : pass.head_type;  // the fused gate takes only F32
     const Tensor panel = inputs_.emit(pass, x, type);
+    if (style_.whole_norms) emit_whole_norms(pass, panel);
     const Tensor q = heads_in(panel, 0, heads_.queries, size, heads_.query_step);
     const Tensor page_table = pass.state.page_table(keys_, indices.reach);
     const Tensor& angles = pass.state[style_.rope.angles];
@@ -103,6 +109,16 @@ class AttentionBlock final : public Block {
   bool has_state() const override { return true; }
 
  private:
+  void emit_whole_norms(const Pass& pass, const Tensor& panel) const {
+    int64_t first = 0;
+    for (const weights::Id<Tensor> id : whole_norms_) {
+      const Tensor& weight = pass.weights[id];
+      const Tensor rows = panel.slice(1, first, weight.columns());
+      pass.program.add(ResidualNorm{.x = rows, .out = rows, .weight = weight, .eps = eps_});
+      first += weight.columns();
+    }
+  }
+
   AttentionStyle style_;
   float eps_;
   Heads heads_;
@@ -112,6 +128,7 @@ class AttentionBlock final : public Block {
   state::PartId values_;
   weights::Id<Tensor> q_norm_;
   weights::Id<Tensor> k_norm_;
+  std::array<weights::Id<Tensor>, 2> whole_norms_;
   weights::Id<Tensor> sinks_;
 };
 

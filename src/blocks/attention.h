@@ -10,6 +10,7 @@ struct AttentionStyle {
   Rope rope;
   int64_t window = 0;  // how many tokens a query sees; 0 for all
   bool head_norms = false;
+  bool whole_norms = false;  // of Q and of K, each over all its heads
   bool sinks = false;
   bool gated = false;          // in Q, each head is followed by the logits of its output's gate
   std::optional<float> scale;  // of the scores, unless the file has one; by default 1 / sqrt(head size)

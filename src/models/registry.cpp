@@ -4,8 +4,9 @@
 #include "models/variants.h"
 
 // Each is defined by a file in architectures/.
-#define GATEFUSE_ARCHITECTURES \
-  deepseek2, gemma3, glm4moe, gpt_oss, granitemoe, llama, olmoe, qwen2moe, qwen3, qwen35, qwen35moe, qwen3moe
+#define GATEFUSE_ARCHITECTURES                                                                            \
+  deepseek2, gemma3, glm4moe, gpt_oss, granite, granitemoe, llama, olmoe, qwen2, qwen2moe, qwen3, qwen35, \
+      qwen35moe, qwen3moe, qwen3vl, qwen3vlmoe
 
 namespace gatefuse::models {
 

@@ -152,9 +152,9 @@ std::string case_name(const testing::TestParamInfo<Architectures::ParamType>& in
 
 INSTANTIATE_TEST_SUITE_P(Decoder, Architectures,
                          testing::Combine(testing::Values("cpu", "cuda"),
-                                          testing::Values("gemma3", "gpt-oss", "granitemoe", "llama",
-                                                          "qwen2moe", "qwen3", "qwen35", "qwen35moe",
-                                                          "qwen3moe")),
+                                          testing::Values("gemma3", "glm4moe", "gpt-oss", "granitemoe",
+                                                          "llama", "olmoe", "qwen2moe", "qwen3", "qwen35",
+                                                          "qwen35moe", "qwen3moe")),
                          case_name);
 // A software device takes long to compile its pipelines, and these have every kind of block.
 INSTANTIATE_TEST_SUITE_P(Vulkan, Architectures,

@@ -62,3 +62,10 @@ def test_a_program_runs(command, expected, torch_device, monkeypatch, capsys):
     finally:
         gatefuse.set_threads(0)
     assert re.search(expected, capsys.readouterr().out)
+
+
+def test_the_table_of_architectures_is_the_registry():
+    table = (
+        (ROOT / "docs/models.md").read_text(encoding="utf-8").split("\n| Architecture")[1].split("\n\n")[0]
+    )
+    assert sorted(re.findall("`(.+?)`", table)) == sorted(gatefuse._native.architectures())

@@ -79,6 +79,7 @@ def test_all_that_run_a_layer_refuse_it(tmp_path, keys, edit, words):
         ("llama", "prism.hadamard.tied_output", False, True),
         ("llama", ".attention.causal", True, False),
         ("llama", ".attention.rope_pattern", [True, True], [True, False]),
+        ("granitemoe", ".rope.scaling.finetuned", True, False),
         ("qwen3moe", ".expert_group_count", 1, 3),
         ("qwen35moe", ".rope.dimension_sections", [11, 11, 10, 0], [8, 8, 8, 8]),
         ("gpt-oss", ".attention.sliding_window_pattern", 2, 4),

@@ -85,6 +85,7 @@ def test_a_long_text_gets_the_same_ids_in_slices(trained, monkeypatch):
         ("qwen2", ["I", "'M", " ", *"12345", "(camelCase", ")\n"]),
         ("llama-bpe", ["I", "'M", " ", "123", "45", "(camelCase", ")\n"]),
         ("dbrx", ["I", "'M", " ", "123", "45", "(camelCase", ")\n"]),
+        ("glm4", ["I", "'M", " ", "123", "45", "(camelCase", ")\n"]),
         ("smaug-bpe", ["I", "'M", " ", "123", "45", "(camelCase", ")\n"]),
         ("tekken", ["I", "'M", " ", *"12345", "(camel", "Case", ")\n"]),
         ("pixtral", ["I", "'M", " ", *"12345", "(camel", "Case", ")\n"]),

@@ -21,6 +21,7 @@ struct TinyLanguageModel : TinyModel {
     tensors["token_embd.weight"] = {Type::q8_0, {vocabulary, hidden}};
     tensors["output_norm.weight"] = {Type::f32, {hidden}};
     if (name == "gemma3") set("attention.sliding_window_pattern", 2U);
+    if (name == "glm4moe") set("rope.dimension_count", uint32_t{size / 2});
     if (name == "granitemoe") {
       set("embedding_scale", 3.0F);
       set("residual_scale", 0.5F);
@@ -62,7 +63,10 @@ struct TinyLanguageModel : TinyModel {
     add("attn_k.weight", {kv_heads * size, hidden});
     add("attn_v.weight", {kv_heads * size, hidden}, Type::q5_0);
     add("attn_output.weight", {hidden, heads * size});
-    if (architecture.starts_with("qwen3") || architecture == "gemma3") {
+    if (architecture == "olmoe") {
+      add("attn_q_norm.weight", {heads * size});
+      add("attn_k_norm.weight", {kv_heads * size});
+    } else if (architecture.starts_with("qwen3") || architecture == "gemma3") {
       add("attn_q_norm.weight", {size});
       add("attn_k_norm.weight", {size});
     } else if (architecture == "gpt-oss") {

@@ -1,4 +1,4 @@
-// Qwen3, dense.
+// Qwen3, dense. On text Qwen3-VL is the same, since the sections of its rotation all have one position.
 #include "models/architecture.h"
 
 namespace gatefuse::models {
@@ -15,5 +15,6 @@ void compose(Composer& model) {
 }  // namespace
 
 extern const Architecture qwen3{"qwen3", compose};
+extern const Architecture qwen3vl{"qwen3vl", compose};
 
 }  // namespace gatefuse::models

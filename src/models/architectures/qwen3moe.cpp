@@ -17,5 +17,6 @@ void compose(Composer& model) {
 }  // namespace
 
 extern const Architecture qwen3moe{"qwen3moe", compose, experts};
+extern const Architecture qwen3vlmoe{"qwen3vlmoe", compose, experts};  // on text
 
 }  // namespace gatefuse::models

@@ -1,0 +1,105 @@
+"""A small seeded transformers model of each architecture, for llama.cpp's converter."""
+
+import json
+
+import torch
+import transformers
+from whole_models import VOCABULARY, byte_level_vocabulary, experts
+
+ROTATION = {"rope_type": "default", "rope_theta": 500.0}
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "rms_norm_eps": 1e-3,
+    "rope_parameters": ROTATION,
+    "pad_token_id": None,
+    "eos_token_id": None,
+}
+HEADS = {"head_dim": 32}
+QWEN_EXPERTS = experts("num_experts", moe_intermediate_size=64)
+QWEN3_EXPERTS = QWEN_EXPERTS | HEADS | {"norm_topk_prob": True}
+SHARED = {"shared_expert_intermediate_size": 96}
+SECTIONS = {"rope_parameters": ROTATION | {"mrope_section": [6, 5, 5], "mrope_interleaved": True}}
+QWEN35 = {
+    "head_dim": 128,
+    "layer_types": ["linear_attention", "full_attention"],
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": SECTIONS["rope_parameters"] | {"partial_rotary_factor": 0.25},
+}
+GRANITE = {
+    "attention_multiplier": 0.0625,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+}
+GLM = experts("n_routed_experts", moe_intermediate_size=64, n_shared_experts=1, routed_scaling_factor=2.5) | {
+    "head_dim": 64,
+    "first_k_dense_replace": 1,
+    "attention_bias": True,
+    "num_nextn_predict_layers": 0,
+    "partial_rotary_factor": 0.5,
+    "rope_parameters": ROTATION | {"partial_rotary_factor": 0.5},
+}
+GEMMA3 = HEADS | {
+    "num_hidden_layers": 7,
+    "query_pre_attn_scalar": 32,
+    "sliding_window": 5,
+    "rope_parameters": {
+        "sliding_attention": ROTATION | {"rope_theta": 50.0},
+        "full_attention": ROTATION | {"rope_type": "linear", "factor": 8.0},
+    },
+}
+GPT_OSS = experts("num_local_experts", head_dim=64, sliding_window=5)
+
+# By the architecture in the file, and after a space the variant.
+MODELS = {
+    "gemma3": ("gemma3_text", GEMMA3),
+    "glm4moe": ("glm4_moe", GLM),
+    "glm4moe with norms and groups": ("glm4_moe", GLM | {"use_qk_norm": True, "n_group": 3, "topk_group": 2}),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granitemoe": ("granitemoe", GRANITE | experts("num_local_experts")),
+    "llama": ("llama", {}),
+    "olmoe": ("olmoe", experts("num_experts", num_key_value_heads=4)),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2moe": ("qwen2_moe", QWEN_EXPERTS | SHARED),
+    "qwen3": ("qwen3", HEADS),
+    "qwen35": ("qwen3_5_text", QWEN35),
+    "qwen35moe": ("qwen3_5_moe_text", QWEN35 | QWEN_EXPERTS | SHARED),
+    "qwen3moe": ("qwen3_moe", QWEN3_EXPERTS),
+    "qwen3vl": ("qwen3_vl", HEADS | SECTIONS),
+    "qwen3vlmoe": ("qwen3_vl_moe", QWEN3_EXPERTS | SECTIONS),
+}
+
+
+def made_model(model_type, settings):
+    if "_vl" not in model_type:
+        config = transformers.AutoConfig.for_model(model_type, **COMMON | settings)
+        return transformers.AutoModelForCausalLM.from_config(config)
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 256}
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=COMMON | settings, vision_config=vision | {"deepstack_visual_indexes": [0]}
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config)
+
+
+def save_model(name, folder):
+    torch.manual_seed(0)
+    model = made_model(*MODELS[name]).eval().requires_grad_(False)
+    for key, values in model.state_dict().items():
+        if values.ndim == 1:
+            values += 0.3 * torch.randn_like(values)
+        elif "visual" not in key:
+            values.normal_(std=max(values.shape[1:]) ** -0.5)
+    model.save_pretrained(folder)
+    (folder / "vocabulary.json").write_text(json.dumps(byte_level_vocabulary()))
+    return model

@@ -1,0 +1,63 @@
+"""Each architecture as llama.cpp's own converter writes it, which tests the files' conventions too."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from converted_models import MODELS, save_model
+from numpy_moe import row_errors
+from whole_models import VOCABULARY
+
+from gatefuse import _native
+from gatefuse.llm import Model
+
+IDS = np.random.default_rng(0).integers(VOCABULARY, size=40).tolist()
+EACH = pytest.mark.parametrize("name", MODELS)
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    folders = {name: tmp_path_factory.mktemp("model") for name in MODELS}
+    pairs = {name: (folder / "model.gguf", save_model(name, folder)) for name, folder in folders.items()}
+    (converter,) = Path(os.environ["GATEFUSE_MODELS"]).glob("*/vendor/llama.cpp/convert_hf_to_gguf.py")
+    command = [sys.executable, Path(__file__).with_name("convert.py"), converter, *folders.values()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return pairs
+
+
+def test_no_architecture_is_left_out():
+    assert {name.split()[0] for name in MODELS} == set(_native.architectures())
+
+
+@EACH
+def test_logits_match_transformers(name, converted):
+    path, dense = converted[name]
+    logits = Model(path, device="cpu", precision="exact").logits(IDS)
+    # Rounding may send one token to another expert.
+    assert np.sort(row_errors(logits, dense(torch.tensor([IDS])).logits[0].numpy()))[-2] < 1e-2
+
+
+@EACH
+def test_steps_after_a_cached_prefix_follow_transformers(name, converted):
+    path, dense = converted[name]
+    model = Model(path, device="cpu", precision="exact")
+    first = model.stream(IDS, temperature=0, max_tokens=2, allowed_tokens=range(256)).wait()
+    prompt = IDS + first.ids + IDS[:5]
+    reply = model.stream(prompt, temperature=0, max_tokens=8, allowed_tokens=range(256)).wait()
+    assert reply.cached_tokens >= len(IDS)
+    logits = dense(torch.tensor([prompt + reply.ids])).logits[0, len(prompt) - 1 : -1, :256]
+    assert (logits.max(dim=1).values - logits[range(8), reply.ids]).max() < 1e-2 * logits.std()
+
+
+@EACH
+def test_logits_match_llama_cpp(name, converted):
+    tests = "--steps 6 --sequences 1,3 --depth 20 --prefill 7,40 --seconds 0"
+    options = f"--device cpu --precision exact --tolerance 10 --json {tests}".split()
+    output = subprocess.check_output([os.environ["GATEFUSE_VERSUS_LLAMA"], converted[name][0], *options])
+    assert np.median([result["difference"] for result in json.loads(output)]) < 1e-2
