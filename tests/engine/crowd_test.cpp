@@ -132,19 +132,25 @@ TEST_P(Crowd, EachGetsWhatItGetsAlone) {
     // Fewer for a device that may be in software, and under a sanitizer.
     const bool small = std::getenv("GATEFUSE_TEST_SMALL") != nullptr;  // NOLINT(concurrency-mt-unsafe)
     const int requests = name == "vulkan" ? 6 : small ? 10 : 24;
+    // Nobody reads this one while the others run, so that however the threads meet, it must make room.
+    Request unread{.prompt = text_of(context - 16, 7), .max_tokens = 8, .most_unread = 1};
+    std::erase(unread.prompt, Poisoned::token);
+    const RequestId unread_id = engine.submit(unread);
+    ASSERT_EQ(engine.wait_for_news(600), std::vector{unread_id});
     std::vector<std::thread> clients;
     clients.reserve(outcomes.size());
     for (size_t seed = 0; seed < outcomes.size(); ++seed)
       clients.emplace_back([&, seed] { outcomes.at(seed) = Client(engine, seed).run(requests); });
     for (std::thread& client : clients) client.join();
-    const Statistics statistics = once_idle(engine);
-    EXPECT_EQ(statistics.used_pages, 0);
-    EXPECT_GT(statistics.preemptions, 0);
-    EXPECT_GT(statistics.cached_tokens, 0);
     // All pages can still be had.
     Ids longest = text_of(context, 9);
     std::ranges::replace(longest, Poisoned::token, 0);
     EXPECT_EQ(answer(engine, {.prompt = longest}).ending, Ending::context);
+    outcomes.front().push_back({unread, finish(engine, unread_id)});
+    const Statistics statistics = once_idle(engine);
+    EXPECT_EQ(statistics.used_pages, 0);
+    EXPECT_GT(statistics.preemptions, 0);
+    EXPECT_GT(statistics.cached_tokens, 0);
   }
 
   options.chunk_tokens = options.page_tokens = 0;

@@ -42,6 +42,7 @@ std::string rule_of(const TinyModel& model) {
 
 TEST(Model, EachArchitectureHasItsRule) {
   const std::map<std::string, std::string> rules{{"qwen3moe", "softmax normalized"},
+                                                 {"qwen3vlmoe", "softmax normalized"},
                                                  {"qwen35moe", "softmax normalized"},
                                                  {"qwen2moe", "softmax"},
                                                  {"llama", "softmax normalized"},
@@ -170,7 +171,7 @@ TEST(Model, NamesTheKeyThatIsWrong) {
   TinyModel model("olmoe");
   model.keys.erase("olmoe.expert_used_count");
   expect_refusal(model, Status::bad_file, "'olmoe.expert_used_count' is missing");
-  expect_refusal(TinyModel("new\amoe"), Status::unsupported, "qwen3moe, got 'new\\x07moe'");
+  expect_refusal(TinyModel("new\amoe"), Status::unsupported, "qwen3vlmoe, got 'new\\x07moe'");
 }
 
 class CountingDevice : public Device {
