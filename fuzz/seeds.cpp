@@ -13,7 +13,7 @@ namespace {
 void write_gguf_seeds(const std::filesystem::path& folder) {
   for (const models::Architecture* architecture : models::architectures(models::Use::experts)) {
     TinyModel model(architecture->name);
-    if (architecture.routing_in_file) {
+    if (architecture->experts && architecture->experts->routing_in_file) {
       model.set("expert_gating_func", 2U);
       model.set("expert_weights_norm", true);
       model.set("expert_weights_scale", 2.5F);

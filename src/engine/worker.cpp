@@ -133,7 +133,8 @@ void Worker::finish_queued() {
   if (!queued_) return;
   queued_->results.ready();
   runner_.check_file();
-  const Queued done = *std::exchange(queued_, std::nullopt);
+  const Queued done = std::move(*queued_);
+  queued_.reset();
   report_progress(done.batch, 1);
   for (const Batch::Share& share : done.batch.shares) {
     if (counts(share)) accept(share, done.results.draws);

@@ -147,10 +147,11 @@ void Sequences::index_end(const Sequence& sequence, std::span<const int32_t> tok
 void Sequences::share(int slot, std::span<const int32_t> tokens, bool with_checkpoint) {
   Sequence& sequence = sequences_[slot];
   index_full_pages(sequence, tokens);
-  if (with_checkpoint && recurrent_pool_ && sequence.length != 0 && available(*recurrent_pool_) != 0) {
-    const int32_t checkpoint = copy_of(*recurrent_pool_, recurrent_state(slot));
+  if (const auto pool = recurrent_pool_;
+      with_checkpoint && pool && sequence.length != 0 && available(*pool) != 0) {
+    const int32_t checkpoint = copy_of(*pool, recurrent_state(slot));
     index_end(sequence, tokens, checkpoint);
-    pools_[*recurrent_pool_].release(checkpoint);
+    pools_[*pool].release(checkpoint);
   }
   for (size_t pool = 0; pool < kinds_.size(); ++pool) {
     std::vector<int32_t>& pages = sequence.items[pool];

@@ -57,7 +57,7 @@ class CEngine : public testing::Test {
     options_.batch_invariant = 1;
     gf::check(open(options_));
   }
-  ~CEngine() override { gf_engine_close(engine_); }
+  void TearDown() override { gf_engine_close(engine_); }
 
   // The file and the device are closed at once.
   gf_status open(const gf_model_options& options) {
