@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws docs/performance/moe.svg from the first times in docs/performance.md. It needs matplotlib."""
+"""Draws the charts in docs/performance/ from the tables beside which they stand. It needs matplotlib."""
 
 from pathlib import Path
 
@@ -15,11 +15,13 @@ def cells_after(label: str, page: str) -> list[str]:
     return [cell.strip() for cell in row.split("|")[2:-1]]
 
 
-def main() -> None:
+def save(figure: Figure, name: str) -> None:
+    figure.savefig(DOCS / "performance" / name, metadata={"Date": None, "Creator": None})
+
+
+def draw_block() -> None:
     page = (DOCS / "performance.md").read_text(encoding="utf-8")
     tokens = [int(cell) for cell in cells_after("tokens", page)]
-    # Text stays text, and the same table gives the same file.
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "gatefuse"})
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.subplots()
     for name, (colour, line) in STYLES.items():
@@ -32,7 +34,38 @@ def main() -> None:
     axes.set(xlabel="tokens", ylabel="µs a block", title="An MoE block of Qwen3-30B-A3B on an H100")
     axes.grid(color="#e4e4e4")
     axes.legend()
-    figure.savefig(DOCS / "performance/moe.svg", metadata={"Date": None, "Creator": None})
+    save(figure, "moe.svg")
+
+
+def draw_models() -> None:
+    page = (DOCS / "performance/models.md").read_text(encoding="utf-8")
+    table = page[page.index("| Shape | Engine |") :].split("\n\n")[0]
+    header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table.splitlines())
+    colours = {"gatefuse": STYLES["gatefuse"][0], "llama.cpp": STYLES["ggml"][0], "limit": "#c8c8c8"}
+    shapes = [row[0] for row in rows if row[0]]
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    for column, axes in enumerate(figure.subplots(1, len(header) - 2, sharey=True), start=2):
+        for place, (name, colour) in enumerate(colours.items()):
+            cells = [row[column] for row in rows if row[1] == name]
+            rates = [float(cell.replace(",", "")) for cell in cells]
+            places = [shape + (place - 1) * 0.27 for shape in range(len(shapes))]
+            bars = axes.barh(places, rates, 0.25, color=colour, label=name)
+            axes.bar_label(bars, cells, padding=2, fontsize=8)
+        axes.margins(x=0.4)
+        axes.set(title=header[column], xticks=[], yticks=range(len(shapes)), yticklabels=shapes)
+        axes.tick_params(length=0)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.invert_yaxis()
+    figure.suptitle("Tokens a second on an H100")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    save(figure, "models.svg")
+
+
+def main() -> None:
+    # Text stays text, and the same table gives the same file.
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "gatefuse"})
+    draw_block()
+    draw_models()
 
 
 if __name__ == "__main__":
