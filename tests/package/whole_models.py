@@ -213,7 +213,7 @@ def byte_level_vocabulary():
     keys = {
         "model": "gpt2",
         "pre": "qwen2",
-        "tokens": [*plain, *special, *["[PAD]"] * unused],
+        "tokens": [*plain, *special, *(f"[PAD{index}]" for index in range(unused))],
         "token_type": [*[1] * len(plain), *special.values(), *[5] * unused],
         "merges": merges,
         "bos_token_id": len(plain),

@@ -26,6 +26,8 @@ def set_vocab(self):
 for folder in folders:
     settings = program["ModelBase"].load_hparams(folder, False)
     name = program["get_model_architecture"](settings, program["ModelType"].TEXT)
-    program["get_model_class"](name).set_vocab = set_vocab
+    model_class = program["get_model_class"](name)
+    model_class.set_vocab = set_vocab
     sys.argv = [str(converter), str(folder), "--outtype", "f32", "--outfile", str(folder / "model.gguf")]
+    sys.argv += ["--no-nextn"] * model_class.supports_mtp_export  # transformers saves no such head
     program["main"]()

@@ -4,6 +4,7 @@ import json
 
 import torch
 import transformers
+from safetensors.torch import load, save_file
 from whole_models import VOCABULARY, byte_level_vocabulary, experts
 
 ROTATION = {"rope_type": "default", "rope_theta": 500.0}
@@ -69,7 +70,8 @@ MODELS = {
     "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
     "granitemoe": ("granitemoe", GRANITE | experts("num_local_experts")),
     "llama": ("llama", {}),
-    "olmoe": ("olmoe", experts("num_experts", num_key_value_heads=4)),
+    # Its converter writes this eps, whatever the model has.
+    "olmoe": ("olmoe", experts("num_experts", num_key_value_heads=4, rms_norm_eps=1e-5)),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2moe": ("qwen2_moe", QWEN_EXPERTS | SHARED),
     "qwen3": ("qwen3", HEADS),
@@ -92,6 +94,12 @@ def made_model(model_type, settings):
     return transformers.AutoModelForImageTextToText.from_config(config)
 
 
+def transpose_experts(path):
+    """The published checkpoints, which the converter expects, have them the other way round."""
+    tensors = load(path.read_bytes())
+    save_file({key: one.mT.contiguous() if ".experts." in key else one for key, one in tensors.items()}, path)
+
+
 def save_model(name, folder):
     torch.manual_seed(0)
     model = made_model(*MODELS[name]).eval().requires_grad_(False)
@@ -101,5 +109,10 @@ def save_model(name, folder):
         elif "visual" not in key:
             values.normal_(std=max(values.shape[1:]) ** -0.5)
     model.save_pretrained(folder)
+    if name == "qwen3vlmoe":
+        transpose_experts(folder / "model.safetensors")
     (folder / "vocabulary.json").write_text(json.dumps(byte_level_vocabulary()))
+    # Gemma's converter counts its entries.
+    counted = {"model": {"vocab": list(range(VOCABULARY))}, "added_tokens": []}
+    (folder / "tokenizer.json").write_text(json.dumps(counted))
     return model

@@ -55,7 +55,8 @@ def test_steps_after_a_cached_prefix_follow_transformers(name, converted):
     assert (logits.max(dim=1).values - logits[range(8), reply.ids]).max() < 1e-2 * logits.std()
 
 
-@EACH
+# conda-forge's llama.cpp is too old for qwen35's joined tensors. test_llama_cpp.py has them apart.
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "qwen35"])
 def test_logits_match_llama_cpp(name, converted):
     tests = "--steps 6 --sequences 1,3 --depth 20 --prefill 7,40 --seconds 0"
     options = f"--device cpu --precision exact --tolerance 10 --json {tests}".split()

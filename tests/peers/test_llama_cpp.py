@@ -16,6 +16,7 @@ from gatefuse.llm import Tokenizer
 
 ROOT = Path(__file__).parents[2]
 LLAMA, MODELS = Path(os.environ["GATEFUSE_LLAMA"]) / "bin", Path(os.environ["GATEFUSE_MODELS"])
+TEXT = "/usr/share/common-licenses/GPL-3"
 REAL = pytest.mark.parametrize(
     "model", [MODELS / "smollm2.gguf", MODELS / "granite.gguf"], ids=["smollm2", "granite"]
 )
@@ -74,13 +75,12 @@ def test_token_ids_are_equal(model, tmp_path):
 @REAL
 def test_fast_is_as_near_to_exact_as_llama_cpp_is(model):
     program = [sys.executable, ROOT / "bench/accuracy.py", "--llama-perplexity", LLAMA / "llama-perplexity"]
-    text = "/usr/share/common-licenses/GPL-3"
-    fast, peer, _ = json_from(*program, model, text, "--window", "256", "--windows", "2", "--json")
+    fast, peer, _ = json_from(*program, model, TEXT, "--window", "256", "--windows", "2", "--json")
     assert 0 < fast["divergence"] < peer["divergence"] + 3 * (fast["standard_error"] + peer["standard_error"])
     assert 0 < peer["divergence"] < 0.05  # so both compute the same model
 
 
 def test_a_q8_0_cache_stays_near_an_f16_one():
-    program = [sys.executable, ROOT / "bench/accuracy.py", MODELS / "smollm2.gguf", ROOT / "LICENSE"]
-    cache, fast, _ = json_from(*program, "--kv-type", "q8_0", "--window", "128", "--windows", "1", "--json")
-    assert 0 < cache["divergence"] < fast["divergence"]  # it costs less than 8-bit activations do
+    program = [sys.executable, ROOT / "bench/accuracy.py", MODELS / "smollm2.gguf", TEXT]
+    cache, *_ = json_from(*program, "--kv-type", "q8_0", "--window", "256", "--windows", "2", "--json")
+    assert 0 < cache["divergence"] < 0.002  # half of what 8-bit activations cost this model
