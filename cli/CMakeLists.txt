@@ -31,6 +31,7 @@ target_sources(gatefuse_cli PRIVATE attention/bench.cpp attention/workload.cpp w
 target_sources(gatefuse_cli PRIVATE whole_model/bench_engine.cpp whole_model/named_sampling.cpp
                whole_model/scheduled_runs.cpp)
 target_link_libraries(gatefuse_cli PRIVATE gatefuse_cli_common gatefuse_npy)
+target_compile_options(gatefuse_cli PRIVATE $<$<CONFIG:Sanitize>:-O0>)
 set_target_properties(gatefuse_cli PROPERTIES OUTPUT_NAME gatefuse)
 
 if(GATEFUSE_INSTALL)

@@ -2,6 +2,8 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 include_directories(.)
+# The library does the work, and optimizing the tests takes longer than running them.
+add_compile_options(-O0)
 
 # Each FOLDER/NAME_test.cpp is a program of its own, the target NAME_test. The target `tests` builds them all.
 add_custom_target(tests)

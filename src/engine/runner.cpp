@@ -85,8 +85,8 @@ Runner::Compiled Runner::compile(const StepShape& shape, bool records) {
         for (const Operation& operation : segment.operations)
           parts.emplace_back([this, operation] { device_.run(operation, execution_); });
       }
-      if (segment.on_host && host_layers_)
-        parts.emplace_back([&host = *host_layers_, layer = *segment.on_host] { host.run(layer); });
+      if (const std::optional<MoeLayer> layer = segment.on_host; layer && host_layers_)
+        parts.emplace_back([&host = *host_layers_, own = *layer] { host.run(own); });
     }
   }
   return compiled;

@@ -34,6 +34,7 @@ class User:
             # The stage `cuda` compiles the rest. With a folder as deep as the others, ccache has the objects.
             "SKBUILD_CMAKE_DEFINE": "GATEFUSE_CUDA=OFF",
             "SKBUILD_BUILD_DIR": "build/wheel",
+            "CXX": os.environ.get("CXX", "c++"),
             "CUDA_VISIBLE_DEVICES": "",
             "GLOO_SOCKET_IFNAME": "lo",
             "RANK": "0",
