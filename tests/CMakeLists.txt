@@ -14,6 +14,7 @@ foreach(source IN LISTS sources)
   target_link_libraries(${name} PRIVATE gatefuse_conformance GTest::gtest_main)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
   add_dependencies(tests ${name})
+  set_property(GLOBAL APPEND PROPERTY GATEFUSE_TEST_PROGRAMS ${name})
 endforeach()
 
 # Tests of other kinds register themselves in a NAME_tests.cmake beside this file.

@@ -1,6 +1,9 @@
 # Each name is a struct in gatefuse::formats and, in lower case, its header.
 set(GATEFUSE_FORMATS Q4_K Q5_K Q6_K Q2_K Q3_K Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL IQ4_XS MXFP4 F32 F16 BF16
     CACHE INTERNAL "")
+if(GATEFUSE_ONLY_FORMATS)
+  set(GATEFUSE_FORMATS ${GATEFUSE_ONLY_FORMATS} F32 F16 BF16 CACHE INTERNAL "")
+endif()
 
 foreach(format IN LISTS GATEFUSE_FORMATS)
   string(TOLOWER ${format} header)
