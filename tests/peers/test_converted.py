@@ -21,8 +21,11 @@ EACH = pytest.mark.parametrize("name", MODELS)
 
 
 @pytest.fixture(scope="module")
-def converted(tmp_path_factory):
-    folders = {name: tmp_path_factory.mktemp("model") for name in MODELS}
+def converted(request, tmp_path_factory):
+    """The models of the selected tests, in one run of the converter, which is slow to start."""
+    tests = [test for test in request.session.items if "converted" in test.fixturenames]
+    names = dict.fromkeys(test.callspec.params["name"] for test in tests)
+    folders = {name: tmp_path_factory.mktemp("model") for name in names}
     pairs = {name: (folder / "model.gguf", save_model(name, folder)) for name, folder in folders.items()}
     (converter,) = Path(os.environ["GATEFUSE_MODELS"]).glob("*/vendor/llama.cpp/convert_hf_to_gguf.py")
     command = [sys.executable, Path(__file__).with_name("convert.py"), converter, *folders.values()]
