@@ -53,6 +53,7 @@ _ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _CHANNEL_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 # What SentencePiece files mean where they name none.
 _USUAL_ROLES = {"unknown": 0, "bos": 1, "eos": 2}
+_PREPENDING = "tokenizer.ggml.metaspace.prepend_scheme"
 
 
 def _byte_spellings() -> dict[int, int]:
@@ -73,6 +74,12 @@ def listed(metadata: Metadata, name: str, kind: type, length: int | None = None)
     return values
 
 
+def suppressed_tokens(metadata: Metadata, count: int) -> list[int]:
+    """Those of a model's `count` ids that it must never give, such as Gemma 4's ends of images."""
+    stored = listed(metadata, "suppress_tokens", int) if "tokenizer.ggml.suppress_tokens" in metadata else []
+    return [number for number in stored if 0 <= number < count]
+
+
 def has_vocabulary(metadata: Metadata) -> bool:
     is_declined = metadata.get("tokenizer.ggml.model") in ("none", "no_vocab")
     return "tokenizer.ggml.tokens" in metadata and not is_declined
@@ -83,12 +90,16 @@ class Vocabulary:
 
     def __init__(self, metadata: Metadata) -> None:
         model = metadata.get("tokenizer.ggml.model")
-        if model not in ("gpt2", "llama"):
-            raise UnsupportedError(f"tokenizer.ggml.model: expected 'gpt2' or 'llama', got {model!r}")
-        self.is_byte_level: bool = model == "gpt2"
-        self.adds_space = not self.is_byte_level and bool(
-            metadata.get("tokenizer.ggml.add_space_prefix", True)
-        )
+        if model not in ("gpt2", "llama", "gemma4"):
+            raise UnsupportedError(
+                f"tokenizer.ggml.model: expected 'gpt2', 'llama' or 'gemma4', got {model!r}"
+            )
+        if model != "llama" and (scheme := metadata.get(_PREPENDING, "never")) != "never":
+            raise UnsupportedError(f"{_PREPENDING}: expected 'never', got {scheme!r}")
+        self.model: str = model
+        self.is_byte_level = self.model == "gpt2"
+        self.adds_space = model == "llama" and bool(metadata.get("tokenizer.ggml.add_space_prefix", True))
+        self._is_phi3 = bool(re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE))
         self._spellings: list[str] = listed(metadata, "tokens", str)
         self.ids: dict[str, int] = {}
         for number, token in enumerate(self._spellings):
@@ -127,6 +138,10 @@ class Vocabulary:
         """Whether generated text leaves the token out."""
         return self.kinds[number] in (Kind.UNKNOWN, Kind.CONTROL) and number not in self.channel_markers
 
+    def takes_spaces(self, name: str) -> bool:
+        """Whether a token that is found whole in a text takes the white space after it along."""
+        return self._is_phi3 and name not in ("<unk>", "<s>", "<|endoftext|>")
+
     def bytes_of(self, number: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""
         spelling, kind = self._spellings[number], self.kinds[number]
@@ -145,7 +160,7 @@ class Vocabulary:
         return [self.ids[spelling] for spelling in spellings if spelling in self.ids]
 
     def _named_roles(self, metadata: Metadata) -> dict[str, int]:
-        usual = {} if self.is_byte_level else _USUAL_ROLES
+        usual = _USUAL_ROLES if self.model == "llama" else {}
         roles = {}
         for role in ("bos", "eos", "eot", "eom", "unknown", "padding", *_FILLING):
             number = metadata.get(f"tokenizer.ggml.{role}_token_id", usual.get(role))

@@ -11,6 +11,7 @@ from gatefuse.llm._reader import AnswerReader, Reader
 
 THINK = {"</think>": 4}
 MISTRAL = {"[THINK]": 3, "[/THINK]": 3}
+GEMMA = {"<|channel>": 4, "<channel|>": 4}
 CHANNELS = {"<|channel|>": 3, "<|message|>": 3, "<|end|>": 3, "<|return|>": 3, "<|call|>": 3}
 
 
@@ -83,6 +84,11 @@ def test_rows_beyond_the_vocabulary_have_no_text():
         (MISTRAL, [], [["[THINK]Hm[/THINK]Yes"]], "Hm", "Yes"),
         ({}, [], [" [THINK]Hm[/THINK] Yes [THINK]"], "Hm", "Yes [THINK]"),
         ({}, ["[THINK]\n"], ["Hm[/THINK]Yes"], "Hm", "Yes"),
+        (GEMMA, [], [["<|channel>thought\nthought<channel|>Yes"]], "thought", "Yes"),
+        (GEMMA, [["<|channel>thought\n<channel|>"]], ["thought"], "", "thought"),
+        (GEMMA, [["<|channel>thought\n"]], [["thoughts<channel|>Yes"]], "thoughts", "Yes"),
+        (GEMMA, [["<|channel>"]], [["thought\nHm<channel|>Yes"]], "Hm", "Yes"),
+        (GEMMA, [], [["<|channel>thus<channel|>Yes"]], "thus", "Yes"),
         ({}, [], ["[THIN"], "", "[THIN"),
         ({}, [], ["[THINK]cut sh[/TH"], "cut sh[/TH", ""),
         (

@@ -181,3 +181,10 @@ def test_requests_that_do_not_fit_together_all_finish(path):
         )
     assert (tight.cache_tokens, wide.cache_tokens) == (256, 1024)
     assert tight.generate(prompts, **settings) == wide.generate(prompts, **settings)
+
+
+def test_a_file_can_forbid_tokens(tmp_path):
+    path = edited_model(tmp_path, **{"tokenizer.ggml.suppress_tokens": [*LETTERS[1:], 10**6]})
+    model, options = Model(path, device="cpu"), {"allowed_tokens": LETTERS, "max_tokens": 4}
+    assert model.generate("hello", **options) == "aaaa"
+    assert model.generate("hello", logit_bias={LETTERS[1]: 1000}, **options) == "bbbb"

@@ -1,6 +1,7 @@
 """Tokenizers built from a file's vocabulary."""
 
 import io
+import time
 import unicodedata
 from pathlib import Path
 
@@ -8,11 +9,12 @@ import pytest
 import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
-from vocabularies import vocabulary_with
+from vocabularies import sentencepiece_vocabulary, vocabulary_with
 from whole_models import byte_level_vocabulary
 
 import gatefuse
 from gatefuse._bpe import whole_tokenizer
+from gatefuse._splitting import SPLITTINGS
 from gatefuse._vocabulary import Vocabulary
 from gatefuse.llm import Tokenizer, _tokenizer
 
@@ -87,6 +89,8 @@ def test_a_long_text_gets_the_same_ids_in_slices(trained, monkeypatch):
         ("dbrx", ["I", "'M", " ", "123", "45", "(camelCase", ")\n"]),
         ("glm4", ["I", "'M", " ", "123", "45", "(camelCase", ")\n"]),
         ("smaug-bpe", ["I", "'M", " ", "123", "45", "(camelCase", ")\n"]),
+        ("deepseek-v3", ["I", "'M", " ", "123", "45", "(camelCase", ")\n"]),
+        ("kimi-k2", ["I'M", " ", "123", "45", "(camelCase", ")\n"]),
         ("tekken", ["I", "'M", " ", *"12345", "(camel", "Case", ")\n"]),
         ("pixtral", ["I", "'M", " ", *"12345", "(camel", "Case", ")\n"]),
     ],
@@ -115,6 +119,25 @@ def test_special_tokens():
 @pytest.mark.parametrize(("name", "has_bos"), [("dbrx", False), ("smaug-bpe", False), ("pixtral", True)])
 def test_a_family_decides_on_the_bos_where_the_file_does_not(name, has_bos):
     assert byte_level(pre=name).encode("hello").tokens == ["<|start|>"] * has_bos + ["hello"]
+
+
+def test_gemma_4_merges_by_its_list_and_always_has_a_bos():
+    metadata = sentencepiece_vocabulary()
+    keys = {"model": "gemma4", "merges": ["\u2581 b"], "bos_token_id": 1, "add_bos_token": False}
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    whole, own, ids = build_tokenizer(metadata), Tokenizer(metadata), [1, 260, 261, 3 + 0xC3, 3 + 0xA9]
+    assert whole.encode("b bé").ids == own.encode("b bé") == ids
+    assert whole.decode(ids) == own.decode(ids, control=False) == "b bé"
+
+
+@pytest.mark.parametrize("name", {splitting: name for name, splitting in SPLITTINGS.items()}.values())
+def test_long_runs_take_linear_time(name):
+    split = byte_level(pre=name).pre_tokenizer.pre_tokenize_str
+    runs = [sign * 20000 for sign in (" ", "\u3000", "\n", "A", "É", "-")]
+    start = time.process_time()
+    for run in runs:
+        assert split(f"a{run}a1")
+    assert time.process_time() - start < 1  # one quadratic run takes several seconds
 
 
 def test_a_user_defined_token_is_not_read_as_bytes():
@@ -160,5 +183,7 @@ def test_the_tokens_that_end_an_answer_whatever_their_type(tokens, ends):
 def test_a_vocabulary_that_cannot_serve():
     with pytest.raises(gatefuse.UnsupportedError, match=r"pre: .*got 'new'"):
         byte_level(pre="new")
+    with pytest.raises(gatefuse.UnsupportedError, match=r"prepend_scheme: .*got 'first'"):
+        byte_level(**{"metaspace.prepend_scheme": "first"})
     with pytest.raises(ValueError, match="token_type: expected 288 entries, got 1"):
         byte_level(token_type=[1])

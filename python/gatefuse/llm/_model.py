@@ -1,6 +1,7 @@
 """A whole model: prompts in, text out."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, overload
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from gatefuse._advice import warn
 from gatefuse._gguf import GGUFFile, Path, locate, open_gguf
 from gatefuse._options import Device, Precision
-from gatefuse._vocabulary import has_vocabulary
+from gatefuse._vocabulary import has_vocabulary, suppressed_tokens
 from gatefuse.llm._loading import KvType, Loading
 from gatefuse.llm._messages import TemplateOptions
 from gatefuse.llm._prompts import Prompt, Question, Room, as_prompts
@@ -89,6 +90,7 @@ class Model:
         self.cache_tokens: int = facts["cache_tokens"]
         self.placement: str = facts["placement"]
         self._vocabulary_size: int = facts["vocabulary"]
+        self._suppressed = dict.fromkeys(suppressed_tokens(file.metadata, self._vocabulary_size), -math.inf)
         self._is_recurrent: bool = facts["recurrent"]
         self._is_on_host: bool = facts["host_memory"]
         self._room = Room(self.context, facts["trained_context"])
@@ -205,6 +207,7 @@ class Model:
     def _settings(self, given: dict[str, Any]) -> Settings:
         chosen = replace(self._defaults, **given)
         chosen.require_ids_below(self._vocabulary_size)
+        chosen.logit_bias = {**self._suppressed, **chosen.logit_bias}
         return chosen
 
     def _request(

@@ -11,12 +11,15 @@ from gatefuse._vocabulary import Kind, Vocabulary
 _THINKING = {
     "<think>": "</think>",
     "[THINK]": "[/THINK]",
+    "<|channel>": "<channel|>",
     "<seed:think>": "</seed:think>",
     "<mm:think>": "</mm:think>",
     "<|START_THINKING|>": "<|END_THINKING|>",
     "◁think▷": "◁/think▷",
     "Here are my reasoning steps:": "[BEGIN FINAL RESPONSE]",
 }
+# What some families spell after the opening marker, before the thinking itself.
+_LABELS = {"<|channel>": "thought"}
 # What some families spell at the end of an answer, by what closed the thinking.
 _SIGN_OFFS = {"[BEGIN FINAL RESPONSE]": "[END FINAL RESPONSE]"}
 # These only frame the answer.
@@ -72,16 +75,24 @@ class AnswerReader(Reader):
         self._markers = {number: vocabulary.names[number] for number in own + vocabulary.channel_markers}
         self._spelled = [opening for opening in _THINKING if opening not in vocabulary.ids]
         self._closing = ""  # of the part that is under way, if it will be spelled
+        self._label = ""  # which may still come
         self._held = ""  # text that may yet turn out to be a marker
         self._header: str | None = None  # between two parts of an answer in channels
         self._is_fresh = True  # the space after a marker is not shown
 
         # A template may open the thinking for the model.
         end = b"".join(map(vocabulary.bytes_of, prompt[-16:])).decode(errors="replace").rstrip()
-        for opening in filter(end.endswith, _THINKING):
-            number = vocabulary.ids.get(opening)
-            if number is None or number in prompt[-4:] or vocabulary.kinds[number] == Kind.NORMAL:
+        for opening in _THINKING:
+            label, number = _LABELS.get(opening, ""), vocabulary.ids.get(opening)
+            if not end.endswith((opening, opening + label)):
+                continue
+            if (
+                number is None
+                or number in prompt[-4 - len(label) :]
+                or vocabulary.kinds[number] == Kind.NORMAL
+            ):
                 self._think(opening)
+                self._label = label if end.endswith(opening) else ""
 
     def feed(self, number: int) -> Iterator[Piece]:
         if number in self._markers and not self._is_mention(number):
@@ -117,9 +128,11 @@ class AnswerReader(Reader):
     def _think(self, opening: str) -> None:
         self._enter(is_thinking=True)
         self._closing = "" if _THINKING[opening] in self._vocabulary.ids else _THINKING[opening]
+        self._label = _LABELS.get(opening, "")
 
     def _enter(self, is_thinking: bool) -> None:
         self.is_thinking, self._is_fresh, self._closing, self._spelled = is_thinking, True, "", []
+        self._label = ""
 
     def _settle(self) -> Iterator[Piece]:
         """Gives what is held, as far as it can be no part of a spelled marker."""
@@ -131,6 +144,10 @@ class AnswerReader(Reader):
             elif any(opening.startswith(self._held) for opening in self._spelled):
                 return
             self._spelled = []
+        if self._label:
+            if self._held != self._label and self._label.startswith(self._held):
+                return
+            self._held, self._label = self._held.removeprefix(self._label), ""
         while self._closing and self._closing in self._held:
             yield from self._release(self._held.index(self._closing))
             self._held, sign_off = self._held.removeprefix(self._closing), _SIGN_OFFS.get(self._closing, "")

@@ -22,6 +22,25 @@ MEMORY_BYTES = 256 << 20
 OUTPUT_CHARACTERS = 16 << 20
 
 
+class _GivenList(list[Any]):
+    """One that came with the request."""
+
+
+def _as_given(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_given(item) for key, item in value.items()}
+    return _GivenList(map(_as_given, value)) if isinstance(value, list) else value
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """A template may change only lists that it made, as Kimi's do for a queue of tool calls."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(
+            obj, attr, value
+        )
+
+
 def _refuse(reason: str) -> NoReturn:
     raise jinja2.TemplateError(reason)
 
@@ -33,9 +52,7 @@ def _to_json(value: object, **options: Any) -> str:
 
 @lru_cache(maxsize=8)
 def _compiled(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     environment.filters["tojson"] = _to_json
     helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
     # These tags only mark what training learns from.
@@ -48,7 +65,7 @@ def _reply(request: Mapping[str, Any]) -> dict[str, str]:
     # The timer counts processor time, so a busy machine does not trip it. Its signal ends the process.
     signal.setitimer(signal.ITIMER_PROF, request["seconds"])
     try:
-        text = _compiled(request["source"]).render(request["names"])
+        text = _compiled(request["source"]).render(_as_given(request["names"]))
         if len(text) > OUTPUT_CHARACTERS:
             return {"error": f"it writes more than {OUTPUT_CHARACTERS} characters"}
         return {"text": text.encode().decode()}  # refuses half of a surrogate pair

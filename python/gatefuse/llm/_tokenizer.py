@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import string
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -26,7 +27,7 @@ _HTML_TAG = re.compile(
     "</?(a|b|bbox|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|s|span|strong|sub|sup"
     "|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
 )
-_OF_AN_ANSWER = re.compile("think|tool_call", re.IGNORECASE)
+_OF_AN_ANSWER = re.compile(r'think|channel|tool_call|arg_key|arg_value|<\|"\|>', re.IGNORECASE)
 
 
 def _is_marker(name: str, template: str) -> bool:
@@ -63,20 +64,8 @@ def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     return re.compile(_alternatives(spellings, 16) or "(?!)")
 
 
-def _parts(text: str, pattern: re.Pattern[str]) -> Iterator[tuple[str, bool]]:
-    """What the pattern finds and what lies between, each with whether it was found."""
-    end = 0
-    for found in pattern.finditer(text):
-        if found.start() > end:
-            yield text[end : found.start()], False
-        yield found[0], True
-        end = found.end()
-    if end < len(text):
-        yield text[end:], False
-
-
 class Tokenizer:
-    """A file's byte-level BPE or SentencePiece vocabulary. Make one with `from_gguf`."""
+    """A file's BPE or SentencePiece vocabulary. Make one with `from_gguf`."""
 
     def __init__(self, metadata: Metadata, chat_template: str | None = None) -> None:
         if not has_vocabulary(metadata):
@@ -172,7 +161,7 @@ class Tokenizer:
         rendered, spellings = self._template.render(safe, opens_answer, disguised(options, ())), list(hidden)
 
         def encoded() -> Iterator[int]:
-            for part, is_marker in _parts(rendered, self._any_marker):
+            for part, is_marker in self._parts(rendered, self._any_marker):
                 if is_marker:
                     yield self._whole[part]
                 else:
@@ -190,8 +179,19 @@ class Tokenizer:
         names = {f"{role}_token": self._vocabulary.name_of(role) or "" for role in ("bos", "eos")}
         return ChatTemplate(self._source, names)
 
+    def _parts(self, text: str, pattern: re.Pattern[str]) -> Iterator[tuple[str, bool]]:
+        """The tokens that the pattern finds and the text between, each with whether it was found."""
+        end, taken = 0, ""
+        for found in pattern.finditer(text):
+            if between := text[end : found.start()].lstrip(taken):
+                yield between, False
+            yield found[0], True
+            end, taken = found.end(), string.whitespace if self._vocabulary.takes_spaces(found[0]) else ""
+        if rest := text[end:].lstrip(taken):
+            yield rest, False
+
     def _ids(self, text: str, whole: re.Pattern[str]) -> Iterator[int]:
-        for part, is_whole in _parts(text, whole):
+        for part, is_whole in self._parts(text, whole):
             if is_whole:
                 yield self._whole[part]
                 continue
