@@ -27,7 +27,8 @@ struct DeviceInfo {
   std::string description;   // the hardware
   bool host_memory = true;   // whether operators take ordinary host pointers
   bool fuses = false;        // whether its kernels take the fused forms of Linear and QkNormRope
-  bool fuses_gates = false;  // and of GatedDelta and CachedAttention; see plain_forms.h
+  bool fuses_gates = false;  // and that of CachedAttention; see plain_forms.h
+  bool fuses_delta = false;  // and that of GatedDelta
   int threads = 0;
   size_t memory_bytes = 0;
   size_t largest_allocation = SIZE_MAX;  // where the driver limits it apart from the memory

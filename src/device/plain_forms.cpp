@@ -146,7 +146,7 @@ bool takes_plain_form(const DeviceInfo& device, const Operation& operation) {
     return call->is_fused() && !device.fuses_gates;
   // The fused kernels round a prompt in another way than single tokens.
   if (const auto* call = std::get_if<GatedDelta>(&operation))
-    return call->is_fused() && (!device.fuses_gates || !call->fusion.counters || call->batch_invariant);
+    return call->is_fused() && (!device.fuses_delta || !call->fusion.counters || call->batch_invariant);
   return false;
 }
 

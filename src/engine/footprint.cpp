@@ -1,6 +1,7 @@
 #include "engine/footprint.h"
 
 #include <cmath>
+#include <set>
 
 #include "engine/buffers.h"
 
@@ -17,7 +18,7 @@ void plan_working_memory(const models::Model& model, const Device& device, Setup
   std::vector<StepShape> shapes;
   // A shorter step has wider values.
   for (const int tokens :
-       {setup.chunk_tokens, std::min(setup.chunk_tokens, blocks::fewest_tokens_in_halves - 1)}) {
+       std::set{setup.chunk_tokens, std::min(setup.chunk_tokens, blocks::fewest_tokens_in_halves - 1)}) {
     shapes.push_back({tokens, 1, tokens});
     // With one output fewer than tokens, the others are copied out.
     shapes.push_back({tokens, std::min(setup.sequences, tokens), std::max(tokens - 1, 1)});

@@ -85,8 +85,10 @@ Runner::Compiled Runner::compile(const StepShape& shape, bool records) {
         for (const Operation& operation : segment.operations)
           parts.emplace_back([this, operation] { device_.run(operation, execution_); });
       }
-      if (const std::optional<MoeLayer> layer = segment.on_host; layer && host_layers_)
+      if (const std::optional<MoeLayer> layer = segment.on_host) {
+        if (!host_layers_) fail(Status::internal, "a layer is on the host, though none was placed there");
         parts.emplace_back([&host = *host_layers_, own = *layer] { host.run(own); });
+      }
     }
   }
   return compiled;

@@ -23,7 +23,7 @@ class Recorder : public Device {
     execution = given_execution;
   }
 
-  DeviceInfo info_{.fuses = true, .fuses_gates = true};
+  DeviceInfo info_{.fuses = true, .fuses_gates = true, .fuses_delta = true};
 };
 
 constexpr int64_t tokens = 3, experts = 8, top_k = 2, hidden = 5, ffn = 7;

@@ -34,7 +34,7 @@ class CudaDevice final : public Device {
     info_.description = join_text(properties.name, ", sm_", properties.major, properties.minor, ", ",
                                   properties.multiProcessorCount, " multiprocessors");
     info_.host_memory = false;
-    info_.fuses = info_.fuses_gates = true;
+    info_.fuses = info_.fuses_gates = info_.fuses_delta = true;
     info_.memory_bytes = properties.totalGlobalMem;
     info_.cache_bytes = properties.l2CacheSize;
     info_.kernel_sets = {"general", "int8", "token"};

@@ -16,6 +16,7 @@ class VulkanDevice final : public Device {
     info_.description = hardware_.description;
     info_.host_memory = false;
     info_.fuses = true;
+    info_.fuses_delta = hardware_.capabilities.most_threads >= largest_delta_head;
     info_.memory_bytes = hardware_.memory_bytes();
     info_.largest_allocation = hardware_.largest_allocation;
     info_.cache_bytes = size_t{64} << 20;

@@ -257,7 +257,7 @@ STRUCT Stretches {
 };
 
 STRUCT ConvolutionArguments {
-  View x;
+  View x;  // [T, C], or [T, heads, size] with whole quads in a head
   View weight;
   View state;
   View result;
@@ -275,6 +275,8 @@ STRUCT DeltaArguments {
   View decay_bias;
   View decay_scale;
   View strength;
+  View norm_weight;
+  View gate;
   View state;
   View result;
   Stretches stretches;

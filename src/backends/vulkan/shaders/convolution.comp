@@ -14,9 +14,14 @@ const uint kept = width - 1;
 Stretch stretch;
 uint quad;
 
+vec4 input_of(uint token) {
+  const uint head_quads = divide_up(arguments.x.columns, 4);
+  return load_quad(arguments.x, row_of(arguments.x, token, quad / head_quads), quad % head_quads);
+}
+
 // Of the token that lies `back` before this one.
 vec4 input_before(uint token, uint back) {
-  if (token >= stretch.first + back) return load_quad(arguments.x, row_of(arguments.x, token - back), quad);
+  if (token >= stretch.first + back) return input_of(token - back);
   if (stretch.fresh) return vec4(0);
   const uint row = kept + token - stretch.first - back;
   return load_quad(arguments.state, row_of(arguments.state, stretch.slot, row), quad);
@@ -29,20 +34,20 @@ void main() {
   const uint piece = max(divide_up(stretch.end - stretch.first, arguments.pieces), 8);
   const uint first = stretch.first + block % arguments.pieces * piece;
   const uint end = min(first + piece, stretch.end);
-  if (first >= end || 4 * quad >= arguments.x.columns) return;
+  if (first >= end || 4 * quad >= arguments.result.columns) return;
 
   vec4 taps[width];
   vec4 inputs[width];
   for (uint tap = hidden_zero; tap < width; ++tap) {
     for (uint i = hidden_zero; i < 4; ++i) {
-      const uint channel = min(4 * quad + i, arguments.x.columns - 1);
+      const uint channel = min(4 * quad + i, arguments.result.columns - 1);
       taps[tap][i] = load_value(arguments.weight, row_of(arguments.weight, channel), tap);
     }
     inputs[tap] = stretch.has_state && tap != 0 ? input_before(first, width - tap) : vec4(0);
   }
   for (uint token = first; token < end; ++token) {
     [[unroll]] for (uint tap = 0; tap < kept; ++tap) inputs[tap] = inputs[tap + 1];
-    inputs[kept] = load_quad(arguments.x, row_of(arguments.x, token), quad);
+    inputs[kept] = input_of(token);
     vec4 sum = vec4(0);
     [[unroll]] for (uint tap = 0; tap < width; ++tap) sum = fma(taps[tap], inputs[tap], sum);
     if (arguments.silu != 0) sum *= logistic(sum);

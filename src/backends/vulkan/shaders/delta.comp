@@ -1,5 +1,6 @@
 // gated_delta. A thread keeps one column of a head's state in registers and runs through one sequence, so
 // nothing is summed across threads. The workgroup brings tokens into shared memory a batch at a time.
+// For the norm and the gate of the fused form, a workgroup has a whole head.
 #version 450
 #define ARGUMENTS DeltaArguments
 #include "common.glsl"
@@ -10,11 +11,18 @@
 
 layout(constant_id = 2) const uint quads = 32;  // of a key
 layout(constant_id = 3) const uint batch = 8;
+layout(constant_id = 4) const bool normalizes = false;
+
+// A driver may flush f32 subnormals, which the norm would have enlarged. So the state and the results are kept
+// this much larger than they are.
+const float headroom = normalizes ? 1099511627776.0 : 1.0;  // 2^40
+const uint row_parts = 8;  // threads that sum the squares of a token's results
 
 shared vec4 heads[2 * batch * quads];  // each token's key, then its query
 shared float factors[2 * batch];       // that normalize those
 shared vec2 gates[batch];              // the share of the state that is kept, and the strength
 shared float values[batch * threads];  // v, and then the results
+shared float square_sums[batch * row_parts];
 
 float scalar(View view, uint token, uint head) { return load_value(view, row_of(view, token), head); }
 
@@ -25,6 +33,49 @@ float softplus(float x) {
   float series = 0;
   for (int term = 15; term > 0; term -= 2) series = series * ratio * ratio + 1.0 / term;
   return max(x, 0) + 2 * ratio * series;
+}
+
+// headroom * logistic(x)
+float raised_logistic(float x) {
+  if (!normalizes) return logistic(vec4(x)).x;
+  const float root = exp(-abs(x) / 2);
+  precise float raised = (x < 0 ? headroom * root * root : headroom) / (1 + root * root);
+  return raised;
+}
+
+// The bits of x / headroom. A subnormal one is a whole number of 2^-149.
+uvec4 lowered(vec4 x) {
+  if (!normalizes) return floatBitsToUint(x);
+  const vec4 units = abs(x) * uintBitsToFloat((127u + 149 - 40) << 23);
+  const uvec4 subnormal = uvec4(roundEven(min(units, 1 << 23))) | (floatBitsToUint(x) & 0x80000000u);
+  return mix(floatBitsToUint(x / headroom), subnormal, lessThan(units, vec4(1 << 23)));
+}
+
+void sum_squares(uint count) {
+  if (thread_index() < count * row_parts) {
+    float sum = 0;
+    for (uint i = thread_index() % row_parts; i < threads; i += row_parts) {
+      const float value = values[thread_index() / row_parts * threads + i] / headroom;
+      sum = fma(value, value, sum);
+    }
+    square_sums[thread_index()] = sum;
+  }
+  barrier();
+}
+
+// Stores a quad of the results of the batch that starts at `first`.
+void finish(uint first, uint token, uint head, uint quad, vec4 results) {
+  const Wide row = row_of(arguments.result, first + token, head);
+  if (!normalizes) {
+    store_quad(arguments.result, row, quad, results);
+    return;
+  }
+  float sum = 0;
+  for (uint part = 0; part < row_parts; ++part) sum += square_sums[token * row_parts + part];
+  const vec4 gate = load_quad(arguments.gate, row_of(arguments.gate, first + token, head), quad);
+  const vec4 weight = load_quad(arguments.norm_weight, arguments.norm_weight.data, quad);
+  const float inverse_rms = inversesqrt(sum / arguments.v.columns + arguments.eps);
+  store_packed(arguments.result, row, quad, lowered(results * inverse_rms * weight * gate * logistic(gate)));
 }
 
 void stage(uint first, uint count, uint head, uint column) {
@@ -42,7 +93,7 @@ void stage(uint first, uint count, uint head, uint column) {
     const uint token = first + thread_index();
     const float rate = softplus(scalar(arguments.decay, token, head) + scalar(arguments.decay_bias, 0, head));
     gates[thread_index()] = vec2(exp(scalar(arguments.decay_scale, 0, head) * rate),
-                                 logistic(vec4(scalar(arguments.strength, token, head))).x);
+                                 raised_logistic(scalar(arguments.strength, token, head)));
   }
   barrier();
   if (thread_index() < 2 * count) {
@@ -70,7 +121,7 @@ void main() {
   [[unroll]] for (uint i = hidden_zero; i < quads; ++i) {
     state[i] = vec4(0);
     if (owns_state && !stretch.fresh)
-      state[i] = uintBitsToFloat(uvec4(CELL(4 * i), CELL(4 * i + 1), CELL(4 * i + 2), CELL(4 * i + 3)));
+      state[i] = headroom * uintBitsToFloat(uvec4(CELL(4 * i), CELL(4 * i + 1), CELL(4 * i + 2), CELL(4 * i + 3)));
   }
   for (uint first = stretch.first; first < stretch.end; first += batch) {
     const uint count = min(batch, stretch.end - first);
@@ -81,7 +132,7 @@ void main() {
       const float kept = gates[token].x;
       vec4 sums = vec4(0);
       [[unroll]] for (uint i = 0; i < quads; ++i) sums = fma(state[i], heads[key + i], sums);
-      const float missing = values[token * threads + thread_index()] - kept * key_factor * sum_of(sums);
+      const float missing = values[token * threads + thread_index()] - kept * key_factor * (sum_of(sums) / headroom);
       const float correction = gates[token].y * key_factor * missing;
       sums = vec4(0);
       [[unroll]] for (uint i = 0; i < quads; ++i) {
@@ -91,15 +142,17 @@ void main() {
       values[token * threads + thread_index()] = owns_state ? factors[2 * token + 1] * sum_of(sums) : 0;
     }
     barrier();
+    if (normalizes) sum_squares(count);
     for (uint i = 4 * thread_index(); i < count * threads; i += 4 * threads) {
       if (first_column + i % threads >= arguments.v.columns) continue;
-      store_quad(arguments.result, row_of(arguments.result, first + i / threads, head), (first_column + i % threads) / 4,
-                 vec4(values[i], values[i + 1], values[i + 2], values[i + 3]));
+      finish(first, i / threads, head, (first_column + i % threads) / 4,
+             vec4(values[i], values[i + 1], values[i + 2], values[i + 3]));
     }
     barrier();
   }
   if (!owns_state) return;
   [[unroll]] for (uint i = hidden_zero; i < quads; ++i) {
-    [[unroll]] for (uint j = 0; j < 4; ++j) CELL(4 * i + j) = floatBitsToUint(state[i][j]);
+    const uvec4 bits = lowered(state[i]);
+    [[unroll]] for (uint j = 0; j < 4; ++j) CELL(4 * i + j) = bits[j];
   }
 }
