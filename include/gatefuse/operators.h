@@ -165,6 +165,9 @@ typedef struct gf_linear {
   float residual_scale; /* 0 means 1 */
   int32_t settled;      /* if not 0, no call that is still queued writes a weight or a bias */
   int32_t reserved;     /* must be 0 */
+
+  /* Optional F32 [1]: a factor on all values of a weight, as NVFP4 and F8_E4M3 come with. */
+  gf_tensor weight_scale, weight_scale2, weight_scale3, weight_scale4;
 } gf_linear;
 #define GF_LINEAR_INIT GF_OPERATOR_INIT(gf_linear, GF_OP_LINEAR)
 
@@ -193,7 +196,8 @@ typedef struct gf_expert_matmul {
   gf_tensor out;    /* floats [T, k, N] */
   gf_precision precision;
   int32_t batch_invariant;
-  gf_tensor bias; /* optional floats [E, N] */
+  gf_tensor bias;         /* optional floats [E, N] */
+  gf_tensor weight_scale; /* optional F32 [E]: a factor on all of an expert's weights */
 } gf_expert_matmul;
 #define GF_EXPERT_MATMUL_INIT GF_OPERATOR_INIT(gf_expert_matmul, GF_OP_EXPERT_MATMUL)
 
@@ -210,6 +214,7 @@ typedef struct gf_expert_gate_up {
   gf_activation activation;
   float gate_cap, up_cap, limit, alpha; /* 0 means 4, 25, 7 and 1.702 */
   int32_t reserved;                     /* must be 0 */
+  gf_tensor gate_scale, up_scale;       /* optional F32 [E] */
 } gf_expert_gate_up;
 #define GF_EXPERT_GATE_UP_INIT GF_OPERATOR_INIT(gf_expert_gate_up, GF_OP_EXPERT_GATE_UP)
 
@@ -240,6 +245,7 @@ typedef struct gf_moe_experts {
   gf_activation activation;
   float gate_cap, up_cap, limit, alpha;
   int32_t first_expert; /* the id of the banks' first expert, if they hold only a range */
+  gf_tensor gate_scale, up_scale, down_scale; /* optional F32 [E] */
 } gf_moe_experts;
 #define GF_MOE_EXPERTS_INIT GF_OPERATOR_INIT(gf_moe_experts, GF_OP_MOE_EXPERTS)
 
@@ -276,6 +282,9 @@ typedef struct gf_moe_layer {
 
   gf_tensor chosen_ids;     /* optional output, I32 [T, k] */
   gf_tensor chosen_weights; /* optional output, F32 [T, k] */
+
+  gf_tensor gate_scale, up_scale, down_scale;                      /* optional F32 [E] */
+  gf_tensor shared_gate_scale, shared_up_scale, shared_down_scale; /* optional F32 [1] */
 } gf_moe_layer;
 #define GF_MOE_LAYER_INIT GF_OPERATOR_INIT(gf_moe_layer, GF_OP_MOE_LAYER)
 

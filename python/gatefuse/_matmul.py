@@ -49,6 +49,10 @@ def linear(
     residual: AnyArray | None = None,
     residual_scale: float = 1.0,
     settled: bool = False,
+    weight_scale: AnyArray | None = None,
+    weight_scale2: AnyArray | None = None,
+    weight_scale3: AnyArray | None = None,
+    weight_scale4: AnyArray | None = None,
     out: SameArray | None = None,
     out_dtype: DType | None = None,
     device: Device | None = None,
@@ -59,6 +63,8 @@ def linear(
     `w` in the same rows. In place of both, `residual` [T, N], which may be `out`, makes the result
     `residual + residual_scale * (x @ w.T + bias)`. `settled` promises that no call that is still queued
     writes a weight or a bias, so that a GPU can fetch them early.
+
+    `weight_scale`, a float32 [1], multiplies all of `w`, and the numbered ones do so for `w2` to `w4`.
 
     These options mean the same in every operator that has them:
 

@@ -38,6 +38,7 @@ def expert_matmul(
     ids: AnyArray,
     bias: AnyArray | None = None,
     *,
+    weight_scale: AnyArray | None = None,
     precision: Precision = "fast",
     batch_invariant: bool = False,
     out: SameArray | None = None,
@@ -47,6 +48,7 @@ def expert_matmul(
     """`w[e] @ x + bias[e]` for each e of `ids` [T, k], as [T, k, N].
 
     `x` is [T, K], shared by a token's slots, or [T, k, K]. `w` is [E, N, K] and `bias` [E, N].
+    `weight_scale`, a float32 [E], multiplies each expert's weights, as the scales of the other operators do.
     """
 
 
@@ -60,6 +62,8 @@ def expert_gate_up(
     activation: ActivationKind | Activation = "swiglu",
     gate_bias: AnyArray | None = None,
     up_bias: AnyArray | None = None,
+    gate_scale: AnyArray | None = None,
+    up_scale: AnyArray | None = None,
     precision: Precision = "fast",
     batch_invariant: bool = False,
     out: SameArray | None = None,
@@ -103,6 +107,9 @@ def moe_experts(
     gate_bias: AnyArray | None = None,
     up_bias: AnyArray | None = None,
     down_bias: AnyArray | None = None,
+    gate_scale: AnyArray | None = None,
+    up_scale: AnyArray | None = None,
+    down_scale: AnyArray | None = None,
     precision: Precision = "fast",
     batch_invariant: bool = False,
     out: SameArray | None = None,

@@ -23,9 +23,11 @@ from gatefuse._options import (
 from gatefuse._packed import Packed
 from gatefuse._run import run
 
-BANKS = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
+SCALES = ("gate_scale", "up_scale", "down_scale")
+SHARED_SCALES = tuple(f"shared_{name}" for name in SCALES)
+BANKS = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias", *SCALES)
 SHARED = ("shared_gate", "shared_up", "shared_down")
-ARRAYS = ("router", "router_bias", "bias", *BANKS, *SHARED, "shared_router")
+ARRAYS = ("router", "router_bias", "bias", *BANKS, *SHARED, "shared_router", *SHARED_SCALES)
 
 
 def read_layer(
@@ -69,6 +71,12 @@ class MoE:
         gate_bias: AnyArray | None = None,
         up_bias: AnyArray | None = None,
         down_bias: AnyArray | None = None,
+        gate_scale: AnyArray | None = None,
+        up_scale: AnyArray | None = None,
+        down_scale: AnyArray | None = None,
+        shared_gate_scale: AnyArray | None = None,
+        shared_up_scale: AnyArray | None = None,
+        shared_down_scale: AnyArray | None = None,
         precision: Precision = "fast",
         batch_invariant: bool = False,
         device: Device | None = None,

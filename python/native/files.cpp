@@ -106,6 +106,12 @@ nb::dict moe_layer(const File& file, int layer) {
                                      {"shared_up", &weights.shared.up},
                                      {"shared_down", &weights.shared.down},
                                      {"shared_router", &weights.shared.router},
+                                     {"gate_scale", &pair.gate_scale},
+                                     {"up_scale", &pair.up_scale},
+                                     {"down_scale", &weights.experts.down_scale},
+                                     {"shared_gate_scale", &weights.shared.gate_scale},
+                                     {"shared_up_scale", &weights.shared.up_scale},
+                                     {"shared_down_scale", &weights.shared.down_scale},
                                      {"norm_weight", &block.norm_weight}}) {
     found[name] = file.packed(*tensor);
   }

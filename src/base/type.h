@@ -65,5 +65,7 @@ int64_t row_bytes(Type type, int64_t values);
 std::string to_text(Type type);
 
 constexpr bool is_float(Type type) { return type == Type::f32 || type == Type::f16 || type == Type::bf16; }
+// False for F8_E4M3 too, which only weights have.
+inline bool is_quantized(Type type) { return type_info(type).block_values > 1; }
 
 }  // namespace gatefuse

@@ -40,10 +40,10 @@ weights::Projections read_inputs(Layer& layer, const Heads& heads) {
     inputs = {read("attn_qkv", heads.channels()), read("attn_gate", heads.value_rows())};
   }
   if (layer.reader.has("ssm_beta_alpha.weight")) {
-    const auto [weight, bias] = read("ssm_beta_alpha", 2 * heads.values);
+    const auto [weight, bias, scale] = read("ssm_beta_alpha", 2 * heads.values);
     for (const int64_t first : {heads.values, int64_t{0}})
       inputs.push_back(
-          {weight.slice(0, first, heads.values), bias ? bias.slice(0, first, heads.values) : bias});
+          {weight.slice(0, first, heads.values), bias ? bias.slice(0, first, heads.values) : bias, scale});
   } else {
     for (const char* name : {"ssm_alpha", "ssm_beta"}) inputs.push_back(read(name, heads.values));
   }

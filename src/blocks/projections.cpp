@@ -16,8 +16,7 @@ Tensor InputProjections::emit(const Pass& pass, const Tensor& x, Type type) cons
     width += projections[index].weight.shape[0];
   }
   const Tensor panel = pass.program.value(x.shape[0], width, type);
-  pass.program.add(
-      Linear{x, projections.front().weight, projections.front().bias, panel, pass.arithmetic, fusion});
+  pass.program.add(linear_of(x, projections.front(), panel, pass.arithmetic, fusion));
   return panel;
 }
 
@@ -41,13 +40,13 @@ OutputProjection::OutputProjection(Layer& layer, const std::string& name, int64_
 }
 
 void OutputProjection::emit(const Pass& pass, const Tensor& values, const Tensor& x) const {
-  const auto& [weight, bias] = pass.weights[projection_].front();
+  const Projection& projection = pass.weights[projection_].front();
   if (!normed_) {
     return pass.program.add(
-        Linear{values, weight, bias, x, pass.arithmetic, {.residual = x, .scale = scale_, .settled = true}});
+        linear_of(values, projection, x, pass.arithmetic, {.residual = x, .scale = scale_, .settled = true}));
   }
   const Tensor result = pass.program.value(x.shape[0], x.columns());
-  pass.program.add(Linear{values, weight, bias, result, pass.arithmetic, {.settled = true}});
+  pass.program.add(linear_of(values, projection, result, pass.arithmetic, {.settled = true}));
   normed_->emit(pass, result, x);
 }
 

@@ -70,10 +70,11 @@ void add_plain_form(Steps& steps, const Linear& call) {
     steps.add(ResidualNorm{.x = call.x, .out = x, .weight = fusion.norm_weight, .eps = fusion.eps});
   }
   int64_t first = 0;
-  for (const auto& [weight, bias] : call.projections()) {
-    if (!weight) continue;
-    steps.add(Linear{x, weight, bias, call.out.slice(1, first, weight.shape[0]), call.arithmetic});
-    first += weight.shape[0];
+  for (const Projection& projection : call.projections()) {
+    if (!projection.weight) continue;
+    const int64_t rows = projection.weight.shape[0];
+    steps.add(linear_of(x, projection, call.out.slice(1, first, rows), call.arithmetic));
+    first += rows;
   }
 }
 

@@ -14,7 +14,17 @@
 //   codes | codes
 //   codes.flip_sign()                        signed bytes to bytes offset by 128
 //   codes.look_up(table)                     4-bit codes replaced by entries of a CodeTable
+//
+// Codes that do not lie a byte apart are put together a word of four at a time; see Wordwise. For that:
+//
+//   block.pair(offset), block.word(offset)   16 and 32 bits at an even offset
+//   Block::widen(bits)                       the f16 in the low 16 bits
+//   Block::entry<Codebook>(index, part)      the levels of an entry's first or second four values, as bytes
+//   Block::with_signs(word, bits, part, zero)  zero plus or minus each byte, by the low or high 4 of 8 bits
 #pragma once
+
+#include <initializer_list>
+#include <type_traits>
 
 #include "base/half.h"
 #include "base/portable.h"
@@ -29,7 +39,7 @@ template <class Real>
 struct ScalesOf {
   using Integer = decltype(+(Real{} < Real{}));
 
-  Real scale{};  // the same in the whole block
+  Real scale{};  // the same in the whole block, unless the format has float_scales
   Integer multiplier = Integer{} + 1;
   Real minimum{};  // the same in the whole block
   Integer minimum_multiplier = Integer{} + 1;
@@ -58,12 +68,38 @@ struct Quantized {
   static constexpr int scale_values = 32;  // neighbours that share their Scales
   // Whether values can be too small for f16 to hold them, as with a scale that is not an f16 itself.
   static constexpr bool wide_range = false;
+  static constexpr bool float_scales = false;  // whether `scale` varies within a block
+  // The scale is an f16 divided by 2^fraction_bits. A kernel that works in f16 divides the codes instead.
+  static constexpr int fraction_bits = 0;
+  using Codebook = void;
 };
+
+// For a format that has `word(block, group, index)`, codes 4 index to 4 index + 3, in the place of `codes`.
+template <class Format>
+struct Wordwise : Quantized {
+  template <class Block>
+  GATEFUSE_INLINE static auto codes(const Block& block, int group) {
+    return block.template words<Format>(group);
+  }
+};
+
+template <class Format>
+inline constexpr bool has_codebook = !std::is_void_v<typename Format::Codebook>;
+
+consteval uint64_t level_bytes(std::initializer_list<uint8_t> levels) {
+  uint64_t bytes = 0;
+  for (int shift = 0; const uint64_t level : levels) {
+    bytes |= level << shift;
+    shift += 8;
+  }
+  return bytes;
+}
 
 // A float format adds `type`, `block_bytes`, `wide_range`, its `Bits` and `to_float(bits)`.
 struct Floating {
   static constexpr bool quantized = false;
   static constexpr int block_values = 1;
+  using Codebook = void;
 };
 
 }  // namespace gatefuse::formats

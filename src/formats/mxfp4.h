@@ -14,9 +14,14 @@ struct MXFP4 : Quantized {
   static constexpr bool wide_range = true;
 
   // Doubled, E2M1's values are the integers ±{0, 1, 2, 3, 4, 6, 8, 12}; the table adds `zero`.
+  template <class Codes>
+  GATEFUSE_INLINE static auto levels(const Codes& nibbles) {
+    return nibbles.look_up({0x181412100F0E0D0CULL, 0x00040608090A0B0CULL});
+  }
+
   template <class Block>
   GATEFUSE_INLINE static auto codes(const Block& block, int group) {
-    return block.bytes(1).field(group * 4, 4, 0).look_up({0x181412100F0E0D0CULL, 0x00040608090A0B0CULL});
+    return levels(block.bytes(1).field(group * 4, 4, 0));
   }
 
   // 2^(exponent - 128), which undoes the doubling. As in GGUF's own decoder, 255 is a number and not NaN.

@@ -1,6 +1,7 @@
 // The decoder interface over plain memory and 32-bit words, for code that has no registers of its own.
 #pragma once
 
+#include "formats/codebook_tables.h"
 #include "formats/decoder.h"
 
 namespace gatefuse::formats {
@@ -80,23 +81,72 @@ struct WordCodes {
   }
 };
 
-// Assumes no alignment.
-struct PlainBlock {
-  const uint8_t* data;
+// The part of the interface that any reader of 32-bit words has.
+struct WordReader {
+  template <class Format, class Block>
+  GATEFUSE_INLINE static WordCodes four_words(const Block& block, int group) {
+    return {{Format::word(block, group, 0), Format::word(block, group, 1), Format::word(block, group, 2),
+             Format::word(block, group, 3)}};
+  }
 
-  GATEFUSE_INLINE uint32_t byte(int offset) const { return data[offset]; }
+  template <class Codebook>
+  GATEFUSE_INLINE static uint32_t entry(uint32_t index, int part) {
+    uint32_t levels = 0;
+#ifdef __CUDA_ARCH__
+    asm("prmt.b32 %0, %1, %2, %3;"
+        : "=r"(levels)
+        : "r"(static_cast<uint32_t>(Codebook::levels)), "r"(static_cast<uint32_t>(Codebook::levels >> 32)),
+          "r"(device_table<Codebook>.words[index] >> 16 * part));
+#else
+    const uint32_t numbers = host_table<Codebook, TableForm::selectors>.words[index] >> 16 * part;
+    for (int i = 0; i < 4; ++i)
+      levels |= static_cast<uint32_t>(Codebook::levels >> (numbers >> 4 * i & 7U) * 8 & 255) << 8 * i;
+#endif
+    return levels;
+  }
+
+  GATEFUSE_INLINE static uint32_t with_signs(uint32_t magnitudes, uint32_t bits, int part, uint32_t zero) {
+    // Each of the four bits goes to the top of a byte, and from there to all of it.
+    const uint32_t tops = (bits & 15U << 4 * part) * (0x10204080U >> 4 * part);
+    uint32_t negative = 0;
+#ifdef __CUDA_ARCH__
+    asm("prmt.b32 %0, %1, 0, 0xBA98;" : "=r"(negative) : "r"(tops));
+#else
+    negative = (tops >> 7 & 0x01010101U) * 255;
+#endif
+    const uint32_t zeros = zero * 0x01010101U;
+    return ((zeros - magnitudes) & negative) | ((zeros + magnitudes) & ~negative);
+  }
+};
+
+// Assumes no alignment.
+class PlainBlock : public WordReader {
+ public:
+  GATEFUSE_INLINE explicit PlainBlock(const uint8_t* data) : data_(data) {}
+
+  template <class Format>
+  GATEFUSE_INLINE WordCodes words(int group) const {
+    return four_words<Format>(*this, group);
+  }
+  GATEFUSE_INLINE uint32_t pair(int offset) const { return read<uint16_t>(offset); }
+  GATEFUSE_INLINE uint32_t word(int offset) const { return read<uint32_t>(offset); }
+  GATEFUSE_INLINE static float widen(uint32_t half) { return half_to_float(static_cast<uint16_t>(half)); }
+  GATEFUSE_INLINE uint32_t byte(int offset) const { return data_[offset]; }
   GATEFUSE_INLINE float half(int offset) const { return half_to_float(read<uint16_t>(offset)); }
   GATEFUSE_INLINE WordCodes bytes(int offset) const { return read<WordCodes>(offset); }
   GATEFUSE_INLINE WordCodes bits(int offset, int to) const {
     return WordCodes::spread(read<uint16_t>(offset), to);
   }
 
+ private:
   template <class Value>
   GATEFUSE_INLINE Value read(int offset) const {
     Value value;
-    memcpy(&value, data + offset, sizeof(Value));
+    memcpy(&value, data_ + offset, sizeof(Value));
     return value;
   }
+
+  const uint8_t* data_;
 };
 
 // Decodes the group that starts at value `first` of a row. Each product is exact in f32.

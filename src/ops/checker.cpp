@@ -79,6 +79,10 @@ void Checker::typed(const char* name, const Tensor& tensor, Type type, Shape sha
   view(name, tensor, shape);
 }
 
+void Checker::optional_scales(const char* name, const Tensor& tensor, int64_t matrices) {
+  if (tensor) typed(name, tensor, Type::f32, {matrices});
+}
+
 void Checker::ids(const char* name, const Tensor& tensor, Shape shape) {
   require(!tensor || tensor.type == Type::i32 || tensor.type == Type::i64, name, "expected I32 or I64, got ",
           tensor.type);

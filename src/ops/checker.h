@@ -24,7 +24,8 @@ class Checker {
   void floats(const char* name, const Tensor& tensor, Shape shape);  // f32, f16 or bf16
   void optional_floats(const char* name, const Tensor& tensor, Shape shape);
   void typed(const char* name, const Tensor& tensor, Type type, Shape shape);
-  void ids(const char* name, const Tensor& tensor, Shape shape);  // i32 or i64
+  void optional_scales(const char* name, const Tensor& tensor, int64_t matrices);  // f32, one for each
+  void ids(const char* name, const Tensor& tensor, Shape shape);                   // i32 or i64
   void packed(const char* name, const Tensor& tensor, Shape shape);
 
   // Marks a view that was checked before as written. It may be exactly the view `in_place_of`.
@@ -58,7 +59,7 @@ class Checker {
 
   const char* operation_;
   Scrutiny scrutiny_;
-  std::array<Argument, 24> arguments_{};
+  std::array<Argument, 32> arguments_{};
   size_t count_ = 0;
 };
 

@@ -22,6 +22,7 @@ struct ExpertGateUp {
     gate_up.fields(visit);
     GATEFUSE_FIELD(ids);
     arithmetic.fields(visit);
+    gate_up.scale_fields(visit);
     GATEFUSE_FIELD(out, Field::output);
   }
 };

@@ -14,6 +14,7 @@ struct ExpertMatmul {
   Tensor bias;    // optional floats [E, N]
   Tensor out;     // floats [T, k, N]
   Arithmetic arithmetic;
+  Tensor weight_scale;  // optional f32 [E]: a factor on all of an expert's weights
 
   void check(Checker& checker) const;
 
@@ -24,6 +25,7 @@ struct ExpertMatmul {
     GATEFUSE_FIELD(ids);
     GATEFUSE_FIELD(bias, Field::optional);
     arithmetic.fields(visit);
+    GATEFUSE_FIELD(weight_scale, Field::optional);
     GATEFUSE_FIELD(out, Field::output);
   }
 };

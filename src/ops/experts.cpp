@@ -37,6 +37,8 @@ void GateUp::check(Checker& checker) const {
   checker.packed("up", up, {gate.shape[0], gate.shape[1], gate.shape[2]});
   checker.optional_floats("gate_bias", gate_bias, {gate.shape[0], gate.shape[1]});
   checker.optional_floats("up_bias", up_bias, {gate.shape[0], gate.shape[1]});
+  checker.optional_scales("gate_scale", gate_scale, gate.shape[0]);
+  checker.optional_scales("up_scale", up_scale, gate.shape[0]);
   activation.check(checker);
 }
 
@@ -46,6 +48,7 @@ void Experts::check(Checker& checker) const {
   checker.require(gate.shape[1] > 0, "gate", "expected at least one row an expert, got ", gate);
   checker.packed("down", down, {gate.shape[0], gate.shape[2], gate.shape[1]});
   checker.optional_floats("down_bias", down_bias, {count(), hidden_size()});
+  checker.optional_scales("down_scale", down_scale, count());
   checker.require(first_expert >= 0 && first_expert <= max_experts, "first_expert", "expected 0 to ",
                   max_experts, ", got ", first_expert);
 }

@@ -14,6 +14,9 @@ struct GateUp {
   Tensor gate_bias;  // optional floats [E, N]
   Tensor up_bias;    // optional floats [E, N]
   Activation activation;
+  // Optional f32 [E]: a factor on all of an expert's weights, as NVFP4 and F8_E4M3 come with.
+  Tensor gate_scale;
+  Tensor up_scale;
 
   void check(Checker& checker) const;
 
@@ -25,6 +28,12 @@ struct GateUp {
     GATEFUSE_FIELD(up_bias, Field::optional);
     GATEFUSE_FIELD(activation);
   }
+  // Apart, since an operator lists them after its other tensors.
+  template <class Visit>
+  constexpr void scale_fields(Visit& visit) {
+    GATEFUSE_FIELD(gate_scale, Field::optional);
+    GATEFUSE_FIELD(up_scale, Field::optional);
+  }
 };
 
 struct Experts {
@@ -32,6 +41,7 @@ struct Experts {
   Tensor down;               // packed [E, H, ffn]
   Tensor down_bias;          // optional floats [E, H], added before the weighting
   int64_t first_expert = 0;  // the id of the banks' first expert
+  Tensor down_scale;         // optional f32 [E]
 
   int64_t count() const { return down.shape[0]; }
   int64_t hidden_size() const { return down.shape[1]; }
@@ -44,6 +54,11 @@ struct Experts {
     GATEFUSE_FIELD(down, Field::packed);
     GATEFUSE_FIELD(down_bias, Field::optional);
     GATEFUSE_FIELD(first_expert);
+  }
+  template <class Visit>
+  constexpr void scale_fields(Visit& visit) {
+    gate_up.scale_fields(visit);
+    GATEFUSE_FIELD(down_scale, Field::optional);
   }
 };
 

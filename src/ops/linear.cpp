@@ -7,13 +7,16 @@ void Linear::check(Checker& checker) const {
   checker.require(weight.columns() > 0, "weight", "expected rows of at least one value, got ", weight);
   checker.floats("x", x, {Checker::any, weight.columns()});
   checker.optional_floats("bias", bias, {weight.shape[0]});
+  checker.optional_scales("weight_scale", weight_scale, 1);
   int64_t rows = weight.shape[0];
   constexpr std::array weight_names{"weight2", "weight3", "weight4"};
   constexpr std::array bias_names{"bias2", "bias3", "bias4"};
+  constexpr std::array scale_names{"weight_scale2", "weight_scale3", "weight_scale4"};
   for (size_t i = 0; i < fusion.others.size(); ++i) {
     const Projection& other = fusion.others[i];
     if (!other.weight) {
       checker.absent_without(weight_names[i], bias_names[i], other.bias);
+      checker.absent_without(weight_names[i], scale_names[i], other.scale);
       if (i + 1 < fusion.others.size())
         checker.absent_without(weight_names[i], "a later one", fusion.others[i + 1].weight);
       continue;
@@ -21,6 +24,7 @@ void Linear::check(Checker& checker) const {
     checker.require(!fusion.residual, "residual", "expected it or further weights, got both");
     checker.packed(weight_names[i], other.weight, {Checker::any, weight.columns()});
     checker.optional_floats(bias_names[i], other.bias, {other.weight.shape[0]});
+    checker.optional_scales(scale_names[i], other.scale, 1);
     rows += other.weight.shape[0];
   }
   checker.floats("out", out, {x.shape[0], rows});

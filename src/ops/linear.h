@@ -8,6 +8,7 @@ namespace gatefuse {
 struct Projection {
   Tensor weight;  // packed [N, K]
   Tensor bias;    // optional floats [N]
+  Tensor scale;   // optional f32 [1]: a factor on all weights, as NVFP4 and F8_E4M3 come with
 };
 
 // out[t] = weight x[t] + bias.
@@ -30,11 +31,12 @@ struct Linear {
     std::array<Projection, 3> others;
   };
   Fusion fusion;
+  Tensor weight_scale;  // as a Projection's
 
   bool is_fused() const { return fusion.norm_weight || fusion.residual || fusion.others[0].weight; }
   // The first and the others, of which those that are left out have no weight.
   std::array<Projection, 4> projections() const {
-    return {Projection{weight, bias}, fusion.others[0], fusion.others[1], fusion.others[2]};
+    return {Projection{weight, bias, weight_scale}, fusion.others[0], fusion.others[1], fusion.others[2]};
   }
 
   void check(Checker& checker) const;
@@ -56,8 +58,17 @@ struct Linear {
     GATEFUSE_FIELD_AS(weight4, fusion.others[2].weight, Field::optional | Field::packed, "w4");
     GATEFUSE_FIELD_AS(bias4, fusion.others[2].bias, Field::optional);
     GATEFUSE_FIELD_AS(settled, fusion.settled);
+    GATEFUSE_FIELD(weight_scale, Field::optional);
+    GATEFUSE_FIELD_AS(weight_scale2, fusion.others[0].scale, Field::optional);
+    GATEFUSE_FIELD_AS(weight_scale3, fusion.others[1].scale, Field::optional);
+    GATEFUSE_FIELD_AS(weight_scale4, fusion.others[2].scale, Field::optional);
     GATEFUSE_FIELD(out, Field::output);
   }
 };
+
+inline Linear linear_of(const Tensor& x, const Projection& projection, const Tensor& out,
+                        const Arithmetic& arithmetic, const Linear::Fusion& fusion = {}) {
+  return {x, projection.weight, projection.bias, out, arithmetic, fusion, projection.scale};
+}
 
 }  // namespace gatefuse

@@ -25,6 +25,7 @@ struct MoeExperts {
     GATEFUSE_FIELD(ids);
     GATEFUSE_FIELD(weights);
     arithmetic.fields(visit);
+    experts.scale_fields(visit);
     GATEFUSE_FIELD(out, Field::output);
   }
 };

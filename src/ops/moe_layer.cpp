@@ -11,12 +11,17 @@ void MoeWeights::check(Checker& checker) const {
                   experts.first_expert + experts.count(), " experts, got ", router);
   checker.optional_floats("router_bias", router_bias, {routed});
   routing.check(checker, routed);
-  if (!shared.gate && !shared.up && !shared.down && !shared.router) return;
+  if (!shared.gate && !shared.up && !shared.down && !shared.router && !shared.gate_scale &&
+      !shared.up_scale && !shared.down_scale)
+    return;
   checker.packed("shared_gate", shared.gate, {Checker::any, hidden});
   checker.require(shared.gate.shape[0] > 0, "shared_gate", "expected at least one row, got ", shared.gate);
   checker.packed("shared_up", shared.up, {shared.gate.shape[0], hidden});
   checker.packed("shared_down", shared.down, {hidden, shared.gate.shape[0]});
   checker.optional_floats("shared_router", shared.router, {hidden});
+  checker.optional_scales("shared_gate_scale", shared.gate_scale, 1);
+  checker.optional_scales("shared_up_scale", shared.up_scale, 1);
+  checker.optional_scales("shared_down_scale", shared.down_scale, 1);
 }
 
 bool MoeLayer::is_dense() const {

@@ -8,10 +8,13 @@ namespace gatefuse {
 
 // A dense expert that every token takes, with the routed experts' activation.
 struct SharedExpert {
-  Tensor gate;    // packed [S, H]; left out, with the rest, if there is no shared expert
-  Tensor up;      // packed [S, H]
-  Tensor down;    // packed [H, S]
-  Tensor router;  // optional floats [H]: the expert's weight is logistic(router . x), and otherwise 1
+  Tensor gate;        // packed [S, H]; left out, with the rest, if there is no shared expert
+  Tensor up;          // packed [S, H]
+  Tensor down;        // packed [H, S]
+  Tensor router;      // optional floats [H]: the expert's weight is logistic(router . x), and otherwise 1
+  Tensor gate_scale;  // optional f32 [1], as are the next two
+  Tensor up_scale;
+  Tensor down_scale;
 };
 
 struct MoeWeights {
@@ -21,6 +24,14 @@ struct MoeWeights {
   Experts experts;  // all E, or a range of them from first_expert on
   SharedExpert shared;
 
+  // With matrices in the place of banks.
+  Experts shared_as_experts() const {
+    return {{shared.gate, shared.up, {}, {}, experts.gate_up.activation, shared.gate_scale, shared.up_scale},
+            shared.down,
+            {},
+            0,
+            shared.down_scale};
+  }
   void check(Checker& checker) const;
 
   template <class Visit>
@@ -33,6 +44,13 @@ struct MoeWeights {
     GATEFUSE_FIELD_AS(shared_up, shared.up, Field::optional | Field::packed);
     GATEFUSE_FIELD_AS(shared_down, shared.down, Field::optional | Field::packed);
     GATEFUSE_FIELD_AS(shared_router, shared.router, Field::optional);
+  }
+  template <class Visit>
+  constexpr void scale_fields(Visit& visit) {
+    experts.scale_fields(visit);
+    GATEFUSE_FIELD_AS(shared_gate_scale, shared.gate_scale, Field::optional);
+    GATEFUSE_FIELD_AS(shared_up_scale, shared.up_scale, Field::optional);
+    GATEFUSE_FIELD_AS(shared_down_scale, shared.down_scale, Field::optional);
   }
 };
 
@@ -66,6 +84,7 @@ struct MoeLayer {
     GATEFUSE_FIELD(norm_weight, Field::optional);
     GATEFUSE_FIELD(eps);
     GATEFUSE_FIELD(residual_scale);
+    weights.scale_fields(visit);
     GATEFUSE_FIELD(out, Field::output);
     GATEFUSE_FIELD(chosen_ids, Field::optional | Field::output);
     GATEFUSE_FIELD(chosen_weights, Field::optional | Field::output);

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <vector>
 
+#include "formats/f8_e4m3.h"
 #include "formats/formats.h"
 #include "formats/plain_block.h"
 
@@ -67,7 +68,13 @@ class Generator {
         scale_bits_(bits_of(decoder, &Scales::scale)),
         minimum_bits_(bits_of(decoder, &Scales::minimum)),
         minimum_multiplier_bits_(bits_of(decoder, &Scales::minimum_multiplier)) {
-    if (scale_bits_.size() != 16) list_byte_scales();
+    if (scale_bits_.size() == 16) {
+      Bytes block(decoder.block_bytes);
+      write_half(block.data(), scale_bits_, 1);
+      scale_unit_ = decoder.scales(block.data(), 0).scale;
+    } else {
+      list_byte_scales();
+    }
     Random random(2);
     patterns_.resize(32768 / decoder.groups / (minimum_bits_.empty() ? 1 : 4));
     for (Pattern& pattern : patterns_) pattern = make_pattern(random);
@@ -99,6 +106,8 @@ class Generator {
       if (scale > 0) byte_scales_.emplace_back(scale, code);
     }
     std::sort(byte_scales_.begin(), byte_scales_.end());
+    const auto repeated = std::ranges::unique(byte_scales_, {}, &std::pair<double, uint8_t>::first);
+    byte_scales_.erase(repeated.begin(), repeated.end());
   }
 
   // Brings each minimum multiplier near its group's multiplier, as a quantizer does for centred weights.
@@ -151,12 +160,13 @@ class Generator {
     std::copy(pattern.bytes.begin(), pattern.bytes.end(), block);
     auto size = deviation * static_cast<float>(std::sqrt(0.4 + 1.2 * random.uniform()));
     if (!byte_scales_.empty()) {
-      block[scale_bits_.front() / 8] = byte_scale(size * pattern.scale, random);
+      for (int byte = scale_bits_.front() / 8; byte <= scale_bits_.back() / 8; ++byte)
+        block[byte] = byte_scale(size * pattern.scale, random);
       return;
     }
     // Codes are not quite symmetric about their zero; scales of either sign make the mean vanish.
     if (minimum_bits_.empty() && random.below(2) == 0) size = -size;
-    write_half(block, scale_bits_, size * pattern.scale);
+    write_half(block, scale_bits_, size * pattern.scale / scale_unit_);
     if (minimum_bits_.empty()) return;
     write_half(block, minimum_bits_, size * pattern.minimum);
     // Some formats store the minimum negated.
@@ -176,7 +186,10 @@ class Generator {
 
   static void write_half(uint8_t* block, const std::vector<int>& field, float value) {
     const uint16_t bits = float_to_half(value);
-    std::memcpy(block + field.front() / 8, &bits, sizeof(bits));
+    for (int i = 0; const int place : field) {
+      uint8_t& byte = block[place / 8];
+      byte = (byte & ~(1U << place % 8)) | (bits >> i++ & 1U) << place % 8;
+    }
   }
 
   Decoder decoder_;
@@ -184,8 +197,27 @@ class Generator {
   std::vector<int> minimum_bits_;
   std::vector<int> minimum_multiplier_bits_;
   std::vector<std::pair<double, uint8_t>> byte_scales_;  // rising; empty if the scale is an f16
+  float scale_unit_ = 1;                                 // the scale whose f16 is 1
   std::vector<Pattern> patterns_;
 };
+
+// F8_E4M3, in short runs from a stock.
+void fill_float_bytes(const Tensor& tensor, Random& random, float deviation) {
+  using Format = formats::F8_E4M3;
+  constexpr uint8_t largest = 0x7E;
+  const HostTensor wanted = gaussian(Type::f32, {std::min<int64_t>(tensor.bytes(), 4096)}, random, deviation);
+  Bytes stock;
+  for (const float value : std::span(wanted.data<float>(), wanted.view().columns())) {
+    const uint16_t half = float_to_half(value / Format::half_unit);
+    stock.push_back(std::min<int>(((half & 0x7FFF) + 0x40) >> 7, largest) | (half >> 8 & 0x80));
+  }
+  for (int64_t row = 0; row < tensor.rows(); ++row) {
+    for (int64_t first = 0, count = 0; first < tensor.columns(); first += count) {
+      count = std::min({tensor.columns() - first, int64_t{16}, std::ssize(stock)});
+      std::memcpy(tensor.row(row) + first, &stock[random.below(std::ssize(stock) - count + 1)], count);
+    }
+  }
+}
 
 }  // namespace
 
@@ -195,6 +227,8 @@ void fill_weights(const Tensor& tensor, Random& random, float deviation) {
     if constexpr (Format::quantized) {
       static const Generator generator(decoder_of<Format>());
       generator.fill(tensor, random, deviation);
+    } else if constexpr (Format::type == Type::f8_e4m3) {
+      fill_float_bytes(tensor, random, deviation);
     } else {
       fill_gaussian(tensor, random, deviation);
     }

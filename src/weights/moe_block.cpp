@@ -24,6 +24,12 @@ std::vector<Tensor*> views_of(MoeBlock& block) {
                     &shared.up,
                     &shared.down,
                     &shared.router,
+                    &pair.gate_scale,
+                    &pair.up_scale,
+                    &weights.experts.down_scale,
+                    &shared.gate_scale,
+                    &shared.up_scale,
+                    &shared.down_scale,
                     &block.norm_weight};
   std::erase_if(views, [](const Tensor* view) { return view->empty(); });
   return views;

@@ -11,7 +11,8 @@ size_t bytes_of(const Tensor& tensor) { return tensor ? tensor.bytes() : 0; }
 
 size_t bytes_of(const Projections& group) {
   size_t bytes = 0;
-  for (const Projection& one : group) bytes += bytes_of(one.weight) + bytes_of(one.bias);
+  for (const Projection& one : group)
+    bytes += bytes_of(one.weight) + bytes_of(one.bias) + bytes_of(one.scale);
   return bytes;
 }
 
@@ -48,10 +49,11 @@ Tensor upload_joined(const std::vector<Tensor>& parts, Device& device, std::vect
   return whole;
 }
 
-// Neighbours of one type become one matmul.
+// Neighbours of one type, and with the same scale or none, become one matmul.
 Projections upload_merged(const Projections& group, Device& device, std::vector<Handle>& memory) {
   const auto kind = [](const Projection& one) {
-    return std::tuple(one.weight.type, one.bias.rank, one.bias.type);
+    return std::tuple(one.weight.type, one.bias.rank, one.bias.type,
+                      one.scale ? *static_cast<const float*>(one.scale.data) : 1.0F);
   };
   Projections merged;
   for (size_t first = 0, next = 0; first < group.size(); first = next) {
@@ -61,7 +63,8 @@ Projections upload_merged(const Projections& group, Device& device, std::vector<
       matrices.push_back(group[next].weight);
       biases.push_back(group[next].bias);
     }
-    merged.push_back({upload_joined(matrices, device, memory), upload_joined(biases, device, memory)});
+    merged.push_back({upload_joined(matrices, device, memory), upload_joined(biases, device, memory),
+                      upload_joined({group[first].scale}, device, memory)});
   }
   return merged;
 }

@@ -89,6 +89,15 @@ Tensor Reader::floats(std::string_view name, Checker::Shape shape, Need need) {
   return tensor;
 }
 
+Tensor Reader::scales(std::string_view name, int64_t matrices) {
+  // That one is for kernels that round the activations to the weights' format. Ours choose their own scale.
+  read(join_text(name, ".input_scale"), {Checker::any}, Need::optional, std::array{Type::f32});
+  const std::string whole_name = join_text(name, ".scale");
+  const Tensor tensor = read(whole_name, {matrices}, Need::optional, std::array{Type::f32});
+  if (tensor) check_values(whole_name, tensor, false);
+  return tensor;
+}
+
 Tensor Reader::router(Checker::Shape shape) {
   constexpr const char* name = "ffn_gate_inp.weight";
   const Tensor tensor = packed(name, shape);

@@ -37,6 +37,8 @@ class Reader {
   // Tensors are named without "blk.N.". An optional one that is absent gives rank 0.
   bool has(std::string_view name) const;
   Tensor packed(std::string_view name, Checker::Shape shape, Need need = Need::required);
+  // NAME.scale, if the file has it: f32 [matrices], the factors on the matrices of NAME.weight.
+  Tensor scales(std::string_view name, int64_t matrices = 1);
   Tensor floats(std::string_view name, Checker::Shape shape, Need need);  // refuses NaN
   // Routing reads NaN as a low score, so such a router would only choose the wrong experts.
   Tensor router(Checker::Shape shape);

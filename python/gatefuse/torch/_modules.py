@@ -14,13 +14,14 @@ from gatefuse._array import Array
 from gatefuse._call import Arguments
 from gatefuse._devices import open_device
 from gatefuse._gguf import Path, open_file
-from gatefuse._moe_layer import ARRAYS, MoE, read_layer
+from gatefuse._moe_layer import ARRAYS, SCALES, SHARED_SCALES, MoE, read_layer
 from gatefuse._options import Activation, ActivationKind, AnyArray, Device, Precision
 from gatefuse._packed import FLOAT_FORMATS, FORMATS, Packed
 from gatefuse._torch_ops.dispatch import run
 
 _FLOAT_TYPES = {name: getattr(torch, dtype) for dtype, name in FLOAT_FORMATS.items()}
 # The arguments that take any format, with their number of axes. All others are floats.
+_SCALES = (*SCALES, *SHARED_SCALES)
 _MATRICES = {"weight": 2, "router": 2, "gate": 3, "up": 3, "down": 3}
 _MATRICES |= {"shared_gate": 2, "shared_up": 2, "shared_down": 2}
 
@@ -65,6 +66,9 @@ class PackedModule(nn.Module):
         tensor = _as_tensor(value.data if isinstance(value, Packed) else value, subject, name)
         if name in _MATRICES and tensor.dim() != _MATRICES[name]:
             raise ValueError(f"{subject}: {name}: expected {_MATRICES[name]} axes, got {tensor.dim()}")
+        if name in _SCALES:
+            floats = as_floats(Packed(tensor, value.type)) if isinstance(value, Packed) else tensor
+            return floats.float().view(torch.int32)  # which a cast of the module leaves alone
         if not isinstance(value, Packed):
             if tensor.dtype not in _FLOAT_TYPES.values():
                 raise ValueError(f"{subject}: {name}: expected floats or packed weights, got {tensor.dtype}")
@@ -79,7 +83,9 @@ class PackedModule(nn.Module):
     def _arguments(self) -> Arguments:
         arguments = dict(self._options)
         for name, tensor in self._parameters.items():
-            if tensor is not None:
+            if tensor is not None and name in _SCALES:
+                arguments[name] = tensor.view(torch.float32)
+            elif tensor is not None:
                 arguments[name] = (tensor, self._types[name]) if name in self._types else tensor
         return arguments
 
@@ -180,6 +186,9 @@ class PackedExperts(PackedModule):
         gate_bias: AnyArray | None = None,
         up_bias: AnyArray | None = None,
         down_bias: AnyArray | None = None,
+        gate_scale: AnyArray | None = None,
+        up_scale: AnyArray | None = None,
+        down_scale: AnyArray | None = None,
         precision: Precision = "fast",
         batch_invariant: bool = False,
     ) -> None:

@@ -21,11 +21,12 @@ const Matmul* for_shape(const KernelSet& kernels, const Schedule& schedule, Type
 
 }  // namespace
 
-Bank Inputs::feed(Context& context, const Schedule& schedule, const Tensor& weight, const Tensor& bias,
+Bank Inputs::feed(Context& context, const Schedule& schedule, const Projection& projection,
                   Arithmetic arithmetic) {
+  const auto& [weight, bias, scale] = projection;
   const KernelSet& kernels = context.kernels;
   const FormatKernels& format = *kernels.format(weight.type);
-  const bool fast = arithmetic.precision == Precision::fast && !is_float(weight.type);
+  const bool fast = arithmetic.precision == Precision::fast && is_quantized(weight.type);
   const Matmul* usual = fast ? kernels.fast->matmul(weight.type) : format.exact;
   const Matmul* special =
       fast && !arithmetic.batch_invariant ? for_shape(kernels, schedule, weight.type) : nullptr;
@@ -43,8 +44,10 @@ Bank Inputs::feed(Context& context, const Schedule& schedule, const Tensor& weig
                                 context.arena.take<std::byte>(rows_ * stride), stride,
                                 kind_ == Rows::by_slot};
   }
-  if (weight.rank == 3) return {weight, bias, &format.unpacker, kernel, forms_[form]};
-  return {weight.repeat(0, 1), bias ? bias.repeat(0, 1) : bias, &format.unpacker, kernel, forms_[form]};
+  const auto* scales = scale ? static_cast<const float*>(scale.data) : nullptr;
+  if (weight.rank == 3) return {weight, bias, scales, &format.unpacker, kernel, forms_[form]};
+  return {weight.repeat(0, 1), bias ? bias.repeat(0, 1) : bias, scales, &format.unpacker, kernel,
+          forms_[form]};
 }
 
 void Inputs::encode_piece(int64_t row, int64_t first, int count, const float* values) const {

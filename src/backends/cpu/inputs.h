@@ -4,7 +4,7 @@
 #include <array>
 
 #include "backends/cpu/schedule.h"
-#include "ops/arithmetic.h"
+#include "ops/linear.h"
 
 namespace gatefuse::cpu {
 
@@ -18,8 +18,9 @@ struct EncodedRows {
 
 // One side of a matmul, with the other.
 struct Bank {
-  Tensor weight;  // [E, N, K]
-  Tensor bias;    // optional [E, N]
+  Tensor weight;                  // [E, N, K]
+  Tensor bias;                    // optional [E, N]
+  const float* scales = nullptr;  // optional [E]
   const Unpacker* unpacker = nullptr;
   const Matmul* kernel = nullptr;
   EncodedRows inputs;
@@ -32,9 +33,8 @@ class Inputs {
 
   Inputs(int64_t rows, int64_t columns, Rows kind) : rows_(rows), columns_(columns), kind_(kind) {}
 
-  // Adds a reader. Weights [N, K] and a bias [N] make a bank of one expert.
-  Bank feed(Context& context, const Schedule& schedule, const Tensor& weight, const Tensor& bias,
-            Arithmetic arithmetic);
+  // Adds a reader. The projection may be a bank, with one more axis.
+  Bank feed(Context& context, const Schedule& schedule, const Projection& projection, Arithmetic arithmetic);
 
   void encode_piece(int64_t row, int64_t first, int count, const float* values) const;
 

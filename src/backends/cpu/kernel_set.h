@@ -67,7 +67,7 @@ struct FormatKernels {
 
 // The instructions that serve fast precision.
 struct MatmulUnit {
-  const Matmul* (*matmul)(Type type);  // null for a float format
+  const Matmul* (*matmul)(Type type);  // for a quantized format
   // Shows the unit's peak rate, and returns its count of operations.
   int64_t (*multiply_in_registers)(int rounds);
 };

@@ -27,7 +27,7 @@ void clear_empty_slots(const Context& context, const Schedule& schedule, const T
 void execute(Context& context, const Linear& operation) {
   const Schedule schedule(context, operation.x.shape[0]);
   Inputs inputs = slot_inputs(operation.x);
-  const Bank bank = inputs.feed(context, schedule, operation.weight, operation.bias, operation.arithmetic);
+  const Bank bank = inputs.feed(context, schedule, operation.projections().front(), operation.arithmetic);
   context.kernel_name = bank.kernel->name;
   if (context.planning()) return;
   inputs.encode(context, operation.x, schedule);
@@ -39,7 +39,8 @@ void execute(Context& context, const ExpertMatmul& operation) {
   const int64_t experts = operation.weight.shape[0];
   Schedule schedule(context, ids.shape[0], ids.shape[1], experts);
   Inputs inputs = slot_inputs(operation.x);
-  const Bank bank = inputs.feed(context, schedule, operation.weight, operation.bias, operation.arithmetic);
+  const Bank bank = inputs.feed(context, schedule, {operation.weight, operation.bias, operation.weight_scale},
+                                operation.arithmetic);
   context.kernel_name = bank.kernel->name;
   if (context.planning()) return;
   schedule.sort(ids);
@@ -54,8 +55,10 @@ void execute(Context& context, const ExpertGateUp& operation) {
   const int64_t experts = banks.gate.shape[0];
   Schedule schedule(context, ids.shape[0], ids.shape[1], experts);
   Inputs inputs = slot_inputs(operation.x);
-  const Bank gate = inputs.feed(context, schedule, banks.gate, banks.gate_bias, operation.arithmetic);
-  const Bank up = inputs.feed(context, schedule, banks.up, banks.up_bias, operation.arithmetic);
+  const Bank gate =
+      inputs.feed(context, schedule, {banks.gate, banks.gate_bias, banks.gate_scale}, operation.arithmetic);
+  const Bank up =
+      inputs.feed(context, schedule, {banks.up, banks.up_bias, banks.up_scale}, operation.arithmetic);
   context.kernel_name = gate.kernel->name;
   if (context.planning()) return;
   schedule.sort(ids);

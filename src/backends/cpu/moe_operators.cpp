@@ -24,10 +24,14 @@ class FeedForward {
               Arithmetic arithmetic)
       : schedule_(schedule),
         activation_(experts.gate_up.activation),
-        gate_(inputs.feed(context, schedule, experts.gate_up.gate, experts.gate_up.gate_bias, arithmetic)),
-        up_(inputs.feed(context, schedule, experts.gate_up.up, experts.gate_up.up_bias, arithmetic)),
+        gate_(inputs.feed(context, schedule,
+                          {experts.gate_up.gate, experts.gate_up.gate_bias, experts.gate_up.gate_scale},
+                          arithmetic)),
+        up_(inputs.feed(context, schedule,
+                        {experts.gate_up.up, experts.gate_up.up_bias, experts.gate_up.up_scale}, arithmetic)),
         hidden_inputs_(schedule.tokens() * schedule.top_k(), experts.down.columns(), Inputs::Rows::by_slot),
-        down_(hidden_inputs_.feed(context, schedule, experts.down, experts.down_bias, arithmetic)),
+        down_(hidden_inputs_.feed(context, schedule, {experts.down, experts.down_bias, experts.down_scale},
+                                  arithmetic)),
         results_(take_slot_rows(context, schedule, std::max(experts.down.columns(), down_.weight.shape[1]))) {
   }
 
@@ -73,10 +77,10 @@ class SharedFeedForward {
  public:
   SharedFeedForward(Context& context, Inputs& inputs, const Schedule& dense, const MoeLayer& layer)
       : dense_(dense),
-        expert_(context, inputs, dense, as_experts(layer.weights), layer.arithmetic),
+        expert_(context, inputs, dense, layer.weights.shared_as_experts(), layer.arithmetic),
         logits_(context.arena.take(Type::f32, {dense.tokens(), 1})) {
     const Tensor& router = layer.weights.shared.router;
-    if (router) router_ = inputs.feed(context, dense, router.repeat(0, 1), {}, {Precision::exact});
+    if (router) router_ = inputs.feed(context, dense, {router.repeat(0, 1)}, {Precision::exact});
   }
 
   void run(Context& context) const {
@@ -91,11 +95,6 @@ class SharedFeedForward {
   }
 
  private:
-  static Experts as_experts(const MoeWeights& weights) {
-    const SharedExpert& shared = weights.shared;
-    return {{shared.gate, shared.up, {}, {}, weights.experts.gate_up.activation}, shared.down};
-  }
-
   const Schedule& dense_;
   FeedForward expert_;
   Tensor logits_;
@@ -200,7 +199,7 @@ void execute(Context& context, const MoeLayer& operation) {
   const Schedule dense(context, tokens);
   Schedule schedule(context, tokens, top_k, weights.experts.count(), weights.experts.first_expert);
   Inputs inputs(tokens, operation.x.columns(), Inputs::Rows::by_token);
-  const Bank router = inputs.feed(context, dense, weights.router, weights.router_bias, {Precision::exact});
+  const Bank router = inputs.feed(context, dense, {weights.router, weights.router_bias}, {Precision::exact});
   const Route route{context.arena.take(Type::f32, {tokens, weights.router.shape[0]}), weights.routing,
                     context.arena.take(Type::i32, {tokens, top_k}),
                     context.arena.take(Type::f32, {tokens, top_k})};

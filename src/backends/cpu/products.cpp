@@ -85,6 +85,10 @@ class Multiplier {
       if (strip.panels == 1) break;
       for (int i = 0; i < slots * panel_rows; ++i) sums.values[i * strip.panels + index] = dealt[i];
     }
+    if (bank_.scales != nullptr) {
+      const float scale = bank_.scales[strip.batch->expert];
+      for (int i = 0; i < slots * width; ++i) sums.values[i] *= scale;
+    }
     if (!bank_.bias) return;
     float bias[most_strip_panels * most_panel_rows];
     context_.load(bank_.bias, bank_.bias.at(strip.batch->expert), strip.first_row, strip.rows, bias);

@@ -26,7 +26,7 @@ void accumulate(std::span<Number> sum, double weight, std::span<const Number> te
   }
 }
 
-Matrix project(const Matrix& x, const Tensor& weight, const Tensor& bias) {
+Matrix project(const Matrix& x, const Tensor& weight, const Tensor& bias, const Tensor& scale) {
   const int64_t columns = x.columns();
   std::vector<double> inputs;
   inputs.reserve(x.rows() * columns);
@@ -38,14 +38,15 @@ Matrix project(const Matrix& x, const Tensor& weight, const Tensor& bias) {
     }
   }
   const Matrix biases = load(bias);
+  const double factor = scale ? load(scale)[0][0].value : 1;
   Matrix out(x.rows(), weight.rows());
   std::vector<double> decoded(columns);
   for (int64_t row = 0; row < out.columns(); ++row) {
     decode_row(weight, row, decoded.data());
-    const double squares = dot(decoded.data(), decoded.data(), columns);
+    const double squares = dot(decoded.data(), decoded.data(), columns) * factor * factor;
     const double offset = bias ? biases[0][row].value : 0;
     for (int64_t token = 0; token < x.rows(); ++token) {
-      out[token][row] = {dot(decoded.data(), &inputs[token * columns], columns) + offset,
+      out[token][row] = {factor * dot(decoded.data(), &inputs[token * columns], columns) + offset,
                          std::sqrt(squares * mean_squares[token] + offset * offset)};
     }
   }
@@ -97,9 +98,9 @@ Matrix evaluate(const Linear& call) {
   for (const Projection& projection : call.projections()) width += projection.weight.shape[0];
   Matrix out(x.rows(), width);
   int64_t first = 0;
-  for (const auto& [weight, bias] : call.projections()) {
+  for (const auto& [weight, bias, scale] : call.projections()) {
     if (!weight) continue;
-    const Matrix own = project(x, weight, bias);
+    const Matrix own = project(x, weight, bias, scale);
     for (int64_t token = 0; token < x.rows(); ++token)
       std::ranges::copy(own[token], out[token].begin() + first);
     first += own.columns();

@@ -26,13 +26,15 @@ std::map<int64_t, Users> users_of(const Matrix& ids, int64_t experts, int64_t fi
   return users;
 }
 
-Matrix project_expert(const Matrix& x, const Tensor& bank, const Tensor& bias, int64_t expert) {
-  return project(x, bank.select(0, expert), bias ? bias.select(0, expert) : Tensor{});
+Matrix project_expert(const Matrix& x, const Tensor& bank, const Tensor& bias, const Tensor& scale,
+                      int64_t expert) {
+  return project(x, bank.select(0, expert), bias ? bias.select(0, expert) : Tensor{},
+                 scale ? scale.slice(0, expert, 1) : Tensor{});
 }
 
 Matrix gate_up_expert(const Matrix& x, const GateUp& banks, int64_t expert) {
-  return activate(banks.activation, project_expert(x, banks.gate, banks.gate_bias, expert),
-                  project_expert(x, banks.up, banks.up_bias, expert));
+  return activate(banks.activation, project_expert(x, banks.gate, banks.gate_bias, banks.gate_scale, expert),
+                  project_expert(x, banks.up, banks.up_bias, banks.up_scale, expert));
 }
 
 // One row a slot, from compute(inputs, expert).
@@ -51,7 +53,7 @@ Matrix fill_slots(const Call& call, const Tensor& bank, Compute compute) {
 
 Matrix evaluate(const ExpertMatmul& call) {
   return fill_slots(call, call.weight, [&](const Matrix& x, int64_t expert) {
-    return project_expert(x, call.weight, call.bias, expert);
+    return project_expert(x, call.weight, call.bias, call.weight_scale, expert);
   });
 }
 
@@ -80,7 +82,7 @@ Matrix mix_experts(const Matrix& x, const Experts& experts, const Choice& choice
   Matrix out(x.rows(), x.columns());
   for (const auto& [expert, users] : users_of(choice.ids, experts.count(), experts.first_expert)) {
     const Matrix hidden = gate_up_expert(x.select(users.tokens), experts.gate_up, expert);
-    const Matrix rows = project_expert(hidden, experts.down, experts.down_bias, expert);
+    const Matrix rows = project_expert(hidden, experts.down, experts.down_bias, experts.down_scale, expert);
     for (int64_t i = 0; i < rows.rows(); ++i) {
       const int64_t token = users.tokens[i];
       accumulate(out[token], choice.weights[token][users.slots[i] % choice.ids.columns()].value, rows[i]);

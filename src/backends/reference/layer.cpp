@@ -5,8 +5,9 @@ namespace {
 
 void add_shared_expert(Matrix& out, const Matrix& x, const SharedExpert& shared,
                        const Activation& activation) {
-  const Matrix rows =
-      project(activate(activation, project(x, shared.gate), project(x, shared.up)), shared.down);
+  const Matrix hidden = activate(activation, project(x, shared.gate, {}, shared.gate_scale),
+                                 project(x, shared.up, {}, shared.up_scale));
+  const Matrix rows = project(hidden, shared.down, {}, shared.down_scale);
   const Matrix gates = shared.router ? project(x, shared.router) : Matrix();
   for (int64_t token = 0; token < x.rows(); ++token) {
     accumulate(out[token], shared.router ? logistic(gates[token][0].value) : 1, rows[token]);

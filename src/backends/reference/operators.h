@@ -60,7 +60,7 @@ inline double logistic(double value) { return 1 / (1 + std::exp(-value)); }
 double dot(const double* first, const double* second, int64_t count);
 // sum += weight * term. Sizes add as independent errors do.
 void accumulate(std::span<Number> sum, double weight, std::span<const Number> term);
-Matrix project(const Matrix& x, const Tensor& weight, const Tensor& bias = {});
+Matrix project(const Matrix& x, const Tensor& weight, const Tensor& bias = {}, const Tensor& scale = {});
 Matrix normalize(Matrix x, const Matrix& weight, double eps);  // rms(x) weight
 Matrix add_residual(const Matrix& residual, double scale, Matrix term);
 Matrix activate(const Activation& activation, const Matrix& gate, const Matrix& up);

@@ -48,8 +48,8 @@ void set_format(Kernel& kernel, const Tensor& first, const Tensor& second) {
     const uint32_t range_flag = Format::wide_range ? 8 : 0;
     if constexpr (Format::quantized) {
       const uint32_t best = Format::block_bytes % 16 == 0 ? 16 : Format::block_bytes % 4 == 0 ? 4 : 1;
-      const uint32_t flags =
-          1 | (Format::has_minimum ? 2 : 0) | (Format::scale_values < 32 ? 4 : 0) | range_flag;
+      const uint32_t flags = 1 | (Format::has_minimum ? 2 : 0) | (Format::scale_values < 32 ? 4 : 0) |
+                             range_flag | Format::fraction_bits << 4;
       return {index,
               alignment >= best ? best : 1,
               Format::block_values / run_values,

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "backends/vulkan/capabilities.h"
+#include "backends/vulkan/codebooks.h"
 #include "backends/vulkan/launch.h"
 #include "backends/vulkan/shaders/arguments.h"
 #include "device/arena.h"
@@ -20,6 +21,7 @@ class Launcher {
       : capabilities(device), set(kernel_set), arena(memory), inspector_(std::move(inspector)) {}
 
   View view(const Tensor& tensor) const;
+  Wide codebook_of(Type type) const { return codebooks + codebook_offset(type); }
   void begin_stage(const char* name) { stage_ = name; }
   // The next launch may run at the same time as the last one.
   void alongside() { waits_ = false; }
@@ -36,6 +38,7 @@ class Launcher {
   const Capabilities& capabilities;
   const KernelSet set;
   Arena arena;
+  Wide codebooks = 0;  // the address of codebook_words()
   std::vector<Launch> launches;
 
  private:

@@ -91,7 +91,7 @@ bool Matmul::needs_tiles(const Arithmetic& arithmetic, int64_t tokens, int64_t t
 uint32_t Matmul::form_for(Type weight) const {
   if (!tiles_ || launcher_.set == KernelSet::baseline) return form_floats;
   if (has_matrix_matmuls(launcher_.set)) return form_halves;
-  return arithmetic_.precision == Precision::fast && !is_float(weight) ? form_bytes : form_floats;
+  return arithmetic_.precision == Precision::fast && is_quantized(weight) ? form_bytes : form_floats;
 }
 
 const char* Matmul::kernel_name(Type weight) const {
@@ -124,16 +124,19 @@ MatmulArguments Matmul::arguments_for(const Activations::Operand& input, const B
                                       const Tensor& out) const {
   return {.x = launcher_.view(input.rows),
           .factors = launcher_.view(input.factors),
-          .first = launcher_.view(with_rank(banks.first, 3)),
-          .second = launcher_.view(with_rank(banks.second, 3)),
-          .first_bias = launcher_.view(banks.first_bias),
-          .second_bias = launcher_.view(banks.second_bias),
+          .first = launcher_.view(with_rank(banks.first.weight, 3)),
+          .second = launcher_.view(with_rank(banks.second.weight, 3)),
+          .first_bias = launcher_.view(banks.first.bias),
+          .second_bias = launcher_.view(banks.second.bias),
           .result = launcher_.view(out),
           .slots = slots_,
           .gating = gating_of(banks.activation),
           .order = sorted_.order,
           .tiles = sorted_.tiles,
-          .row_bytes = narrow(banks.first.row_bytes()),
+          .codebook = launcher_.codebook_of(banks.first.weight.type),
+          .first_scales = launcher_.view(banks.first.scale).data,
+          .second_scales = launcher_.view(banks.second.scale).data,
+          .row_bytes = narrow(banks.first.weight.row_bytes()),
           .parts = 1};
 }
 
@@ -143,20 +146,23 @@ void Matmul::launch_tokens(const Activations& input, const Banks& banks, const T
   input.describe(launcher_, arguments);
   arguments.combination = combination;
   constexpr uint32_t lanes = 8;
-  const bool plain = arguments.plain_input != 0 && !banks.first_bias && !banks.second_bias &&
+  const bool plain = arguments.plain_input != 0 && !banks.first.bias && !banks.second.bias &&
                      banks.activation.kind == ActivationKind::swiglu &&
                      is_plain({arguments.result, combination.shared_rows, combination.residual},
                               {slots_.ids, combination.weights, combination.shared_gate});
   // One token of a model waits for latency, which more threads hide.
-  const bool is_small = routed_ || banks.first.rows() * banks.first.columns() <= most_spread_weights;
-  const bool spreads = is_float(banks.first.type) || (plain && slots_.tokens == 1 && is_small);
-  const uint32_t thread_rows = spreads ? (banks.second ? 2 : 1) : combination.weights.data != 0 ? 2 : 4;
+  const bool is_small =
+      routed_ || banks.first.weight.rows() * banks.first.weight.columns() <= most_spread_weights;
+  const bool spreads = !is_quantized(banks.first.weight.type) || (plain && slots_.tokens == 1 && is_small);
+  const uint32_t thread_rows = spreads                         ? (banks.second.weight ? 2 : 1)
+                               : combination.weights.data != 0 ? 2
+                                                               : 4;
   const uint32_t threads = launcher_.threads_for(256, 256);
   const bool combined = arguments.combination.weights.data != 0;
   const uint32_t choices = combined ? slots_.top_k : 1;
   const int64_t units = int64_t{slots_.tokens} * (combined ? 1 : slots_.top_k);
   const auto outputs = [&](uint32_t parts) {
-    return threads / lanes / parts * thread_rows / (banks.second ? 2 : 1);
+    return threads / lanes / parts * thread_rows / (banks.second.weight ? 2 : 1);
   };
   const auto row_blocks = [&](uint32_t parts) { return divide_up(arguments.result.columns, outputs(parts)); };
 
@@ -168,8 +174,9 @@ void Matmul::launch_tokens(const Activations& input, const Banks& banks, const T
     parts *= 2;
   }
   const uint32_t window_runs = chunks > 8 && launcher_.capabilities.shared_bytes >= 40000 ? 192 : 64;
-  Kernel kernel = make_kernel("token", threads, {thread_rows, window_runs, middle_code(banks.first.type)});
-  set_format(kernel, banks.first, banks.second);
+  Kernel kernel =
+      make_kernel("token", threads, {thread_rows, window_runs, middle_code(banks.first.weight.type)});
+  set_format(kernel, banks.first.weight, banks.second.weight);
   kernel.constants[plain_constant] = plain;
   launcher_.launch(kernel, arguments, units * row_blocks(parts),
                    16.0 * outputs(parts) * choices * arguments.first.columns);
@@ -179,9 +186,9 @@ void Matmul::launch_tiles(MatmulArguments arguments, const Banks& banks, uint32_
   uint32_t tile_tokens = routed_ ? sorted_.tile_tokens : tile_tokens_for(launcher_, slots_.tokens, 1);
   if (!routed_ && form != form_halves) tile_tokens = std::min<uint32_t>(tile_tokens, 32);
   Tile tile = tile_of(launcher_.capabilities, form, tile_tokens);
-  set_format(tile.kernel, banks.first, banks.second);
+  set_format(tile.kernel, banks.first.weight, banks.second.weight);
   if (form == form_halves) tile.kernel.constants[15] = arithmetic_.precision == Precision::fast;
-  arguments.row_blocks = divide_up(arguments.result.columns, tile.rows / (banks.second ? 2 : 1));
+  arguments.row_blocks = divide_up(arguments.result.columns, tile.rows / (banks.second.weight ? 2 : 1));
   const int64_t tiles = routed_ ? sorted_.tile_count : divide_up(slots_.tokens, tile_tokens);
   launcher_.launch(tile.kernel, arguments, tiles * arguments.parts * arguments.row_blocks,
                    2.0 * tile.rows * tile_tokens * arguments.first.columns / arguments.parts / tile.speed);
@@ -189,19 +196,19 @@ void Matmul::launch_tiles(MatmulArguments arguments, const Banks& banks, uint32_
 
 void Matmul::multiply(Activations& input, const Banks& banks, const Tensor& out,
                       const Combination& combination) {
-  if (banks.second && banks.second.type != banks.first.type) {
-    const auto alone = [&](const Tensor& bank, const Tensor& bias) {
+  if (banks.second.weight && banks.second.weight.type != banks.first.weight.type) {
+    const auto alone = [&](const Projection& bank) {
       const Tensor products = take_slots(out.columns());
-      multiply(input, {bank, bias}, products);
+      multiply(input, {bank}, products);
       return out.rank == 3 ? products : products.select(1, 0);
     };
-    queue(launcher_, GatedActivation{.gate = alone(banks.first, banks.first_bias),
-                                     .up = alone(banks.second, banks.second_bias),
+    queue(launcher_, GatedActivation{.gate = alone(banks.first),
+                                     .up = alone(banks.second),
                                      .out = out,
                                      .activation = banks.activation});
   } else if (tiles_) {
     sort();
-    const uint32_t form = form_for(banks.first.type);
+    const uint32_t form = form_for(banks.first.weight.type);
     MatmulArguments arguments = arguments_for(input.in_form(launcher_, form), banks, out);
     arguments.combination = combination;
     launch_tiles(arguments, banks, form);
@@ -215,7 +222,7 @@ void Matmul::multiply_and_combine(Activations& input, const Banks& banks, const 
   if (tiles_) {
     const Tensor rows = take_slots(out.columns());
     launcher_.begin_stage("round");
-    prepare(input, banks.first.type);
+    prepare(input, banks.first.weight.type);
     launcher_.begin_stage("down");
     multiply(input, banks, rows);
     launcher_.begin_stage("combine");
@@ -230,11 +237,11 @@ Tensor Matmul::multiply_precisely(Activations& input, const Tensor& weight) {
   const int64_t parts = tiles_ ? std::clamp<int64_t>(weight.columns() / precise_part_values, 1, 8) : 1;
   const Tensor out = launcher_.arena.take(Type::f32, {slots_.tokens, parts, weight.shape[0]});
   if (tiles_) {
-    MatmulArguments arguments = arguments_for(input.in_form(launcher_, form_floats), {weight}, out);
+    MatmulArguments arguments = arguments_for(input.in_form(launcher_, form_floats), {{weight}}, out);
     arguments.parts = parts;
-    launch_tiles(arguments, {weight}, form_floats);
+    launch_tiles(arguments, {{weight}}, form_floats);
   } else {
-    launch_tokens(input, {weight}, out);
+    launch_tokens(input, {{weight}}, out);
   }
   return out;
 }

@@ -2,16 +2,14 @@
 #pragma once
 
 #include "backends/vulkan/activations.h"
-#include "ops/arithmetic.h"
+#include "ops/linear.h"
 
 namespace gatefuse::vulkan {
 
 // Weights [E, N, K] or [N, K]. With a second bank, the first is the gate.
 struct Banks {
-  Tensor first;
-  Tensor first_bias;
-  Tensor second;
-  Tensor second_bias;
+  Projection first;
+  Projection second;
   Activation activation;
 };
 

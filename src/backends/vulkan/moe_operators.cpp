@@ -7,8 +7,12 @@ namespace gatefuse::vulkan {
 namespace {
 
 Banks banks_of(const GateUp& gate_up) {
-  return {gate_up.gate, gate_up.gate_bias, gate_up.up, gate_up.up_bias, gate_up.activation};
+  return {{gate_up.gate, gate_up.gate_bias, gate_up.gate_scale},
+          {gate_up.up, gate_up.up_bias, gate_up.up_scale},
+          gate_up.activation};
 }
+
+Banks down_of(const Experts& experts) { return {{experts.down, experts.down_bias, experts.down_scale}}; }
 
 Matmul dense_matmul(Launcher& launcher, const Arithmetic& arithmetic, const Tensor& x, const Tensor& weight) {
   return {launcher, Matmul::needs_tiles(arithmetic, x.shape[0], 1, weight), arithmetic, x.shape[0]};
@@ -46,11 +50,11 @@ void launch_route(Launcher& launcher, const Route& call, const Tensor& logit_bia
 
 const char* queue_routed(Launcher& launcher, const Arithmetic& arithmetic, const Tensor& x,
                          const Banks& banks, const Tensor& ids, const Tensor& out) {
-  const bool tiles = Matmul::needs_tiles(arithmetic, x.shape[0], ids.columns(), banks.first);
-  Matmul matmul(launcher, tiles, arithmetic, x.shape[0], ids, banks.first.shape[0]);
+  const bool tiles = Matmul::needs_tiles(arithmetic, x.shape[0], ids.columns(), banks.first.weight);
+  Matmul matmul(launcher, tiles, arithmetic, x.shape[0], ids, banks.first.weight.shape[0]);
   Activations input(x);
   matmul.multiply(input, banks, out);
-  return matmul.kernel_name(banks.first.type);
+  return matmul.kernel_name(banks.first.weight.type);
 }
 
 void queue_experts(Launcher& launcher, Matmul& matmul, Activations& input, const Experts& experts,
@@ -62,7 +66,7 @@ void queue_experts(Launcher& launcher, Matmul& matmul, Activations& input, const
   matmul.multiply(input, banks_of(experts.gate_up), products);
   launcher.begin_stage("down");
   Activations hidden(products);
-  matmul.multiply_and_combine(hidden, {experts.down, experts.down_bias}, combination, out);
+  matmul.multiply_and_combine(hidden, down_of(experts), combination, out);
 }
 
 // The first half of the shared expert. It gives the input of the second.
@@ -71,7 +75,7 @@ Tensor queue_shared_gate_up(Launcher& launcher, const MoeLayer& call, Matmul& de
   const SharedExpert& shared = call.weights.shared;
   launcher.begin_stage("shared expert");
   const Tensor products = dense.take_slots(shared.down.columns());
-  dense.multiply(input, {shared.gate, {}, shared.up, {}, call.weights.experts.gate_up.activation}, products);
+  dense.multiply(input, banks_of(call.weights.shared_as_experts().gate_up), products);
   if (shared.router) {
     launcher.alongside();
     Matmul one_row(launcher, false, call.arithmetic, call.x.shape[0]);
@@ -80,11 +84,11 @@ Tensor queue_shared_gate_up(Launcher& launcher, const MoeLayer& call, Matmul& de
   return products;
 }
 
-Tensor queue_shared_down(Launcher& launcher, const Tensor& down, Matmul& dense, const Tensor& products) {
+Tensor queue_shared_down(Launcher& launcher, const Experts& shared, Matmul& dense, const Tensor& products) {
   launcher.begin_stage("shared expert");
-  const Tensor out = dense.take_slots(down.shape[0]);
+  const Tensor out = dense.take_slots(shared.down.shape[0]);
   Activations hidden(products);
-  dense.multiply(hidden, {down}, out);
+  dense.multiply(hidden, down_of(shared), out);
   return out;
 }
 
@@ -98,7 +102,7 @@ const char* queue_dense_layer(Launcher& launcher, const MoeLayer& call) {
   launcher.begin_stage("down");
   Activations hidden(products);
   matmul.multiply(
-      hidden, {expert.down, expert.down_bias}, call.out,
+      hidden, down_of(expert), call.out,
       {.residual = launcher.view(call.is_block() ? call.x : Tensor{}), .scale = call.residual_scale});
   return matmul.kernel_name(expert.gate_up.gate.type);
 }
@@ -112,14 +116,14 @@ const char* queue(Launcher& launcher, const Linear& call) {
   };
   Activations input(call.x, fusion.norm_weight, fusion.eps);
   // With the input ready for all of them, the projections run side by side.
-  for (const auto& [weight, bias] : call.projections()) {
+  for (const auto& [weight, bias, scale] : call.projections()) {
     if (weight) matmul_for(weight).prepare(input, weight.type);
   }
   int64_t first = 0;
-  for (const auto& [weight, bias] : call.projections()) {
+  for (const auto& [weight, bias, scale] : call.projections()) {
     if (!weight) continue;
     if (first != 0) launcher.alongside();
-    matmul_for(weight).multiply(input, {weight, bias}, call.out.slice(1, first, weight.shape[0]),
+    matmul_for(weight).multiply(input, {{weight, bias, scale}}, call.out.slice(1, first, weight.shape[0]),
                                 {.residual = launcher.view(fusion.residual), .scale = fusion.scale});
     first += weight.shape[0];
   }
@@ -127,7 +131,8 @@ const char* queue(Launcher& launcher, const Linear& call) {
 }
 
 const char* queue(Launcher& launcher, const ExpertMatmul& call) {
-  return queue_routed(launcher, call.arithmetic, call.x, {call.weight, call.bias}, call.ids, call.out);
+  return queue_routed(launcher, call.arithmetic, call.x, {{call.weight, call.bias, call.weight_scale}},
+                      call.ids, call.out);
 }
 
 const char* queue(Launcher& launcher, const ExpertGateUp& call) {
@@ -198,7 +203,7 @@ const char* queue(Launcher& launcher, const MoeLayer& call) {
   if (layer.shared.gate) {
     launcher.alongside();
     combination.shared_rows =
-        launcher.view(queue_shared_down(launcher, layer.shared.down, dense, shared_products));
+        launcher.view(queue_shared_down(launcher, layer.shared_as_experts(), dense, shared_products));
   }
   if (call.is_block()) {
     combination.residual = launcher.view(call.x);

@@ -23,6 +23,7 @@ void queue_decode(Launcher& launcher, const Tensor& packed, const Tensor& ids, c
   const DecodeArguments arguments{.weight = launcher.view(weight),
                                   .ids = launcher.view(ids),
                                   .result = launcher.view(with_rank(out, 4)),
+                                  .codebook = launcher.codebook_of(weight.type),
                                   .middle = narrow(weight.shape[1]),
                                   .inner = narrow(weight.shape[2]),
                                   .rows = narrow(out.rows()),

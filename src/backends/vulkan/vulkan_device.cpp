@@ -148,6 +148,7 @@ class VulkanDevice final : public Device {
       }
     };
     Launcher launcher(hardware_.capabilities, set_, Arena(execution.workspace), inspect);
+    launcher.codebooks = context_->codebooks;
     queue_any(launcher, operation);
     if (const size_t bytes = launcher.arena.bytes(); bytes != 0)
       inspect(Tensor::dense(execution.workspace, Type::i8, {static_cast<int64_t>(bytes)}));
@@ -171,6 +172,13 @@ class VulkanDevice final : public Device {
 };
 
 }  // namespace
+
+Context::Context(Connection opened) : connection(std::move(opened)) {
+  const std::span<const std::byte> bytes = std::as_bytes(codebook_words());
+  if (bytes.empty()) return;
+  codebooks = memory.allocate(bytes.size());
+  memory.upload(codebooks, bytes.data(), bytes.size());
+}
 
 std::unique_ptr<Device> make_device(std::shared_ptr<Context> context, std::string name,
                                     const DeviceOptions& options) {

@@ -10,6 +10,7 @@ void build(Problem& problem, const Setting& setting) {
               setting.weight_deviation);
   problem.input(call.ids, make_ids(problem, setting));
   add_bias(problem, call.bias, setting, {setting.experts, setting.rows});
+  add_scales(problem, call.weight_scale, setting, setting.experts);
   problem.output(call.out, setting.output, {setting.tokens, setting.top_k, setting.rows});
   call.arithmetic = setting.arithmetic;
   problem.expect("out", call.out, reference::evaluate(call), {matmul_tolerance(call.arithmetic.precision)});

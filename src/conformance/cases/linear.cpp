@@ -13,6 +13,7 @@ Linear& start(Problem& problem, const Setting& setting) {
   add_weights(problem, call.weight, setting, setting.format, {setting.rows, setting.columns},
               setting.weight_deviation);
   add_bias(problem, call.bias, setting, {setting.rows});
+  add_scales(problem, call.weight_scale, setting, 1);
   call.arithmetic = setting.arithmetic;
   return call;
 }
@@ -51,7 +52,7 @@ void build_with_nan(Problem& problem, const Setting& setting) {
 std::vector<Setting> nan_settings() {
   std::vector<Setting> settings;
   for (const Type format : formats::decodable_types) {
-    if (format == Type::mxfp4) continue;  // it has no NaN
+    if (format == Type::mxfp4 || format == Type::nvfp4) continue;  // they have no NaN
     for (const Precision precision : precisions) {
       for (const int64_t tokens : {1, 5, 70})
         settings.push_back({.label = "nan", .tokens = tokens, .format = format, .arithmetic = {precision}});
@@ -80,6 +81,7 @@ void add_normed(Cases& cases, const Setting& setting, const std::vector<std::pai
       const auto& [format, rows] = others[i];
       add_weights(problem, call.fusion.others.at(i).weight, same, format, {rows, same.columns}, 0);
       add_bias(problem, call.fusion.others.at(i).bias, same, {rows});
+      add_scales(problem, call.fusion.others.at(i).scale, same, 1);
       all_rows += rows;
     }
     problem.output(call.out, same.output, {same.tokens, all_rows});
@@ -113,6 +115,7 @@ void add_fused_cases(Cases& cases) {
                      .format = format,
                      .arithmetic = {Precision::exact},
                      .bias = columns != 2048,
+                     .scaled = columns == 9472 || (columns == 512 && format != Type::f16),
                      .in_place = columns != 4352,
                      .small = columns == 512};
     };
@@ -153,7 +156,7 @@ void add_fused_cases(Cases& cases) {
 std::vector<Setting> large_settings() {
   std::vector<Setting> settings;
   for (const Type format : formats::decodable_types) {
-    const int64_t columns = type_info(format).block_values == 256 ? 3328 : 2880;
+    const int64_t columns = 2880 % type_info(format).block_values == 0 ? 2880 : 3328;
     for (const auto& [tokens, rows] : {std::pair{1, 3000}, {32, 296}})
       settings.push_back({.label = "large",
                           .tokens = tokens,

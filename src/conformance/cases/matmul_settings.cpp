@@ -63,13 +63,14 @@ void add_sizes(SettingList& list) {
                        .small = columns == 288});
     }
   }
+  const auto floats = formats_where([](Type type) { return !is_quantized(type); });
   for (const int64_t columns : {1, 7, 33, 63, 65, 255, 257, 1001}) {
     for (const int64_t tokens : {list.coin() ? regimes[0] : regimes[1], regimes[2]}) {
       list.add_varied({.label = "columns",
                        .tokens = tokens,
                        .rows = 67,
                        .columns = columns,
-                       .format = list.pick(float_types),
+                       .format = list.pick(floats),
                        .small = columns == 33});
     }
   }
@@ -83,7 +84,7 @@ void add_sizes(SettingList& list) {
     list.add_varied({.label = "long", .tokens = tokens, .columns = 1280, .format = list.next_format()});
   }
   // Rows that kernels cut into uneven parts, and rows whose bytes are a round number.
-  for (const Type format : formats_where([](Type type) { return !is_float(type); })) {
+  for (const Type format : formats_where(is_quantized)) {
     const int64_t tokens = list.coin() ? 2 : 7;
     const int64_t block = type_info(format).block_values;
     list.add_varied(

@@ -48,6 +48,8 @@ void add_shared(Problem& problem, SharedExpert& shared, const Setting& setting, 
   add_weights(problem, shared.up, setting, format, {size, hidden}, setting.weight_deviation);
   add_weights(problem, shared.down, setting, fitting_format(format, size), {hidden, size},
               setting.down_deviation);
+  for (Tensor* scale : {&shared.gate_scale, &shared.up_scale, &shared.down_scale})
+    add_scales(problem, *scale, setting, 1);
   if (extras.shared_gated)
     problem.constant(shared.router, synthetic::gaussian(setting.side, {hidden}, problem.random, deviation));
 }

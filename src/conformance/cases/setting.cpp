@@ -20,6 +20,7 @@ std::string name_of(const char* operation, Uses uses, const Setting& setting) {
   if (uses != Uses::matrix && setting.id_type != Type::i32) name += join_text(",", setting.id_type);
   if (setting.arithmetic.batch_invariant) name += ",invariant";
   if (setting.bias) name += join_text(",bias-", setting.side);
+  if (setting.scaled) name += ",scaled";
   if (gated) name += activations.at(static_cast<size_t>(setting.activation.kind));
   if (gated && setting.merged && setting.up_format == setting.format) name += ",merged";
   if (uses != Uses::matrix && uses != Uses::experts && setting.per_slot) name += ",per-slot";
@@ -128,6 +129,11 @@ void add_bias(Problem& problem, Tensor& bias, const Setting& setting, std::initi
   problem.constant(bias, synthetic::gaussian(setting.side, shape, problem.random, 0.5F, setting.bias_mean));
 }
 
+void add_scales(Problem& problem, Tensor& scales, const Setting& setting, int64_t matrices) {
+  if (setting.scaled)
+    problem.constant(scales, synthetic::gaussian(Type::f32, {matrices}, problem.random, 0.1F, 0.6F));
+}
+
 HostTensor make_ids(Problem& problem, const Setting& setting) {
   const std::vector<int64_t> values = draw_ids(problem.random, setting);
   HostTensor tensor(setting.id_type, {setting.tokens, setting.top_k});
@@ -158,6 +164,8 @@ void add_gate_up(Problem& problem, GateUp& gate_up, const Setting& setting) {
   }
   add_bias(problem, gate_up.gate_bias, setting, {experts, rows});
   add_bias(problem, gate_up.up_bias, setting, {experts, rows});
+  add_scales(problem, gate_up.gate_scale, setting, experts);
+  add_scales(problem, gate_up.up_scale, setting, experts);
   gate_up.activation = setting.activation;
 }
 
@@ -168,6 +176,7 @@ void add_experts(Problem& problem, Experts& experts, const Setting& setting) {
   add_weights(problem, experts.down, down, fitting_format(setting.down_format, setting.rows),
               {setting.experts, setting.columns, setting.rows}, setting.down_deviation);
   add_bias(problem, experts.down_bias, setting, {setting.experts, setting.columns});
+  add_scales(problem, experts.down_scale, setting, setting.experts);
 }
 
 void add_hidden_output(Problem& problem, Tensor& out, const Tensor& x, const Setting& setting) {

@@ -55,6 +55,7 @@ struct Setting {
   Layout layout = Layout::dense;
   Activation activation;
   bool bias = false;
+  bool scaled = false;    // each matrix has a scale
   bool merged = false;    // gate and up are views of one bank
   bool per_slot = false;  // x has a row a slot
   bool in_place = false;  // where the input and output types agree
@@ -94,6 +95,7 @@ void add_activations(Problem& problem, Tensor& x, const Setting& setting, bool p
 void add_weights(Problem& problem, Tensor& weight, const Setting& setting, Type format,
                  std::initializer_list<int64_t> shape, float deviation);
 void add_bias(Problem& problem, Tensor& bias, const Setting& setting, std::initializer_list<int64_t> shape);
+void add_scales(Problem& problem, Tensor& scales, const Setting& setting, int64_t matrices);
 void add_gate_up(Problem& problem, GateUp& gate_up, const Setting& setting);
 void add_experts(Problem& problem, Experts& experts, const Setting& setting);
 void add_hidden_output(Problem& problem, Tensor& out, const Tensor& x, const Setting& setting);

@@ -26,6 +26,7 @@ class SettingList {
     setting.side = coin() ? Type::f32 : pick(float_types);
     setting.id_type = coin() ? Type::i32 : Type::i64;
     setting.bias = random.below(3) == 0;
+    setting.scaled = settings.size() % 3 == 1;
     setting.merged = coin();
     setting.per_slot = coin();
     setting.in_place = coin();

@@ -8,7 +8,10 @@ namespace {
 
 template <class Format>
 void multiply(const Panel& panel, const std::byte* const* inputs, int tokens, float* sums) {
-  if (tokens == 1) return multiply_one_token<Format>(panel, inputs[0], sums);
+  // Beside looking entries up, a trip through the tile costs little.
+  if constexpr (!formats::has_codebook<Format>) {
+    if (tokens == 1) return multiply_one_token<Format>(panel, inputs[0], sums);
+  }
   multiply_in_passes<DotLoopOf<Format>>(panel, inputs, tokens, sums);
 }
 

@@ -9,6 +9,12 @@ namespace gatefuse::cpu::GATEFUSE_SET {
 struct LaneCodes {
   Words words[4];
 
+  template <class Format, class Block>
+  GATEFUSE_INLINE static LaneCodes by_words(const Block& block, int group) {
+    return {{Format::word(block, group, 0), Format::word(block, group, 1), Format::word(block, group, 2),
+             Format::word(block, group, 3)}};
+  }
+
   template <class Function>
   GATEFUSE_INLINE LaneCodes map(Function function) const {
     return {{function(words[0]), function(words[1]), function(words[2]), function(words[3])}};
@@ -52,8 +58,17 @@ struct LaneBlock {
     return codes;
   }
 
-  GATEFUSE_INLINE Words byte(int offset) const { return byte_of(word(offset), place(offset) % 4); }
+  GATEFUSE_INLINE Words byte(int offset) const { return byte_of(word_with(offset), place(offset) % 4); }
   GATEFUSE_INLINE Floats half(int offset) const { return widen_low_halves(field(offset)); }
+
+  GATEFUSE_INLINE Words word(int offset) const {
+    return place(offset) % 4 == 0 ? word_with(offset) : field(offset) | (field(offset + 2) << 16);
+  }
+
+  template <class Same>
+  GATEFUSE_INLINE LaneCodes words(int group) const {
+    return LaneCodes::by_words<Same>(*this, group);
+  }
 
   GATEFUSE_INLINE LaneCodes bits(int offset, int to) const {
     const Words all = field(offset);
@@ -65,11 +80,11 @@ struct LaneBlock {
   GATEFUSE_INLINE static int place(int offset) {
     return offset - lesser(offset / 16 * 16, Format::block_bytes - 16);
   }
-  GATEFUSE_INLINE Words word(int offset) const {
+  GATEFUSE_INLINE Words word_with(int offset) const {
     return bytes(offset - place(offset)).words[place(offset) / 4];
   }
   // In the low bits, under whatever follows it.
-  GATEFUSE_INLINE Words field(int offset) const { return word(offset) >> (place(offset) % 4 * 8); }
+  GATEFUSE_INLINE Words field(int offset) const { return word_with(offset) >> (place(offset) % 4 * 8); }
 };
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET

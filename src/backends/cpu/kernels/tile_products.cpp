@@ -166,9 +166,7 @@ void encode(const float* values, int count, std::byte* blocks) {
 constexpr Encoding encoding{step_values, line, encode};
 constexpr Matmul matmul{"bf16 tiles", &encoding, multiply};
 
-const Matmul* find_matmul(Type type) {
-  return type == Type::f32 || type == Type::f16 || type == Type::bf16 ? nullptr : &matmul;
-}
+const Matmul* find_matmul(Type /*type*/) { return &matmul; }
 
 int64_t multiply_in_registers(int rounds) {
   TileShapes shapes;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/decode.h"
-#include "backends/cpu/kernels/lane_block.h"
+#include "backends/cpu/kernels/lane_fields.h"
 #include "backends/cpu/kernels/tiles.h"
 #include "backends/cpu/pacer.h"
 
@@ -15,6 +15,7 @@ void unpack_codes(const uint8_t* const* __restrict rows, int64_t first, int coun
   constexpr int span_groups = Format::scale_values / formats::group_values;
   constexpr int paced_groups = lesser(groups, 4);
   static_assert(span_groups <= 2 && CodeTile::values % Format::block_values == 0);
+  using Block = std::conditional_t<formats::has_codebook<Format>, LaneFields<Format>, LaneBlock<Format>>;
   auto& tile = *static_cast<CodeTile*>(target);
   tile.zero = Format::zero;
   tile.span_shift = span_groups - 1;
@@ -26,8 +27,7 @@ void unpack_codes(const uint8_t* const* __restrict rows, int64_t first, int coun
   for (int64_t part = 0; part < count / Format::block_values * panel_vectors; ++part) {
     const int64_t index = part / panel_vectors;
     const int64_t vector = part % panel_vectors;
-    const LaneBlock<Format> block{rows + vector * lanes,
-                                  (first / Format::block_values + index) * Format::block_bytes};
+    const Block block{rows + vector * lanes, (first / Format::block_values + index) * Format::block_bytes};
 #pragma GCC unroll 16
     for (int group = 0; group < groups; group += span_groups) {
       const auto scales = Format::scales(block, group);

@@ -46,6 +46,14 @@ GATEFUSE_INLINE Words look_up_bytes(Words codes, formats::CodeTable table) {
   return as_words(_mm256_shuffle_epi8(_mm256_set_epi64x(high, low, high, low), native(codes)));
 }
 
+GATEFUSE_INLINE Words gather(const uint32_t* table, Words indices) {
+  return as_words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), native(indices), 4));
+}
+
+GATEFUSE_INLINE Words low_byte_four_times(Words words) {
+  return as_words(_mm256_shuffle_epi8(native(words), native(Words{0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101U)));
+}
+
 GATEFUSE_INLINE Words byte_of(Words words, int index) {
   const Words selector = Words{0, 4, 8, 12, 0, 4, 8, 12} + (0x80808000U + static_cast<uint32_t>(index));
   return as_words(_mm256_shuffle_epi8(native(words), native(selector)));

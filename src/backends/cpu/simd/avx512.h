@@ -60,6 +60,14 @@ GATEFUSE_INLINE Words look_up_bytes(Words codes, formats::CodeTable table) {
 // Where each lane starts, for a byte shuffle.
 inline constexpr Words lane_starts{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
 
+GATEFUSE_INLINE Words gather(const uint32_t* table, Words indices) {
+  return as_words(_mm512_i32gather_epi32(native(indices), table, 4));
+}
+
+GATEFUSE_INLINE Words low_byte_four_times(Words words) {
+  return as_words(_mm512_shuffle_epi8(native(words), native(lane_starts * 0x01010101U)));
+}
+
 GATEFUSE_INLINE Words byte_of(Words words, int index) {
   const Words selector = lane_starts + (0x80808000U + static_cast<uint32_t>(index));
   return as_words(_mm512_shuffle_epi8(native(words), native(selector)));

@@ -37,6 +37,12 @@ GATEFUSE_INLINE Words look_up_bytes(Words codes, formats::CodeTable table) {
   return vreinterpretq_u32_u8(vqtbl1q_u8(entries, vreinterpretq_u8_u32(codes)));
 }
 
+GATEFUSE_INLINE Words gather(const uint32_t* table, Words indices) {
+  return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
+GATEFUSE_INLINE Words low_byte_four_times(Words words) { return (words & 0xFFU) * 0x01010101U; }
+
 GATEFUSE_INLINE Words byte_of(Words words, int index) {
   const Words selector = Words{0, 4, 8, 12} + (0x80808000U + static_cast<uint32_t>(index));
   return vreinterpretq_u32_u8(vqtbl1q_u8(vreinterpretq_u8_u32(words), vreinterpretq_u8_u32(selector)));

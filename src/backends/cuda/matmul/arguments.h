@@ -37,12 +37,24 @@ struct Staging {
   int panel_bytes;
 };
 
+// Factors on all weights of an expert.
+struct ExpertScales {
+  const float* sides[2];  // optional [E]
+  bool given;             // for either side
+
+  GATEFUSE_INLINE float of(int side, int expert) const {
+    const float* own = side == 0 ? sides[0] : sides[1];
+    return own != nullptr ? own[expert] : 1.0F;
+  }
+};
+
 struct Epilogue {
   bool gated;
   Activation activation;
   View biases[2];  // optional [E, N], one for each side
   View out;        // [T, k, N]
   bool adds;       // to out, which is f32 in aligned runs; only on the tile kernel, and without a gate
+  ExpertScales scales;
 };
 
 // Rows in an order of layout.h, padded with zeros to whole spans, each with the factor that restores it.

@@ -35,6 +35,15 @@ Side side_of(const Tensor& bank, const Tensor& shared, int first, int step) {
 
 }  // namespace
 
+Banks Banks::of(const Projection& projection) {
+  return {.first = projection.weight, .first_bias = projection.bias, .first_scale = projection.scale};
+}
+
+Banks Banks::of(const GateUp& gate_up) {
+  return {gate_up.gate, gate_up.gate_bias,  gate_up.up,      gate_up.up_bias, gate_up.activation, {},
+          {},           gate_up.gate_scale, gate_up.up_scale};
+}
+
 Tensor Banks::side(int index) const {
   const Tensor& matrix = index == 1 && up ? up : first;
   return matrix.rank == 2 ? matrix.repeat(0, 1) : matrix;
@@ -76,10 +85,16 @@ Staging staging_of(const Weights& weights, const MatmulKernels& kernels, int spa
 
 Epilogue epilogue_of(const Banks& banks, const Tensor& out) {
   const bool gated = static_cast<bool>(banks.up);
+  const auto floats = [](const Tensor& scale) {
+    return scale ? static_cast<const float*>(scale.data) : nullptr;
+  };
   return {gated,
           banks.activation,
           {view_of(banks.first_bias), view_of(gated ? banks.up_bias : banks.first_bias)},
-          view_of(out)};
+          view_of(out),
+          false,
+          {{floats(banks.first_scale), floats(gated ? banks.up_scale : banks.first_scale)},
+           banks.first_scale || banks.up_scale}};
 }
 
 }  // namespace gatefuse::cuda

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "backends/cuda/matmul/kernels.h"
+#include "ops/experts.h"
+#include "ops/linear.h"
 
 namespace gatefuse::cuda {
 
@@ -14,6 +16,14 @@ struct Banks {
   Activation activation;
   Tensor shared_first;  // optional [N, K], with the type and the row stride of its bank, which has no bias
   Tensor shared_up;
+  Tensor first_scale;  // optional f32 [E]
+  Tensor up_scale;
+
+  static Banks of(const Projection& projection);
+  static Banks of(const GateUp& gate_up);
+  static Banks down_of(const Experts& experts) {
+    return of(Projection{experts.down, experts.down_bias, experts.down_scale});
+  }
 
   // [E, N, K]. Without an up bank, both sides come from the first.
   Tensor side(int index) const;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/matmul/row_decoder.cuh"
+#include "formats/f8_e4m3.h"
 #include "formats/mxfp4.h"
 #include "formats/q5_k.h"
 #include "formats/q6_k.h"
@@ -183,6 +184,39 @@ class RowDecoder<formats::MXFP4, true> {
   int exponents_[4];
   formats::WordCodes nibbles_;
   half2 scale_;
+};
+
+// Two values at a time, and never through f32.
+template <>
+class RowDecoder<formats::F8_E4M3, false> {
+ public:
+  __device__ __forceinline__ RowDecoder(uint32_t address, int j, int values)
+      : bytes_(bit_cast<formats::WordCodes>(read_shared_128(address + 16 * j))) {
+    if (values >= Chunk<Format>::values) return;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      bytes_.words[i] &= __funnelshift_lc(~0U, 0, 8 * max(values - 16 * j - 4 * i, 0));
+  }
+
+  __device__ __forceinline__ void begin(int /*quarter*/, float /*factor*/) {}
+
+  __device__ __forceinline__ uint32_t operand(int /*quarter*/, int index) const {
+    const uint32_t word = bytes_.words[index / 2];
+#if __CUDA_ARCH__ >= 890
+    const auto both = static_cast<uint16_t>(__byte_perm(word, 0, 0x3120) >> (index % 2 * 16));
+    uint32_t halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(both));
+    return halves;
+#else
+    const auto halves = bit_cast<half2>(Format::as_halves(index % 2 == 0 ? word << 8 : word));
+    return bit_cast<uint32_t>(__hmul2(halves, __float2half2_rn(Format::half_unit)));
+#endif
+  }
+
+ private:
+  using Format = formats::F8_E4M3;
+
+  formats::WordCodes bytes_;
 };
 
 }  // namespace gatefuse::cuda

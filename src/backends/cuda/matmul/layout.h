@@ -51,7 +51,12 @@ struct Chunk {
   static constexpr int pieces = divide_up(bytes + largest_shift, 16);
 
   // The padding and the two arrangements spread a warp's reads over the banks.
-  static constexpr int pitch = (pieces + (!Format::quantized ? 1 : pieces % 8 == 0 ? 2 : 0)) * 16;
+  // The copy engine takes rows whose bytes are no multiple of 4 only with an even number of pieces.
+  static constexpr int even_pieces = bytes % 4 == 0 ? pieces : round_up(pieces, 2);
+  static constexpr int pitch = (even_pieces + (!Format::quantized                         ? 1
+                                               : even_pieces % 8 == 0 || even_pieces == 4 ? 2
+                                                                                          : 0)) *
+                               16;
   static constexpr bool pairs_are_adjacent = Format::quantized && aligned;
   static constexpr int pair_stride = pairs_are_adjacent ? 2 * pitch : pitch;
   static constexpr int side_stride = pairs_are_adjacent ? pitch : warp_pairs * pitch;

@@ -25,9 +25,20 @@ __device__ __forceinline__ formats::WordCodes read_unaligned(uint32_t address, i
 
 // The decoder interface over shared memory.
 template <bool aligned>
-struct SharedBlock {
+struct SharedBlock : formats::WordReader {
   uint32_t address;
 
+  template <class Format>
+  __device__ __forceinline__ formats::WordCodes words(int group) const {
+    return four_words<Format>(*this, group);
+  }
+  __device__ __forceinline__ uint32_t pair(int offset) const { return read_shared_16(address + offset); }
+  __device__ __forceinline__ uint32_t word(int offset) const {
+    return read_unaligned(address + (offset & 3), offset & ~3, 0).words[0];
+  }
+  __device__ __forceinline__ static float widen(uint32_t half) {
+    return half_to_float(static_cast<uint16_t>(half));
+  }
   __device__ __forceinline__ uint32_t byte(int offset) const { return read_shared_8(address + offset); }
   __device__ __forceinline__ float half(int offset) const {
     return half_to_float(read_shared_16(address + offset));
@@ -49,10 +60,25 @@ inline constexpr uint32_t twice_1024 = 0x64006400U;
 // and the compiler would keep this one, and load the selector again for every use.
 __device__ __forceinline__ uint32_t hidden_twice_1024() { return twice_1024 * gridDim.z; }
 
-// A word's even or odd bytes, less `zero`.
+// A word's even or odd bytes, less `zero`, over 2^fraction_bits.
+template <int fraction_bits>
 __device__ __forceinline__ half2 two_codes(uint32_t word, int odd, uint32_t zero) {
-  return __hsub2(bit_cast<half2>(__byte_perm(word, hidden_twice_1024(), odd == 0 ? 0x5250 : 0x5351)),
-                 bit_cast<half2>(twice_1024 + zero * 0x10001U));
+  constexpr uint32_t lower = fraction_bits * 0x04000400U;
+  return __hsub2(bit_cast<half2>(__byte_perm(word, hidden_twice_1024() - lower, odd == 0 ? 0x5250 : 0x5351)),
+                 bit_cast<half2>(twice_1024 - lower + zero * 0x10001U));
+}
+
+// Brings a format's codebook into L1 before a decoder waits for it, line after line. For all threads of a
+// block.
+template <class Format>
+__device__ __forceinline__ void prefetch_codebook() {
+  if constexpr (formats::has_codebook<Format>) {
+    using Codebook = typename Format::Codebook;
+    constexpr int sector_words = 8;
+#pragma unroll 1
+    for (int i = sector_words * threadIdx.x; i < Codebook::entries; i += sector_words * blockDim.x)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(formats::device_table<Codebook>.words + i));
+  }
 }
 
 // A span of a quantized row, of which only the first `values` count.
@@ -80,7 +106,7 @@ class StagedRow {
   static constexpr int block_groups = Format::block_values / formats::group_values;
 
   __device__ __forceinline__ SharedBlock<Chunk<Format>::aligned> block(uint32_t group) const {
-    return {address_ + group / block_groups * Format::block_bytes};
+    return {{}, address_ + group / block_groups * Format::block_bytes};
   }
 
   uint32_t address_;
@@ -124,13 +150,13 @@ class RowDecoder {
     codes_ = groups_.codes(quarter);
     const formats::Scales scales = groups_.scales(quarter);
     const float step = scales.scale * scales.multiplier;
-    scale_ = __float2half2_rn(step * factor);
+    scale_ = __float2half2_rn(step * (factor * (1 << Format::fraction_bits)));
     offset_ = __float2half2_rn((step * (middle - Format::zero) - scales.minimum * scales.minimum_multiplier) *
                                factor);
   }
 
   __device__ __forceinline__ uint32_t operand(int /*quarter*/, int index) const {
-    const half2 code = two_codes(codes_.words[index / 2], index % 2, middle);
+    const half2 code = two_codes<Format::fraction_bits>(codes_.words[index / 2], index % 2, middle);
     return bit_cast<uint32_t>(Format::has_minimum ? __hfma2(code, scale_, offset_) : __hmul2(code, scale_));
   }
 
@@ -138,6 +164,8 @@ class RowDecoder {
   // Counted from the middle code, scale and offset are no larger than the values. Counted from 0, they would
   // nearly cancel, and their rounding errors would add up over the group.
   static constexpr int middle = Format::has_minimum ? (Format::largest_code + 1) / 2 : Format::zero;
+
+  static_assert(Format::fraction_bits == 0 || !Format::has_minimum);
 
   LaneGroups<Format> groups_;
   formats::WordCodes codes_;

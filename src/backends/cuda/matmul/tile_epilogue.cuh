@@ -101,8 +101,10 @@ __device__ __forceinline__ void finish_tile(const Epilogue& epilogue, const floa
   const View& out = epilogue.out;
   const int row = epilogue.gated ? pair : 2 * pair;
   float biases[2] = {};
+  float factors[2];
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
+    factors[side] = ranges.inverse(side) * epilogue.scales.of(side, expert);
     const View& bias = epilogue.biases[side];
     if (bias.data != nullptr)
       biases[side] =
@@ -128,7 +130,7 @@ __device__ __forceinline__ void finish_tile(const Epilogue& epilogue, const floa
     take_batch<0, Shape::most_tokens / (8 * batch_octets)>(sums, index, batch);
 #pragma unroll
     for (int i = 0; i < 4 * batch_octets; ++i) {
-      batch[i] = fmaf(batch[i] * ranges.inverse(i / 2 % 2), i % 2 == 0 ? scales[i / 4].x : scales[i / 4].y,
+      batch[i] = fmaf(batch[i] * factors[i / 2 % 2], i % 2 == 0 ? scales[i / 4].x : scales[i / 4].y,
                       biases[i / 2 % 2]);
     }
     if (epilogue.gated) {

@@ -121,7 +121,7 @@ __global__ __launch_bounds__(threads) void sum_parts_kernel(
   for (int side = 0; side < 2; ++side) {
     const View& bias = epilogue.biases[side];
     sums[side] = add_scaled(bias.data != nullptr ? load_four(bias, bias.row(expert), index) : float4{},
-                            sums[side], factor);
+                            sums[side], factor * epilogue.scales.of(side, expert));
   }
   if (epilogue.gated) sums[0] = activate_four(epilogue.activation, sums[0], sums[1]);
   const View& residual = arguments.residual;

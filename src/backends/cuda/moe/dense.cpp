@@ -56,9 +56,10 @@ const char* queue(Launcher& launcher, const Linear& operation) {
   std::array<VectorProduct, VectorBlock::most_matrices> all;
   size_t count = 0;
   int64_t first = 0;
-  for (const auto& [weight, bias] : operation.projections()) {
+  for (const Projection& projection : operation.projections()) {
+    const Tensor& weight = projection.weight;
     if (!weight || weight.shape[0] == 0) continue;
-    all.at(count++) = {{weight, bias}, view_of(x), operation.out.slice(1, first, weight.shape[0])};
+    all.at(count++) = {Banks::of(projection), view_of(x), operation.out.slice(1, first, weight.shape[0])};
     first += weight.shape[0];
   }
   const auto products = std::span(all).first(count);
@@ -94,10 +95,9 @@ const char* queue(Launcher& launcher, const Linear& operation) {
 
 const char* queue_dense_layer(Launcher& launcher, const MoeLayer& layer) {
   const Experts& experts = layer.weights.experts;
-  const GateUp& banks = experts.gate_up;
-  const Banks gate_up{banks.gate.select(0, 0), banks.gate_bias, banks.up.select(0, 0), banks.up_bias,
-                      banks.activation};
-  const Banks down{experts.down.select(0, 0), experts.down_bias};
+  Banks gate_up = Banks::of(experts.gate_up);
+  Banks down = Banks::down_of(experts);
+  for (Tensor* bank : {&gate_up.first, &gate_up.up, &down.first}) *bank = bank->select(0, 0);
   const Combination combination =
       layer.is_block() ? Combination{.residual = view_of(layer.x), .scale = layer.residual_scale}
                        : Combination{};

@@ -17,10 +17,6 @@ Slots slots_of(const Tensor& ids, int64_t experts, int64_t first_expert = 0) {
           static_cast<int>(first_expert), static_cast<int>(experts)};
 }
 
-Banks banks_of(const GateUp& gate_up) {
-  return {gate_up.gate, gate_up.gate_bias, gate_up.up, gate_up.up_bias, gate_up.activation};
-}
-
 // A vector [T] as [T, 1].
 View column_of(const Tensor& vector) {
   View view = view_of(vector);
@@ -61,7 +57,7 @@ struct ExpertBanks {
 };
 
 ExpertBanks banks_of(const Experts& experts, const SharedExpert& shared = {}) {
-  ExpertBanks banks{banks_of(experts.gate_up), {experts.down, experts.down_bias}};
+  ExpertBanks banks{Banks::of(experts.gate_up), Banks::down_of(experts)};
   banks.gate_up.shared_first = shared.gate;
   banks.gate_up.shared_up = shared.up;
   banks.down.shared_first = shared.down;
@@ -86,9 +82,12 @@ bool has_experts_form(const MoeWeights& weights) {
     return matrix.type == bank.type && matrix.shape[0] == bank.shape[1] && matrix.shape[1] == bank.shape[2] &&
            matrix.strides[0] == bank.strides[1];
   };
-  return !gate_up.gate_bias && !gate_up.up_bias && !experts.down_bias &&
-         gate_up.gate.type == gate_up.up.type && is_like(weights.shared.gate, gate_up.gate) &&
-         is_like(weights.shared.up, gate_up.up) && is_like(weights.shared.down, experts.down);
+  const SharedExpert& shared = weights.shared;
+  const bool has_scales = gate_up.gate_scale || gate_up.up_scale || experts.down_scale || shared.gate_scale ||
+                          shared.up_scale || shared.down_scale;
+  return !gate_up.gate_bias && !gate_up.up_bias && !experts.down_bias && !has_scales &&
+         gate_up.gate.type == gate_up.up.type && is_like(shared.gate, gate_up.gate) &&
+         is_like(shared.up, gate_up.up) && is_like(shared.down, experts.down);
 }
 
 // Whether the shared expert can be one more slot of each token, which saves its two launches. That depends on
@@ -112,18 +111,17 @@ bool shares_launches(const Launcher& launcher, const MoeLayer& layer, Way way) {
 }
 
 Tensor queue_shared_expert(Launcher& launcher, const MoeLayer& layer, Way way, MatmulInput& input) {
-  const SharedExpert& shared = layer.weights.shared;
+  const ExpertBanks shared = banks_of(layer.weights.shared_as_experts());
   launcher.begin_stage("shared expert");
   RoutedMatmul matmul(launcher, way, layer.arithmetic.precision, dense_slots(layer.x), false);
   matmul.allow_early_start();
   const Type type = intermediate_type(layer.arithmetic, way);
-  const Tensor hidden = matmul.take_slots(type, shared.down.columns());
+  const Tensor hidden = matmul.take_slots(type, shared.down.first.columns());
   // f32 on either kernel, so that a workspace for many tokens also serves a few.
   const Tensor out = matmul.take_slots(Type::f32, layer.x.columns());
-  matmul.multiply(input, {shared.gate, {}, shared.up, {}, layer.weights.experts.gate_up.activation}, hidden,
-                  false);
+  matmul.multiply(input, shared.gate_up, hidden, false);
   MatmulInput hidden_input = input_of(hidden);
-  matmul.multiply(hidden_input, {shared.down}, out, false);
+  matmul.multiply(hidden_input, shared.down, out, false);
   return out;
 }
 
@@ -241,11 +239,10 @@ bool queue_one_token(Launcher& launcher, const MoeLayer& layer, const Routed& ro
   const Tensor hidden = arena.take(Type::f32, {1, slots.top_k, experts.ffn_size()});
   const Tensor shared_hidden = shared.gate ? arena.take(Type::f32, {1, shared.gate.shape[0]}) : Tensor{};
   const ExpertBanks banks = banks_of(experts);
-  const std::array all_gate_up{
-      VectorProduct{
-          {shared.gate, {}, shared.up, {}, experts.gate_up.activation}, view_of(normed), shared_hidden},
-      VectorProduct{banks.gate_up, view_of(normed), hidden}};
-  const std::array all_down{VectorProduct{{shared.down}, view_of(shared_hidden), layer.out},
+  const ExpertBanks shared_banks = banks_of(layer.weights.shared_as_experts());
+  const std::array all_gate_up{VectorProduct{shared_banks.gate_up, view_of(normed), shared_hidden},
+                               VectorProduct{banks.gate_up, view_of(normed), hidden}};
+  const std::array all_down{VectorProduct{shared_banks.down, view_of(shared_hidden), layer.out},
                             VectorProduct{banks.down, view_of(hidden), layer.out}};
   const auto gate_up = std::span(all_gate_up).last(shared.gate ? 2 : 1);
   const auto down = std::span(all_down).last(gate_up.size());
@@ -278,13 +275,14 @@ const char* queue(Launcher& launcher, const Route& operation) {
 }
 
 const char* queue(Launcher& launcher, const ExpertMatmul& operation) {
-  return queue_routed(launcher, operation.arithmetic, operation.x, {operation.weight, operation.bias},
+  return queue_routed(launcher, operation.arithmetic, operation.x,
+                      Banks::of(Projection{operation.weight, operation.bias, operation.weight_scale}),
                       operation.ids, operation.out);
 }
 
 const char* queue(Launcher& launcher, const ExpertGateUp& operation) {
-  return queue_routed(launcher, operation.arithmetic, operation.x, banks_of(operation.gate_up), operation.ids,
-                      operation.out);
+  return queue_routed(launcher, operation.arithmetic, operation.x, Banks::of(operation.gate_up),
+                      operation.ids, operation.out);
 }
 
 const char* queue(Launcher& launcher, const Combine& operation) {

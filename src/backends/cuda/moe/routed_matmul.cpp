@@ -62,7 +62,7 @@ bool RoutedMatmul::streams(const MatmulInput& input, const Banks& banks) const {
 }
 
 void RoutedMatmul::reserve_prepared(MatmulInput& input, Type format) {
-  const Order order = in_bytes_ && !is_float(format) ? Order::bytes : kernels_of(format).order;
+  const Order order = in_bytes_ && is_quantized(format) ? Order::bytes : kernels_of(format).order;
   if (input.prepared.row_values != 0 && input.prepared.order == order) return;
   const int64_t rows = int64_t{slots_.tokens} * (input.per_slot ? slots_.top_k : 1);
   const int row_values = round_up(input.source.x.columns, span_values);
@@ -193,8 +193,8 @@ void RoutedMatmul::multiply(MatmulInput& input, const Banks& banks, const Tensor
   } else if (banks.up && banks.up.type != banks.first.type) {
     const Tensor gate = take_slots(Type::f32, out.columns());
     const Tensor up = take_slots(Type::f32, out.columns());
-    multiply_one_format(input, {banks.first, banks.first_bias}, gate);
-    multiply_one_format(input, {banks.up, banks.up_bias}, up);
+    multiply_one_format(input, Banks::of(Projection{banks.first, banks.first_bias, banks.first_scale}), gate);
+    multiply_one_format(input, Banks::of(Projection{banks.up, banks.up_bias, banks.up_scale}), up);
     // A routing within the token kernel leaves no ids to look at, but that kernel zeroes empty slots itself.
     const Slots slots = uses_tiles() ? slots_ : Slots{{}, slots_.tokens, slots_.top_k};
     launch_finish_slots(launcher_, {slots, view_of(gate), view_of(up), banks.activation, view_of(out)});

@@ -71,6 +71,9 @@ STRUCT MatmulArguments {
   Combination combination;
   Wide order;  // the slots, sorted by expert
   Wide tiles;  // expert, first place in the order, count, and padding
+  Wide codebook;
+  Wide first_scales;  // optional f32 [E]
+  Wide second_scales;
   uint row_bytes;
   uint row_blocks;   // workgroups that share the N rows
   uint parts;        // into which K is cut
@@ -124,6 +127,7 @@ STRUCT DecodeArguments {
   View weight;  // [any, middle, inner, K], or [inner, K] with ids
   View ids;
   View result;
+  Wide codebook;
   uint middle;
   uint inner;
   uint rows;

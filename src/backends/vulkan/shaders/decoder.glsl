@@ -19,6 +19,7 @@ const bool quantized = (format_flags & 1) != 0;
 const bool has_minimum = (format_flags & 2) != 0;
 const bool split_scales = (format_flags & 4) != 0;  // the halves of a run have scales of their own
 const bool wide_range = (format_flags & 8) != 0;
+const uint fraction_bits = format_flags >> 4;
 
 struct Block {
   Wide row;  // rounded down to 16 bytes
@@ -33,7 +34,7 @@ struct Span {
 };
 
 struct Fetched {
-  Span a, b, c, d;
+  Span a, b, c, d, e;
 };
 
 // A quantized format gives codes, one to a byte, and for each half of the run a scale and a minimum:
@@ -103,6 +104,22 @@ uvec4 look_up(uvec4 codes, uvec4 table) {
   }
   return result;
 }
+
+// In TableForm::bytes.
+uvec4 codebook_entries(uvec4 indices) {
+  InputWords table = InputWords(arguments.codebook);
+  return uvec4(table.at[indices.x], table.at[indices.y], table.at[indices.z], table.at[indices.w]);
+}
+
+// The numbers of the levels of 16 values, from two entries of eight.
+uvec4 level_numbers(uvec2 entries) { return (entries.xxyy >> uvec4(0, 4, 0, 4)) & 0x0F0F0F0Fu; }
+
+// The zero plus or minus each magnitude, by the low 16 bits.
+uvec4 with_signs(uvec4 magnitudes, uint bits) {
+  return code_zero * 0x01010101u + magnitudes - 2 * (magnitudes & (spread(bits) * 255));
+}
+
+uvec4 bytes_of(uint word) { return (uvec4(word) >> uvec4(0, 8, 16, 24)) & 255; }
 
 #include "format_list.glsl"
 

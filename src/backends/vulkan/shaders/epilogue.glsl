@@ -4,12 +4,15 @@ bool is_gated() { return given(arguments.second); }
 
 vec4 bias_of(View bias, uint expert, uint quad) { return plain_call ? vec4(0) : load_quad_or(0, bias, expert, quad); }
 
+float scale_of(Wide scales, uint expert) { return given(scales) ? uintBitsToFloat(InputWords(scales).at[expert]) : 1; }
+
 // An empty slot gives zeros, whatever the sums.
 void finish_slot(uint token, uint choice, uint expert, uint quad, vec4 first, vec4 second) {
   vec4 values = vec4(0);
   if (expert < arguments.slots.experts) {
-    values = first + bias_of(arguments.first_bias, expert, quad);
+    values = first * scale_of(arguments.first_scales, expert) + bias_of(arguments.first_bias, expert, quad);
     if (is_gated()) {
+      second *= scale_of(arguments.second_scales, expert);
       values = activate(arguments.gating, values, second + bias_of(arguments.second_bias, expert, quad));
     }
   }

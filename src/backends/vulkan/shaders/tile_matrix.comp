@@ -60,11 +60,13 @@ float saturated(float scale) { return abs(scale) > 65504 && abs(scale) < 1e30 ? 
 uvec2 decoded_halves(Run run, uint quad) {
   if (quantized && !scales_rows && half_decode != 0) {
     const uint codes = run.codes[quad / 4][quad % 4];
-    const uvec2 raised = (uvec2(codes, codes >> 8) & 0x00FF00FFu) | 0x64006400u;  // 1024 + code
-    const f16vec2 scale = f16vec2(saturated(run.scale[quad / 4]));
+    // 1024 + code, over 2^fraction_bits.
+    const uvec2 raised = (uvec2(codes, codes >> 8) & 0x00FF00FFu) | (0x64006400u - fraction_bits * 0x04000400u);
+    const float16_t raised_zero = float16_t(float(1024 + code_zero) / (1 << fraction_bits));
+    const f16vec2 scale = f16vec2(saturated(run.scale[quad / 4] * (1 << fraction_bits)));
     const f16vec2 offset = f16vec2(-run.minimum[quad / 4]);
-    precise f16vec2 even = unpackFloat2x16(raised.x) - float16_t(1024 + code_zero);
-    precise f16vec2 odd = unpackFloat2x16(raised.y) - float16_t(1024 + code_zero);
+    precise f16vec2 even = unpackFloat2x16(raised.x) - raised_zero;
+    precise f16vec2 odd = unpackFloat2x16(raised.y) - raised_zero;
     return uvec2(packFloat2x16(fma(even, scale, offset)), packFloat2x16(fma(odd, scale, offset)));
   }
   vec4 values = decoded_quad(run, quad);

@@ -125,7 +125,8 @@ void main() {
     const uint expert = expert_of(arguments.slots, token, place.x);
     const bool filled = expert < arguments.slots.experts;
     if (!combined && !filled) break;
-    const float weight = combined ? weight_of(arguments.combination, token, place.x) : 1;
+    float weight = 1;
+    if (combined) weight = weight_of(arguments.combination, token, place.x) * scale_of(arguments.first_scales, filled ? expert : 0);
     Fetched fetched[thread_rows];
     [[unroll]] for (uint i = 0; i < thread_rows; ++i) {
       const Wide stride = is_gated() && i >= thread_rows / 2 ? arguments.second.stride0 : arguments.first.stride0;

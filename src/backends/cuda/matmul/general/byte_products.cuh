@@ -11,17 +11,22 @@ namespace gatefuse::cuda {
 
 // The decoder interface over one word of each group. The compiler drops the work on the three other words.
 template <bool aligned>
-struct WordOfBlock {
-  uint32_t address;
-  int word;
+struct WordOfBlock : SharedBlock<aligned> {
+  using SharedBlock<aligned>::address;
+  int index;
+
+  template <class Format>
+  __device__ __forceinline__ formats::WordCodes words(int group) const {
+    return {Format::word(*this, group, index)};
+  }
 
   __device__ __forceinline__ formats::WordCodes bits(int offset, int to) const {
-    return formats::WordCodes::spread(read_shared_16(address + offset) >> 4 * word, to);
+    return formats::WordCodes::spread(read_shared_16(address + offset) >> 4 * index, to);
   }
 
   __device__ __forceinline__ formats::WordCodes bytes(int offset) const {
-    if constexpr (aligned) return {read_shared_32(address + 4 * word + offset)};
-    return read_unaligned(address + 4 * word + (offset & 3), offset & ~3, 0);
+    if constexpr (aligned) return {read_shared_32(address + 4 * index + offset)};
+    return read_unaligned(address + 4 * index + (offset & 3), offset & ~3, 0);
   }
 };
 
@@ -95,8 +100,8 @@ class ByteRows {
     static_assert(Format::largest_code - middle < 128 && middle <= 128);
 #pragma unroll
     for (int group = 0; group < groups; ++group) {
-      const WordOfBlock<Chunk<Format>::aligned> block{address + group / block_groups * Format::block_bytes,
-                                                      static_cast<int>(threadIdx.x % 4)};
+      const WordOfBlock<Chunk<Format>::aligned> block{
+          {{}, address + group / block_groups * Format::block_bytes}, static_cast<int>(threadIdx.x % 4)};
       const uint32_t word = Format::codes(block, group % block_groups).words[0];
       codes_[group][side] = (word + (128 - middle) * 0x01010101U) ^ 0x80808080U;
     }

@@ -109,6 +109,7 @@ __global__ __launch_bounds__(GeneralTile::most_threads,
   const Ring activations(barriers, memory, arguments.activation_stages, stage_bytes);
   if (threadIdx.x < GeneralTile::most_stages)
     activations.initialize(threadIdx.x, GeneralTile::producer_threads, consumer_warps());
+  prefetch_codebook<Format>();
   __syncthreads();
 
   if (threadIdx.x < GeneralTile::producer_threads) {

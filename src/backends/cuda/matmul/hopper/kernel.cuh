@@ -159,6 +159,7 @@ __global__ __launch_bounds__(HopperTile::threads,
     pipeline.initialize(warp);
     publish_barriers();
   }
+  prefetch_codebook<Format>();
   __syncthreads();
 
   if (warp < 4) {

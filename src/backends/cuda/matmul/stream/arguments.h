@@ -38,7 +38,7 @@ struct StreamArguments {
   Activations prepared;  // optional, in the place of x
   View residual;         // optional [T, N]: out = residual + scale (sum + bias)
   float scale;
-  bool has_addends;  // a bias or a residual
+  bool has_extras;  // a bias, a scale of the weights or a residual
   Slots slots;
   bool early;  // the weights and the ids do not come from the kernel just before
 

@@ -53,9 +53,12 @@ __device__ __forceinline__ void finish_strip(const StreamArguments& arguments, c
     }
     return;
   }
-  if (arguments.has_addends) {
+  if (arguments.has_extras) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
+      const float factor = epilogue.scales.of(side, items.expert(tile));
+      sums[2 * side] *= factor;
+      sums[2 * side + 1] *= factor;
       const View& bias = epilogue.biases[side];
       if (bias.data == nullptr || rows[side] >= out.columns) continue;
       const float value = load(bias.row(items.expert(tile)), bias.type, rows[side]);

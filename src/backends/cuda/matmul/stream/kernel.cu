@@ -81,6 +81,7 @@ __global__ __launch_bounds__(32 * StreamTile::most_warps,
   if (threadIdx.x < arguments.stages)
     initialize_barrier(barriers + 8 * threadIdx.x, 2 * StripCopier<Format>::runs(arguments));
   if (member == 0) publish_barriers();
+  prefetch_codebook<Format>();
   StreamItems items(arguments, memory);
   __syncthreads();
 

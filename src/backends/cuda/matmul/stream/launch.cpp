@@ -56,7 +56,7 @@ int64_t shape_block(const Gpu& gpu, const Banks& banks, StreamArguments& argumen
 }  // namespace
 
 bool suits_stream(const Gpu& gpu, const Tensor& bank) {
-  return gpu.warpgroups && gpu.preference != Preference::token && !is_float(bank.type) &&
+  return gpu.warpgroups && gpu.preference != Preference::token && is_quantized(bank.type) &&
          bank.columns() <= most_parts * block_warps * span_values;
 }
 
@@ -120,7 +120,8 @@ void launch_stream_matmul(Launcher& launcher, const Banks& banks, const Tensor& 
   arguments.strips = divide_up(banks.rows(), arguments.strip_rows);
   arguments.read_once = !dense || all_slots <= StreamTile::tokens;
   arguments.top_k_reciprocal = divide_up(1 << 20, slots.top_k);
-  arguments.has_addends = banks.first_bias || banks.up_bias || arguments.residual.columns != 0;
+  arguments.has_extras =
+      banks.first_bias || banks.up_bias || arguments.epilogue.scales.given || arguments.residual.columns != 0;
   const int64_t resident = shape_block(launcher.gpu(), banks, arguments);
   // The activations would queue behind the weights, unless those have a long start.
   arguments.first_stages = arguments.early && !dense ? arguments.stages : 1;

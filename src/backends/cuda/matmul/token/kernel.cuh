@@ -68,8 +68,12 @@ __device__ __forceinline__ void multiply_round(const Round<Format>& round, Round
       if (rounds.bulk && is_live)
         await_phase(shared_address(memory.landed + strip * rounds.slots + slot), done % 2);
       const uint32_t further = is_live ? unit * rounds.unit_bytes : 0;
-      const float2 sum = operands[unit].multiply({rows.x + further, rows.y + further},
-                                                 values - (rounds.slot_step == 0 ? unit * span_values : 0));
+      float2 sum = operands[unit].multiply({rows.x + further, rows.y + further},
+                                           values - (rounds.slot_step == 0 ? unit * span_values : 0));
+      if (const ExpertScales& scales = round.arguments.epilogue.scales; scales.given && is_live) {
+        const int expert = memory.chosen.ids[round.first_slot + slot];
+        sum = {sum.x * scales.of(0, expert), sum.y * scales.of(1, expert)};
+      }
       const float weight = is_live ? memory.chosen.weights[round.first_slot + slot] : 0.0F;
       total = {fmaf(sum.x, weight, total.x), fmaf(sum.y, weight, total.y)};
     }
@@ -105,6 +109,7 @@ __global__ __launch_bounds__((most_token_warps + 2) * 32,
   Round<Format> round{arguments, memory.chosen.ids, slots, first_row, shared_address(dynamic_memory)};
   float* all_sums = dynamic_memory + arguments.sums_offset / sizeof(float);
 
+  prefetch_codebook<Format>();
   if (warp == blockDim.x / 32 - 1) {
     if constexpr (!norms) {
       if (arguments.slots.ids.data != nullptr)

@@ -30,8 +30,8 @@ struct alignas(128) Parcel {
   int spans;  // none for an empty slot
   int values;
   int first_input_span;
-  int strip;  // whose sums it adds to
-  float weight;
+  int strip;         // whose sums it adds to
+  float weights[2];  // of each side
 };
 
 // All of one output but its sum.
@@ -70,7 +70,8 @@ struct VectorMatrix {
   int first_input_span;
   View x;          // f32 [1, slots, K] if the slots are combined, and else the same [1, K] for all matrices
   View biases[2];  // optional [E, N], one for each side
-  View out;        // [1, slots, N], or the same [1, N] for all matrices if the slots are combined
+  ExpertScales scales;
+  View out;  // [1, slots, N], or the same [1, N] for all matrices if the slots are combined
 };
 
 // What all matrices of a launch have in common.

@@ -77,6 +77,9 @@ class ParcelCopier {
     const char* from = weights.sides[side].data + slot.expert * weights.sides[side].expert_stride +
                        (strip.first_row + run_row) * weights.sides[side].stride;
     const int parcel_bytes = matrix.parcel_spans * matrix.span_bytes;
+    const float weight = matrix.scales.given && slot.expert >= 0
+                             ? slot.weight * matrix.scales.of(side, slot.expert)
+                             : slot.weight;
     int bytes_left = static_cast<int>(weights.row_bytes);
 #pragma unroll 1
     for (int span = 0; span < weights.spans; span += matrix.parcel_spans) {
@@ -88,13 +91,13 @@ class ParcelCopier {
       if (warp_ == 0) {
         auto& parcel = shared_object<Parcel>(ring_.stage());
         if (lane < 2 * warp_pairs) parcel.rows[row][side] = to + shift;
+        if (lane < 2 * warp_pairs && row == 0) parcel.weights[side] = weight;
         if (lane == 0) {
           parcel.format = matrix.format;
           parcel.spans = slot.expert < 0 ? 0 : min(matrix.parcel_spans, weights.spans - span);
           parcel.values = weights.columns - span * span_values;
           parcel.first_input_span = first_input_span + span;
           parcel.strip = sums;
-          parcel.weight = slot.weight;
         }
         __syncwarp();
       }

@@ -30,6 +30,7 @@ VectorMatrix matrix_of(const VectorProduct& product, const VectorCall& call) {
           .span_bytes = kernels_of(banks.first.type).span_bytes,
           .x = product.x,
           .biases = {epilogue.biases[0], epilogue.biases[1]},
+          .scales = epilogue.scales,
           .out = view_of(product.out)};
 }
 
@@ -100,9 +101,9 @@ bool suits_vector(const Gpu& gpu, std::span<const VectorProduct> products, const
     if (banks.experts() == 0 || banks.rows() == 0 || slots * banks.rows() > INT32_MAX / 4 || !is_floats(x) ||
         (banks.up && banks.up.type != banks.first.type))
       return false;
-    if (is_float(banks.first.type)) {
-      if (banks.up || call.combines || banks.rows() > 2 * gpu.multiprocessors ||
-          !view_of(banks.first).vectors)
+    if (!is_quantized(banks.first.type)) {
+      if (!is_float(banks.first.type) || banks.first_scale || banks.up || call.combines ||
+          banks.rows() > 2 * gpu.multiprocessors || !view_of(banks.first).vectors)
         return false;
     } else {
       if (!weights_of(banks, warp_pairs, 1).whole_pieces) return false;

@@ -131,7 +131,7 @@ __device__ __forceinline__ void multiply_parcels(const VectorArguments& argument
       float sum = (is_even ? total.x : total.y) + __shfl_xor_sync(all_lanes, is_even ? total.y : total.x, 1);
       sum += __shfl_xor_sync(all_lanes, sum, 2);
       float& kept = own_sums[parcel.strip * VectorBlock::strip_sums];
-      if (lane % 4 < 2) kept = fmaf(sum, parcel.weight, kept);
+      if (lane % 4 < 2) kept = fmaf(sum, parcel.weights[lane % 2], kept);
     }
     span -= spans;
   }

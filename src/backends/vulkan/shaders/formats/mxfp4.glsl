@@ -1,4 +1,6 @@
 // MXFP4; the layout is in formats/mxfp4.h.
+#ifndef MXFP4_GLSL
+#define MXFP4_GLSL
 
 // Twice the E2M1 values plus 12, four at a time. The magnitudes 0 to 7 become 0, 1, 2, 3, 4, 6, 8 and 12.
 uvec4 mxfp4_codes(uvec4 nibbles) {
@@ -20,3 +22,5 @@ void mxfp4_unpack(Fetched fetched, uint run, inout Run result) {
   const uint exponent = short_field(fetched.a) & 255;
   result.scale = vec2(uintBitsToFloat(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23));
 }
+
+#endif

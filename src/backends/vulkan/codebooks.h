@@ -1,0 +1,15 @@
+// The codebooks of all formats, as one piece of device memory.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "base/type.h"
+
+namespace gatefuse::vulkan {
+
+std::span<const uint32_t> codebook_words();
+// In bytes; 0 for a format without a codebook.
+uint32_t codebook_offset(Type type);
+
+}  // namespace gatefuse::vulkan

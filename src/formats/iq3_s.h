@@ -1,0 +1,32 @@
+// IQ3_S: f16 scale; for each 4 values, the low byte of an entry's number; 8 bytes of the numbers' ninth bits;
+// 32 bytes of signs; a 4-bit multiplier for each 32 values.
+#pragma once
+
+#include "formats/codebooks.h"
+
+namespace gatefuse::formats {
+
+struct IQ3_S : Wordwise<IQ3_S> {
+  static constexpr Type type = Type::iq3_s;
+  static constexpr int block_values = 256;
+  static constexpr int block_bytes = 110;
+  static constexpr int largest_code = 30;
+  static constexpr int zero = 15;
+  using Codebook = codebooks::Iq3S;
+
+  template <class Block>
+  GATEFUSE_INLINE static auto word(const Block& block, int group, int index) {
+    const auto top = (block.byte(66 + (group >> 1)) << (8 - (group & 1) * 4 - index)) & 0x100U;
+    const auto entry = block.byte(2 + group * 4 + index) | top;
+    return Block::with_signs(Block::template entry<Codebook>(entry, 0),
+                             block.pair(74 + group * 2) >> ((index & 2) * 4), index & 1, zero);
+  }
+
+  template <class Block>
+  GATEFUSE_INLINE static auto scales(const Block& block, int group) {
+    const auto nibble = (block.byte(106 + (group >> 2)) >> ((group & 2) * 2)) & 15U;
+    return make_scales(block.half(0), 2 * nibble + 1);
+  }
+};
+
+}  // namespace gatefuse::formats
