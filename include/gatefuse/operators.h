@@ -105,7 +105,8 @@ enum {
   GF_OP_CACHED_ATTENTION = 16,
   GF_OP_CAUSAL_CONV = 17,
   GF_OP_GATED_DELTA = 18,
-  GF_OP_SAMPLE = 19
+  GF_OP_SAMPLE = 19,
+  GF_OP_HADAMARD = 20
 };
 
 /* The start of every operator's struct. */
@@ -340,6 +341,17 @@ typedef struct gf_gated_activation {
   float out_scale; /* 0 means 1 */
 } gf_gated_activation;
 #define GF_GATED_ACTIVATION_INIT GF_OPERATOR_INIT(gf_gated_activation, GF_OP_GATED_ACTIVATION)
+
+/* out = H (signs x), the orthonormal Walsh-Hadamard transform of each block of a row. */
+typedef struct gf_hadamard {
+  gf_operator op;
+  gf_tensor x;        /* floats [T, N], or [T, A, B, C] with N = A B C and C a multiple of 16 */
+  gf_tensor signs;    /* optional floats [N] */
+  gf_tensor out;      /* floats [T, N]; may be x itself */
+  int32_t block_size; /* a power of two from 16 to 4096 that divides N */
+  int32_t inverse;    /* if not 0, out = signs (H x) */
+} gf_hadamard;
+#define GF_HADAMARD_INIT GF_OPERATOR_INIT(gf_hadamard, GF_OP_HADAMARD)
 
 /* Copies three ranges of columns, bit for bit. */
 typedef struct gf_split_qkv {

@@ -89,6 +89,23 @@ def gated_activation(
     """`kind(gate + gate_bias, up + up_bias) * out_scale`, on [T, N]. `Activation` lists the kinds."""
 
 
+@operator(first="x")
+def hadamard(
+    x: SameArray,
+    block_size: int,
+    *,
+    signs: AnyArray | None = None,
+    inverse: bool = False,
+    out: SameArray | None = None,
+    out_dtype: DType | None = None,
+    device: Device | None = None,
+) -> SameArray:
+    """The orthonormal Walsh-Hadamard transform of each block of `signs * x`, on [T, N].
+
+    With `inverse`, the signs come after the transform. A view [T, A, B, C] is read as [T, A * B * C].
+    """
+
+
 @operator(first="qkv")
 def split_qkv(
     qkv: SameArray, q_width: int, k_width: int, v_width: int, *, device: Device | None = None

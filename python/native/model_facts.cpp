@@ -5,6 +5,7 @@
 
 #include "models/moe_layers.h"
 #include "models/registry.h"
+#include "models/variants.h"
 
 namespace gatefuse::python {
 namespace {
@@ -63,6 +64,7 @@ void add_feed_forward(nb::dict& facts, blocks::Layer& layer) {
 
 nb::dict model_facts(const gguf::File& file) {
   models::refuse_model_variants(file);
+  models::refuse_folded_weights(file);
   models::Composer composer(file);
   blocks::Layer& first = composer.layers().front();
   weights::Reader whole = composer.keys();

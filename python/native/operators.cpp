@@ -79,6 +79,10 @@ void finish(Arguments& given, ResidualNorm& call) {
 void finish(Arguments& /*given*/, QkNormRope& /*call*/) {}
 void finish(Arguments& given, GatedActivation& call) { output_like(given, call.out, call.gate); }
 
+void finish(Arguments& given, Hadamard& call) {
+  given.output(call.out, call.x.type, {call.x.shape[0], call.columns()});
+}
+
 void finish(Arguments& given, SplitQkv& call) {
   for (const auto& [name, part] :
        {std::pair{"q_width", &call.q}, {"k_width", &call.k}, {"v_width", &call.v}}) {

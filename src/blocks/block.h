@@ -12,12 +12,15 @@
 
 namespace gatefuse::blocks {
 
+class Folding;
+
 // What a block is made from. Every error names the key or the tensor.
 struct Layer {
   int index;
   weights::Reader reader;
   weights::Catalog& weights;
   state::Layout& state;
+  Folding& folding;
   int64_t hidden_size;
   float eps;
   float residual_scale;

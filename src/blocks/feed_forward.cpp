@@ -17,7 +17,10 @@ void add_where_it_lies(const Pass& pass, weights::Id<weights::MoeBlock> id, MoeL
 // One operator does it all, from the norm to the residual.
 class FeedForward final : public Block {
  public:
-  FeedForward(Layer& layer, const weights::MoeBlock& block) : weights_(layer.weights.add(block)) {}
+  FeedForward(Layer& layer, weights::MoeBlock block) {
+    block.weights.folds = layer.folding.before(block.weights);
+    weights_ = layer.weights.add(block);
+  }
 
   void emit(const Pass& pass, const Tensor& x) const override {
     add_where_it_lies(pass, weights_, pass.weights[weights_].block(x, x, pass.arithmetic));

@@ -3,20 +3,31 @@
 namespace gatefuse::blocks {
 
 InputProjections::InputProjections(Layer& layer, const weights::Projections& projections)
-    : norm_(layer.floats("attn_norm.weight", {layer.hidden_size})),
-      projections_(layer.weights.add(projections)),
-      eps_(layer.eps) {}
+    : norm_(layer.floats("attn_norm.weight", {layer.hidden_size})), eps_(layer.eps) {
+  const auto is_folded = [&](size_t index) {
+    return static_cast<bool>(layer.folding.before(projections[index].weight));
+  };
+  for (size_t first = 0, next = 0; first < projections.size(); first = next) {
+    weights::Projections group;
+    int64_t rows = 0;
+    for (; next < projections.size() && is_folded(next) == is_folded(first); ++next)
+      rows += group.emplace_back(projections[next]).weight.shape[0];
+    groups_.push_back({layer.weights.add(group), layer.folding.before(group.front().weight), rows});
+    rows_ += rows;
+  }
+}
 
 Tensor InputProjections::emit(const Pass& pass, const Tensor& x, Type type) const {
-  const weights::Projections& projections = pass.weights[projections_];
-  Linear::Fusion fusion{.norm_weight = pass.weights[norm_], .eps = eps_, .settled = true};
-  int64_t width = projections.front().weight.shape[0];
-  for (size_t index = 1; index < projections.size(); ++index) {
-    fusion.others.at(index - 1) = projections[index];
-    width += projections[index].weight.shape[0];
+  const Tensor panel = pass.program.value(x.shape[0], rows_, type);
+  int64_t first = 0;
+  for (const Group& group : groups_) {
+    const weights::Projections& projections = pass.weights[group.projections];
+    Linear::Fusion fusion{.norm_weight = pass.weights[norm_], .eps = eps_, .settled = true};
+    for (size_t index = 1; index < projections.size(); ++index)
+      fusion.others.at(index - 1) = projections[index];
+    group.transform.emit(pass, linear_of(x, projections.front(), panel.slice(1, first, group.rows), pass.arithmetic, fusion));
+    first += group.rows;
   }
-  const Tensor panel = pass.program.value(x.shape[0], width, type);
-  pass.program.add(linear_of(x, projections.front(), panel, pass.arithmetic, fusion));
   return panel;
 }
 
@@ -35,18 +46,19 @@ OutputProjection::OutputProjection(Layer& layer, const std::string& name, int64_
                                    const char* norm_after)
     : projection_(
           layer.weights.add(weights::Projections{layer.projection(name, layer.hidden_size, columns)})),
-      scale_(layer.residual_scale) {
+      scale_(layer.residual_scale),
+      transform_(layer.folding.before(layer.weights[projection_].front().weight)) {
   if (norm_after != nullptr) normed_.emplace(layer, norm_after);
 }
 
 void OutputProjection::emit(const Pass& pass, const Tensor& values, const Tensor& x) const {
   const Projection& projection = pass.weights[projection_].front();
   if (!normed_) {
-    return pass.program.add(
-        linear_of(values, projection, x, pass.arithmetic, {.residual = x, .scale = scale_, .settled = true}));
+    return transform_.emit(
+        pass, linear_of(values, projection, x, pass.arithmetic, {.residual = x, .scale = scale_, .settled = true}));
   }
   const Tensor result = pass.program.value(x.shape[0], x.columns());
-  pass.program.add(linear_of(values, projection, result, pass.arithmetic, {.settled = true}));
+  transform_.emit(pass, linear_of(values, projection, result, pass.arithmetic, {.settled = true}));
   normed_->emit(pass, result, x);
 }
 

@@ -1,7 +1,7 @@
 // How a block takes its input from the residual stream, and adds its result to it.
 #pragma once
 
-#include "blocks/block.h"
+#include "blocks/folding.h"
 
 namespace gatefuse::blocks {
 
@@ -12,8 +12,16 @@ class InputProjections {
   Tensor emit(const Pass& pass, const Tensor& x, Type type = Type::f32) const;
 
  private:
+  // Neighbours whose input needs the same transform.
+  struct Group {
+    weights::Id<weights::Projections> projections;
+    Transform transform;
+    int64_t rows;
+  };
+
   weights::Id<Tensor> norm_;
-  weights::Id<weights::Projections> projections_;
+  std::vector<Group> groups_;
+  int64_t rows_ = 0;
   float eps_;
 };
 
@@ -38,6 +46,7 @@ class OutputProjection {
  private:
   weights::Id<weights::Projections> projection_;
   float scale_;
+  Transform transform_;
   std::optional<NormedResidual> normed_;
 };
 

@@ -1,13 +1,14 @@
 // The two ends of a model: from token ids to the residual stream, and from that to logits.
 #pragma once
 
-#include "blocks/block.h"
+#include "blocks/folding.h"
 
 namespace gatefuse::blocks {
 
 struct Embedding {
   weights::Id<Tensor> table;
   weights::Id<Tensor> scale;  // optional [1]
+  Transform transform;
 
   void emit(const Pass& pass, const Tensor& x) const;
 };
@@ -17,6 +18,7 @@ struct Head {
   weights::Id<Tensor> matrix;
   float eps = 0;
   float scale = 1;
+  Transform transform;
 
   void emit(const Pass& pass, const Tensor& x, const Tensor& logits) const;
 };

@@ -126,6 +126,8 @@ Operation import_call(const gf_operator* call, Sources& sources) {
       return import_as<gf_qk_norm_rope, QkNormRope>(given, sources);
     case GF_OP_GATED_ACTIVATION:
       return import_as<gf_gated_activation, GatedActivation>(given, sources);
+    case GF_OP_HADAMARD:
+      return import_as<gf_hadamard, Hadamard>(given, sources);
     case GF_OP_SPLIT_QKV:
       return import_as<gf_split_qkv, SplitQkv>(given, sources);
     case GF_OP_KV_APPEND:

@@ -39,6 +39,7 @@ void add_moe_layer_cases(Cases& cases);
 void add_residual_norm_cases(Cases& cases);
 void add_qk_norm_rope_cases(Cases& cases);
 void add_gated_activation_cases(Cases& cases);
+void add_hadamard_cases(Cases& cases);
 void add_split_qkv_cases(Cases& cases);
 void add_kv_append_cases(Cases& cases);
 void add_recurrence_cases(Cases& cases);
@@ -49,6 +50,6 @@ inline constexpr std::array case_lists{
     add_linear_cases,      add_route_cases,         add_combine_cases,        add_dequantize_cases,
     add_gather_rows_cases, add_residual_norm_cases, add_qk_norm_rope_cases,   add_gated_activation_cases,
     add_split_qkv_cases,   add_kv_append_cases,     add_attention_cases,      add_cached_attention_cases,
-    add_recurrence_cases,  add_sample_cases};
+    add_recurrence_cases,  add_sample_cases,        add_hadamard_cases};
 
 }  // namespace gatefuse::conformance

@@ -8,10 +8,13 @@ namespace {
 // A plain form takes all of its temporaries, and then adds its steps.
 class Steps {
  public:
-  Steps(const Execution& execution, const StepVisitor& visit)
-      : execution_(execution), visit_(visit), arena_(execution.workspace) {}
+  Steps(const DeviceInfo& device, const Execution& execution, const StepVisitor& visit)
+      : device_(device), execution_(execution), visit_(visit), arena_(execution.workspace) {}
 
-  Tensor temporary(std::initializer_list<int64_t> shape) { return arena_.take(Type::f32, shape); }
+  const DeviceInfo& device() const { return device_; }
+  Tensor temporary(std::initializer_list<int64_t> shape, Type type = Type::f32) {
+    return arena_.take(type, shape);
+  }
   size_t temporary_bytes() const { return arena_.bytes(); }
 
   template <class Call>
@@ -28,6 +31,7 @@ class Steps {
   }
 
  private:
+  const DeviceInfo& device_;
   const Execution& execution_;
   const StepVisitor& visit_;
   Arena arena_;
@@ -139,6 +143,103 @@ void add_plain_form(Steps& steps, const GatedDelta& call) {
   add_gating(steps, ActivationKind::swiglu, call.fusion.gate, rule.out, call.out);
 }
 
+void add_fold(const Steps& steps, const Fold& fold, const Tensor& x, const Tensor& out) {
+  if (fold) steps.add(Hadamard{x, fold.signs, out, fold.block_size});
+}
+
+struct DenseExpert {
+  Projection gate, up, down;
+  Fold down_fold;
+};
+
+// out = residual + expert(x), through a panel [T, 2 ffn].
+void add_dense_expert(Steps& steps, const MoeLayer& call, const DenseExpert& expert, const Tensor& x,
+                      const Tensor& panel, const Tensor& out, const Tensor& residual) {
+  const Linear pair{x,     expert.gate.weight, expert.gate.bias,
+                    panel, call.arithmetic,    {.settled = call.settled, .others = {expert.up}}};
+  if (steps.device().fuses) {
+    steps.add(pair);
+  } else {
+    add_plain_form(steps, pair);
+  }
+  const int64_t ffn = panel.columns() / 2;
+  const Tensor gate = panel.slice(1, 0, ffn);
+  steps.add(GatedActivation{.gate = gate,
+                            .up = panel.slice(1, ffn, ffn),
+                            .out = gate,
+                            .activation = call.weights.experts.gate_up.activation});
+  add_fold(steps, expert.down_fold, gate, gate);
+  steps.add(Linear{gate,
+                   expert.down.weight,
+                   expert.down.bias,
+                   out,
+                   call.arithmetic,
+                   {.residual = residual, .settled = call.settled}});
+}
+
+void add_folded_dense(Steps& steps, const MoeLayer& call) {
+  const Experts& experts = call.weights.experts;
+  const GateUp& pair = experts.gate_up;
+  const auto only = [](const Tensor& bank, const Tensor& bias) {
+    return Projection{bank.select(0, 0), bias ? bias.select(0, 0) : bias};
+  };
+  const Tensor input = steps.temporary({call.x.shape[0], experts.hidden_size()});
+  const Tensor panel = steps.temporary({call.x.shape[0], 2 * experts.ffn_size()});
+  steps.add(ResidualNorm{.x = call.x, .out = input, .weight = call.norm_weight, .eps = call.eps});
+  add_fold(steps, call.weights.folds.gate_up, input, input);
+  add_dense_expert(steps, call,
+                   {only(pair.gate, pair.gate_bias), only(pair.up, pair.up_bias),
+                    only(experts.down, experts.down_bias), call.weights.folds.down},
+                   input, panel, call.out, call.x);
+}
+
+void add_folded_experts(Steps& steps, const MoeLayer& call) {
+  const MoeWeights& weights = call.weights;
+  const Experts& experts = weights.experts;
+  const SharedExpert& shared = weights.shared;
+  const MoeFolds& folds = weights.folds;
+  const int64_t tokens = call.x.shape[0];
+  const int64_t hidden = experts.hidden_size();
+  const int64_t top_k = weights.routing.top_k;
+  const Tensor normed = steps.temporary({tokens, hidden});
+  const Tensor transformed = steps.temporary({tokens, hidden});
+  const Tensor logits = steps.temporary({tokens, weights.router.shape[0]});
+  const Route route{logits, weights.routing, steps.temporary({tokens, top_k}, Type::i32),
+                    steps.temporary({tokens, top_k})};
+  const Tensor inner = steps.temporary({tokens, top_k, experts.ffn_size()});
+  const Tensor shared_panel = steps.temporary({tokens, 2 * shared.gate.shape[0]});
+  Combine mix{.slots = steps.temporary({tokens, top_k, hidden}), .weights = route.weights, .out = normed};
+  if (shared.gate) mix.shared = steps.temporary({tokens, hidden});
+  if (shared.router) mix.shared_gate = steps.temporary({tokens});
+
+  const Arithmetic routing{Precision::exact, call.arithmetic.batch_invariant};
+  steps.add(ResidualNorm{.x = call.x, .out = normed, .weight = call.norm_weight, .eps = call.eps});
+  steps.add(Linear{normed, weights.router, weights.router_bias, logits, routing});
+  steps.add(route);
+  add_fold(steps, folds.gate_up ? folds.gate_up : folds.shared_gate_up, normed, transformed);
+  steps.add(
+      ExpertGateUp{folds.gate_up ? transformed : normed, experts.gate_up, route.ids, inner, call.arithmetic});
+  const Tensor inner_rows = Tensor::dense(inner.data, inner.type, {tokens * top_k, inner.columns()});
+  add_fold(steps, folds.down, inner_rows, inner_rows);
+  steps.add(ExpertMatmul{inner, experts.down, route.ids, experts.down_bias, mix.slots, call.arithmetic});
+  if (shared.gate) {
+    add_dense_expert(steps, call, {{shared.gate}, {shared.up}, {shared.down}, folds.shared_down},
+                     folds.shared_gate_up ? transformed : normed, shared_panel, mix.shared, {});
+  }
+  if (shared.router) {
+    const Tensor column = Tensor::dense(mix.shared_gate.data, Type::f32, {tokens, 1});
+    steps.add(Linear{normed, shared.router.repeat(0, 1), {}, column, routing});
+  }
+  steps.add(mix);
+  steps.add(ResidualNorm{.x = call.out, .y = mix.out});
+}
+
+// No back end has the transforms inside its own layer.
+void add_plain_form(Steps& steps, const MoeLayer& call) {
+  if (call.is_dense()) return add_folded_dense(steps, call);
+  add_folded_experts(steps, call);
+}
+
 bool takes_plain_form(const DeviceInfo& device, const Operation& operation) {
   if (const auto* call = std::get_if<Linear>(&operation))
     return call->is_fused() && !call->fusion.residual && !device.fuses;
@@ -148,6 +249,7 @@ bool takes_plain_form(const DeviceInfo& device, const Operation& operation) {
   // The fused kernels round a prompt in another way than single tokens.
   if (const auto* call = std::get_if<GatedDelta>(&operation))
     return call->is_fused() && (!device.fuses_delta || !call->fusion.counters || call->batch_invariant);
+  if (const auto* call = std::get_if<MoeLayer>(&operation)) return static_cast<bool>(call->weights.folds);
   return false;
 }
 
@@ -159,10 +261,10 @@ size_t for_each_step(const DeviceInfo& device, const Operation& operation, const
     visit(operation, execution);
     return 0;
   }
-  Steps steps(execution, visit);
+  Steps steps(device, execution, visit);
   std::visit(
       [&](const auto& call) {
-        if constexpr (requires { call.is_fused(); }) add_plain_form(steps, call);
+        if constexpr (requires { add_plain_form(steps, call); }) add_plain_form(steps, call);
       },
       operation);
   return steps.temporary_bytes();

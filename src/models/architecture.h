@@ -4,6 +4,7 @@
 #include "blocks/attention.h"
 #include "blocks/delta_rule.h"
 #include "blocks/feed_forward.h"
+#include "blocks/folding.h"
 #include "models/model.h"
 
 namespace gatefuse::models {
@@ -27,6 +28,7 @@ class Composer {
 
  private:
   Model model_;
+  blocks::Folding folding_;
   blocks::Layer whole_;  // stands for the tensors outside the layers
   std::vector<blocks::Layer> layers_;
 };

@@ -7,12 +7,13 @@ namespace {
 
 constexpr int most_layers = 4096;
 
-blocks::Layer whole_of(Model& model) {
+blocks::Layer whole_of(Model& model, blocks::Folding& folding) {
   const weights::Reader reader(*model.file, model.architecture);
   return {0,
           reader,
           model.weights,
           model.state,
+          folding,
           reader.integer("embedding_length", 1, INT_MAX),
           reader.number("attention.layer_norm_rms_epsilon"),
           reader.multiplier("residual_scale")};
@@ -21,13 +22,15 @@ blocks::Layer whole_of(Model& model) {
 }  // namespace
 
 Composer::Composer(const gguf::File& file)
-    : model_{std::string(file.text("general.architecture").value_or("")), &file}, whole_(whole_of(model_)) {
+    : model_{std::string(file.text("general.architecture").value_or("")), &file},
+      folding_(weights::Reader(file, model_.architecture), model_.weights),
+      whole_(whole_of(model_, folding_)) {
   model_.trained_context = keys().integer("context_length", 1, INT_MAX);
   const int count = keys().integer("block_count", 1, most_layers);
   model_.layers = count - keys().integer("nextn_predict_layers", 0, count - 1, 0);
   for (int index = 0; index < model_.layers; ++index) {
     layers_.push_back({index, weights::Reader(file, model_.architecture, index), model_.weights, model_.state,
-                       whole_.hidden_size, whole_.eps, whole_.residual_scale});
+                       folding_, whole_.hidden_size, whole_.eps, whole_.residual_scale});
   }
 }
 
@@ -36,6 +39,7 @@ Model Composer::finish() {
   model_.head = blocks::read_head(whole_, model_.embedding);
   for (const char* prefix : {"rope_", "output", "token_"}) whole_.reader.refuse_unread(prefix);
   for (const blocks::Layer& layer : layers_) layer.reader.refuse_unread("");
+  folding_.refuse_unapplied(model_.layers);
   return std::move(model_);
 }
 

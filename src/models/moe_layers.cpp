@@ -76,6 +76,7 @@ weights::MoeBlock load_moe_block(const gguf::File& file, std::optional<int> laye
   const Architecture& architecture = architecture_of(file, Use::experts);
   weights::Reader reader(file, architecture.name, chosen);
   refuse_weight_variants(file);
+  refuse_folded_weights(file);
   return blocks::read_experts(reader, chosen, architecture.experts.value());
 }
 

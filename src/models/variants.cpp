@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/text.h"
+#include "blocks/folding.h"
 
 namespace gatefuse::models {
 namespace {
@@ -26,15 +27,24 @@ bool all_elements(const gguf::Value& value, const Test& passes) {
 }  // namespace
 
 void refuse_weight_variants(const gguf::File& file) {
+  // With a version, the whole model's reader checks them.
   for (const std::string_view key : file.keys_with("prism.hadamard.")) {
-    if (as_number(*file.find_value(key)) != 0)
-      weights::refuse_variant(file, key, "weights under a Hadamard transform");
+    if (!blocks::is_folded(file) && as_number(*file.find_value(key)) != 0)
+      weights::refuse_variant(file, key, "a Hadamard transform without a version");
   }
   if (const auto old = file.tensors_with("blk.0.ffn_down.0."); !old.empty()) {
     fail(Status::unsupported, file.label(),
          ": the file has the old layout with a tensor for each expert, such as ", in_quotes(old.front()),
          "; convert the model again, or download a newer file");
   }
+}
+
+void refuse_folded_weights(const gguf::File& file) {
+  if (!blocks::is_folded(file)) return;
+  fail(Status::unsupported, file.label(),
+       ": key 'prism.hadamard.version' asks for a Hadamard transform, which only the engine applies; run the "
+       "whole "
+       "model, as with gatefuse-llm");
 }
 
 void refuse_attention_variants(const weights::Reader& keys) {

@@ -47,6 +47,10 @@ void MoeLayer::check(Checker& checker) const {
   if (chosen_weights) checker.typed("chosen_weights", chosen_weights, Type::f32, {tokens, top_k});
   checker.writes(chosen_ids);
   checker.writes(chosen_weights);
+  const bool may_fold =
+      is_block() && same_view(out, x) && residual_scale == 1 && !chosen_ids && !chosen_weights;
+  checker.require(may_fold || !weights.folds, "folds",
+                  "expected them only in a plain block that works in place");
 }
 
 }  // namespace gatefuse

@@ -17,12 +17,28 @@ struct SharedExpert {
   Tensor down_scale;
 };
 
+// A Hadamard transform that is folded into weights, and that their input therefore needs.
+struct Fold {
+  int block_size = 0;  // 0 for none
+  Tensor signs;        // optional floats [K]
+
+  explicit operator bool() const { return block_size != 0; }
+};
+
+// Where both gate and up pairs have one, it is the same. The routers are never folded.
+struct MoeFolds {
+  Fold gate_up, down, shared_gate_up, shared_down;
+
+  explicit operator bool() const { return gate_up || down || shared_gate_up || shared_down; }
+};
+
 struct MoeWeights {
   Tensor router;       // packed [E, H]; its logits keep nearly f32's accuracy in either precision
   Tensor router_bias;  // optional floats [E], added to the logits
   Routing routing;
   Experts experts;  // all E, or a range of them from first_expert on
   SharedExpert shared;
+  MoeFolds folds;  // only for a block that works in place, with a residual_scale of 1
 
   // With matrices in the place of banks.
   Experts shared_as_experts() const {

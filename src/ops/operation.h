@@ -13,6 +13,7 @@
 #include "ops/gated_activation.h"
 #include "ops/gated_delta.h"
 #include "ops/gather_rows.h"
+#include "ops/hadamard.h"
 #include "ops/kv_append.h"
 #include "ops/linear.h"
 #include "ops/moe_experts.h"
@@ -25,9 +26,10 @@
 
 namespace gatefuse {
 
-using Operation = std::variant<Dequantize, GatherRows, Linear, Route, ExpertMatmul, ExpertGateUp, Combine,
-                               MoeExperts, MoeLayer, ResidualNorm, QkNormRope, GatedActivation, SplitQkv,
-                               KvAppend, Attention, CachedAttention, CausalConv, GatedDelta, Sample>;
+using Operation =
+    std::variant<Dequantize, GatherRows, Linear, Route, ExpertMatmul, ExpertGateUp, Combine, MoeExperts,
+                 MoeLayer, ResidualNorm, QkNormRope, GatedActivation, SplitQkv, KvAppend, Attention,
+                 CachedAttention, CausalConv, GatedDelta, Sample, Hadamard>;
 
 inline const char* operation_name(const Operation& operation) {
   return std::visit([](const auto& arguments) { return arguments.name; }, operation);

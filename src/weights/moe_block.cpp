@@ -31,6 +31,9 @@ std::vector<Tensor*> views_of(MoeBlock& block) {
                     &shared.up_scale,
                     &shared.down_scale,
                     &block.norm_weight};
+  MoeFolds& folds = weights.folds;
+  for (Fold* fold : {&folds.gate_up, &folds.down, &folds.shared_gate_up, &folds.shared_down})
+    views.push_back(&fold->signs);
   std::erase_if(views, [](const Tensor* view) { return view->empty(); });
   return views;
 }

@@ -338,6 +338,18 @@ TEST_F(COperators, GatedActivation) {
   EXPECT_EQ(own.out_scale, 3);
 }
 
+TEST_F(COperators, Hadamard) {
+  gf_hadamard call = GF_HADAMARD_INIT;
+  for (gf_tensor* rows : {&call.x, &call.out}) *rows = make({tokens, 64});
+  call.signs = make({64});
+  call.block_size = 32;
+  call.inverse = 1;
+  const auto own = arrival<Hadamard>(call);
+  expect_same({{call.x, own.x}, {call.signs, own.signs}, {call.out, own.out}});
+  EXPECT_EQ(own.block_size, 32);
+  EXPECT_TRUE(own.inverse);
+}
+
 TEST_F(COperators, SplitQkv) {
   gf_split_qkv call = GF_SPLIT_QKV_INIT;
   call.qkv = make({tokens, 3 * hidden});

@@ -76,6 +76,18 @@ TEST_F(Arguments, GatedActivation) {
                  [&](Call& call) { call.out = panel.slice(1, 4, 8); });
 }
 
+TEST_F(Arguments, Hadamard) {
+  using Call = Hadamard;
+  const Call valid{.x = input(Type::f32, {3, 96}), .out = output(Type::f16, {3, 96}), .block_size = 32};
+  for (const int size : {0, 8, 48, 8192})
+    expect_refused(valid, "block_size: expected a power of two", [=](Call& call) { call.block_size = size; });
+  expect_refused(valid, "block_size: expected a divisor of the 96", [](Call& call) { call.block_size = 64; });
+  expect_refused(valid, "signs: expected shape [96]", [](Call& call) { call.signs = call.x; });
+  expect_refused(valid, "x: expected shape [T, N], or", [&](Call& call) {
+    call.x = input(Type::f32, {3, 3, 4, 8});
+  });
+}
+
 TEST_F(Arguments, SplitQkv) {
   using Call = SplitQkv;
   const Call valid{input(Type::f16, {3, 16}), output(Type::f16, {3, 8}), output(Type::f16, {3, 4}),

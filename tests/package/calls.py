@@ -192,6 +192,10 @@ def copy_calls():
     options = {"kind": gatefuse.Activation("situ", gate_cap=2, up_cap=3), "out_scale": 0.5}
     arrays = {"gate": gate, "up": up, "gate_bias": gate_bias, "up_bias": up_bias}
     yield Call("gated_activation", arrays | options, [situ * 0.5])
+    matrix = np.array([[(-1) ** (i & j).bit_count() for j in range(32)] for i in range(32)]) / 32**0.5
+    signs = np.sign(gate_bias)
+    mixed = ((gate * signs).reshape(-1, 32) @ matrix).reshape(T, F)
+    yield Call("hadamard", {"x": gate, "block_size": 32, "signs": signs}, [mixed])
     widths = {"q_width": 160, "k_width": 96, "v_width": 32}
     yield Call("split_qkv", {"qkv": gate, **widths}, np.split(gate, [160, 256], axis=1))
 

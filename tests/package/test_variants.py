@@ -54,7 +54,6 @@ def with_value(name, value):
 @pytest.mark.parametrize(
     ("keys", "edit", "words"),
     [
-        ({"prism.hadamard.version": 1}, None, "'prism.hadamard.version' asks for"),
         ({"prism.hadamard.weight_names": ["output.weight"]}, None, "'prism.hadamard.weight_names' asks for"),
         ({".expert_group_count": 2, ".expert_group_used_count": 1}, None, "'llama.expert_group_count' asks"),
         ({}, split_experts, "old layout.*convert the model again"),

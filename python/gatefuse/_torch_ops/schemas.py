@@ -4,6 +4,7 @@ They follow from the operators' lists of fields. Packed weights or caches `w` ar
 `w_type`, or None for plain floats. An activation's `constants` are gate_cap, up_cap, limit and alpha.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from string import ascii_lowercase
 from typing import Any, NamedTuple
@@ -133,6 +134,7 @@ RESULTS: dict[str, Callable[[Arguments], Any]] = {
     ),
     "qk_norm_rope": lambda given: None,
     "gated_activation": lambda given: _result(given, "gate"),
+    "hadamard": lambda given: _result(given, "x", given["x"].shape[0], math.prod(given["x"].shape[1:])),
     "split_qkv": lambda given: tuple(
         _result(given, "qkv", given["qkv"].shape[0], given[f"{part}_width"]) for part in "qkv"
     ),

@@ -16,6 +16,7 @@ void execute(Context& context, const Combine& operation);
 void execute(Context& context, const ResidualNorm& operation);
 void execute(Context& context, const QkNormRope& operation);
 void execute(Context& context, const GatedActivation& operation);
+void execute(Context& context, const Hadamard& operation);
 void execute(Context& context, const SplitQkv& operation);
 void execute(Context& context, const KvAppend& operation);
 

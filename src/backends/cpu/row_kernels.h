@@ -49,6 +49,19 @@ struct GatedRows {
   float out_scale;
 };
 
+// x lies in pieces: piece i starts at i / inner * outer_stride + i % inner * inner_stride.
+struct HadamardRows {
+  Row x, signs, out;
+  int64_t columns;
+  int64_t piece_size;
+  int64_t inner;
+  int64_t outer_stride;
+  int64_t inner_stride;
+  int block_size;
+  float scale;
+  bool inverse;
+};
+
 // Some tokens of one head of the delta rule. The sizes are multiples of 16, and the arrays hold the tokens
 // end to end.
 struct DeltaSteps {
@@ -76,6 +89,7 @@ struct RowKernels {
   void (*round_to_q8_0)(Row from, std::byte* to, int64_t columns);
   void (*add_products)(const float* first, const float* second, int count, float* sums);
   void (*advance_state)(const DeltaSteps& steps);
+  void (*hadamard)(const HadamardRows& rows);
   const SampleKernels* sample;
 };
 

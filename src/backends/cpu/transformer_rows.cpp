@@ -138,6 +138,24 @@ void execute(Context& context, const GatedActivation& operation) {
   });
 }
 
+void execute(Context& context, const Hadamard& operation) {
+  if (context.planning()) return;
+  const Tensor x = operation.pieces();
+  context.for_rows(x.shape[0], operation.columns(), [&](int64_t token) {
+    context.kernels.rows->hadamard({.x = row_of(x, token),
+                                    .signs = row_of(operation.signs),
+                                    .out = row_of(operation.out, token),
+                                    .columns = operation.columns(),
+                                    .piece_size = x.columns(),
+                                    .inner = x.shape[2],
+                                    .outer_stride = x.strides[1],
+                                    .inner_stride = x.strides[2],
+                                    .block_size = operation.block_size,
+                                    .scale = operation.scale(),
+                                    .inverse = operation.inverse});
+  });
+}
+
 void execute(Context& context, const SplitQkv& operation) {
   if (context.planning()) return;
   const auto copies = operation.copies();

@@ -17,6 +17,7 @@ const char* queue(Launcher& launcher, const MoeLayer& operation);
 const char* queue(Launcher& launcher, const ResidualNorm& operation);
 const char* queue(Launcher& launcher, const QkNormRope& operation);
 const char* queue(Launcher& launcher, const GatedActivation& operation);
+const char* queue(Launcher& launcher, const Hadamard& operation);
 const char* queue(Launcher& launcher, const SplitQkv& operation);
 const char* queue(Launcher& launcher, const KvAppend& operation);
 const char* queue(Launcher& launcher, const Attention& operation);

@@ -32,6 +32,7 @@ struct NormedRows {
 NormedRows evaluate(const ResidualNorm& call);
 std::array<Matrix, 3> evaluate(const QkNormRope& call);  // q, k and v
 Matrix evaluate(const GatedActivation& call);
+Matrix evaluate(const Hadamard& call);
 // Copies keep every bit, which float64 would not, so these write their outputs themselves.
 void perform(const SplitQkv& call);
 void perform(const KvAppend& call);

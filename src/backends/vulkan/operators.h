@@ -18,6 +18,7 @@ const char* queue(Launcher& launcher, const MoeLayer& call);
 const char* queue(Launcher& launcher, const ResidualNorm& call);
 const char* queue(Launcher& launcher, const QkNormRope& call);
 const char* queue(Launcher& launcher, const GatedActivation& call);  // also takes [T, k, N]
+const char* queue(Launcher& launcher, const Hadamard& call);
 const char* queue(Launcher& launcher, const SplitQkv& call);
 const char* queue(Launcher& launcher, const KvAppend& call);
 const char* queue(Launcher& launcher, const Attention& call);

@@ -102,6 +102,24 @@ const char* queue(Launcher& launcher, const GatedActivation& call) {
   return "gated";
 }
 
+const char* queue(Launcher& launcher, const Hadamard& call) {
+  const Tensor x = call.pieces();
+  const HadamardArguments arguments{.x = launcher.view(x),
+                                    .signs = launcher.view(call.signs),
+                                    .result = launcher.view(call.out),
+                                    .inner = narrow(x.shape[2]),
+                                    .total_quads = narrow(x.shape[0] * quads_of(call.out)),
+                                    .inverse = call.inverse,
+                                    .scale = call.scale()};
+  const uint32_t block_quads = narrow(call.block_size / 4);
+  const uint32_t group_quads = std::max(block_quads, 256U);
+  Kernel kernel = make_kernel("hadamard", launcher.threads_for(group_quads, 256), {group_quads, block_quads});
+  kernel.constants[plain_constant] = is_plain({arguments.x, arguments.signs, arguments.result}, {});
+  launcher.launch(kernel, arguments, divide_up(arguments.total_quads, group_quads),
+                  group_quads * 12 * value_work);
+  return "butterflies";
+}
+
 const char* queue(Launcher& launcher, const ResidualNorm& call) {
   const NormArguments arguments{.x = launcher.view(call.x),
                                 .y = launcher.view(call.y),

@@ -50,6 +50,7 @@ TEST_F(VulkanConformance, BaselineOthers) {
                              {.filter = "residual_norm/", .small = true},
                              {.filter = "qk_norm_rope/", .small = true},
                              {.filter = "gated_activation/", .small = true},
+                             {.filter = "hadamard/", .small = true},
                              {.filter = "split_qkv/", .small = true},
                              {.filter = "kv_append/", .small = true},
                              {.filter = "causal_conv/", .small = true},

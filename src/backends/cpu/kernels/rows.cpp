@@ -8,6 +8,7 @@
 namespace gatefuse::cpu::GATEFUSE_SET {
 
 void prepare_heads(const HeadRows& rows);
+void hadamard(const HadamardRows& rows);
 extern const SampleKernels sample_kernels;
 
 namespace {
@@ -323,7 +324,7 @@ void round_to_q8_0(Row from, std::byte* to, int64_t columns) {
 
 }  // namespace
 
-extern const RowKernels row_kernels{residual_norm, prepare_heads, activate,      copy,
-                                    round_to_q8_0, add_products,  advance_state, &sample_kernels};
+extern const RowKernels row_kernels{residual_norm, prepare_heads, activate, copy,           round_to_q8_0,
+                                    add_products,  advance_state, hadamard, &sample_kernels};
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET

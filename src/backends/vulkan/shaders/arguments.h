@@ -172,6 +172,16 @@ STRUCT GatedArguments {
   float scale;
 };
 
+STRUCT HadamardArguments {
+  View x;  // [T, A, B, C]
+  View signs;
+  View result;
+  uint inner;  // B
+  uint total_quads;
+  uint inverse;
+  float scale;
+};
+
 STRUCT NormArguments {
   View x;
   View y;
