@@ -12,12 +12,15 @@ add_library(gatefuse_npy STATIC npy.cpp)
 target_include_directories(gatefuse_npy PUBLIC .)
 target_link_libraries(gatefuse_npy PUBLIC gatefuse_internal)
 
+file(GLOB model_shapes CONFIGURE_DEPENDS whole_model/shapes/*.cpp)
+
 # What the subcommands share with each other and with bench/.
 add_library(gatefuse_cli_common STATIC
             command.cpp device_choice.cpp layer_text.cpp progress.cpp text.cpp timing.cpp
             chain/audit.cpp chain/chain.cpp chain/chain_choice.cpp chain/chain_run.cpp chain/shapes.cpp
             chain/time_limit.cpp whole_model/engine.cpp whole_model/generated.cpp whole_model/model_choice.cpp
-            whole_model/model_shapes.cpp whole_model/walk.cpp whole_model/workload.cpp whole_model/workload_limit.cpp)
+            whole_model/model_shapes.cpp whole_model/model_writer.cpp whole_model/walk.cpp whole_model/workload.cpp
+            whole_model/workload_limit.cpp ${model_shapes})
 target_include_directories(gatefuse_cli_common PUBLIC .)
 target_link_libraries(gatefuse_cli_common PUBLIC gatefuse_conformance nlohmann_json::nlohmann_json
                                           PRIVATE CLI11::CLI11 fmt::fmt-header-only)

@@ -34,7 +34,7 @@ void write_to_memory(const gguf::Writer& writer, std::byte* memory) {
 
 std::vector<Option> ModelChoice::options_with(const std::vector<Option>& own) {
   std::vector<std::string> names;
-  for (const ModelShape& one : model_shapes()) names.emplace_back(one.name);
+  for (const ModelShape* one : model_shapes()) names.emplace_back(one->name);
   shape = names.front();
   std::vector<Option> all{
       {"FILE", "FILE", "A GGUF file", &path},

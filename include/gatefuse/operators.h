@@ -83,7 +83,8 @@ enum {
   GF_ACTIVATION_SITU = 1,           /* gate_cap tanh(g / gate_cap) s(g) up_cap tanh(u / up_cap) */
   GF_ACTIVATION_SWIGLU_CLAMPED = 2, /* g s(alpha g) (u + 1), with g <= limit and |u| <= limit */
   GF_ACTIVATION_GEGLU = 3,          /* gelu(g) u, in the tanh form */
-  GF_ACTIVATION_GLU = 4             /* s(g) u */
+  GF_ACTIVATION_GLU = 4,            /* s(g) u */
+  GF_ACTIVATION_BILINEAR = 5        /* g u */
 };
 
 enum {

@@ -13,7 +13,7 @@ DType: TypeAlias = Any
 
 Precision: TypeAlias = Literal["fast", "exact"]
 Score: TypeAlias = Literal["softmax", "sigmoid"]
-ActivationKind: TypeAlias = Literal["swiglu", "situ", "swiglu_clamped", "geglu", "glu"]
+ActivationKind: TypeAlias = Literal["swiglu", "situ", "swiglu_clamped", "geglu", "glu", "bilinear"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Activation:
         swiglu_clamped  g s(alpha g) (u + 1), with g <= limit and |u| <= limit
         geglu           gelu(g) u, in the tanh form
         glu             s(g) u
+        bilinear        g u
     """
 
     kind: ActivationKind = "swiglu"

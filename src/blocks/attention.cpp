@@ -9,16 +9,19 @@ namespace gatefuse::blocks {
 namespace {
 
 struct Heads {
-  Heads(const Layer& layer, bool gated)
+  Heads(const Layer& layer, int64_t window, bool gated = false)
       : queries(layer.reader.integer("attention.head_count", 1, INT16_MAX)),
         keys(layer.reader.integer("attention.head_count_kv", 1, static_cast<int>(queries),
                                   static_cast<int>(queries))),
-        size(layer.reader.head_size()),
+        size(head_size(layer.reader, window != 0)),
         query_step(gated ? 2 * size : size) {
     const auto key_size = static_cast<int>(size);
-    layer.reader.integer("attention.value_length", key_size, key_size, key_size);
+    const bool has_own_size = window != 0 && layer.reader.find("attention.key_length_swa") != nullptr;
+    layer.reader.integer(has_own_size ? "attention.value_length_swa" : "attention.value_length", key_size,
+                         key_size, key_size);
     layer.require_groups("attention.head_count_kv", keys, queries);
-    layer.require_head_size("attention.key_length", size, head_size_step, max_head_size);
+    layer.require_head_size(has_own_size ? "attention.key_length_swa" : "attention.key_length", size,
+                            head_size_step, max_head_size);
   }
 
   int64_t query_rows() const { return queries * query_step; }
@@ -31,14 +34,27 @@ struct Heads {
 };
 
 // [Q | K | V]
-weights::Projections read_inputs(Layer& layer, const Heads& heads) {
+weights::Projections read_inputs(Layer& layer, const Heads& heads, const AttentionStyle& style) {
   const auto read = [&](const char* name, int64_t rows) {
     return layer.projection(name, rows, layer.hidden_size);
   };
   if (layer.reader.has("attn_qkv.weight"))
     return {read("attn_qkv", heads.query_rows() + 2 * heads.key_rows())};
+  const bool repeats_keys = style.keys_as_values && !layer.reader.has("attn_v.weight");
   return {read("attn_q", heads.query_rows()), read("attn_k", heads.key_rows()),
-          read("attn_v", heads.key_rows())};
+          read(repeats_keys ? "attn_k" : "attn_v", heads.key_rows())};
+}
+
+// Some files give a layer that reads another's cache the weights of K and V all the same. Nothing uses them.
+weights::Projections read_queries(Layer& layer, const Heads& heads, const AttentionStyle& style) {
+  layer.reader.floats("attn_k_norm.weight", {heads.size}, weights::Need::optional);
+  if (!layer.reader.has("attn_qkv.weight") && !layer.reader.has("attn_k.weight"))
+    return {layer.projection("attn_q", heads.query_rows(), layer.hidden_size)};
+  Projection first = read_inputs(layer, heads, style).front();
+  for (Tensor* rows : {&first.weight, &first.bias}) {
+    if (*rows) *rows = rows->slice(0, 0, heads.query_rows());
+  }
+  return {first};
 }
 
 class AttentionBlock final : public Block {
@@ -46,15 +62,21 @@ class AttentionBlock final : public Block {
   AttentionBlock(Layer& layer, const AttentionStyle& style)
       : style_(style),
         eps_(layer.eps),
-        heads_(layer, style.gated),
-        inputs_(layer, read_inputs(layer, heads_)),
-        output_(layer, "attn_output", heads_.queries * heads_.size, style.norm_after),
-        keys_(layer.state.add_paged(style.window, heads_.keys, heads_.size)),
-        values_(layer.state.add_paged(style.window, heads_.keys, heads_.size)) {
+        heads_(layer, style.window, style.gated),
+        cache_(style.cache ? *style.cache : kv_cache(layer, style.window)),
+        writes_cache_(cache_.layer == layer.index),
+        inputs_(layer,
+                writes_cache_ ? read_inputs(layer, heads_, style) : read_queries(layer, heads_, style)),
+        output_(layer, "attn_output", heads_.queries * heads_.size, style.norm_after) {
+    if (layer.state.parts[cache_.keys.index].shape != std::vector{heads_.keys, heads_.size}) {
+      layer.reader.refuse_key("attention.head_count_kv",
+                              join_text(": expected layer ", layer.index, " to have the heads of layer ",
+                                        cache_.layer, ", whose cache it reads"));
+    }
     if (const float scale = layer.reader.number("attention.scale", 0); scale != 0) style_.scale = scale;
     if (style.head_norms) {
       q_norm_ = layer.floats("attn_q_norm.weight", {heads_.size});
-      k_norm_ = layer.floats("attn_k_norm.weight", {heads_.size});
+      if (writes_cache_) k_norm_ = layer.floats("attn_k_norm.weight", {heads_.size});
     }
     if (style.whole_norms) {
       whole_norms_ = {layer.floats("attn_q_norm.weight", {heads_.query_rows()}),
@@ -70,29 +92,13 @@ class AttentionBlock final : public Block {
     const Tensor panel = inputs_.emit(pass, x, type);
     if (style_.whole_norms) emit_whole_norms(pass, panel);
     const Tensor q = heads_in(panel, 0, heads_.queries, size, heads_.query_step);
-    const Tensor page_table = pass.state.page_table(keys_, indices.reach);
-    const Tensor& angles = pass.state[style_.rope.angles];
-    pass.program.add(
-        QkNormRope{.q = q,
-                   .k = heads_in(panel, heads_.query_rows(), heads_.keys, size),
-                   .v = heads_in(panel, heads_.query_rows() + heads_.key_rows(), heads_.keys, size),
-                   .cos = angles.select(1, 0),
-                   .sin = angles.select(1, 1),
-                   .positions = indices.positions,
-                   .interleaved = style_.rope.interleaved,
-                   .norm = style_.head_norms,
-                   .q_weight = pass.weights[q_norm_],
-                   .k_weight = pass.weights[k_norm_],
-                   .eps = eps_,
-                   .k_cache = pass.state[keys_],
-                   .v_cache = pass.state[values_],
-                   .slots = indices.token_slots,
-                   .page_table = page_table});
+    const Tensor page_table = pass.state.page_table(cache_.keys, indices.reach);
+    emit_heads(pass, panel, q, page_table);
     const Tensor mixed = pass.program.value(x.shape[0], heads_.queries * size, type);
     pass.program.add(CachedAttention{
         .q = q,
-        .k_cache = pass.state[keys_],
-        .v_cache = pass.state[values_],
+        .k_cache = pass.state[cache_.keys],
+        .v_cache = pass.state[cache_.values],
         .query_starts = indices.starts,
         .key_lengths = indices.lengths,
         .slots = indices.slots,
@@ -106,9 +112,35 @@ class AttentionBlock final : public Block {
     output_.emit(pass, mixed, x);
   }
 
-  bool has_state() const override { return true; }
+  bool has_state() const override { return writes_cache_; }
 
  private:
+  // Their norms and rotation, and their way into the cache.
+  void emit_heads(const Pass& pass, const Tensor& panel, const Tensor& q, const Tensor& page_table) const {
+    const Tensor& angles = pass.state[style_.rope.angles];
+    const Tensor no_heads = q.slice(1, 0, 0);
+    QkNormRope call{.q = q,
+                    .k = no_heads,
+                    .cos = angles.select(1, 0),
+                    .sin = angles.select(1, 1),
+                    .positions = pass.indices.positions,
+                    .interleaved = style_.rope.interleaved,
+                    .norm = style_.head_norms,
+                    .q_weight = pass.weights[q_norm_],
+                    .k_weight = pass.weights[k_norm_],
+                    .eps = eps_};
+    if (writes_cache_) {
+      call.k = heads_in(panel, heads_.query_rows(), heads_.keys, heads_.size);
+      call.v = heads_in(panel, heads_.query_rows() + heads_.key_rows(), heads_.keys, heads_.size);
+      call.k_cache = pass.state[cache_.keys];
+      call.v_cache = pass.state[cache_.values];
+      call.slots = pass.indices.token_slots;
+      call.page_table = page_table;
+      if (style_.value_norm) pass.program.add(QkNormRope{.q = call.v, .k = no_heads, .eps = eps_});
+    }
+    pass.program.add(call);
+  }
+
   void emit_whole_norms(const Pass& pass, const Tensor& panel) const {
     int64_t first = 0;
     for (const weights::Id<Tensor> id : whole_norms_) {
@@ -122,10 +154,10 @@ class AttentionBlock final : public Block {
   AttentionStyle style_;
   float eps_;
   Heads heads_;
+  KvCache cache_;
+  bool writes_cache_;
   InputProjections inputs_;
   OutputProjection output_;
-  state::PartId keys_;
-  state::PartId values_;
   weights::Id<Tensor> q_norm_;
   weights::Id<Tensor> k_norm_;
   std::array<weights::Id<Tensor>, 2> whole_norms_;
@@ -133,6 +165,12 @@ class AttentionBlock final : public Block {
 };
 
 }  // namespace
+
+KvCache kv_cache(Layer& layer, int64_t window) {
+  const Heads heads(layer, window);
+  return {layer.state.add_paged(window, heads.keys, heads.size),
+          layer.state.add_paged(window, heads.keys, heads.size), layer.index};
+}
 
 BlockPointer attention(Layer& layer, const AttentionStyle& style) {
   return std::make_shared<AttentionBlock>(layer, style);

@@ -44,10 +44,21 @@ struct Indices {
   Tensor lengths;  // with this step's tokens
   Tensor slots;    // its row in the page tables
   Tensor recurrent_states;
-  // For each token whose logits are wanted:
+  Tensor output_starts;
+  // For each token whose logits are wanted, which are the last of their sequence:
   Tensor output_rows;
+  Tensor output_positions;
 
   int reach = 0;  // no sequence is longer
+
+  // As if the step had only those tokens. It serves to read caches, and not to write them.
+  Indices of_outputs() const {
+    return {.positions = output_positions,
+            .starts = output_starts,
+            .lengths = lengths,
+            .slots = slots,
+            .reach = reach};
+  }
 };
 
 // What a block emits into: one pass through the model.
@@ -57,7 +68,8 @@ struct Pass {
   const state::Memory& state;
   Indices indices;
   Arithmetic arithmetic;
-  Type head_type;  // of the values around attention
+  Type head_type;           // of the values around attention
+  Tensor layer_embeddings;  // optional [tokens, layers size], in a model whose layers each embed the tokens
 };
 
 // A GPU's attention multiplies in F16, and a long step moves far fewer bytes if its heads are F16 all along.
@@ -74,7 +86,7 @@ class Block {
 
   // Adds the block's result to x [tokens, hidden]. The values that it makes last only for this call.
   virtual void emit(const Pass& pass, const Tensor& x) const = 0;
-  // Without state, it may be given only the tokens whose logits are wanted.
+  // Unless it writes state, it may be given only the tokens whose logits are wanted.
   virtual bool has_state() const = 0;
 };
 

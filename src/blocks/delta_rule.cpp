@@ -2,6 +2,7 @@
 
 #include <climits>
 
+#include "blocks/derived_weights.h"
 #include "blocks/projections.h"
 
 namespace gatefuse::blocks {
@@ -29,17 +30,26 @@ struct Heads {
 };
 
 // [Q | K | V | gate | decay | strength]. Newer converters join tensors that older ones keep apart.
-weights::Projections read_inputs(Layer& layer, const Heads& heads) {
+weights::Projections read_inputs(Layer& layer, const Heads& heads, DeltaStyle style) {
   const auto read = [&](const char* name, int64_t rows) {
     return layer.projection(name, rows, layer.hidden_size);
   };
+  const int64_t group = heads.values / heads.keys;
   weights::Projections inputs;
-  if (layer.reader.has("attn_qkv_gate.weight")) {
+  if (style.grouped_heads && layer.reader.has("ssm_in.weight")) {
+    const int64_t key = heads.key_size;
+    const int64_t value = group * heads.value_size;
+    inputs = {sort_grouped_rows(layer, read("ssm_in", heads.channels() + heads.value_rows()), heads.keys,
+                                {{0, key}, {key, key}, {2 * key, value}, {2 * key + value, value}})};
+  } else if (layer.reader.has("attn_qkv_gate.weight")) {
     inputs = {read("attn_qkv_gate", heads.channels() + heads.value_rows())};
   } else {
     inputs = {read("attn_qkv", heads.channels()), read("attn_gate", heads.value_rows())};
   }
-  if (layer.reader.has("ssm_beta_alpha.weight")) {
+  if (style.grouped_heads) {
+    inputs.push_back(sort_grouped_rows(layer, read("ssm_beta_alpha", 2 * heads.values), heads.keys,
+                                       {{group, group}, {0, group}}));
+  } else if (layer.reader.has("ssm_beta_alpha.weight")) {
     const auto [weight, bias, scale] = read("ssm_beta_alpha", 2 * heads.values);
     for (const int64_t first : {heads.values, int64_t{0}})
       inputs.push_back(
@@ -52,11 +62,12 @@ weights::Projections read_inputs(Layer& layer, const Heads& heads) {
 
 class DeltaBlock final : public Block {
  public:
-  explicit DeltaBlock(Layer& layer)
-      : eps_(layer.eps),
+  DeltaBlock(Layer& layer, DeltaStyle style)
+      : style_(style),
+        eps_(layer.eps),
         heads_(layer),
         width_(layer.reader.integer("ssm.conv_kernel", 2, widest_convolution)),
-        inputs_(layer, read_inputs(layer, heads_)),
+        inputs_(layer, read_inputs(layer, heads_, style)),
         convolution_(layer.floats("ssm_conv1d.weight", {heads_.channels(), width_})),
         decay_bias_(layer.floats("ssm_dt.bias", {heads_.values})),
         decay_scale_(layer.floats("ssm_a", {heads_.values})),
@@ -89,7 +100,7 @@ class DeltaBlock final : public Block {
         .state = pass.state[state_],
         .sequences = {indices.starts, indices.recurrent_states, indices.lengths},
         .out = value_heads(mixed, 0),
-        .tiled_heads = true,
+        .tiled_heads = !style_.grouped_heads,
         .eps = eps_,
         .fusion = {.convolution = pass.weights[convolution_],
                    .past = pass.state[past_],
@@ -103,6 +114,7 @@ class DeltaBlock final : public Block {
   bool has_state() const override { return true; }
 
  private:
+  DeltaStyle style_;
   float eps_;
   Heads heads_;
   int64_t width_;
@@ -122,6 +134,6 @@ bool has_delta_rule(const Layer& layer) {
   return layer.reader.has("ssm_a") || layer.reader.has("ssm_out.weight");
 }
 
-BlockPointer delta_rule(Layer& layer) { return std::make_shared<DeltaBlock>(layer); }
+BlockPointer delta_rule(Layer& layer, DeltaStyle style) { return std::make_shared<DeltaBlock>(layer, style); }
 
 }  // namespace gatefuse::blocks

@@ -5,7 +5,12 @@
 
 namespace gatefuse::blocks {
 
+struct DeltaStyle {
+  // The value heads of a key head are neighbours, and joined tensors hold all rows of one key head together.
+  bool grouped_heads = false;
+};
+
 bool has_delta_rule(const Layer& layer);
-BlockPointer delta_rule(Layer& layer);
+BlockPointer delta_rule(Layer& layer, DeltaStyle style = {});
 
 }  // namespace gatefuse::blocks

@@ -1,12 +1,13 @@
 #include "blocks/feed_forward.h"
 
+#include "blocks/derived_weights.h"
 #include "blocks/projections.h"
 
 namespace gatefuse::blocks {
 namespace {
 
-void add_where_it_lies(const Pass& pass, weights::Id<weights::MoeBlock> id, MoeLayer layer) {
-  layer.settled = !pass.weights.is_on_host(id);
+void add_where_it_lies(const Pass& pass, MoeLayer layer, bool is_on_host) {
+  layer.settled = !is_on_host;
   if (layer.settled) {
     pass.program.add(layer);
   } else {
@@ -23,7 +24,8 @@ class FeedForward final : public Block {
   }
 
   void emit(const Pass& pass, const Tensor& x) const override {
-    add_where_it_lies(pass, weights_, pass.weights[weights_].block(x, x, pass.arithmetic));
+    add_where_it_lies(pass, pass.weights[weights_].block(x, x, pass.arithmetic),
+                      pass.weights.is_on_host(weights_));
   }
   bool has_state() const override { return false; }
 
@@ -31,54 +33,114 @@ class FeedForward final : public Block {
   weights::Id<weights::MoeBlock> weights_;
 };
 
+// The block's result for rms(x) norm, without the residual.
+Tensor emit_branch(const Pass& pass, const weights::MoeBlock& block, const Tensor& norm, const Tensor& x,
+                   bool is_on_host) {
+  const Tensor values = pass.program.value(x.shape[0], x.columns());
+  pass.program.add(ResidualNorm{.x = x, .out = values, .weight = norm, .eps = block.eps});
+  add_where_it_lies(pass, block.layer(values, values, pass.arithmetic), is_on_host);
+  return values;
+}
+
 class FeedForwardBetweenNorms final : public Block {
  public:
-  FeedForwardBetweenNorms(Layer& layer, const weights::MoeBlock& block, const char* norm_after)
+  FeedForwardBetweenNorms(Layer& layer, const weights::MoeBlock& block, const FeedForwardStyle& style)
       : norm_(layer.weights.add(block.norm_weight)),
-        eps_(layer.eps),
         weights_(layer.weights.add(block)),
-        residual_(layer, norm_after) {}
+        residual_(layer, style.norm_after, style.ends_layer) {}
 
   void emit(const Pass& pass, const Tensor& x) const override {
-    const Tensor values = pass.program.value(x.shape[0], x.columns());
-    pass.program.add(ResidualNorm{.x = x, .out = values, .weight = pass.weights[norm_], .eps = eps_});
-    add_where_it_lies(pass, weights_, pass.weights[weights_].layer(values, values, pass.arithmetic));
-    residual_.emit(pass, values, x);
+    residual_.emit(
+        pass,
+        emit_branch(pass, pass.weights[weights_], pass.weights[norm_], x, pass.weights.is_on_host(weights_)),
+        x);
   }
   bool has_state() const override { return false; }
 
  private:
   weights::Id<Tensor> norm_;
-  float eps_;
   weights::Id<weights::MoeBlock> weights_;
   NormedResidual residual_;
 };
 
-// The form that MoeLayer::is_dense() describes, for which every back end has a path without routing.
-weights::MoeBlock read_dense(Layer& layer, const FeedForwardStyle& style) {
-  const auto bank = [](const Tensor& tensor) { return tensor ? tensor.repeat(0, 1) : Tensor{}; };
+struct Dense {
+  Projection gate;
+  Projection up;
+  Projection down;
+  Tensor norm;
+
+  // The form that MoeLayer::is_dense() describes, for which every back end has a path without routing.
+  weights::MoeBlock block(ActivationKind activation, float eps, float residual_scale = 1) const {
+    const auto bank = [](const Tensor& tensor) { return tensor ? tensor.repeat(0, 1) : Tensor{}; };
+    const GateUp gate_up{bank(gate.weight), bank(up.weight), bank(gate.bias), bank(up.bias), {activation}};
+    return {{.router = bank(norm),
+             .routing = {.top_k = 1},
+             .experts = {gate_up, bank(down.weight), bank(down.bias)}},
+            norm,
+            eps,
+            residual_scale};
+  }
+};
+
+Dense read_dense(Layer& layer, const FeedForwardStyle& style) {
   const Projection gate = layer.projection("ffn_gate", Checker::any, layer.hidden_size);
-  const Projection up = layer.projection("ffn_up", gate.weight.shape[0], layer.hidden_size);
-  const Projection down = layer.projection("ffn_down", layer.hidden_size, gate.weight.shape[0]);
-  const Tensor norm =
-      layer.reader.floats(join_text(style.norm, ".weight"), {layer.hidden_size}, weights::Need::required);
-  const GateUp gate_up{
-      bank(gate.weight), bank(up.weight), bank(gate.bias), bank(up.bias), {style.activation}};
-  return {{.router = bank(norm),
-           .routing = {.top_k = 1},
-           .experts = {gate_up, bank(down.weight), bank(down.bias)}},
-          norm,
-          layer.eps,
-          layer.residual_scale};
+  return {
+      gate, layer.projection("ffn_up", gate.weight.shape[0], layer.hidden_size),
+      layer.projection("ffn_down", layer.hidden_size, gate.weight.shape[0]),
+      layer.reader.floats(join_text(style.norm, ".weight"), {layer.hidden_size}, weights::Need::required)};
 }
+
+class FeedForwardBesideExperts final : public Block {
+ public:
+  FeedForwardBesideExperts(Layer& layer, const Dense& dense, const FeedForwardStyle& style)
+      : activation_(style.activation),
+        eps_(layer.eps),
+        gate_(layer.weights.add(weights::Projections{dense.gate})),
+        up_(layer.weights.add(weights::Projections{dense.up})),
+        down_(layer.weights.add(weights::Projections{dense.down})),
+        norm_(layer.weights.add(dense.norm)),
+        experts_(layer.weights.add(read_experts_with_router_norm(
+            layer, {.norm = "pre_ffw_norm_2", .activation = style.activation}))),
+        experts_norm_(layer.weights.add(layer.weights[experts_].norm_weight)),
+        after_dense_(layer.floats("post_ffw_norm_1.weight", {layer.hidden_size})),
+        after_experts_(layer.floats("post_ffw_norm_2.weight", {layer.hidden_size})),
+        residual_(layer, style.norm_after, style.ends_layer) {}
+
+  void emit(const Pass& pass, const Tensor& x) const override {
+    const weights::Catalog& weights = pass.weights;
+    const Dense dense{weights[gate_].front(), weights[up_].front(), weights[down_].front(), weights[norm_]};
+    const Tensor first = emit_branch(pass, dense.block(activation_, eps_), dense.norm, x, false);
+    const Tensor second =
+        emit_branch(pass, weights[experts_], weights[experts_norm_], x, weights.is_on_host(experts_));
+    residual_.emit(pass, {first, after_dense_}, {second, after_experts_}, x);
+  }
+  bool has_state() const override { return false; }
+
+ private:
+  ActivationKind activation_;
+  float eps_;
+  weights::Id<weights::Projections> gate_;
+  weights::Id<weights::Projections> up_;
+  weights::Id<weights::Projections> down_;
+  weights::Id<Tensor> norm_;
+  weights::Id<weights::MoeBlock> experts_;
+  weights::Id<Tensor> experts_norm_;
+  weights::Id<Tensor> after_dense_;
+  weights::Id<Tensor> after_experts_;
+  NormedResidual residual_;
+};
 
 }  // namespace
 
 BlockPointer feed_forward(Layer& layer, const FeedForwardStyle& style) {
-  const weights::MoeBlock block = read_dense(layer, style);
-  if (style.norm_after != nullptr)
-    return std::make_shared<FeedForwardBetweenNorms>(layer, block, style.norm_after);
+  const weights::MoeBlock block =
+      read_dense(layer, style).block(style.activation, layer.eps, layer.residual_scale);
+  if (style.norm_after != nullptr) return std::make_shared<FeedForwardBetweenNorms>(layer, block, style);
   return std::make_shared<FeedForward>(layer, block);
+}
+
+BlockPointer feed_forward_beside_experts(Layer& layer, const FeedForwardStyle& style) {
+  return std::make_shared<FeedForwardBesideExperts>(layer, read_dense(layer, style), style);
 }
 
 BlockPointer experts(Layer& layer, const ExpertStyle& style) {

@@ -31,24 +31,43 @@ Tensor InputProjections::emit(const Pass& pass, const Tensor& x, Type type) cons
   return panel;
 }
 
-NormedResidual::NormedResidual(Layer& layer, const std::string& norm)
+NormedResidual::NormedResidual(Layer& layer, const std::string& norm, bool ends_layer)
     : norm_(layer.floats(norm + ".weight", {layer.hidden_size})),
       eps_(layer.eps),
-      scale_(layer.residual_scale) {}
+      scale_(layer.residual_scale) {
+  constexpr const char* output_scale = "layer_output_scale.weight";
+  if (ends_layer && layer.reader.has(output_scale)) output_scale_ = layer.floats(output_scale, {1});
+}
+
+ResidualNorm NormedResidual::update(const Pass& pass, const Branch& branch, const Tensor& x) const {
+  return {
+      .x = x,
+      .y = branch.result,
+      .eps = eps_,
+      .fusion = {
+          .y_weight = pass.weights[branch.norm], .y_scale = scale_, .x_scale = pass.weights[output_scale_]}};
+}
 
 void NormedResidual::emit(const Pass& pass, const Tensor& result, const Tensor& x) const {
-  pass.program.add(ResidualNorm{
-      .x = result, .out = result, .weight = pass.weights[norm_], .eps = eps_, .out_scale = scale_});
-  pass.program.add(ResidualNorm{.x = x, .y = result});
+  pass.program.add(update(pass, {result, norm_}, x));
+}
+
+void NormedResidual::emit(const Pass& pass, const Branch& first, const Branch& second,
+                          const Tensor& x) const {
+  ResidualNorm call = update(pass, first, x);
+  call.fusion.other = second.result;
+  call.fusion.other_weight = pass.weights[second.norm];
+  call.fusion.sum_weight = pass.weights[norm_];
+  pass.program.add(call);
 }
 
 OutputProjection::OutputProjection(Layer& layer, const std::string& name, int64_t columns,
-                                   const char* norm_after)
+                                   const char* norm_after, bool ends_layer)
     : projection_(
           layer.weights.add(weights::Projections{layer.projection(name, layer.hidden_size, columns)})),
       scale_(layer.residual_scale),
       transform_(layer.folding.before(layer.weights[projection_].front().weight)) {
-  if (norm_after != nullptr) normed_.emplace(layer, norm_after);
+  if (norm_after != nullptr) normed_.emplace(layer, norm_after, ends_layer);
 }
 
 void OutputProjection::emit(const Pass& pass, const Tensor& values, const Tensor& x) const {

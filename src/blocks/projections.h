@@ -25,14 +25,25 @@ class InputProjections {
   float eps_;
 };
 
-// x += residual_scale rms(result) norm, for a layer that normalizes after each part too.
+// x += residual_scale rms(result) norm, for a layer that normalizes after each part too. The one that ends
+// its layer then multiplies x by the layer's output scale, if the file has one.
 class NormedResidual {
  public:
-  NormedResidual(Layer& layer, const std::string& norm);
+  NormedResidual(Layer& layer, const std::string& norm, bool ends_layer = false);
   void emit(const Pass& pass, const Tensor& result, const Tensor& x) const;
 
+  // The result is the sum of two branches, each under a norm of its own.
+  struct Branch {
+    Tensor result;
+    weights::Id<Tensor> norm;
+  };
+  void emit(const Pass& pass, const Branch& first, const Branch& second, const Tensor& x) const;
+
  private:
+  ResidualNorm update(const Pass& pass, const Branch& branch, const Tensor& x) const;
+
   weights::Id<Tensor> norm_;
+  weights::Id<Tensor> output_scale_;
   float eps_;
   float scale_;
 };
@@ -40,7 +51,8 @@ class NormedResidual {
 // x += residual_scale projection(values), with a norm in between if one is named.
 class OutputProjection {
  public:
-  OutputProjection(Layer& layer, const std::string& name, int64_t columns, const char* norm_after = nullptr);
+  OutputProjection(Layer& layer, const std::string& name, int64_t columns, const char* norm_after = nullptr,
+                   bool ends_layer = false);
   void emit(const Pass& pass, const Tensor& values, const Tensor& x) const;
 
  private:

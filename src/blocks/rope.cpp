@@ -30,6 +30,11 @@ void apply_yarn(std::vector<double>& frequencies, const RopeKeys& keys, const Ro
 
 }  // namespace
 
+int head_size(const weights::Reader& reader, bool of_windows) {
+  const int size = reader.head_size();
+  return of_windows ? reader.integer("attention.key_length_swa", 1, max_head_size, size) : size;
+}
+
 RopeKeys read_rope_keys(const weights::Reader& reader, RopeStyle style) {
   // As in llama.cpp, yarn_attn_factor is not read: converters fill it from settings of two different
   // meanings.
@@ -60,11 +65,16 @@ RopeKeys read_rope_keys(const weights::Reader& reader, RopeStyle style) {
 Rope rope(Layer& whole, RopeStyle style) {
   weights::Reader& reader = whole.reader;
   const gguf::File& file = reader.file();
-  const int size = reader.head_size();
-  const int pairs = reader.integer("rope.dimension_count", 2, size, std::min(size, max_head_size)) / 2;
+  const int size = head_size(reader, style.of_windows);
+  constexpr const char* windows_count = "rope.dimension_count_swa";
+  const bool has_own_count = style.of_windows && reader.find(windows_count) != nullptr;
+  const int pairs = reader.integer(has_own_count ? windows_count : "rope.dimension_count", 2, size,
+                                   std::min(size, max_head_size)) /
+                    2;
   const RopeKeys keys = read_rope_keys(reader, style);
   state::Rotation rotation{.magnitude = keys.magnitude};
-  const Tensor stored = reader.floats("rope_freqs.weight", {pairs}, weights::Need::optional);
+  const Tensor stored =
+      style.of_windows ? Tensor{} : reader.floats("rope_freqs.weight", {pairs}, weights::Need::optional);
   const reference::Matrix divisors = reference::load(file.has_data() ? stored : Tensor{});
   for (int pair = 0; pair < pairs; ++pair) {
     const double divisor = divisors.rows() != 0 ? divisors[0][pair].value : 1;

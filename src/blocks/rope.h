@@ -32,6 +32,9 @@ struct Rope {
   bool interleaved = false;
 };
 
+// Of attention. The layers with a window may have their own.
+int head_size(const weights::Reader& reader, bool of_windows);
+
 // Both throw Status::unsupported for a kind of scaling that they do not know.
 RopeKeys read_rope_keys(const weights::Reader& reader, RopeStyle style = {});
 Rope rope(Layer& whole, RopeStyle style = {});

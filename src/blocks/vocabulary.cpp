@@ -1,13 +1,19 @@
 #include "blocks/vocabulary.h"
 
 namespace gatefuse::blocks {
+namespace {
+
+// At this gate, whose cap is 1, all that is left of SiTU is the soft cap of its up value.
+constexpr float open_gate = 32;
+
+}  // namespace
 
 Embedding read_embedding(Layer& whole, float scale) {
   Embedding embedding{
       whole.weights.add(whole.reader.packed("token_embd.weight", {Checker::any, whole.hidden_size}))};
   embedding.transform = whole.folding.after_lookup();
   scale *= whole.reader.multiplier("embedding_scale");
-  if (scale != 1) embedding.scale = whole.weights.add_constant({scale});
+  if (scale != 1) embedding.scale = whole.weights.add_constant(scale);
   return embedding;
 }
 
@@ -20,14 +26,15 @@ void Embedding::emit(const Pass& pass, const Tensor& x) const {
     pass.program.add(Combine{.slots = rows.repeat(1, 1), .weights = factor.repeat(0, x.shape[0]), .out = x});
 }
 
-Head read_head(Layer& whole, const Embedding& embedding) {
+Head read_head(Layer& whole, const Embedding& embedding, const char* norm) {
   const int64_t vocabulary = whole.weights[embedding.table].shape[0];
   const Tensor own =
       whole.reader.packed("output.weight", {vocabulary, whole.hidden_size}, weights::Need::optional);
-  return {whole.floats("output_norm.weight", {whole.hidden_size}),
-          own ? whole.weights.add(own) : embedding.table, whole.eps,
-          1 / whole.reader.multiplier("logit_scale"),
-          whole.folding.before(own ? own : whole.weights[embedding.table])};
+  Head head{whole.floats(join_text(norm, ".weight"), {whole.hidden_size}),
+            own ? whole.weights.add(own) : embedding.table, whole.eps,
+            1 / whole.reader.multiplier("logit_scale"), whole.folding.before(own ? own : whole.weights[embedding.table]), whole.reader.number("final_logit_softcapping", 0)};
+  if (head.cap != 0) head.open_gates = whole.weights.add_constant(open_gate, vocabulary);
+  return head;
 }
 
 void Head::emit(const Pass& pass, const Tensor& x, const Tensor& logits) const {
@@ -41,6 +48,11 @@ void Head::emit(const Pass& pass, const Tensor& x, const Tensor& logits) const {
         ResidualNorm{.x = x, .out = linear.x, .weight = pass.weights[norm], .eps = eps, .out_scale = scale});
   }
   transform.emit(pass, linear);
+  if (cap == 0) return;
+  pass.program.add(GatedActivation{.gate = pass.weights[open_gates].repeat(0, x.shape[0]),
+                                   .up = logits,
+                                   .out = logits,
+                                   .activation = {ActivationKind::situ, 1, cap}});
 }
 
 }  // namespace gatefuse::blocks

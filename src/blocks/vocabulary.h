@@ -19,12 +19,14 @@ struct Head {
   float eps = 0;
   float scale = 1;
   Transform transform;
+  float cap = 0;                   // unless it is 0, each logit becomes cap tanh(logit / cap)
+  weights::Id<Tensor> open_gates;  // with a cap
 
   void emit(const Pass& pass, const Tensor& x, const Tensor& logits) const;
 };
 
 // Both take the layer that stands for the tensors outside the layers.
 Embedding read_embedding(Layer& whole, float scale);
-Head read_head(Layer& whole, const Embedding& embedding);
+Head read_head(Layer& whole, const Embedding& embedding, const char* norm);
 
 }  // namespace gatefuse::blocks

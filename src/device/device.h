@@ -26,7 +26,7 @@ struct DeviceInfo {
   std::string name;          // "cpu", "cuda:0", "vulkan:0" or "reference"
   std::string description;   // the hardware
   bool host_memory = true;   // whether operators take ordinary host pointers
-  bool fuses = false;        // whether its kernels take the fused forms of Linear and QkNormRope
+  bool fuses = false;        // whether it takes the fused forms of Linear, ResidualNorm and QkNormRope
   bool fuses_gates = false;  // and that of CachedAttention; see plain_forms.h
   bool fuses_delta = false;  // and that of GatedDelta
   int threads = 0;

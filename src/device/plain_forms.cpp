@@ -82,6 +82,27 @@ void add_plain_form(Steps& steps, const Linear& call) {
   }
 }
 
+void add_plain_form(Steps& steps, const ResidualNorm& call) {
+  const ResidualNorm::Fusion& fusion = call.fusion;
+  const int64_t tokens = call.x.shape[0];
+  const Tensor branch = steps.temporary({tokens, call.x.columns()});
+  const Tensor first = fusion.other ? steps.temporary({tokens, call.x.columns()}) : Tensor{};
+  ResidualNorm norm{
+      .x = call.y, .out = branch, .weight = fusion.y_weight, .eps = call.eps, .out_scale = fusion.y_scale};
+  if (fusion.other) {
+    steps.add(ResidualNorm{.x = call.y, .out = first, .weight = fusion.y_weight, .eps = call.eps});
+    steps.add(ResidualNorm{.x = fusion.other, .out = branch, .weight = fusion.other_weight, .eps = call.eps});
+    norm.x = first;
+    norm.y = branch;
+    norm.weight = fusion.sum_weight;
+  }
+  steps.add(norm);
+  if (!fusion.x_scale) return steps.add(ResidualNorm{.x = call.x, .y = branch});
+  steps.add(ResidualNorm{.x = branch, .y = call.x});
+  steps.add(
+      Combine{.slots = branch.repeat(1, 1), .weights = fusion.x_scale.repeat(0, tokens), .out = call.x});
+}
+
 void add_plain_form(Steps& steps, const QkNormRope& call) {
   QkNormRope rotation = call;
   rotation.k_cache = rotation.v_cache = rotation.slots = rotation.page_table = {};
@@ -243,6 +264,8 @@ void add_plain_form(Steps& steps, const MoeLayer& call) {
 bool takes_plain_form(const DeviceInfo& device, const Operation& operation) {
   if (const auto* call = std::get_if<Linear>(&operation))
     return call->is_fused() && !call->fusion.residual && !device.fuses;
+  if (const auto* call = std::get_if<ResidualNorm>(&operation))
+    return call->is_fused() && (!device.fuses || call->x.columns() > ResidualNorm::Fusion::longest_row);
   if (const auto* call = std::get_if<QkNormRope>(&operation)) return call->is_fused() && !device.fuses;
   if (const auto* call = std::get_if<CachedAttention>(&operation))
     return call->is_fused() && !device.fuses_gates;

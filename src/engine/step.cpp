@@ -16,13 +16,15 @@ Step Step::of_shape(const StepShape& shape) {
   step.reach_ = shape.reach;
   step.ids_ = step.positions_ = step.token_slots_ = std::vector<int32_t>(shape.tokens);
   step.starts_ = step.lengths_ = step.slots_ = step.recurrent_states_ = std::vector<int32_t>(shape.sequences);
-  step.output_rows_.resize(shape.outputs);
+  step.output_rows_ = step.output_positions_ = std::vector<int32_t>(shape.outputs);
+  step.output_starts_.resize(shape.sequences);
   step.outputs_.resize(shape.outputs);
   return step;
 }
 
 void Step::add(int slot, int32_t recurrent_state, int position, std::span<const int32_t> tokens) {
   starts_.push_back(static_cast<int32_t>(ids_.size()));
+  output_starts_.push_back(static_cast<int32_t>(outputs_.size()));
   slots_.push_back(slot);
   recurrent_states_.push_back(recurrent_state);
   for (const int32_t id : tokens) {
@@ -47,6 +49,7 @@ void Step::add_drawn(int slot, int32_t recurrent_state, int position, int earlie
 
 int Step::want(const Output& output) {
   output_rows_.push_back(static_cast<int32_t>(ids_.size()) - (lengths_.back() - output.position));
+  output_positions_.push_back(output.position);
   outputs_.push_back(output);
   return static_cast<int>(outputs_.size()) - 1;
 }
@@ -58,8 +61,9 @@ StepShape Step::shape() const {
 
 blocks::Indices Step::pack(Packer& packer) const {
   const auto add = [&](const std::vector<int32_t>& values) { return packer.add(Type::i32, values); };
-  return {add(ids_),   add(positions_),        add(token_slots_), add(starts_), add(lengths_),
-          add(slots_), add(recurrent_states_), add(output_rows_), reach_};
+  return {add(ids_),   add(positions_),        add(token_slots_),   add(starts_),      add(lengths_),
+          add(slots_), add(recurrent_states_), add(output_starts_), add(output_rows_), add(output_positions_),
+          reach_};
 }
 
 }  // namespace gatefuse::engine

@@ -30,7 +30,7 @@ struct Output {
 class Packer {
  public:
   // A step needs no more than this.
-  static size_t most_bytes(int tokens) { return (256 + size_t{24} * tokens) * sizeof(int32_t); }
+  static size_t most_bytes(int tokens) { return (256 + size_t{26} * tokens) * sizeof(int32_t); }
 
   explicit Packer(void* device_memory) : start_(reinterpret_cast<uintptr_t>(device_memory)) {}
 
@@ -65,7 +65,7 @@ class Step {
   // Appends tokens of a sequence, from this position on. A sequence is added once.
   void add(int slot, int32_t recurrent_state, int position, std::span<const int32_t> tokens);
   void add_drawn(int slot, int32_t recurrent_state, int position, int earlier_output);
-  // For a position of the sequence that was added last. Gives the output's number.
+  // For the last positions of the sequence that was added last, in order. Gives the output's number.
   int want(const Output& output);
 
   StepShape shape() const;
@@ -83,6 +83,8 @@ class Step {
   std::vector<int32_t> slots_;
   std::vector<int32_t> recurrent_states_;
   std::vector<int32_t> output_rows_;
+  std::vector<int32_t> output_positions_;
+  std::vector<int32_t> output_starts_;
   std::vector<Output> outputs_;
   std::vector<Carried> carried_;
 };

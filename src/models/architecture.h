@@ -5,6 +5,7 @@
 #include "blocks/delta_rule.h"
 #include "blocks/feed_forward.h"
 #include "blocks/folding.h"
+#include "blocks/short_convolution.h"
 #include "models/model.h"
 
 namespace gatefuse::models {
@@ -20,11 +21,14 @@ class Composer {
   std::span<blocks::Layer> layers() { return layers_; }
   blocks::Rope rope(blocks::RopeStyle style = {}) { return blocks::rope(whole_, style); }
   void add(blocks::BlockPointer block) { model_.blocks.push_back(std::move(block)); }
+  // Each layer then needs a blocks::layer_embedding.
+  void embed_for_each_layer(int64_t size) { model_.layer_embeddings.emplace(whole_, model_.layers, size); }
 
   // Refuses any tensor of the layers that no block has read, since the model would be wrong without it.
   Model finish();
 
   float embedding_scale = 1;  // beside the one that the file may give
+  const char* head_norm = "output_norm";
 
  private:
   Model model_;
@@ -40,6 +44,7 @@ struct Architecture {
   std::optional<blocks::ExpertStyle> experts;
   // Optional: throws for keys that would change the result, and that the blocks do not read.
   void (*refuse_variants)(const weights::Reader& keys) = nullptr;
+  bool caps_logits = false;  // whether final_logit_softcapping applies; otherwise it is refused
 };
 
 }  // namespace gatefuse::models

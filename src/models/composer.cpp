@@ -36,8 +36,9 @@ Composer::Composer(const gguf::File& file)
 
 Model Composer::finish() {
   model_.embedding = blocks::read_embedding(whole_, embedding_scale);
-  model_.head = blocks::read_head(whole_, model_.embedding);
-  for (const char* prefix : {"rope_", "output", "token_"}) whole_.reader.refuse_unread(prefix);
+  model_.head = blocks::read_head(whole_, model_.embedding, head_norm);
+  for (const char* prefix : {"rope_", "output", "token_", "per_layer_", "dense_"})
+    whole_.reader.refuse_unread(prefix);
   for (const blocks::Layer& layer : layers_) layer.reader.refuse_unread("");
   folding_.refuse_unapplied(model_.layers);
   return std::move(model_);

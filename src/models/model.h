@@ -1,6 +1,7 @@
 // A language model as a list of blocks, with the weights and the state that they have asked for.
 #pragma once
 
+#include "blocks/layer_embeddings.h"
 #include "blocks/vocabulary.h"
 
 namespace gatefuse::models {
@@ -14,6 +15,7 @@ struct Model {
   state::Layout state;
 
   blocks::Embedding embedding;
+  std::optional<blocks::LayerEmbeddings> layer_embeddings;
   std::vector<blocks::BlockPointer> blocks;
   blocks::Head head;
 
@@ -21,8 +23,8 @@ struct Model {
   int64_t vocabulary() const { return weights[embedding.table].shape[0]; }
   bool is_recurrent() const { return state.is_recurrent(); }
 
-  // Emits all but the head, and gives the head's input: a row for each of the pass's outputs.
-  Tensor emit_layers(const blocks::Pass& pass) const;
+  // Emits all but the head, and gives the head's input: a row for each of the step's outputs.
+  Tensor emit_layers(const blocks::Pass& step) const;
   void emit_head(const blocks::Pass& pass, const Tensor& rows, const Tensor& logits) const;
 };
 

@@ -4,9 +4,9 @@
 #include "models/variants.h"
 
 // Each is defined by a file in architectures/.
-#define GATEFUSE_ARCHITECTURES                                                                            \
-  deepseek2, gemma3, glm4moe, gpt_oss, granite, granitemoe, llama, olmoe, qwen2, qwen2moe, qwen3, qwen35, \
-      qwen35moe, qwen3moe, qwen3vl, qwen3vlmoe
+#define GATEFUSE_ARCHITECTURES                                                                          \
+  deepseek2, gemma3, gemma4, glm4moe, gpt_oss, granite, granitemoe, lfm2, lfm2moe, llama, olmoe, qwen2, \
+      qwen2moe, qwen3, qwen35, qwen35moe, qwen3moe, qwen3next, qwen3vl, qwen3vlmoe
 
 namespace gatefuse::models {
 
@@ -38,6 +38,7 @@ void refuse_model_variants(const gguf::File& file) {
   const weights::Reader keys(file, architecture.name);
   refuse_weight_variants(file);
   refuse_attention_variants(keys);
+  if (!architecture.caps_logits) refuse_soft_cap(keys, "final_logit_softcapping");
   if (architecture.refuse_variants != nullptr) architecture.refuse_variants(keys);
 }
 

@@ -58,8 +58,11 @@ void refuse_attention_variants(const weights::Reader& keys) {
       "rope.dimension_sections", "a fourth section of the rotation", [](const gguf::Value& value) {
         return all_elements(value, [](int section, double pairs) { return section < 3 || pairs == 0; });
       });
-  for (const char* name : {"attn_logit_softcapping", "final_logit_softcapping"})
-    keys.require_neutral(name, "a soft cap", [](const gguf::Value& value) { return as_number(value) == 0; });
+  refuse_soft_cap(keys, "attn_logit_softcapping");
+}
+
+void refuse_soft_cap(const weights::Reader& keys, const char* name) {
+  keys.require_neutral(name, "a soft cap", [](const gguf::Value& value) { return as_number(value) == 0; });
 }
 
 void refuse_other_windowed_heads(const weights::Reader& keys) {

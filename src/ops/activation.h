@@ -11,10 +11,11 @@ enum class ActivationKind : int32_t {
   swiglu_clamped = 2,  // g = min(g, limit), u = clamp(u, -limit, limit); g s(alpha g) (u + 1)
   geglu = 3,           // gelu(g) u, in the tanh form
   glu = 4,             // s(g) u
+  bilinear = 5,        // g u
 };
 
 constexpr auto names_of(ActivationKind /*any*/) {
-  return std::array{"swiglu", "situ", "swiglu_clamped", "geglu", "glu"};
+  return std::array{"swiglu", "situ", "swiglu_clamped", "geglu", "glu", "bilinear"};
 }
 
 struct Activation {

@@ -1,6 +1,23 @@
 #include "ops/residual_norm.h"
 
 namespace gatefuse {
+namespace {
+
+void check_fusion(Checker& checker, const ResidualNorm& call) {
+  const ResidualNorm::Fusion& fusion = call.fusion;
+  const int64_t hidden = call.x.columns();
+  checker.require(call.y && !call.out && !call.bias && !call.layer_scale && !call.gate, "y_weight",
+                  "expected it with x and y alone");
+  checker.floats("y_weight", fusion.y_weight, {hidden});
+  checker.finite("y_scale", fusion.y_scale);
+  checker.optional_floats("x_scale", fusion.x_scale, {1});
+  if (!fusion.other) return;
+  checker.floats("other", fusion.other, {call.x.shape[0], hidden});
+  checker.floats("other_weight", fusion.other_weight, {hidden});
+  checker.floats("sum_weight", fusion.sum_weight, {hidden});
+}
+
+}  // namespace
 
 void ResidualNorm::check(Checker& checker) const {
   checker.floats("x", x, {Checker::any, Checker::any});
@@ -28,6 +45,7 @@ void ResidualNorm::check(Checker& checker) const {
   check_table("shift", shift);
   checker.not_negative("eps", eps);
   checker.finite("out_scale", out_scale);
+  if (is_fused()) check_fusion(checker, *this);
 }
 
 }  // namespace gatefuse

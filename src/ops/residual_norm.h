@@ -25,6 +25,22 @@ struct ResidualNorm {
   Tensor bias;         // optional floats [H]
   Tensor layer_scale;  // optional floats [H]
 
+  // For a model that also normalizes after each part of a layer. It goes with x, y and eps alone:
+  //   x = (x + y_scale rms(y) y_weight) x_scale, or with another branch
+  //   x = (x + y_scale rms(rms(y) y_weight + rms(other) other_weight) sum_weight) x_scale.
+  struct Fusion {
+    Tensor y_weight;      // floats [H]
+    Tensor other;         // optional floats [T, H], with the next two
+    Tensor other_weight;  // floats [H]
+    Tensor sum_weight;    // floats [H]
+    float y_scale = 1;
+    Tensor x_scale;  // optional floats [1]
+
+    static constexpr int longest_row = 8192;  // that kernels hold in registers; others take the plain form
+  };
+  Fusion fusion;
+
+  bool is_fused() const { return static_cast<bool>(fusion.y_weight); }
   bool uses_gate() const { return gate && !bias && !layer_scale; }
   int64_t table_rows() const { return (gate ? gate : scale ? scale : shift).shape[0]; }
   void check(Checker& checker) const;

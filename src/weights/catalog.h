@@ -1,6 +1,7 @@
 // All weights of a model. Blocks hold only ids, so that the same blocks run wherever the weights are put.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
 #include "weights/moe_block.h"
@@ -20,15 +21,22 @@ struct Catalog {
   std::vector<Projections> projections;
   std::vector<MoeBlock> feed_forwards;  // in the order of the layers
   size_t host_layers = 0;               // how many of the first of those stay on the host
-  std::vector<std::shared_ptr<const std::vector<float>>> constants;
+  std::vector<std::shared_ptr<std::vector<std::byte>>> derived;  // the memory of weights that no file holds
 
   Id<Tensor> add(const Tensor& tensor) { return append(tensors, tensor); }
   Id<Projections> add(const Projections& group) { return append(projections, group); }
   Id<MoeBlock> add(const MoeBlock& block) { return append(feed_forwards, block); }
-  // A vector that the file does not hold.
-  Id<Tensor> add_constant(std::vector<float> values) {
-    const auto& own = *constants.emplace_back(std::make_shared<const std::vector<float>>(std::move(values)));
-    return add(Tensor::dense(own.data(), Type::f32, {std::ssize(own)}));
+  // Zeros for the caller to fill, which last as long as any copy of the catalog.
+  Tensor allocate(Type type, std::span<const int64_t> shape) {
+    Tensor tensor = Tensor::dense(nullptr, type, shape);
+    tensor.data = derived.emplace_back(std::make_shared<std::vector<std::byte>>(tensor.bytes()))->data();
+    return tensor;
+  }
+  // A vector of one value.
+  Id<Tensor> add_constant(float value, int64_t count = 1) {
+    const Tensor tensor = allocate(Type::f32, std::array{count});
+    std::fill_n(static_cast<float*>(tensor.data), count, value);
+    return add(tensor);
   }
 
   const Tensor& operator[](Id<Tensor> id) const { return tensors[id.index]; }

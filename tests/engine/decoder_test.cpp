@@ -219,6 +219,32 @@ TEST(ModelFiles, AreRefusedWithTheCause) {
   }
 }
 
+Logits exact_logits(const Loaded& loaded) {
+  const std::unique_ptr<Device> cpu = open_device("cpu");
+  Decoder decoder(loaded.model, *cpu, {.arithmetic = {Precision::exact}});
+  return feed(decoder, text_of(12));
+}
+
+TEST(ModelFiles, MayHoldTheWeightsOfKAndVWhereACacheIsShared) {
+  TinyLanguageModel tiny("gemma4");
+  for (const char* name : {"attn_k.weight", "attn_k_norm.weight"})
+    tiny.tensors[join_text("blk.1.", name)] = tiny.tensors.at(join_text("blk.0.", name));
+  Loaded loaded(tiny);
+  const Logits expected = exact_logits(loaded);
+  const gguf::TensorInfo* unused = loaded.file.find_tensor("blk.1.attn_k.weight");
+  ASSERT_NE(unused, nullptr);
+  std::fill_n(&loaded.bytes[unused->offset], loaded.file.view(*unused).bytes(), std::byte{0xFF});
+  EXPECT_EQ(exact_logits(loaded), expected);
+}
+
+TEST(ModelFiles, MustShareACacheThatFits) {
+  TinyLanguageModel tiny("gemma4");
+  tiny.set("attention.head_count_kv", std::vector<int32_t>{2, 1});
+  expect_error(Status::bad_file, "layer 1 to have the heads of layer 0", [&] { const Loaded loaded(tiny); });
+  tiny.set("attention.sliding_window_pattern", 2U);
+  expect_error(Status::bad_file, "leaves layer 1 no cache of its kind", [&] { const Loaded loaded(tiny); });
+}
+
 TEST_F(Decoding, ThroughTheCApi) {
   const Scratch scratch;
   gf_gguf* file = nullptr;

@@ -35,6 +35,18 @@ TEST_P(Architectures, StepsAndPrefillMatchTheReference) {
   EXPECT_LT(typical_error(feed(decoder, text_of(8, 5)), feed(oracle, text_of(8, 5))), 1e-2);
 }
 
+// The last blocks are given only the tokens whose logits are wanted, which may be none of a sequence's.
+TEST_P(Architectures, WantingFewerLogitsChangesNone) {
+  const Ids ids = text_of(20);
+  Decoder decoder(loaded_.model, *device_, {.sequences = 4, .arithmetic = {Precision::exact}});
+  const Logits all = feed(decoder, ids, 3);
+  Logits got(4 * vocabulary);
+  const std::array feeds{Feed{0, std::span(ids).first(17), 1, got.data()}, Feed{1, ids},
+                         Feed{2, ids, 3, &got[vocabulary]}};
+  decoder.step(feeds);
+  EXPECT_LT(typical_error(got, rows_from(all, 16)), 1e-2);
+}
+
 TEST_P(Architectures, AQuantizedCacheStaysClose) {
   const Ids ids = text_of(48);
   Decoder plain(loaded_.model, *device_, {.arithmetic = {Precision::exact}});
@@ -74,6 +86,9 @@ TEST_P(Architectures, ExpertsOnTheHostMatchThoseOnTheDevice) {
   // A device that works in host memory has nothing to split.
   RemoteDevice remote;
   Device& device = device_->info().host_memory ? remote : *device_;
+  const auto blocks = std::ranges::count_if(
+      whole.runner().operations({1, 1, 1}),
+      [](const Operation& operation) { return std::holds_alternative<MoeLayer>(operation); });
   for (const int host_layers : {1, 2}) {
     Decoder split(loaded_.model, device,
                   {.host_layers = host_layers, .threads = 2, .arithmetic = {Precision::exact}});
@@ -81,7 +96,7 @@ TEST_P(Architectures, ExpertsOnTheHostMatchThoseOnTheDevice) {
     feed(split, std::span(ids).first(40));
     remote.blocks = 0;
     EXPECT_LT(typical_error(feed(split, std::span(ids).last(2)), rows_from(expected, 40)), 1e-2);
-    EXPECT_EQ(remote.blocks, &device == &remote ? 2 - host_layers : 0);
+    EXPECT_EQ(remote.blocks, &device == &remote ? blocks - host_layers : 0);
   }
 }
 
@@ -99,7 +114,8 @@ TEST_P(Architectures, NaNInAnyTensorIsAnError) {
     // format.
     std::vector<std::byte> bytes = whole.bytes;
     const Tensor view = whole.file.view(tensor);
-    const int64_t step = tensor.name == "token_embd.weight" || view.rank == 1 ? 1 : view.shape[view.rank - 2];
+    const int64_t step =
+        tensor.name.ends_with("token_embd.weight") || view.rank == 1 ? 1 : view.shape[view.rank - 2];
     for (int64_t row = 0; row < view.rows(); row += step)
       std::fill_n(&bytes[tensor.offset + row * view.row_bytes()], type_info(view.type).block_bytes,
                   std::byte{0xFF});
@@ -152,14 +168,15 @@ std::string case_name(const testing::TestParamInfo<Architectures::ParamType>& in
 
 INSTANTIATE_TEST_SUITE_P(Decoder, Architectures,
                          testing::Combine(testing::Values("cpu", "cuda"),
-                                          testing::Values("gemma3", "glm4moe", "gpt-oss", "granitemoe",
-                                                          "llama", "olmoe", "qwen2moe", "qwen3", "qwen35",
-                                                          "qwen35moe", "qwen3moe")),
+                                          testing::Values("gemma3", "gemma4", "glm4moe", "gpt-oss",
+                                                          "granitemoe", "lfm2moe", "llama", "olmoe",
+                                                          "qwen2moe", "qwen3", "qwen35", "qwen35moe",
+                                                          "qwen3moe")),
                          case_name);
 // A software device takes long to compile its pipelines, and these have every kind of block.
 INSTANTIATE_TEST_SUITE_P(Vulkan, Architectures,
                          testing::Combine(testing::Values("vulkan"),
-                                          testing::Values("gemma3", "qwen35", "qwen35moe")),
+                                          testing::Values("gemma4", "lfm2moe", "qwen35", "qwen35moe")),
                          case_name);
 
 }  // namespace

@@ -71,7 +71,7 @@ TEST_F(Arguments, GatedActivation) {
   expect_refused(valid, "up: expected shape [3, 8]", [](Call& call) { call.up.shape[1] = 7; });
   expect_refused(valid, "up_bias: expected shape [8]", [](Call& call) { call.up_bias = call.up; });
   expect_refused(valid, "activation: expected swiglu",
-                 [](Call& call) { call.activation.kind = static_cast<ActivationKind>(5); });
+                 [](Call& call) { call.activation.kind = static_cast<ActivationKind>(6); });
   expect_refused(valid, "out: expected memory of its own",
                  [&](Call& call) { call.out = panel.slice(1, 4, 8); });
 }

@@ -5,7 +5,7 @@ import json
 import torch
 import transformers
 from safetensors.torch import load, save_file
-from whole_models import VOCABULARY, byte_level_vocabulary, experts
+from whole_models import EXPERTS, VOCABULARY, byte_level_vocabulary, experts
 
 ROTATION = {"rope_type": "default", "rope_theta": 500.0}
 COMMON = {
@@ -53,22 +53,57 @@ GLM = experts("n_routed_experts", moe_intermediate_size=64, n_shared_experts=1, 
 GEMMA3 = HEADS | {
     "num_hidden_layers": 7,
     "query_pre_attn_scalar": 32,
+    "final_logit_softcapping": 3.0,
     "sliding_window": 5,
     "rope_parameters": {
         "sliding_attention": ROTATION | {"rope_theta": 50.0},
         "full_attention": ROTATION | {"rope_type": "linear", "factor": 8.0},
     },
 }
+GEMMA4 = HEADS | {
+    "global_head_dim": 64,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 5,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+    "rope_parameters": {
+        "sliding_attention": ROTATION | {"rope_theta": 50.0},
+        "full_attention": ROTATION | {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+    },
+}
+GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": EXPERTS,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+}
+GEMMA4_SMALL = GEMMA4 | {
+    "num_hidden_layers": 4,
+    "layer_types": GEMMA4["layer_types"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "norm_eps": 1e-3}
+LFM2_EXPERTS = experts("num_experts", moe_intermediate_size=64, num_dense_layers=1)
+QWEN3_NEXT = QWEN35 | {"rope_parameters": ROTATION | {"partial_rotary_factor": 0.25}}
 GPT_OSS = experts("num_local_experts", head_dim=64, sliding_window=5)
 
 # By the architecture in the file, and after a space the variant.
 MODELS = {
     "gemma3": ("gemma3_text", GEMMA3),
+    "gemma4": ("gemma4_text", GEMMA4_LARGE),
+    "gemma4 with experts": ("gemma4_text", GEMMA4_LARGE | GEMMA4_EXPERTS),
+    "gemma4 with layer embeddings": ("gemma4_text", GEMMA4_SMALL),
     "glm4moe": ("glm4_moe", GLM),
     "glm4moe with norms and groups": ("glm4_moe", GLM | {"use_qk_norm": True, "n_group": 3, "topk_group": 2}),
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
     "granitemoe": ("granitemoe", GRANITE | experts("num_local_experts")),
+    "lfm2": ("lfm2", LFM2),
+    "lfm2moe": ("lfm2_moe", LFM2 | LFM2_EXPERTS),
     "llama": ("llama", {}),
     # Its converter writes this eps, whatever the model has.
     "olmoe": ("olmoe", experts("num_experts", num_key_value_heads=4, rms_norm_eps=1e-5)),
@@ -78,6 +113,7 @@ MODELS = {
     "qwen35": ("qwen3_5_text", QWEN35),
     "qwen35moe": ("qwen3_5_moe_text", QWEN35 | QWEN_EXPERTS | SHARED),
     "qwen3moe": ("qwen3_moe", QWEN3_EXPERTS),
+    "qwen3next": ("qwen3_next", QWEN3_NEXT | QWEN3_EXPERTS | SHARED | {"head_dim": 128}),
     "qwen3vl": ("qwen3_vl", HEADS | SECTIONS),
     "qwen3vlmoe": ("qwen3_vl_moe", QWEN3_EXPERTS | SECTIONS),
 }

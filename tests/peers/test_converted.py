@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -56,6 +57,28 @@ def test_steps_after_a_cached_prefix_follow_transformers(name, converted):
     assert reply.cached_tokens >= len(IDS)
     logits = dense(torch.tensor([prompt + reply.ids])).logits[0, len(prompt) - 1 : -1, :256]
     assert (logits.max(dim=1).values - logits[range(8), reply.ids]).max() < 1e-2 * logits.std()
+
+
+@pytest.mark.parametrize("name", ["qwen3next"])
+def test_an_old_file_has_the_delta_rule_s_inputs_as_transformers_does(name, converted, tmp_path):
+    path, dense = converted[name]
+    source = gguf.GGUFReader(path)
+    old = gguf.GGUFWriter(tmp_path / "old.gguf", name)
+    for key, field in source.fields.items():
+        if key.startswith((name, "tokenizer")):
+            old.add_key_value(key, field.contents(), *field.types)
+    for tensor in source.tensors:
+        if tensor.name not in ("blk.0.attn_qkv.weight", "blk.0.attn_gate.weight"):
+            old.add_tensor(tensor.name, tensor.data)
+    old.add_tensor("blk.0.ssm_in.weight", dense.model.layers[0].linear_attn.in_proj_qkvz.weight.numpy())
+    old.write_header_to_file()
+    old.write_kv_data_to_file()
+    old.write_tensors_to_file()
+    old.close()
+    got, expected = (
+        Model(one, device="cpu", precision="exact").logits(IDS) for one in (tmp_path / "old.gguf", path)
+    )
+    assert row_errors(got, expected).max() < 1e-3
 
 
 # conda-forge's llama.cpp is too old for qwen35's joined tensors. test_llama_cpp.py has them apart.

@@ -36,6 +36,7 @@ def test_a_generated_model_is_saved_whole_and_runs(gatefuse, device, tmp_path):
         ("qwen3.5-35b-a3b", 1, {"attn_qkv": "Q8_0", "ssm_beta": "F32", "ffn_down_exps": "Q5_K"}),
         ("qwen3.5-27b", 4, {"attn_qkv": "Q5_K", "ssm_beta": "Q8_0", "ffn_down": "Q6_K"}),
         ("gpt-oss-20b", 1, {"attn_q": "Q8_0", "ffn_gate_inp": "F32", "ffn_down_exps": "MXFP4"}),
+        ("gemma4-26b-a4b", 1, {"attn_q": "Q8_0", "ffn_gate_up_exps": "Q4_K", "ffn_down_exps": "Q5_1"}),
     ],
 )
 def test_each_shape_has_its_types_and_the_walk(gatefuse, tmp_path, shape, layers, types):

@@ -19,7 +19,7 @@ struct TinyLanguageModel : TinyModel {
     set("attention.key_length", uint32_t{size});
     set("attention.sliding_window", 5U);
     tensors["token_embd.weight"] = {Type::q8_0, {vocabulary, hidden}};
-    tensors["output_norm.weight"] = {Type::f32, {hidden}};
+    tensors[name == "lfm2moe" ? "token_embd_norm.weight" : "output_norm.weight"] = {Type::f32, {hidden}};
     if (name == "gemma3") set("attention.sliding_window_pattern", 2U);
     if (name == "glm4moe") set("rope.dimension_count", uint32_t{size / 2});
     if (name == "granitemoe") {
@@ -34,10 +34,13 @@ struct TinyLanguageModel : TinyModel {
       if (is_dense(name)) add_dense();
       if (name.starts_with("qwen35") && prefix_ == "blk.0.") {
         add_delta();
+      } else if (name == "lfm2moe" && prefix_ == "blk.0.") {
+        add_short_convolution();
       } else {
         add_attention();
       }
     }
+    if (name == "gemma4") add_gemma4();
   }
 
   gguf::Writer seeded(uint64_t seed = 1) const {
@@ -66,7 +69,8 @@ struct TinyLanguageModel : TinyModel {
     if (architecture == "olmoe") {
       add("attn_q_norm.weight", {heads * size});
       add("attn_k_norm.weight", {kv_heads * size});
-    } else if (architecture.starts_with("qwen3") || architecture == "gemma3") {
+    } else if (architecture.starts_with("qwen3") || architecture.starts_with("gemma") ||
+               architecture == "lfm2moe") {
       add("attn_q_norm.weight", {size});
       add("attn_k_norm.weight", {size});
     } else if (architecture == "gpt-oss") {
@@ -93,6 +97,40 @@ struct TinyLanguageModel : TinyModel {
     add("ssm_a", {heads});
     add("ssm_norm.weight", {size});
     add("ssm_out.weight", {hidden, heads * size});
+  }
+
+  void add_short_convolution() {
+    set("attention.head_count_kv", std::vector<int32_t>{0, kv_heads});
+    set("shortconv.l_cache", 3U);
+    add("shortconv.in_proj.weight", {3 * hidden, hidden});
+    add("shortconv.conv.weight", {hidden, 3}, Type::f32);
+    add("shortconv.out_proj.weight", {hidden, hidden});
+  }
+
+  // What its forms have between them. Layer 0 takes K for V, and layer 1 reads its cache.
+  void add_gemma4() {
+    constexpr int64_t embedded = 32;
+    set("attention.key_length", uint32_t{2 * size});
+    set("attention.key_length_swa", uint32_t{size});
+    set("attention.shared_kv_layers", 1U);
+    set("embedding_length_per_layer_input", uint32_t{embedded});
+    set("final_logit_softcapping", 2.0F);
+    prefix_ = "";
+    add("per_layer_token_embd.weight", {vocabulary, 2 * embedded});
+    add("per_layer_model_proj.weight", {2 * embedded, hidden}, Type::bf16);
+    add("per_layer_proj_norm.weight", {embedded});
+    for (const char* name : {"0.attn_v", "1.attn_k", "1.attn_v", "1.attn_k_norm"})
+      tensors.erase(join_text("blk.", name, ".weight"));
+    for (const char* layer : {"blk.0.", "blk.1."}) {
+      prefix_ = layer;
+      add_dense();
+      for (const char* name : {"post_ffw_norm.weight", "post_ffw_norm_1.weight", "post_ffw_norm_2.weight",
+                               "pre_ffw_norm_2.weight", "post_norm.weight", "ffn_gate_inp.scale"})
+        add(name, {hidden});
+      add("inp_gate.weight", {embedded, hidden});
+      add("proj.weight", {hidden, embedded});
+      add("layer_output_scale.weight", {1});
+    }
   }
 
   void add_dense() {

@@ -78,10 +78,10 @@ __device__ __forceinline__ float activate(const Activation& activation, float ga
     up = fabsf(up) > limit ? copysignf(limit, up) : up;
     return gate * logistic(activation.alpha * gate) * (up + 1);
   } else {
-    // GLU shares this copy of every epilogue. (1 + tanh(z)) / 2 = logistic(2z)
+    // The other kinds share this copy of every epilogue. (1 + tanh(z)) / 2 = logistic(2z)
     const bool plain = activation.kind == ActivationKind::glu;
-    return (plain ? 1 : gate) *
-           logistic(plain ? gate : gate * fmaf(gate * gate, 0.0713548163F, 1.5957691216F)) * up;
+    const float opening = logistic(plain ? gate : gate * fmaf(gate * gate, 0.0713548163F, 1.5957691216F));
+    return (plain ? 1 : gate) * (activation.kind == ActivationKind::bilinear ? 1 : opening) * up;
   }
 }
 

@@ -18,6 +18,8 @@ double gate_factor(const Activation& activation, double gate) {
       return gate * logistic(2 * std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * gate * gate * gate));
     case ActivationKind::glu:
       return logistic(gate);
+    case ActivationKind::bilinear:
+      return gate;
     case ActivationKind::swiglu:
       break;
   }

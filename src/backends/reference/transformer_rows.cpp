@@ -73,6 +73,31 @@ Matrix prepare(const QkNormRope& call, const QkNormRope::Part& part) {
   return heads;
 }
 
+Matrix with_normed_branch(const ResidualNorm& call) {
+  const ResidualNorm::Fusion& fusion = call.fusion;
+  const auto normed = [&](Matrix rows, const Tensor& weight) {
+    const Matrix weights = load(weight);
+    for (int64_t token = 0; token < rows.rows(); ++token) {
+      normalize(rows[token], call.eps);
+      for (int64_t i = 0; i < rows.columns(); ++i) rows[token][i] = rows[token][i] * weights[0][i].value;
+    }
+    return rows;
+  };
+  Matrix branch = normed(load(call.y), fusion.y_weight);
+  if (fusion.other) {
+    const Matrix other = normed(load(fusion.other), fusion.other_weight);
+    for (int64_t token = 0; token < other.rows(); ++token) accumulate(branch[token], 1, other[token]);
+    branch = normed(branch, fusion.sum_weight);
+  }
+  Matrix x = load(call.x);
+  const double scale = entry(load(fusion.x_scale), 0, 0, 1).value;
+  for (int64_t token = 0; token < x.rows(); ++token) {
+    for (int64_t i = 0; i < x.columns(); ++i)
+      x[token][i] = (x[token][i] + branch[token][i] * fusion.y_scale) * scale;
+  }
+  return x;
+}
+
 // Keeps every bit if the types agree.
 void copy(const Tensor& from, const Tensor& to) {
   if (from.type != to.type) return store(load(from), to);
@@ -83,6 +108,7 @@ void copy(const Tensor& from, const Tensor& to) {
 }  // namespace
 
 NormedRows evaluate(const ResidualNorm& call) {
+  if (call.is_fused()) return {with_normed_branch(call), {}};
   const Matrix y = with_bias(call.y, call.bias);
   const Matrix multiplier = load(call.uses_gate() ? call.gate : call.layer_scale);
   const Matrix weight = load(call.weight);

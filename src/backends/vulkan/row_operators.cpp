@@ -58,6 +58,23 @@ void queue_copy(Launcher& launcher, const Tensor& from, const Tensor& to, const 
                   threads * thread_values * value_work);
 }
 
+const char* queue_normed_residual(Launcher& launcher, const ResidualNorm& call) {
+  const ResidualNorm::Fusion& fusion = call.fusion;
+  const NormedResidualArguments arguments{.x = launcher.view(call.x),
+                                          .y = launcher.view(call.y),
+                                          .y_weight = launcher.view(fusion.y_weight),
+                                          .other = launcher.view(fusion.other),
+                                          .other_weight = launcher.view(fusion.other_weight),
+                                          .sum_weight = launcher.view(fusion.sum_weight),
+                                          .x_scale = launcher.view(fusion.x_scale),
+                                          .eps = call.eps,
+                                          .y_scale = fusion.y_scale};
+  const uint32_t threads = launcher.threads_for(quads_of(call.x) / 2, 512);
+  launcher.launch(make_kernel("normed_residual", threads, {divide_up(narrow(quads_of(call.x)), threads)}),
+                  arguments, call.x.rows(), 6 * value_work * arguments.x.columns);
+  return "normed_residual";
+}
+
 }  // namespace
 
 const char* queue(Launcher& launcher, const Dequantize& call) {
@@ -121,6 +138,7 @@ const char* queue(Launcher& launcher, const Hadamard& call) {
 }
 
 const char* queue(Launcher& launcher, const ResidualNorm& call) {
+  if (call.is_fused()) return queue_normed_residual(launcher, call);
   const NormArguments arguments{.x = launcher.view(call.x),
                                 .y = launcher.view(call.y),
                                 .result = launcher.view(call.out),

@@ -103,8 +103,8 @@ std::vector<Setting> bank_settings(size_t phase) {
 std::vector<Setting> gated_settings(size_t phase) {
   SettingList list(phase + 200);
   for (const int64_t tokens : {1, 6, 70}) {
-    for (const ActivationKind kind :
-         {ActivationKind::situ, ActivationKind::swiglu_clamped, ActivationKind::geglu, ActivationKind::glu}) {
+    for (const ActivationKind kind : {ActivationKind::situ, ActivationKind::swiglu_clamped,
+                                      ActivationKind::geglu, ActivationKind::glu, ActivationKind::bilinear}) {
       list.add_varied({.label = "activation",
                        .tokens = tokens,
                        .format = list.next_format(),

@@ -59,7 +59,7 @@ void build(Problem& problem, Setting setting, const Mode& mode) {
 }
 
 void add(Cases& cases, const Setting& setting, const Mode& mode) {
-  constexpr std::array kinds{"swiglu", "situ", "swiglu_clamped", "geglu", "glu"};
+  constexpr std::array kinds = names_of(ActivationKind{});
   constexpr std::array packings{"", ",gate-up", ",up-gate"};
   constexpr std::array targets{"", ",over-gate", ",over-up"};
   const std::string name =
@@ -95,7 +95,7 @@ Mode random_mode(synthetic::Random& random, ActivationKind kind) {
 
 void add_gated_activation_cases(Cases& cases) {
   constexpr std::array kinds{ActivationKind::swiglu, ActivationKind::situ, ActivationKind::swiglu_clamped,
-                             ActivationKind::geglu, ActivationKind::glu};
+                             ActivationKind::geglu,  ActivationKind::glu,  ActivationKind::bilinear};
   synthetic::Random random(23);
   size_t index = 0;
   for (const Setting& setting : row_settings()) {

@@ -83,6 +83,40 @@ void add(Cases& cases, const Setting& setting, Mode mode) {
                [mode](Problem& problem, const Setting& same) { build(problem, same, mode); });
 }
 
+void build_fused(Problem& problem, const Setting& setting, bool has_other, bool has_scales) {
+  auto& call = problem.start<ResidualNorm>();
+  ResidualNorm::Fusion& fusion = call.fusion;
+  const std::initializer_list<int64_t> shape{setting.tokens, setting.columns};
+  problem.view(call.x, add_main_array(problem, setting,
+                                      {.content = make_rows(problem, setting, setting.input, shape),
+                                       .per_token = true,
+                                       .read = true,
+                                       .written = true}));
+  const auto add_vector = [&](Tensor& vector, int64_t size, float mean) {
+    problem.constant(vector, synthetic::gaussian(setting.side, {size}, problem.random, 0.1F, mean));
+  };
+  problem.input(call.y, make_rows(problem, setting, setting.output, shape));
+  add_vector(fusion.y_weight, setting.columns, 1);
+  if (has_other) {
+    problem.input(fusion.other, make_rows(problem, setting, setting.input, shape));
+    add_vector(fusion.other_weight, setting.columns, 0.5F);
+    add_vector(fusion.sum_weight, setting.columns, -1);
+  }
+  if (has_scales) {
+    call.eps = 0.03F;
+    fusion.y_scale = -0.37F;
+    add_vector(fusion.x_scale, 1, 0.5F);
+  }
+  expect_rows(problem, "x", call.x, reference::evaluate(call).x, setting.input);
+}
+
+void add_fused(Cases& cases, const Setting& setting, bool has_other, bool has_scales) {
+  add_row_case(
+      cases, ResidualNorm::name, setting,
+      join_text("y_weight", has_other ? "+other" : "", has_scales ? "+scales" : ""),
+      [=](Problem& problem, const Setting& same) { build_fused(problem, same, has_other, has_scales); });
+}
+
 }  // namespace
 
 void add_residual_norm_cases(Cases& cases) {
@@ -101,6 +135,12 @@ void add_residual_norm_cases(Cases& cases) {
       add(cases, {.label = "modes", .tokens = 4}, update | norm);
       add(cases, {.label = "modes", .tokens = 9, .ids = Ids::outside}, update | norm | rows);
     }
+  }
+  size_t fused = 0;
+  for (const Setting& setting : row_settings()) {
+    if (setting.ids == Ids::outside) continue;
+    add_fused(cases, setting, fused % 2 == 0, fused % 3 != 0);
+    ++fused;
   }
   // A CPU has loops of their own for rows of one 16-bit type.
   for (const Type type : {Type::f16, Type::bf16}) {

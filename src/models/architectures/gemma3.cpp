@@ -34,6 +34,9 @@ void compose(Composer& model) {
 
 }  // namespace
 
-extern const Architecture gemma3{"gemma3", compose, {}, refuse_other_windowed_heads};
+extern const Architecture gemma3{.name = "gemma3",
+                                 .compose = compose,
+                                 .refuse_variants = refuse_other_windowed_heads,
+                                 .caps_logits = true};
 
 }  // namespace gatefuse::models

@@ -1,19 +1,12 @@
 // Granite, dense or with experts. Its four multipliers are keys that every architecture may have.
-#include "models/architecture.h"
+#include "models/architectures/llama.h"
 
 namespace gatefuse::models {
 namespace {
 
 constexpr blocks::ExpertStyle experts{.shared = blocks::Shared::optional};
 
-void compose(Composer& model) {
-  const blocks::Rope rope = model.rope({.interleaved = true});
-  for (blocks::Layer& layer : model.layers()) {
-    const bool has_experts = layer.reader.integer("expert_count", 0, max_experts, 0) != 0;
-    model.add(blocks::attention(layer, {.rope = rope}));
-    model.add(has_experts ? blocks::experts(layer, experts) : blocks::feed_forward(layer));
-  }
-}
+void compose(Composer& model) { compose_as_llama(model, experts); }
 
 // For Granite alone, llama.cpp's converter gives this key another meaning.
 void refuse_variants(const weights::Reader& keys) {

@@ -75,6 +75,7 @@ GATEFUSE_INLINE void soft_caps(Floats (&x)[count], float cap) {
 // apart so that it can be a constant.
 template <bool coarse = false, int count>
 GATEFUSE_INLINE void gate_factors(ActivationKind kind, const Activation& activation, Floats (&gate)[count]) {
+  if (kind == ActivationKind::bilinear) return;
   if (kind == ActivationKind::swiglu_clamped) {
     for_each_vector(gate,
                     [&](int i) GATEFUSE_LAMBDA { return lesser(gate[i], broadcast(activation.limit)); });

@@ -270,6 +270,8 @@ void activate(const Activation& activation, const GatedRows& rows) {
       return activate_as<ActivationKind::geglu>(activation, rows);
     case ActivationKind::glu:
       return activate_as<ActivationKind::glu>(activation, rows);
+    case ActivationKind::bilinear:
+      return activate_as<ActivationKind::bilinear>(activation, rows);
   }
 }
 

@@ -1,7 +1,7 @@
 // A block takes one token and holds its updated row in registers, from the sum of squares to the output. Of a
 // row too long for that, each span is computed twice.
 
-#include "backends/cuda/rows/forms.cuh"
+#include "backends/cuda/rows/normed_residual.cuh"
 
 namespace gatefuse::cuda {
 
@@ -34,11 +34,6 @@ struct Columns {
     }
   }
 };
-
-__device__ __forceinline__ void prefetch_row(const View& view, int index) {
-  const int64_t offset = 128 * threadIdx.x;
-  if (offset < int64_t{view.columns} * value_bytes(view.type)) prefetch_to_l2(view.row(index) + offset);
-}
 
 template <Form form, bool long_rows>
 __global__ __launch_bounds__(most_threads,
@@ -145,6 +140,7 @@ __global__ __launch_bounds__(most_threads,
 }  // namespace
 
 const char* queue(Launcher& launcher, const ResidualNorm& operation) {
+  if (operation.is_fused()) return queue_normed_residual(launcher, operation);
   const int64_t tokens = operation.x.shape[0];
   const int64_t columns = operation.x.columns();
   if (columns > 1 << 30)

@@ -32,6 +32,8 @@ vec4 activate(Gating gating, vec4 gate, vec4 up) {
     logit = 1.5957691216 * (bounded + 0.044715 * bounded * bounded * bounded);
   } else if (gating.kind == 4) {
     gate = vec4(1);
+  } else if (gating.kind == 5) {
+    return gate * up;
   }
   return gate * logistic(logit) * up;
 }

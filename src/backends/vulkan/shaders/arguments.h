@@ -198,6 +198,18 @@ STRUCT NormArguments {
   float out_scale;
 };
 
+STRUCT NormedResidualArguments {
+  View x;
+  View y;
+  View y_weight;
+  View other;
+  View other_weight;
+  View sum_weight;
+  View x_scale;
+  float eps;
+  float y_scale;
+};
+
 STRUCT RopeArguments {
   View heads;  // [B, T, count, size]
   View bias;
