@@ -107,7 +107,8 @@ enum {
   GF_OP_CAUSAL_CONV = 17,
   GF_OP_GATED_DELTA = 18,
   GF_OP_SAMPLE = 19,
-  GF_OP_HADAMARD = 20
+  GF_OP_HADAMARD = 20,
+  GF_OP_LATENT_ATTENTION = 21
 };
 
 /* The start of every operator's struct. */
@@ -317,10 +318,10 @@ typedef struct gf_qk_norm_rope {
   gf_tensor positions; /* optional ids [T] or [B, T]: each token's row of tables of any length */
   int32_t interleaved; /* if not 0, dimension 2j turns with 2j + 1, and not j with j + pairs */
   int32_t skip_norm;   /* if not 0, there is no norm and no weight */
-  gf_tensor q_weight, k_weight;     /* optional floats [size] */
-  float eps;                        /* 0 means 1e-6 */
-  float q_scale;                    /* 0 means 1 */
-  gf_tensor v;                      /* optional, like k; touched only with v_bias */
+  gf_tensor q_weight, k_weight; /* optional floats [size] */
+  float eps;                    /* 0 means 1e-6 */
+  float q_scale;                /* 0 means 1 */
+  gf_tensor v;                  /* optional, like k but of any size; touched only with v_bias or v_weight */
   gf_tensor q_bias, k_bias, v_bias; /* optional floats [heads, size] */
   float bias_scale;                 /* 0 means 1 */
   int32_t reserved;
@@ -328,6 +329,7 @@ typedef struct gf_qk_norm_rope {
   /* Optional: gf_kv_append of k and v at `positions` follows. No call that is still queued may then write an
    * argument other than q, k, v and the caches. */
   gf_tensor k_cache, v_cache, slots, page_table;
+  gf_tensor v_weight; /* optional floats [v's size]: v is normalized and weighted, whatever skip_norm says */
 } gf_qk_norm_rope;
 #define GF_QK_NORM_ROPE_INIT GF_OPERATOR_INIT(gf_qk_norm_rope, GF_OP_QK_NORM_ROPE)
 
@@ -369,20 +371,20 @@ typedef struct gf_split_qkv {
  * two from 16 on. Position p of a slot then lies at [page_table[slot, p / page_tokens], p % page_tokens]. */
 typedef struct gf_kv_append {
   gf_operator op;
-  gf_tensor k_cache, v_cache; /* floats or Q8_0 [slots, capacity, kv_heads, size] */
+  gf_tensor k_cache, v_cache; /* floats or Q8_0 [slots, capacity, kv_heads, size]; their sizes may differ */
   gf_tensor k, v;             /* floats [T, kv_heads, size] */
   gf_tensor slots, positions; /* ids [T] */
   gf_tensor page_table;       /* optional I32 [slots, width] */
 } gf_kv_append;
 #define GF_KV_APPEND_INIT GF_OPERATOR_INIT(gf_kv_append, GF_OP_KV_APPEND)
 
-/* out = out_scale softmax(scale q k^T) v. Head h uses key head h / (heads / kv_heads), and the size is a
- * multiple of 8 up to 256. A query that sees no key gives zeros. */
+/* out = out_scale softmax(scale q k^T) v. Head h uses key head h / (heads / kv_heads). The keys and the
+ * values each have an even size up to 512. A query that sees no key gives zeros. */
 typedef struct gf_attention {
   gf_operator op;
   gf_tensor q;     /* floats [B, Tq, heads, size] */
-  gf_tensor k, v;  /* floats of one type, [B, Tk, kv_heads, size] */
-  gf_tensor out;   /* floats, shaped as q */
+  gf_tensor k, v;  /* floats of one type, [B, Tk, kv_heads, size or value_size] */
+  gf_tensor out;   /* floats [B, Tq, heads, value_size] */
   int32_t causal;  /* if not 0, query i sees the keys up to i + Tk - Tq */
   float scale;     /* 0 means 1 / sqrt(size) */
   float out_scale; /* 0 means 1 */
@@ -399,7 +401,7 @@ typedef struct gf_cached_attention {
   gf_tensor query_starts;     /* I32 [S], ascending; the last sequence ends at T */
   gf_tensor key_lengths;      /* I32 [S], with the keys of this call's queries */
   gf_tensor slots;            /* I32 [S] */
-  gf_tensor out;              /* floats, shaped as q */
+  gf_tensor out;              /* floats [T, heads, value_size] */
   float scale;
   int32_t batch_invariant;
   int64_t window;  /* how many keys a query sees, its own included; 0 means all */
@@ -408,6 +410,22 @@ typedef struct gf_cached_attention {
   gf_tensor gate; /* optional F32, shaped as out, which is then F32 too and gets the factor s(gate) */
 } gf_cached_attention;
 #define GF_CACHED_ATTENTION_INIT GF_OPERATOR_INIT(gf_cached_attention, GF_OP_CACHED_ATTENTION)
+
+/* Multi-head latent attention (MLA) over a cache whose rows are a token's latent and then its rotated part.
+ * The whole row is the key of every head, and the latent is the value. The rest is as in gf_cached_attention.
+ */
+typedef struct gf_latent_attention {
+  gf_operator op;
+  gf_tensor q;        /* floats [T, heads, latent_size], a multiple of 8 up to 512 */
+  gf_tensor q_rotary; /* floats [T, heads, rotary_size], a multiple of 8 up to 64 */
+  gf_tensor cache;    /* floats or Q8_0 [slots, capacity, 1, latent_size + rotary_size] */
+  gf_tensor query_starts, key_lengths, slots;
+  gf_tensor page_table; /* optional */
+  gf_tensor out;        /* floats, shaped as q */
+  float scale;          /* 0 means 1 / sqrt(latent_size + rotary_size) */
+  int32_t batch_invariant;
+} gf_latent_attention;
+#define GF_LATENT_ATTENTION_INIT GF_OPERATOR_INIT(gf_latent_attention, GF_OP_LATENT_ATTENTION)
 
 /* out[t, c] = the sum over j of weight[c, j] x[t - (W - 1) + j, c], within each of S sequences. A sequence
  * whose slot lies outside the state touches none, and gives zeros. Give each a slot of its own. */

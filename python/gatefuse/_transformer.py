@@ -59,14 +59,17 @@ def qk_norm_rope(
     v_cache: Packed | AnyArray | None = None,
     slots: AnyArray | None = None,
     page_table: AnyArray | None = None,
+    v_weight: AnyArray | None = None,
     device: Device | None = None,
 ) -> None:
     """Prepares q and k, [T, heads, size] or [B, T, heads, size], in place and in one pass.
 
-    Each head gets its bias [heads, size] times `bias_scale`, which is all that happens to `v`. With `norm` it
-    is then normalized and multiplied by its weight [size]. Dimension j is rotated with j + pairs, or with
-    `interleaved` 2j with 2j + 1, by float32 `cos` and `sin` [T, pairs]. `positions` picks each token's row of
-    longer tables. Last, q is multiplied by `q_scale`.
+    Each head gets its bias [heads, size] times `bias_scale`. With `norm`, a head of q or k is then normalized
+    and multiplied by its weight [size]. Dimension j is rotated with j + pairs, or with `interleaved` 2j with
+    2j + 1, by float32 `cos` and `sin` [T, pairs]. `positions` picks each token's row of longer tables. Last,
+    q is multiplied by `q_scale`.
+
+    `v` may have a size of its own. It is never rotated, and is normalized only with `v_weight`.
 
     With the caches and `slots`, `kv_append` of k and v at `positions` follows. On CUDA, no operator that is
     still queued may then write an argument other than q, k, v and the caches.
@@ -127,10 +130,11 @@ def attention(
     out_dtype: DType | None = None,
     device: Device | None = None,
 ) -> SameArray:
-    """`out_scale * softmax(scale * q @ k.T) @ v`, as [B, Tq, heads, size].
+    """`out_scale * softmax(scale * q @ k.T) @ v`, as [B, Tq, heads, value_size].
 
-    `q` is [B, Tq, heads, size], and `k` and `v` are [B, Tk, kv_heads, size]. `scale` defaults to
-    1 / sqrt(size). With `causal`, query i sees the keys up to i + Tk - Tq. One that sees none gives zeros.
+    `q` is [B, Tq, heads, size], `k` is [B, Tk, kv_heads, size] and `v` is [B, Tk, kv_heads, value_size].
+    `scale` defaults to 1 / sqrt(size). With `causal`, query i sees the keys up to i + Tk - Tq. One that sees
+    none gives zeros.
     """
 
 
@@ -180,6 +184,30 @@ def cached_attention(
     `query_starts`, `key_lengths` and `slots` are int32, one entry a sequence. A sequence's last query is at
     its last key. `window` counts the query's own position. `sinks` [heads] join the softmax's denominator.
 
-    The caches and `page_table` are as in `kv_append`. With a float32 `gate`, shaped as q, the result is
-    float32 and is multiplied by `sigmoid(gate)`.
+    The caches and `page_table` are as in `kv_append`, and the result has the values' size. With a float32
+    `gate` of the result's shape, the result is float32 and is multiplied by `sigmoid(gate)`.
+    """
+
+
+@operator(first="q")
+def latent_attention(
+    q: SameArray,
+    q_rotary: AnyArray,
+    cache: Packed | AnyArray,
+    *,
+    query_starts: AnyArray,
+    key_lengths: AnyArray,
+    slots: AnyArray,
+    scale: float | None = None,
+    page_table: AnyArray | None = None,
+    batch_invariant: bool = False,
+    out: SameArray | None = None,
+    out_dtype: DType | None = None,
+    device: Device | None = None,
+) -> SameArray:
+    """Multi-head latent attention (MLA), for q [T, heads, latent] and q_rotary [T, heads, rotary].
+
+    `cache` is [slots, capacity, 1, latent + rotary], or a pool of such pages. Its whole rows are the keys of
+    every head, and their first `latent` values are the values. `kv_append` writes it through two views. The
+    result is shaped as q, and the other arguments are as in `cached_attention`.
     """

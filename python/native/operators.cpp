@@ -20,7 +20,9 @@ struct Reader {
   }
 
   bool is_updated(const Field& field) const {
-    if (field.has(Field::updated) && (field.updated_with == nullptr || given.has(field.updated_with)))
+    const auto is_given = [&](const char* name) { return name != nullptr && given.has(name); };
+    if (field.has(Field::updated) &&
+        (field.updated_with == nullptr || is_given(field.updated_with) || is_given(field.or_with)))
       return true;
     return field.name == std::string_view("x") && given.has("out") && given.find("out").is(given.find("x"));
   }
@@ -95,14 +97,19 @@ void finish(Arguments& given, SplitQkv& call) {
 }
 
 void finish(Arguments& given, KvAppend& call) { given.lead_with(call.k); }
-void finish(Arguments& given, Attention& call) { output_like(given, call.out, call.q); }
+
+void finish(Arguments& given, Attention& call) {
+  given.output(call.out, call.q.type, {call.q.shape[0], call.q.shape[1], call.q.shape[2], call.v.shape[3]});
+}
 
 void finish(Arguments& given, CachedAttention& call) {
   if (given.has("window") && call.window < 1)
     given.subject("window").refuse("expected at least 1 key, or None, got ", call.window);
-  output_like(given, call.out, call.q, call.gate ? Type::f32 : call.q.type);
+  given.output(call.out, call.gate ? Type::f32 : call.q.type,
+               {call.q.shape[0], call.q.shape[1], call.v_cache.shape[3]});
 }
 
+void finish(Arguments& given, LatentAttention& call) { output_like(given, call.out, call.q); }
 void finish(Arguments& given, CausalConv& call) { output_like(given, call.out, call.x); }
 void finish(Arguments& given, GatedDelta& call) { output_like(given, call.out, call.v); }
 

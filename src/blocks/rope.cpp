@@ -58,14 +58,14 @@ RopeKeys read_rope_keys(const weights::Reader& reader, RopeStyle style) {
                reader.multiplier("rope.scaling.yarn_beta_fast", 32),
                reader.multiplier("rope.scaling.yarn_beta_slow"),
                reader.boolean("rope.scaling.yarn_truncate", style.whole_ramp)};
-  keys.magnitude *= 1 + 0.1 * std::log(std::max(keys.factor, 1.0));
+  if (style.magnifies) keys.magnitude *= 1 + 0.1 * std::log(std::max(keys.factor, 1.0));
   return keys;
 }
 
 Rope rope(Layer& whole, RopeStyle style) {
   weights::Reader& reader = whole.reader;
   const gguf::File& file = reader.file();
-  const int size = head_size(reader, style.of_windows);
+  const int size = style.head_size != 0 ? style.head_size : head_size(reader, style.of_windows);
   constexpr const char* windows_count = "rope.dimension_count_swa";
   const bool has_own_count = style.of_windows && reader.find(windows_count) != nullptr;
   const int pairs = reader.integer(has_own_count ? windows_count : "rope.dimension_count", 2, size,

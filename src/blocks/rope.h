@@ -9,6 +9,8 @@ struct RopeStyle {
   bool interleaved = false;
   bool whole_ramp = true;   // YaRN's ramp starts and ends on whole pairs
   bool of_windows = false;  // the one that layers with a window have to themselves, which is never stretched
+  bool magnifies = true;    // YaRN enlarges the cosines and the sines
+  int head_size = 0;        // if the usual key does not give it
 };
 
 // What the keys say. The PyTorch loader takes this reading too.

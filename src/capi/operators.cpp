@@ -136,6 +136,8 @@ Operation import_call(const gf_operator* call, Sources& sources) {
       return import_as<gf_attention, Attention>(given, sources);
     case GF_OP_CACHED_ATTENTION:
       return import_as<gf_cached_attention, CachedAttention>(given, sources);
+    case GF_OP_LATENT_ATTENTION:
+      return import_as<gf_latent_attention, LatentAttention>(given, sources);
     case GF_OP_CAUSAL_CONV:
       return import_as<gf_causal_conv, CausalConv>(given, sources);
     case GF_OP_GATED_DELTA:

@@ -6,6 +6,7 @@
 #include "blocks/feed_forward.h"
 #include "blocks/folding.h"
 #include "blocks/short_convolution.h"
+#include "blocks/latent_attention.h"
 #include "models/model.h"
 
 namespace gatefuse::models {

@@ -17,12 +17,12 @@ struct CachedAttention {
   static constexpr const char* name = "cached_attention";
   Tensor q;             // floats [T, heads, size]
   Tensor k_cache;       // as key_value_cache.h says
-  Tensor v_cache;       // as k_cache
+  Tensor v_cache;       // as k_cache, with a size of its own
   Tensor query_starts;  // i32 [S]
   Tensor key_lengths;   // i32 [S], with the keys of this call's queries
   Tensor slots;         // i32 [S]
   Tensor sinks;         // optional floats [heads]: one more logit in the denominator, which is not scaled
-  Tensor out;           // floats, shaped as q
+  Tensor out;           // floats [T, heads, the values' size]
   int64_t window = 0;   // how many keys a query sees, its own included; 0 for all
   AttentionOptions options;
 

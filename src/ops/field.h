@@ -21,7 +21,9 @@ struct Field {
   const char* name;  // as in the C struct
   unsigned traits = none;
   const char* python_name = name;
-  const char* updated_with = nullptr;  // the argument without which an updated tensor is only read
+  // The arguments without one of which an updated tensor is only read.
+  const char* updated_with = nullptr;
+  const char* or_with = nullptr;
 
   constexpr bool has(Trait trait) const { return (traits & trait) != 0; }
 };

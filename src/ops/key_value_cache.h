@@ -21,6 +21,8 @@ struct CacheShape {
 CacheShape cache_shape(const Tensor& cache, const Tensor& page_table);
 
 void check_cache(Checker& checker, const char* name, const Tensor& cache, Checker::Shape shape);
-void check_page_table(Checker& checker, const Tensor& page_table, const Tensor& cache);  // it is optional
+// The table is optional.
+void check_page_table(Checker& checker, const Tensor& page_table, const Tensor& cache,
+                      const char* cache_name = "k_cache");
 
 }  // namespace gatefuse

@@ -5,11 +5,10 @@ namespace gatefuse {
 void KvAppend::check(Checker& checker) const {
   check_cache(checker, "k_cache", k_cache, {Checker::any, Checker::any, Checker::any, Checker::any});
   const int64_t heads = k_cache.shape[2];
-  const int64_t size = k_cache.columns();
-  check_cache(checker, "v_cache", v_cache, {k_cache.shape[0], k_cache.shape[1], heads, size});
-  checker.floats("k", k, {Checker::any, heads, size});
+  check_cache(checker, "v_cache", v_cache, {k_cache.shape[0], k_cache.shape[1], heads, Checker::any});
+  checker.floats("k", k, {Checker::any, heads, k_cache.columns()});
   const int64_t tokens = k.shape[0];
-  checker.floats("v", v, {tokens, heads, size});
+  checker.floats("v", v, {tokens, heads, v_cache.columns()});
   checker.ids("slots", slots, {tokens});
   checker.ids("positions", positions, {tokens});
   check_page_table(checker, page_table, k_cache);

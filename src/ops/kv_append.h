@@ -10,7 +10,7 @@ namespace gatefuse {
 struct KvAppend {
   static constexpr const char* name = "kv_append";
   Tensor k_cache;  // as key_value_cache.h says
-  Tensor v_cache;  // of the same shape
+  Tensor v_cache;  // of the same shape, but for a size of its own
   Tensor k;        // floats [T, kv_heads, size]
   Tensor v;
   Tensor slots;  // ids [T]

@@ -15,6 +15,7 @@
 #include "ops/gather_rows.h"
 #include "ops/hadamard.h"
 #include "ops/kv_append.h"
+#include "ops/latent_attention.h"
 #include "ops/linear.h"
 #include "ops/moe_experts.h"
 #include "ops/moe_layer.h"
@@ -29,7 +30,7 @@ namespace gatefuse {
 using Operation =
     std::variant<Dequantize, GatherRows, Linear, Route, ExpertMatmul, ExpertGateUp, Combine, MoeExperts,
                  MoeLayer, ResidualNorm, QkNormRope, GatedActivation, SplitQkv, KvAppend, Attention,
-                 CachedAttention, CausalConv, GatedDelta, Sample, Hadamard>;
+                 CachedAttention, LatentAttention, CausalConv, GatedDelta, Sample, Hadamard>;
 
 inline const char* operation_name(const Operation& operation) {
   return std::visit([](const auto& arguments) { return arguments.name; }, operation);

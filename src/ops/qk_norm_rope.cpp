@@ -5,12 +5,14 @@ namespace {
 
 constexpr int64_t any = Checker::any;
 
-void check_heads(Checker& checker, const char* name, const Tensor& heads, const Tensor& q) {
+void check_heads(Checker& checker, const char* name, const Tensor& heads, const Tensor& q, int64_t size) {
   if (q.rank == 4) {
-    checker.floats(name, heads, {q.shape[0], q.shape[1], any, q.columns()});
+    checker.floats(name, heads, {q.shape[0], q.shape[1], any, size});
   } else {
-    checker.floats(name, heads, {q.shape[0], any, q.columns()});
+    checker.floats(name, heads, {q.shape[0], any, size});
   }
+  checker.require(heads.columns() <= largest_rotary_head, name, "expected heads of size ",
+                  largest_rotary_head, " at most, got ", heads.columns());
 }
 
 void check_table(Checker& checker, const char* name, const Tensor& table, int64_t rows, int64_t pairs) {
@@ -43,7 +45,8 @@ Tensor batched(const Tensor& heads) { return heads.rank == 4 ? heads : heads.rep
 std::array<QkNormRope::Part, 3> QkNormRope::parts() const {
   return {Part{batched(q), q_bias, norm ? q_weight : Tensor{}, norm, pairs(), q_scale},
           Part{batched(k), k_bias, norm ? k_weight : Tensor{}, norm, pairs()},
-          Part{v_bias ? batched(v) : batched(k).slice(2, 0, 0), v_bias}};
+          Part{changes_v() ? batched(v) : batched(k).slice(2, 0, 0), v_bias, v_weight,
+               static_cast<bool>(v_weight)}};
 }
 
 void QkNormRope::check(Checker& checker) const {
@@ -52,20 +55,20 @@ void QkNormRope::check(Checker& checker) const {
   const int64_t size = q.columns();
   checker.require(size <= largest_rotary_head, "q", "expected heads of size ", largest_rotary_head,
                   " at most, got ", size);
-  check_heads(checker, "k", k, q);
-  if (v || v_bias) check_heads(checker, "v", v, q);
+  check_heads(checker, "k", k, q, size);
+  if (v || changes_v()) check_heads(checker, "v", v, q, any);
   checker.writes(q);
   checker.writes(k);
-  if (v_bias) checker.writes(v);
+  if (changes_v()) checker.writes(v);
   check_rotation(checker, *this);
 
   if (is_fused()) {
     checker.require(q.rank == 3, "q", "expected shape [T, heads, size] with caches, got ", q);
     if (!v) checker.absent_without("v", "k_cache", k_cache);
     if (!positions) checker.absent_without("positions", "k_cache", k_cache);
-    checker.same_shape("v", v, k);
+    checker.require(v.shape[1] == k.shape[1], "v", "expected the ", k.shape[1], " heads of k, got ", v);
     check_cache(checker, "k_cache", k_cache, {any, any, k.shape[1], size});
-    check_cache(checker, "v_cache", v_cache, {k_cache.shape[0], k_cache.shape[1], v.shape[1], size});
+    check_cache(checker, "v_cache", v_cache, {k_cache.shape[0], k_cache.shape[1], v.shape[1], v.columns()});
     checker.ids("slots", slots, {q.shape[0]});
     check_page_table(checker, page_table, k_cache);
     checker.writes(k_cache);
@@ -81,7 +84,8 @@ void QkNormRope::check(Checker& checker) const {
   checker.optional_floats("k_weight", k_weight, {size});
   checker.optional_floats("q_bias", q_bias, {q.shape[head_axis], size});
   checker.optional_floats("k_bias", k_bias, {k.shape[head_axis], size});
-  checker.optional_floats("v_bias", v_bias, {v.shape[head_axis], size});
+  if (v_bias) checker.floats("v_bias", v_bias, {v.shape[head_axis], v.columns()});
+  if (v_weight) checker.floats("v_weight", v_weight, {v.columns()});
   checker.not_negative("eps", eps);
   checker.finite("q_scale", q_scale);
   checker.finite("bias_scale", bias_scale);

@@ -12,7 +12,7 @@ struct QkNormRope {
   static constexpr const char* name = "qk_norm_rope";
   Tensor q;  // floats [T, heads, size] or [B, T, heads, size]
   Tensor k;  // the same, with a head count of its own
-  Tensor v;  // optional; the same again. It is touched only with v_bias
+  Tensor v;  // optional; the same again, with a size of its own. It is touched only with v_bias or v_weight
 
   // F32 [T, pairs], or any number of rows with positions. [T, pairs, 1] gives the pairs a stride as well.
   // Leaving both out rotates nothing.
@@ -39,6 +39,9 @@ struct QkNormRope {
   Tensor slots;
   Tensor page_table;  // optional
 
+  Tensor v_weight;  // optional floats [v's size]: v is normalized and weighted, with or without `norm`
+
+  bool changes_v() const { return v_bias || v_weight; }
   bool is_fused() const { return static_cast<bool>(k_cache); }
 
   // What happens to one of q, k and v.
@@ -63,7 +66,7 @@ struct QkNormRope {
     GATEFUSE_FIELD(k, Field::updated);
     GATEFUSE_FIELD(cos, Field::optional | Field::any_stride);
     GATEFUSE_FIELD(sin, Field::optional | Field::any_stride);
-    GATEFUSE_FIELD(v, Field::optional | Field::updated, "v", "v_bias");
+    GATEFUSE_FIELD(v, Field::optional | Field::updated, "v", "v_bias", "v_weight");
     GATEFUSE_FIELD(q_weight, Field::optional);
     GATEFUSE_FIELD(k_weight, Field::optional);
     GATEFUSE_FIELD(q_bias, Field::optional);
@@ -79,6 +82,7 @@ struct QkNormRope {
     GATEFUSE_FIELD(v_cache, Field::optional | Field::cache | Field::updated);
     GATEFUSE_FIELD(slots, Field::optional);
     GATEFUSE_FIELD(page_table, Field::optional);
+    GATEFUSE_FIELD(v_weight, Field::optional);
   }
 };
 

@@ -287,7 +287,7 @@ TEST_F(COperators, QkNormRope) {
   gf_qk_norm_rope call = GF_QK_NORM_ROPE_INIT;
   for (gf_tensor* heads : {&call.q, &call.k, &call.v}) *heads = make({tokens, 2, 8});
   for (gf_tensor* bias : {&call.q_bias, &call.k_bias, &call.v_bias}) *bias = make({2, 8});
-  for (gf_tensor* weight : {&call.q_weight, &call.k_weight}) *weight = make({8});
+  for (gf_tensor* weight : {&call.q_weight, &call.k_weight, &call.v_weight}) *weight = make({8});
   for (gf_tensor* table : {&call.cos, &call.sin}) *table = make({9, 3});
   call.positions = make({tokens}, GF_I32);
   auto own = arrival<QkNormRope>(call);
@@ -299,6 +299,7 @@ TEST_F(COperators, QkNormRope) {
                {call.v_bias, own.v_bias},
                {call.q_weight, own.q_weight},
                {call.k_weight, own.k_weight},
+               {call.v_weight, own.v_weight},
                {call.cos, own.cos},
                {call.sin, own.sin},
                {call.positions, own.positions}});
@@ -413,6 +414,25 @@ TEST_F(COperators, CachedAttention) {
   call.batch_invariant = 1;
   own = arrival<CachedAttention>(call);
   EXPECT_EQ(options(), std::tuple(call.window, 2.0, true));
+}
+
+TEST_F(COperators, LatentAttention) {
+  gf_latent_attention call = GF_LATENT_ATTENTION_INIT;
+  for (gf_tensor* heads : {&call.q, &call.q_rotary, &call.out}) *heads = make({tokens, 2, 8});
+  for (gf_tensor* list : {&call.query_starts, &call.key_lengths, &call.slots}) *list = make({2}, GF_I32);
+  call.cache = make({3, 16, 1, 16});
+  call.page_table = make({2, 2}, GF_I32);
+  call.scale = 2;
+  const auto own = arrival<LatentAttention>(call);
+  expect_same({{call.q, own.q},
+               {call.q_rotary, own.q_rotary},
+               {call.cache, own.cache},
+               {call.out, own.out},
+               {call.query_starts, own.query_starts},
+               {call.key_lengths, own.key_lengths},
+               {call.slots, own.slots},
+               {call.page_table, own.page_table}});
+  EXPECT_EQ(own.options.scale, 2.0F);
 }
 
 TEST_F(COperators, PagedCaches) {

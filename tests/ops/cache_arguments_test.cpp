@@ -64,6 +64,34 @@ TEST_F(CacheArguments, CachedAttention) {
                  [](CachedAttention& call) { call.q.shape[2] = call.k_cache.shape[3] = 48; });
 }
 
+TEST_F(CacheArguments, LatentAttention) {
+  using Call = LatentAttention;
+  const Call valid{.q = input(Type::f32, {3, 4, 64}),
+                   .q_rotary = input(Type::f16, {3, 4, 32}),
+                   .cache = input(Type::q8_0, {3, 32, 1, 96}),
+                   .query_starts = input(Type::i32, {2}),
+                   .key_lengths = input(Type::i32, {2}),
+                   .slots = input(Type::i32, {2}),
+                   .page_table = input(Type::i32, {2, 4}),
+                   .out = output(Type::f32, {3, 4, 64})};
+  expect_refused(valid, "q: expected a head size that is a multiple of 8 up to 512, got 520",
+                 [](Call& call) { call.q.shape[2] = 520; });
+  expect_refused(valid, "q_rotary: expected a head size that is a multiple of 8 up to 64, got 72",
+                 [](Call& call) { call.q_rotary.shape[2] = 72; });
+  expect_refused(valid, "q_rotary: expected shape [3, 4, any]",
+                 [](Call& call) { call.q_rotary.shape[1] = 1; });
+  expect_refused(valid, "cache: expected shape [any, any, 1, 96]",
+                 [](Call& call) { call.cache.shape[2] = 2; });
+  expect_refused(valid, "q: expected a latent size that is a multiple of Q8_0's block size 32, got 48",
+                 [](Call& call) { call.q.shape[2] = call.q_rotary.shape[2] = 48; });
+  expect_refused(valid, "cache: expected pages whose tokens are a power of two",
+                 [](Call& call) { call.cache.shape[1] = 24; });
+  expect_refused(valid, "slots: expected shape [2]", [](Call& call) { call.slots.shape[0] = 1; });
+  expect_refused(valid, "out: expected shape [3, 4, 64]", [](Call& call) { call.out.shape[2] = 96; });
+  expect_refused(valid, "out: expected memory of its own, got a view that overlaps q",
+                 [](Call& call) { call.out = call.q; });
+}
+
 TEST_F(CacheArguments, TheWorkspaceDependsOnNeitherTheTableNorThePool) {
   const CachedAttention small = attention();
   CachedAttention large = small;

@@ -53,6 +53,8 @@ TEST_F(Arguments, QkNormRope) {
   });
   expect_refused(valid, "q_weight: expected shape [16]",
                  [&](Call& call) { call.q_weight = input(Type::f32, {64}); });
+  expect_refused(valid, "v_weight: expected shape [16]",
+                 [&](Call& call) { call.v_weight = input(Type::f32, {8}); });
   expect_refused(valid, "positions: expected shape [3]",
                  [&](Call& call) { call.positions = input(Type::i32, {4}); });
   expect_refused(valid, "v: expected a tensor, got nothing", [&](Call& call) {
@@ -105,7 +107,7 @@ TEST_F(Arguments, KvAppend) {
   const Call valid{output(Type::f16, {2, 5, 2, 8}), output(Type::f16, {2, 5, 2, 8}),
                    input(Type::f32, {3, 2, 8}),     input(Type::f32, {3, 2, 8}),
                    input(Type::i32, {3}),           input(Type::i32, {3})};
-  expect_refused(valid, "v_cache: expected shape [2, 5, 2, 8]",
+  expect_refused(valid, "v_cache: expected shape [2, 5, 2, any]",
                  [](Call& call) { call.v_cache.shape[1] = 4; });
   expect_refused(valid, "k_cache: expected rows that are a multiple of Q8_0's block size 32, got 8",
                  [](Call& call) { call.k_cache.type = Type::q8_0; });
@@ -126,8 +128,10 @@ TEST_F(Arguments, Attention) {
                  [](Call& call) { call.k.shape[2] = call.v.shape[2] = 4; });
   expect_refused(valid, "k: expected a head count that divides the 6 heads of q, got 0",
                  [](Call& call) { call.k.shape[2] = call.v.shape[2] = 0; });
-  for (const int64_t size : {0, 12, 264}) {
-    expect_refused(valid, join_text("q: expected a head size that is a multiple of 8 up to 256, got ", size),
+  for (const int64_t size : {0, 13, 514}) {
+    expect_refused(valid, join_text("v: expected a head size that is a multiple of 2 up to 512, got ", size),
+                   [size](Call& call) { call.v.shape[3] = size; });
+    expect_refused(valid, join_text("q: expected a head size that is a multiple of 2 up to 512, got ", size),
                    [size](Call& call) {
                      for (Tensor* heads : {&call.q, &call.k, &call.v, &call.out}) heads->shape[3] = size;
                    });
@@ -138,7 +142,8 @@ TEST_F(Arguments, Attention) {
   expect_refused(valid, "k: expected shape [2, any, any, 16]", [](Call& call) { call.k.shape[3] = 8; });
   expect_refused(valid, "k: expected F32, F16 or BF16, got Q8_0",
                  [](Call& call) { call.k.type = Type::q8_0; });
-  expect_refused(valid, "v: expected shape [2, 3, 2, 16]", [](Call& call) { call.v.shape[1] = 2; });
+  expect_refused(valid, "v: expected shape [2, 3, 2, any]", [](Call& call) { call.v.shape[1] = 2; });
+  expect_refused(valid, "out: expected shape [2, 3, 6, 10]", [](Call& call) { call.v.shape[3] = 10; });
   expect_refused(valid, "v: expected F16, got BF16", [](Call& call) { call.v.type = Type::bf16; });
   expect_refused(valid, "out: expected shape [2, 3, 6, 16]", [](Call& call) { call.out.shape[2] = 2; });
   expect_refused(valid, "out: expected memory of its own, got a view that overlaps q",
@@ -165,7 +170,7 @@ TEST_F(Arguments, CachedAttention) {
                  [](Call& call) { call.k_cache.shape[2] = 3; });
   expect_refused(valid, "k_cache: expected shape [any, any, any, 8]",
                  [](Call& call) { call.k_cache.shape[3] = 16; });
-  expect_refused(valid, "v_cache: expected shape [2, 5, 2, 8]",
+  expect_refused(valid, "v_cache: expected shape [2, 5, 2, any]",
                  [](Call& call) { call.v_cache.shape[0] = 1; });
   expect_refused(valid, "v_cache: expected F16, got F32", [](Call& call) { call.v_cache.type = Type::f32; });
   expect_refused(valid, "query_starts: expected I32, got I64",

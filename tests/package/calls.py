@@ -184,6 +184,10 @@ def rotation_calls():
         written[f"{name}_cache"][[2, 2, 2, 0, 0], positions] = changed[name]
     yield Call("qk_norm_rope", arguments | pools | places, [], changed | written)
 
+    values = arguments | {"v": floats(T, 2, 96), "v_weight": floats(96)}
+    del values["v_bias"]
+    yield Call("qk_norm_rope", values, [], changed | {"v": rms(values["v"], 0.1) * values["v_weight"]})
+
 
 def copy_calls():
     gate, up, gate_bias, up_bias = floats(T, F), floats(T, F), floats(F), floats(F)
@@ -234,6 +238,16 @@ def attention_calls():
     pools["k_cache"][[2, 0], :9], pools["v_cache"][[2, 0], :9] = k, v
     paged = pools | {"page_table": np.int32([[2, 1], [0, 1]]), "gate": floats(T, 4, 64)}
     yield Call("cached_attention", arguments | paged, [np.concatenate(parts) * logistic(paged["gate"])])
+
+    narrow = {"v_cache": np.ascontiguousarray(v[..., :10])}
+    yield Call("cached_attention", arguments | narrow, [np.concatenate(parts)[..., :10]])
+    yield Call("attention", {"q": q, "k": k, "v": narrow["v_cache"], **options}, [expected[..., :10]])
+
+    rows = np.ascontiguousarray(k[:, :, :1])
+    parts = [attend(q[0, :2], rows[1], rows[1], 0.2), attend(q[0, 2:], rows[0, :4], rows[0, :4], 0.2)]
+    latent = {"q": q[0, ..., :48].copy(), "q_rotary": q[0, ..., 48:].copy(), "cache": rows, "scale": 0.2}
+    latent |= {name: arrays[name] for name in lists}
+    yield Call("latent_attention", latent, [np.concatenate(parts)[..., :48]])
 
 
 # Two sequences: the first goes on from slot 1, and the second starts afresh in slot 0.

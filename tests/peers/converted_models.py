@@ -2,6 +2,8 @@
 
 import json
 
+import gguf
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import load, save_file
@@ -50,6 +52,34 @@ GLM = experts("n_routed_experts", moe_intermediate_size=64, n_shared_experts=1, 
     "partial_rotary_factor": 0.5,
     "rope_parameters": ROTATION | {"partial_rotary_factor": 0.5},
 }
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 16}
+LATENT = experts("n_routed_experts", moe_intermediate_size=64, n_shared_experts=1) | {
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 48,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 40,
+}
+DEEPSEEK_LITE = LATENT | {
+    "q_lora_rank": None,
+    "n_shared_experts": 2,
+    "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+}
+# transformers knows the score by the model's type, and the converter by this setting.
+SIGMOID = {"scoring_func": "sigmoid", "routed_scaling_factor": 2.5}
+DEEPSEEK3 = (
+    LATENT
+    | SIGMOID
+    | {
+        "n_group": 3,
+        "topk_group": 2,
+        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    }
+)
+# More heads than one expert_matmul takes.
+MANY_HEADS = {"num_attention_heads": 128, "num_key_value_heads": 128, "qk_nope_head_dim": 8, "v_head_dim": 8}
 GEMMA3 = HEADS | {
     "num_hidden_layers": 7,
     "query_pre_attn_scalar": 32,
@@ -93,6 +123,10 @@ GPT_OSS = experts("num_local_experts", head_dim=64, sliding_window=5)
 
 # By the architecture in the file, and after a space the variant.
 MODELS = {
+    "deepseek2 lite": ("deepseek_v2", DEEPSEEK_LITE),
+    "deepseek2 lite joined": ("deepseek_v2", DEEPSEEK_LITE),
+    "deepseek2 v3": ("deepseek_v3", DEEPSEEK3 | MANY_HEADS),
+    "deepseek2 glm": ("glm4_moe_lite", LATENT | SIGMOID),
     "gemma3": ("gemma3_text", GEMMA3),
     "gemma4": ("gemma4_text", GEMMA4_LARGE),
     "gemma4 with experts": ("gemma4_text", GEMMA4_LARGE | GEMMA4_EXPERTS),
@@ -134,6 +168,35 @@ def transpose_experts(path):
     """The published checkpoints, which the converter expects, have them the other way round."""
     tensors = load(path.read_bytes())
     save_file({key: one.mT.contiguous() if ".experts." in key else one for key, one in tensors.items()}, path)
+
+
+def join_latent_projections(path):
+    """Rewrites a deepseek2 file as the converter wrote it before it split attn_kv_b."""
+    reader = gguf.GGUFReader(path)
+    fields = {
+        key: field for key, field in reader.fields.items() if key.startswith(("deepseek2.", "tokenizer."))
+    }
+    keys = {key: (field.contents(), field.types[0]) for key, field in fields.items()}
+    tensors = {tensor.name: tensor.data.copy() for tensor in reader.tensors}
+    for key in ("deepseek2.attention.key_length", "deepseek2.attention.value_length"):
+        keys[key] = keys.pop(f"{key}_mla")
+    keys["deepseek2.attention.head_count_kv"] = keys["deepseek2.attention.head_count"]
+    # Without this, llama.cpp knows a model without the rank only by its count of layers.
+    keys["deepseek2.attention.q_lora_rank"] = (0, gguf.GGUFValueType.UINT32)
+    for name in [name for name in tensors if "attn_k_b" in name]:
+        heads = np.concatenate(
+            [tensors.pop(name).swapaxes(1, 2), tensors.pop(name.replace("k_b", "v_b"))], axis=1
+        )
+        tensors[name.replace("k_b", "kv_b")] = heads.reshape(-1, heads.shape[2])
+    writer = gguf.GGUFWriter(path, "deepseek2")
+    for key, (value, kind) in keys.items():
+        writer.add_key_value(key, value, kind)
+    for name, values in tensors.items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def save_model(name, folder):

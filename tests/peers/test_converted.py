@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from converted_models import MODELS, save_model
+from converted_models import MODELS, join_latent_projections, save_model
 from numpy_moe import row_errors
 from whole_models import VOCABULARY
 
@@ -32,6 +32,8 @@ def converted(request, tmp_path_factory):
     command = [sys.executable, Path(__file__).with_name("convert.py"), converter, *folders.values()]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
+    if "deepseek2 lite joined" in pairs:
+        join_latent_projections(pairs["deepseek2 lite joined"][0])
     return pairs
 
 
@@ -82,7 +84,8 @@ def test_an_old_file_has_the_delta_rule_s_inputs_as_transformers_does(name, conv
 
 
 # conda-forge's llama.cpp is too old for qwen35's joined tensors. test_llama_cpp.py has them apart.
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "qwen35"])
+# llama.cpp takes queries without a low rank only at the real models' depths, or as in the joined variant.
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("qwen35", "deepseek2 lite")])
 def test_logits_match_llama_cpp(name, converted):
     tests = "--steps 6 --sequences 1,3 --depth 20 --prefill 7,40 --seconds 0"
     options = f"--device cpu --precision exact --tolerance 10 --json {tests}".split()

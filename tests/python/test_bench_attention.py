@@ -33,6 +33,6 @@ def test_cached_attention_reads_scattered_pages_of_q8_0(gatefuse, device):
 def test_bad_options_are_named(gatefuse):
     assert "--shape" in gatefuse.error("bench", "attention", "--shape", "olmoe", code=2)
     assert "divides" in gatefuse.error("bench", "attention", "--heads", 7, "--kv-heads", 2)
-    assert "multiple of 8" in gatefuse.error("bench", "cached_attention", "--size", 12)
+    assert "multiple of 2" in gatefuse.error("bench", "cached_attention", "--size", 13)
     assert "power of two" in gatefuse.error("bench", "cached_attention", "--depth", 50, "--page-tokens", 24)
     assert "32" in gatefuse.error("bench", "cached_attention", "--size", 40, "--type", "q8_0")

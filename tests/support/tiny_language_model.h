@@ -36,6 +36,8 @@ struct TinyLanguageModel : TinyModel {
         add_delta();
       } else if (name == "lfm2moe" && prefix_ == "blk.0.") {
         add_short_convolution();
+      } else if (name == "deepseek2") {
+        add_latent_attention();
       } else {
         add_attention();
       }
@@ -79,6 +81,29 @@ struct TinyLanguageModel : TinyModel {
       add("attn_q.bias", {heads * size});
       add("attn_k.bias", {kv_heads * size});
     }
+  }
+
+  // The second layer is as in older files, and its queries have no low rank.
+  void add_latent_attention() {
+    constexpr int64_t latent = 64, rank = 96;
+    set("attention.key_length", uint32_t{latent + size});
+    set("attention.key_length_mla", uint32_t{2 * size});
+    set("attention.value_length_mla", uint32_t{size});
+    set("attention.kv_lora_rank", uint32_t{latent});
+    set("attention.q_lora_rank", uint32_t{rank});
+    set("rope.dimension_count", uint32_t{size});
+    add("attn_kv_a_mqa.weight", {latent + size, hidden});
+    add("attn_kv_a_norm.weight", {latent});
+    add("attn_output.weight", {hidden, heads * size});
+    if (prefix_ == "blk.1.") {
+      add("attn_q.weight", {heads * 2 * size, hidden});
+      return add("attn_kv_b.weight", {heads * 2 * size, latent});
+    }
+    add("attn_q_a.weight", {rank, hidden});
+    add("attn_q_a_norm.weight", {rank});
+    add("attn_q_b.weight", {heads * 2 * size, rank});
+    add("attn_k_b.weight", {heads, latent, size}, Type::q5_0);
+    add("attn_v_b.weight", {heads, size, latent});
   }
 
   void add_delta() {

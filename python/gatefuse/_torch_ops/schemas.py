@@ -101,12 +101,16 @@ def _result(given: Arguments, like: str, *shape: int, dtype: torch.dtype | None 
     return given[like].new_empty(shape or given[like].shape, dtype=given.get("out_dtype") or dtype)
 
 
+def _columns(given: Arguments, name: str) -> Any:
+    columns = given[name].shape[-1]
+    if given[name].dtype != torch.uint8:
+        return columns
+    format = FORMATS[given[f"{name}_type"]]
+    return columns // format.block_bytes * format.block_values
+
+
 def _decoded(given: Arguments, *leading: int) -> Any:
-    columns = given["w"].shape[-1]
-    if given["w"].dtype == torch.uint8:
-        format = FORMATS[given["w_type"]]
-        columns = columns // format.block_bytes * format.block_values
-    return _result(given, "w", *leading, columns, dtype=torch.float32)
+    return _result(given, "w", *leading, _columns(given, "w"), dtype=torch.float32)
 
 
 RESULTS: dict[str, Callable[[Arguments], Any]] = {
@@ -138,10 +142,16 @@ RESULTS: dict[str, Callable[[Arguments], Any]] = {
     "split_qkv": lambda given: tuple(
         _result(given, "qkv", given["qkv"].shape[0], given[f"{part}_width"]) for part in "qkv"
     ),
-    "attention": lambda given: _result(given, "q"),
+    "attention": lambda given: _result(given, "q", *given["q"].shape[:-1], given["v"].shape[-1]),
     "kv_append": lambda given: None,
     "causal_conv": lambda given: _result(given, "x"),
     "gated_delta": lambda given: _result(given, "v"),
-    "cached_attention": lambda given: _result(given, "q" if given.get("gate") is None else "gate"),
+    "cached_attention": lambda given: _result(
+        given,
+        "q" if given.get("gate") is None else "gate",
+        *given["q"].shape[:-1],
+        _columns(given, "v_cache"),
+    ),
+    "latent_attention": lambda given: _result(given, "q"),
     "sample": lambda given: _result(given, "logits", given["logits"].shape[0], dtype=torch.int32),
 }

@@ -1,4 +1,4 @@
-// Both attention operators are a list of sequences. A sequence has a row for each query and each head of a
+// Every attention operator is a list of sequences. A sequence has a row for each query and each head of a
 // group, so that the group shares its reads of the keys. An item of work is a tile of these rows, for one key
 // head and one split of the keys. How a call is cut up never depends on the threads.
 #include <atomic>
@@ -15,7 +15,6 @@ namespace {
 
 constexpr int64_t wanted_items = 64;  // a call with fewer splits its keys
 constexpr int64_t most_split_rows = 48;
-constexpr int64_t shortest_split = 512;
 
 struct Sequence {
   int64_t batch, first_token, queries;  // in q and out
@@ -35,7 +34,7 @@ struct Partial {
   float* values;
 };
 
-// Either operator, with q and out as [batch, token, head, size].
+// Any of the operators, with q and out as [batch, token, head, size].
 struct Call {
   Context& context;
   Tensor q, k, v, out, sinks;
@@ -44,17 +43,24 @@ struct Call {
   int64_t window = 0;
   float out_scale = 1;
   Tensor page_table;
+  Tensor q_rotary;  // optional: what follows q in a query
 
-  int size = static_cast<int>(q.columns());
+  int size = static_cast<int>(k.columns());
+  int value_size = static_cast<int>(v.columns());
+  int larger_size = std::max(size, value_size);
+  int stride = scratch_stride(larger_size);
   int64_t kv_heads = k.shape[2];
   int64_t group = q.shape[2] / kv_heads;
   // Below 1e-20, no score within range changes a weight.
   float scale = static_cast<float>(
       std::clamp<double>(std::abs(options.scale_for(size)) * std::numbers::log2e, 1e-20, FLT_MAX));
-  int64_t tile_rows = size > 128 ? most_tile_rows / 2 : most_tile_rows;  // to stay in the second-level cache
+  // A tile stays in the second-level cache.
+  int64_t tile_rows = most_tile_rows / (larger_size > 256 ? 4 : larger_size > 128 ? 2 : 1);
+  // Large heads come with few key heads, and each key is much work.
+  int64_t shortest_split = larger_size > 256 ? 64 : 512;
   int64_t most_rows = std::min(tile_rows, q.shape[1] * group);
   int64_t partial_rows = std::min(most_rows, most_split_rows);
-  float* partials = nullptr;  // [wanted_items, partial_rows, size + 2]
+  float* partials = nullptr;  // [wanted_items, partial_rows, value_size + 2]
 
   std::pair<int64_t, int64_t> visible_keys(const Sequence& sequence, int64_t query) const {
     const int64_t end =
@@ -82,8 +88,8 @@ struct Call {
 
   // Holds the values, the peak and the total.
   float* partial_row(const Item& item, int64_t split, int64_t row) const {
-    return partials + ((item.sequence.first_partial + split * kv_heads + item.kv_head) * partial_rows + row) *
-                          (size + 2);
+    const int64_t tile = (split * kv_heads + item.kv_head) * item.sequence.tiles + item.first_row / tile_rows;
+    return partials + ((item.sequence.first_partial + tile) * partial_rows + row) * (value_size + 2);
   }
 
   // Gives the count of items.
@@ -98,12 +104,13 @@ struct Call {
     int64_t partial_count = 0;
     for (Sequence& sequence : sequences) {
       const int64_t worthwhile = (sequence.keys - visible_keys(sequence, 0).first) / shortest_split;
-      const bool is_short = sequence.tiles == 1 && sequence.queries * group <= partial_rows;
+      const bool is_short =
+          sequence.tiles != 0 && std::min(sequence.queries * group, tile_rows) <= partial_rows;
       sequence.splits = is_short ? std::max<int64_t>(std::min(most_splits, worthwhile), 1) : 1;
       sequence.first_item = items;
       sequence.first_partial = partial_count;
       items += sequence.tiles * sequence.splits * kv_heads;
-      if (sequence.splits > 1) partial_count += sequence.splits * kv_heads;
+      if (sequence.splits > 1) partial_count += sequence.tiles * sequence.splits * kv_heads;
     }
     return items;
   }
@@ -125,15 +132,16 @@ struct Call {
       total += std::exp2(sink * std::numbers::log2e - double{result.peak} * scale);
     }
     const float factor = result.total == 0 ? 0 : static_cast<float>(out_scale / total);
-    for (int i = 0; i < size; ++i) result.values[i] *= factor;
-    context.store(out, row_in(out, item, row), 0, size, result.values);
+    for (int i = 0; i < value_size; ++i) result.values[i] *= factor;
+    context.store(out, row_in(out, item, row), 0, value_size, result.values);
   }
 
   void attend(const Item& item, float* memory) const {
     const Sequence& sequence = item.sequence;
-    const int64_t stride = scratch_stride(size);
     AttentionTile tile{.rows = static_cast<int>(item.rows),
                        .size = size,
+                       .value_size = value_size,
+                       .stride = stride,
                        .scale = scale,
                        .key_type = k.type,
                        .k = rows_in(k, item),
@@ -149,7 +157,9 @@ struct Call {
     const bool negates = options.scale_for(size) < 0;
     for (int64_t row = 0; row < item.rows; ++row) {
       float* query = tile.values + row * stride;
-      context.load(q, row_in(q, item, row), 0, size, query);
+      context.load(q, row_in(q, item, row), 0, q.columns(), query);
+      if (q_rotary)
+        context.load(q_rotary, row_in(q_rotary, item, row), 0, q_rotary.columns(), query + q.columns());
       if (negates) std::transform(query, query + size, query, std::negate());
       const auto [begin, end] = visible_keys(sequence, (item.first_row + row) / group);
       tile.begins[row] = within_split(begin);
@@ -164,7 +174,7 @@ struct Call {
         finish(item, row, {tile.peaks[row], tile.totals[row], values});
         continue;
       }
-      float* summary = std::copy_n(values, size, partial_row(item, item.split, row));
+      float* summary = std::copy_n(values, value_size, partial_row(item, item.split, row));
       summary[0] = tile.peaks[row];
       summary[1] = tile.totals[row];
     }
@@ -175,12 +185,12 @@ struct Call {
       std::array<float, max_head_size> values{};
       Partial whole{no_peak, 0, values.data()};
       for (int64_t split = 0; split < item.sequence.splits; ++split)
-        whole.peak = std::max(whole.peak, partial_row(item, split, row)[size]);
+        whole.peak = std::max(whole.peak, partial_row(item, split, row)[value_size]);
       for (int64_t split = 0; split < item.sequence.splits; ++split) {
         const float* part = partial_row(item, split, row);
-        const float factor = std::exp2((part[size] - whole.peak) * scale);
-        whole.total += factor * part[size + 1];
-        context.kernels.accumulate(part, factor, size, whole.values);
+        const float factor = std::exp2((part[value_size] - whole.peak) * scale);
+        whole.total += factor * part[value_size + 1];
+        context.kernels.accumulate(part, factor, value_size, whole.values);
       }
       finish(item, row, whole);
     }
@@ -192,9 +202,9 @@ struct Call {
     context.kernel_name = "tiles";
     const bool may_split = !options.batch_invariant && (page_table || k.shape[1] >= 2 * shortest_split);
     const int64_t worker_values =
-        (most_rows + AttentionTile::scratch_rows(static_cast<int>(most_rows))) * scratch_stride(size);
+        (most_rows + AttentionTile::scratch_rows(static_cast<int>(most_rows))) * stride;
     const std::span sequences(context.arena.take<Sequence>(count), count);
-    partials = context.arena.take<float>(may_split ? wanted_items * partial_rows * (size + 2) : 0);
+    partials = context.arena.take<float>(may_split ? wanted_items * partial_rows * (value_size + 2) : 0);
     float* const memory = context.arena.take<float>(context.threads * worker_values);
     if (context.planning()) return;
 
@@ -219,31 +229,9 @@ struct Call {
   }
 };
 
-}  // namespace
-
-void execute(Context& context, const Attention& operation) {
-  const Tensor& q = operation.q;
-  Call call{context,          q, operation.k,        operation.v, operation.out, {}, operation.options,
-            operation.causal, 0, operation.out_scale};
-  call.run(q.shape[0], [&](int64_t batch) {
-    return Sequence{batch, 0, q.shape[1], static_cast<int32_t>(batch), operation.k.shape[1]};
-  });
-}
-
-void execute(Context& context, const CachedAttention& operation) {
-  const Tensor& cache = operation.k_cache;
-  Call call{context,
-            operation.q.repeat(0, 1),
-            cache,
-            operation.v_cache,
-            operation.out.repeat(0, 1),
-            operation.sinks,
-            operation.options,
-            true,
-            operation.window,
-            1,
-            operation.page_table};
-  const CacheShape shape = cache_shape(cache, operation.page_table);
+template <class Cached>
+void run_cached(Call& call, const Cached& operation) {
+  const CacheShape shape = cache_shape(call.k, operation.page_table);
   const int64_t count = operation.slots.shape[0];
   const int64_t tokens = operation.q.shape[0];
   const auto entry = [](const Tensor& array, int64_t index) { return id_at(array, array.at(), index); };
@@ -257,6 +245,44 @@ void execute(Context& context, const CachedAttention& operation) {
     const bool inside = slot >= 0 && slot < shape.slots && keys >= 0 && keys <= shape.capacity;
     return Sequence{0, begin, end - begin, static_cast<int32_t>(inside ? slot : 0), inside ? keys : 0};
   });
+}
+
+}  // namespace
+
+void execute(Context& context, const Attention& operation) {
+  const Tensor& q = operation.q;
+  Call call{context,          q, operation.k,        operation.v, operation.out, {}, operation.options,
+            operation.causal, 0, operation.out_scale};
+  call.run(q.shape[0], [&](int64_t batch) {
+    return Sequence{batch, 0, q.shape[1], static_cast<int32_t>(batch), operation.k.shape[1]};
+  });
+}
+
+void execute(Context& context, const CachedAttention& operation) {
+  Call call{context,
+            operation.q.repeat(0, 1),
+            operation.k_cache,
+            operation.v_cache,
+            operation.out.repeat(0, 1),
+            operation.sinks,
+            operation.options,
+            true,
+            operation.window,
+            1,
+            operation.page_table};
+  run_cached(call, operation);
+}
+
+void execute(Context& context, const LatentAttention& operation) {
+  Call call{.context = context,
+            .q = operation.q.repeat(0, 1),
+            .k = operation.cache,
+            .v = operation.latents(),
+            .out = operation.out.repeat(0, 1),
+            .options = operation.options,
+            .page_table = operation.page_table,
+            .q_rotary = operation.q_rotary.repeat(0, 1)};
+  run_cached(call, operation);
 }
 
 }  // namespace gatefuse::cpu

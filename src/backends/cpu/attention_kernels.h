@@ -38,7 +38,9 @@ struct CacheRows {
 // A row is a query of one head. Neither bound of its keys may fall from one row to the next.
 struct AttentionTile {
   int rows;
-  int size;
+  int size;  // of the queries and the keys
+  int value_size;
+  int stride;   // of the rows in `values` and in scratch memory
   float scale;  // positive, and for powers of 2
   Type key_type;
   CacheRows k, v;

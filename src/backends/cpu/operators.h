@@ -23,6 +23,7 @@ void execute(Context& context, const KvAppend& operation);
 // attention.cpp
 void execute(Context& context, const Attention& operation);
 void execute(Context& context, const CachedAttention& operation);
+void execute(Context& context, const LatentAttention& operation);
 
 // recurrence.cpp
 void execute(Context& context, const CausalConv& operation);

@@ -22,6 +22,7 @@ const char* queue(Launcher& launcher, const SplitQkv& operation);
 const char* queue(Launcher& launcher, const KvAppend& operation);
 const char* queue(Launcher& launcher, const Attention& operation);
 const char* queue(Launcher& launcher, const CachedAttention& operation);
+const char* queue(Launcher& launcher, const LatentAttention& operation);
 const char* queue(Launcher& launcher, const CausalConv& operation);
 const char* queue(Launcher& launcher, const GatedDelta& operation);
 const char* queue(Launcher& launcher, const Sample& operation);

@@ -64,7 +64,8 @@ void attend(const Sequence& sequence, Matrix& out, int64_t first_token) {
       logits.clear();
       for (int64_t key = begin; key < end; ++key)
         logits.push_back(sequence.scale * dot(&q[query * size], &keys[key * size], size));
-      mix(logits, sink, &values[begin * size], sequence.out_scale, out[(first_token + query) * heads + head]);
+      mix(logits, sink, &values[begin * sequence.v.columns()], sequence.out_scale,
+          out[(first_token + query) * heads + head]);
     }
   }
 }
@@ -88,7 +89,7 @@ Tensor tokens_of(const Tensor& cache, const Tensor& page_table, int64_t slot, in
 }  // namespace
 
 Matrix evaluate(const Attention& call) {
-  Matrix out(call.q.rows(), call.q.columns());
+  Matrix out(call.q.rows(), call.v.columns());
   for (int64_t batch = 0; batch < call.q.shape[0]; ++batch) {
     attend({call.q.select(0, batch), call.k.select(0, batch), call.v.select(0, batch), call.causal,
             call.options.scale_for(call.q.columns()), call.out_scale},
@@ -98,7 +99,7 @@ Matrix evaluate(const Attention& call) {
 }
 
 Matrix evaluate(const CachedAttention& call) {
-  Matrix out(call.q.rows(), call.q.columns());
+  Matrix out(call.q.rows(), call.v_cache.columns());
   const int64_t tokens = call.q.shape[0];
   const int64_t count = call.slots.shape[0];
   const auto entry = [](const Tensor& array, int64_t index) -> int64_t {
@@ -128,6 +129,23 @@ Matrix evaluate(const CachedAttention& call) {
     }
   }
   return out;
+}
+
+Matrix evaluate(const LatentAttention& call) {
+  const int64_t latent_size = call.q.columns();
+  std::vector<float> memory(call.q.rows() * call.cache.columns());
+  const Tensor q =
+      Tensor::dense(memory.data(), Type::f32, {call.q.shape[0], call.q.shape[1], call.cache.columns()});
+  store(load(call.q), q.slice(2, 0, latent_size));
+  store(load(call.q_rotary), q.slice(2, latent_size, call.q_rotary.columns()));
+  return evaluate(CachedAttention{.q = q,
+                                  .k_cache = call.cache,
+                                  .v_cache = call.latents(),
+                                  .query_starts = call.query_starts,
+                                  .key_lengths = call.key_lengths,
+                                  .slots = call.slots,
+                                  .options = call.options,
+                                  .page_table = call.page_table});
 }
 
 }  // namespace gatefuse::reference

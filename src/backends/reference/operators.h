@@ -24,6 +24,7 @@ Matrix evaluate(const Combine& call);
 Matrix evaluate(const MoeExperts& call);
 Matrix evaluate(const Attention& call);
 Matrix evaluate(const CachedAttention& call);
+Matrix evaluate(const LatentAttention& call);
 
 struct NormedRows {
   Matrix x;

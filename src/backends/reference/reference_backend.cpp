@@ -34,7 +34,7 @@ void compute(const QkNormRope& call) {
   const auto [q, k, v] = evaluate(call);
   store(q, call.q);
   store(k, call.k);
-  if (call.v_bias) store(v, call.v);
+  if (call.changes_v()) store(v, call.v);
 }
 
 void compute(const SplitQkv& call) { perform(call); }

@@ -135,7 +135,7 @@ NormedRows evaluate(const ResidualNorm& call) {
 
 std::array<Matrix, 3> evaluate(const QkNormRope& call) {
   const auto [q, k, v] = call.parts();
-  return {prepare(call, q), prepare(call, k), call.v_bias ? prepare(call, v) : load(call.v)};
+  return {prepare(call, q), prepare(call, k), call.changes_v() ? prepare(call, v) : load(call.v)};
 }
 
 Matrix evaluate(const GatedActivation& call) {

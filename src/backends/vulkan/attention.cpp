@@ -5,6 +5,7 @@
 #include <cfloat>
 #include <cmath>
 #include <numbers>
+#include <optional>
 
 #include "backends/vulkan/operators.h"
 #include "backends/vulkan/paging.h"
@@ -22,11 +23,15 @@ struct Tile {
   uint32_t rows;
   uint32_t keys;
   double speed;  // relative to f32 arithmetic
+  const char* name;
 };
 
 // Q8_0, or the type of 16-bit keys and values that can be read 16 bytes at a time. F32 stands for all others.
 Type cache_type(const Tensor& k, const Tensor& v) {
-  return k.type == Type::q8_0 || (alignment_of(k) == 16 && alignment_of(v) == 16) ? k.type : Type::f32;
+  const auto has_entries = [](const Tensor& heads) {
+    return alignment_of(heads) == 16 && heads.columns() % 8 == 0;
+  };
+  return k.type == Type::q8_0 || (has_entries(k) && has_entries(v)) ? k.type : Type::f32;
 }
 
 Tile matrix_tile(const Capabilities& capabilities, uint32_t size, Type type) {
@@ -41,9 +46,33 @@ Tile matrix_tile(const Capabilities& capabilities, uint32_t size, Type type) {
   while (shared_bytes() > capabilities.shared_bytes) (rows > 2 * keys || keys == 16 ? rows : keys) /= 2;
   Kernel kernel =
       make_kernel("attention_matrix", threads,
-                  {size, shape.m, shape.n, shape.k, rows / shape.m, keys, static_cast<uint32_t>(type)});
+                  {size, shape.m, shape.n, shape.k, rows / shape.m, keys, static_cast<uint32_t>(type), 1, 0});
   kernel.subgroup = shape.subgroup;
-  return {kernel, rows, keys, 8};
+  return {kernel, rows, keys, 8, "matrix"};
+}
+
+// Four subgroups share their rows. Nothing, if the device has no room for that.
+std::optional<Tile> large_matrix_tile(const Capabilities& capabilities, bool latent, Type type) {
+  constexpr uint32_t column_subgroups = 4;
+  constexpr uint32_t keys = 16;
+  const MatrixShape& shape = capabilities.matrix;
+  const uint32_t threads = shape.subgroup >= 32 ? 256 : 128;
+  const uint32_t rotary_size = latent ? max_rotary_size : 0;
+  const uint32_t pitch = (max_head_size + rotary_size) / 8 + 1;
+  if (threads > capabilities.most_threads) return {};
+  for (uint32_t row_subgroups = std::min(threads / shape.subgroup / column_subgroups, 2U); row_subgroups > 0;
+       --row_subgroups) {
+    const uint32_t rows = row_subgroups * shape.m;
+    const uint32_t own_entries = std::max(keys / 8, shape.n / 4) + keys / 4 + 2;
+    const uint32_t entries = std::max(rows * pitch, keys * pitch + column_subgroups * rows * own_entries);
+    if (16 * entries + column_subgroups * rows * 8 + 64 > capabilities.shared_bytes) continue;
+    Kernel kernel = make_kernel("attention_matrix", threads,
+                                {max_head_size, shape.m, shape.n, shape.k, row_subgroups, keys,
+                                 static_cast<uint32_t>(type), column_subgroups, rotary_size});
+    kernel.subgroup = shape.subgroup;
+    return Tile{kernel, rows, keys, 4, "matrix"};
+  }
+  return {};
 }
 
 // Keys, values and their weights are not scaled, so all of them can be subnormal in f16.
@@ -51,16 +80,22 @@ bool uses_matrices(const Launcher& launcher) {
   return launcher.set == KernelSet::matrix && launcher.capabilities.keeps_subnormals;
 }
 
-Tile choose_tile(const Launcher& launcher, const Tensor& k, const Tensor& v, bool few_rows) {
-  const uint32_t size = std::bit_ceil(std::max(narrow(k.columns()), 64U));
+Tile choose_tile(const Launcher& launcher, const Tensor& k, const Tensor& v, bool latent, bool few_rows) {
+  const Capabilities& capabilities = launcher.capabilities;
+  const uint32_t size = std::bit_ceil(std::max({narrow(k.columns()), narrow(v.columns()), 64U}));
+  const bool large = latent || size > 256;
   const Type type = cache_type(k, v);
-  if (uses_matrices(launcher)) return matrix_tile(launcher.capabilities, size, type);
+  if (uses_matrices(launcher)) {
+    if (!large) return matrix_tile(capabilities, size, type);
+    if (const auto tile = large_matrix_tile(capabilities, latent, type)) return *tile;
+  }
   constexpr uint32_t threads = 128;
-  const uint32_t quads = size <= 128 ? 32 : 64;
-  const uint32_t rows = few_rows || launcher.capabilities.shared_bytes < 32768 ? 8 : 16;
+  const uint32_t quads = large ? (max_latent_size + max_rotary_size) / 4 : size <= 128 ? 32 : 64;
+  const uint32_t most_rows = (capabilities.shared_bytes < 32768 ? 8 : 16) / (large ? 2 : 1);
+  const uint32_t rows = few_rows ? std::min(most_rows, 8U) : most_rows;
   return {make_kernel("attention_float", threads,
-                      {rows, quads, static_cast<uint32_t>(type == Type::bf16 ? Type::f32 : type)}),
-          rows, threads, 0.5};
+                      {rows, quads, static_cast<uint32_t>(type == Type::bf16 ? Type::f32 : type), latent}),
+          rows, threads, 0.5, "f32"};
 }
 
 // With a page table it is that of the widest one, so that the workspace does not depend on the width.
@@ -68,12 +103,14 @@ int64_t most_keys(const Tensor& k, const Tensor& page_table) { return page_table
 
 AttentionArguments arguments_for(const Launcher& launcher, const Tensor& q, const Tensor& k, const Tensor& v,
                                  const Tensor& out, const AttentionOptions& options,
-                                 const Tensor& page_table = {}) {
-  const double scale = options.scale_for(q.columns()) * std::numbers::log2e;
+                                 const Tensor& page_table = {}, const Tensor& latent_q = {}) {
+  const double scale =
+      options.scale_for(q.columns() + (latent_q ? latent_q.columns() : 0)) * std::numbers::log2e;
   narrow(q.shape[1] * q.shape[2]);
   return {.q = launcher.view(q),
           .k = launcher.view(k),
           .v = launcher.view(v),
+          .latent_q = launcher.view(latent_q),
           .result = launcher.view(out),
           .paging = paging_of(launcher, k, page_table),
           .tokens = narrow(q.shape[1]),
@@ -90,12 +127,13 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
                             const Tensor& v, bool invariant, const Tensor& page_table = {}) {
   const int64_t rows = int64_t{arguments.tokens} * arguments.group;
   const int64_t sequences = std::max(arguments.sequences, 1U);
-  Tile tile = choose_tile(launcher, k, v, invariant || rows <= 8 * sequences);
+  Tile tile =
+      choose_tile(launcher, k, v, arguments.latent_q.columns != 0, invariant || rows <= 8 * sequences);
   constexpr uint32_t merge_threads = 128;
   Kernel merge = make_kernel("attention_merge", merge_threads);
   tile.kernel.constants[plain_constant] = merge.constants[plain_constant] =
       (cache_type(k, v) == Type::f16 || k.type == Type::q8_0) &&
-      is_plain({arguments.q, arguments.result}, {arguments.sinks});
+      is_plain({arguments.q, arguments.latent_q, arguments.result}, {arguments.sinks});
   // A cache's list leaves room for a partial tile of each sequence, and of the tokens before them.
   arguments.tiles = narrow(arguments.cached != 0 ? rows / tile.rows + arguments.sequences + 1
                                                  : divide_up<int64_t>(rows, tile.rows));
@@ -119,7 +157,8 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
   const int64_t row_bound = std::min(heads * (rows + 64 * (sequences + 1)), most_partial_rows);
   const int64_t partial_rows =
       !invariant && capacity < 64 ? 0 : std::min(row_bound * most_splits, most_partial_rows);
-  const Wide partials = address_of(launcher.arena.take<float>(partial_rows * k.columns()));
+  const uint32_t quads = divide_up(arguments.v.columns, 4);
+  const Wide partials = address_of(launcher.arena.take<float>(partial_rows * quads * 4));
   const Wide summaries = address_of(launcher.arena.take<float>(partial_rows * 2));
   int64_t turn_items = items;
   if (splits > 1) {
@@ -128,16 +167,26 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
     turn_items = partial_rows / splits / tile.rows;
   }
   const int64_t split_keys = reach / splits + tile.keys;
-  const double work = 4.0 * tile.rows * arguments.k.columns * static_cast<double>(split_keys) / tile.speed;
+  const uint32_t columns = arguments.q.columns + arguments.latent_q.columns + arguments.v.columns;
+  const double work = 2.0 * tile.rows * columns * static_cast<double>(split_keys) / tile.speed;
   for (int64_t first = 0; first < items; first += turn_items) {
     const int64_t count = std::min(turn_items, items - first);
     arguments.first_item = first;
     launcher.launch(tile.kernel, arguments, count * splits, work);
     if (splits == 1) continue;
-    launcher.launch(merge, arguments, count * divide_up(tile.rows * arguments.k.columns / 4, merge_threads),
+    launcher.launch(merge, arguments, count * divide_up(tile.rows * quads, merge_threads),
                     merge_threads * 4 * value_work * arguments.splits);
   }
-  return uses_matrices(launcher) ? "matrix" : "f32";
+  return tile.name;
+}
+
+template <class Cached>
+void add_sequences(const Launcher& launcher, const Cached& call, AttentionArguments& arguments) {
+  arguments.starts = launcher.view(call.query_starts).data;
+  arguments.lengths = launcher.view(call.key_lengths).data;
+  arguments.slots = launcher.view(call.slots).data;
+  arguments.cached = arguments.causal = 1;
+  arguments.sequences = narrow(call.slots.shape[0]);
 }
 
 }  // namespace
@@ -153,14 +202,20 @@ const char* queue(Launcher& launcher, const CachedAttention& call) {
   AttentionArguments arguments = arguments_for(launcher, call.q.repeat(0, 1), call.k_cache, call.v_cache,
                                                call.out.repeat(0, 1), call.options, call.page_table);
   arguments.sinks = launcher.view(call.sinks);
-  arguments.starts = launcher.view(call.query_starts).data;
-  arguments.lengths = launcher.view(call.key_lengths).data;
-  arguments.slots = launcher.view(call.slots).data;
-  arguments.cached = arguments.causal = 1;
-  arguments.sequences = narrow(call.slots.shape[0]);
+  add_sequences(launcher, call, arguments);
   if (call.window > 0 && call.window < arguments.window) arguments.window = call.window;
   return queue_attention(launcher, arguments, 1, call.k_cache, call.v_cache, call.options.batch_invariant,
                          call.page_table);
+}
+
+const char* queue(Launcher& launcher, const LatentAttention& call) {
+  const Tensor k = call.rotary_keys();
+  const Tensor v = call.latents();
+  AttentionArguments arguments =
+      arguments_for(launcher, call.q_rotary.repeat(0, 1), k, v, call.out.repeat(0, 1), call.options,
+                    call.page_table, call.q.repeat(0, 1));
+  add_sequences(launcher, call, arguments);
+  return queue_attention(launcher, arguments, 1, k, v, call.options.batch_invariant, call.page_table);
 }
 
 }  // namespace gatefuse::vulkan

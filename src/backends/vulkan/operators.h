@@ -23,6 +23,7 @@ const char* queue(Launcher& launcher, const SplitQkv& call);
 const char* queue(Launcher& launcher, const KvAppend& call);
 const char* queue(Launcher& launcher, const Attention& call);
 const char* queue(Launcher& launcher, const CachedAttention& call);
+const char* queue(Launcher& launcher, const LatentAttention& call);
 const char* queue(Launcher& launcher, const CausalConv& call);
 const char* queue(Launcher& launcher, const GatedDelta& call);
 const char* queue(Launcher& launcher, const Sample& call);

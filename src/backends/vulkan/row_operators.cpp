@@ -201,7 +201,7 @@ const char* queue(Launcher& launcher, const QkNormRope& call) {
   const auto [q, k, v] = call.parts();
   queue_part(q, {});
   queue_part(k, call.k_cache);
-  if (call.v_bias) {
+  if (call.changes_v()) {
     queue_part(v, call.v_cache);
   } else if (call.is_fused()) {
     queue_copy(launcher, call.v, call.v_cache, places);

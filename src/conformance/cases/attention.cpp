@@ -47,10 +47,10 @@ void build(Problem& problem, const Dense& dense) {
     problem.input(call.q, gaussian(heads.q, dense.queries, heads.count, heads.size));
     problem.input(call.k, gaussian(heads.kv, dense.keys, heads.kv_count, heads.size));
     if (dense.layout == Layout::distant) problem.layout = Layout::distant;
-    problem.input(call.v, gaussian(heads.kv, dense.keys, heads.kv_count, heads.size));
+    problem.input(call.v, gaussian(heads.kv, dense.keys, heads.kv_count, heads.values()));
   }
   shape_scores(heads, call.q, call.k, call.v);
-  problem.output(call.out, heads.out, {dense.batch, dense.queries, heads.count, heads.size});
+  problem.output(call.out, heads.out, {dense.batch, dense.queries, heads.count, heads.values()});
   call.causal = dense.causal;
   call.out_scale = dense.out_scale;
   call.options = heads.options;
@@ -123,13 +123,35 @@ void add_types(Cases& cases) {
   }
 }
 
+void add_sizes(Cases& cases) {
+  size_t index = 0;
+  for (const auto& [queries, keys] : kernel_shapes) {
+    for (const auto& [size, value_size] : unusual_sizes) {
+      const Type kv = turn(float_types, index++);
+      add(cases, {.label = "unusual-sizes",
+                  .queries = queries,
+                  .keys = keys,
+                  .causal = index % 2 == 0,
+                  .heads = {.count = 2, .kv_count = 1, .size = size, .kv = kv, .value_size = value_size},
+                  .small = size == 36 && queries == 20});
+    }
+    for (const Type kv : float_types)
+      add(cases, {"large", queries, keys, kv != Type::f32, {2, 1, large_size, kv}, 2, 0.5F});
+    for (const Scores scores : hard_scores)
+      add(cases, {"large", queries, keys, true, {.count = 2, .size = large_size, .scores = scores}});
+    add(cases, {"large", queries, keys, true, {.count = 2, .size = large_size, .options = {-0.1F}}});
+  }
+  for (const int64_t queries : {2, 50}) add(cases, {"large", queries, 0, true, {2, 1, large_size}});
+}
+
 }  // namespace
 
 void add_attention_cases(Cases& cases) {
   add_lengths(cases, false);
   add_lengths(cases, true);
   add_types(cases);
-  for (int64_t size = head_size_step; size <= max_head_size; size += head_size_step) {
+  add_sizes(cases);
+  for (int64_t size = 8; size <= tuned_sizes.back(); size += 8) {
     for (const int64_t queries : {2, 70})
       add(cases, {"sizes", queries, 90, size % 16 == 0, {2, 1, size, turn(float_types, size / 8)}});
   }

@@ -23,6 +23,7 @@ void transform(const Tensor& view, Change change) {
 std::string Heads::text() const {
   constexpr std::array score_names{"", ",peaked", ",range-huge", ",range-shifted", ",range-flat-top"};
   return join_text(q, "-", kv, "-", out, "/", count, ":", kv_count, "x", size,
+                   value_size != 0 ? join_text(",values", value_size) : "",
                    score_names.at(static_cast<size_t>(scores)),
                    options.scale ? join_text(",scale", double{*options.scale}) : "",
                    options.batch_invariant ? ",invariant" : "");
@@ -57,7 +58,7 @@ Heads random_heads(synthetic::Random& random) {
   const int64_t kv_count = 1 + random.below(3);
   Heads heads{.count = kv_count * (1 + random.below(6)),
               .kv_count = kv_count,
-              .size = head_size_step * (1 + random.below(max_head_size / head_size_step)),
+              .size = 8 * (1 + random.below(tuned_sizes.back() / 8)),
               .kv = turn(float_types, random.below(3))};
   if (random.below(3) == 0) heads.q = turn(float_types, random.below(3));
   if (random.below(3) == 0) heads.out = turn(float_types, random.below(3));

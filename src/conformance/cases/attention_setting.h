@@ -1,4 +1,4 @@
-// What the cases of both attention operators vary.
+// What the cases of the attention operators vary.
 #pragma once
 
 #include "conformance/cases/setting.h"
@@ -22,13 +22,32 @@ struct Heads {
   Type out = q;
   Scores scores = Scores::plain;
   AttentionOptions options;
+  int64_t value_size = 0;  // 0 for the keys' size
+  bool latent = false;     // the values are the start of the keys, and the rest of those is the rotated part
 
+  int64_t values() const { return value_size != 0 ? value_size : size; }
   std::string text() const;
   Tolerance tolerance() const;
 };
 
 // Both sides of each size at which a kernel pads differently are among the multiples of 8; these are tuned.
 inline constexpr std::array<int64_t, 3> tuned_sizes{64, 128, 256};
+inline constexpr int64_t large_size = 512;  // which has kernels of its own
+// Of keys and values. They are not whole vectors, or differ, on both sides of the large size's kernels.
+inline constexpr std::array<std::pair<int64_t, int64_t>, 14> unusual_sizes{{{2, 2},
+                                                                            {12, 12},
+                                                                            {70, 70},
+                                                                            {254, 254},
+                                                                            {258, 258},
+                                                                            {510, 510},
+                                                                            {320, 320},
+                                                                            {192, 128},
+                                                                            {64, 256},
+                                                                            {128, 64},
+                                                                            {36, 22},
+                                                                            {512, 128},
+                                                                            {64, 512},
+                                                                            {6, 300}}};
 inline constexpr std::array hard_scores{Scores::peaked, Scores::huge, Scores::shifted, Scores::flat_top};
 
 // Gives Gaussian views the values that heads.scores asks for.

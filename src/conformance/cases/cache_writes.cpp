@@ -18,6 +18,10 @@ struct Write {
   int64_t heads = 2;
   Type value_type = setting.output;
   bool has_specials = false;  // NaN, infinity and blocks of zeros
+  int64_t value_size =
+      0;  // if not 0, the values are an array of their own, and the fused form normalizes them
+
+  int64_t values() const { return value_size != 0 ? value_size : setting.columns; }
 
   int64_t capacity() const {
     return page_tokens == 0 ? setting.tokens + 3 : round_up(setting.tokens + 2 * page_tokens, page_tokens);
@@ -72,10 +76,9 @@ Verdict judge_cache(const char* name, const Tensor& got, KvAppend append) {
   return {};
 }
 
-HostTensor make_heads(Problem& problem, const Write& write, int64_t heads) {
+HostTensor make_heads(Problem& problem, const Write& write, int64_t heads, int64_t size) {
   const Setting& setting = write.setting;
-  const HostTensor rows =
-      make_rows(problem, setting, setting.input, {setting.tokens, heads, setting.columns});
+  const HostTensor rows = make_rows(problem, setting, setting.input, {setting.tokens, heads, size});
   if (!write.has_specials) return rows;
   Matrix values = reference::load(rows.view());
   for (int64_t row = 0; row < values.rows(); ++row) {
@@ -124,7 +127,7 @@ void add_caches(Problem& problem, Call& call, const Write& write) {
   const auto add = [&](const char* name, Tensor& cache, Type type, const Tensor& rows) {
     const HostTensor content(
         type, {write.pages(), write.page_tokens != 0 ? write.page_tokens : write.capacity(), write.heads,
-               write.setting.columns});
+               rows.columns()});
     std::generate_n(content.data<uint16_t>(), content.bytes() / 2,
                     [&] { return static_cast<uint16_t>(problem.random.bits()); });
     problem.view(cache, problem.array({.content = content, .written = true}));
@@ -143,8 +146,8 @@ void add_caches(Problem& problem, Call& call, const Write& write) {
 
 void build_append(Problem& problem, const Write& write) {
   auto& call = problem.start<KvAppend>();
-  problem.input(call.k, make_heads(problem, write, write.heads));
-  problem.input(call.v, make_heads(problem, write, write.heads));
+  problem.input(call.k, make_heads(problem, write, write.heads, write.setting.columns));
+  problem.input(call.v, make_heads(problem, write, write.heads, write.values()));
   add_places(problem, call, write);
   add_caches(problem, call, write);
 }
@@ -152,17 +155,26 @@ void build_append(Problem& problem, const Write& write) {
 void build_rotation(Problem& problem, const Write& write) {
   const Setting& setting = write.setting;
   auto& call = problem.start<QkNormRope>();
-  problem.input_parts(make_heads(problem, write, 5 * write.heads), 1,
-                      {{&call.q, 3 * write.heads}, {&call.k, write.heads}, {&call.v, write.heads}});
+  const HostTensor panel = make_heads(problem, write, 5 * write.heads, setting.columns);
+  if (write.value_size == 0) {
+    problem.input_parts(panel, 1,
+                        {{&call.q, 3 * write.heads}, {&call.k, write.heads}, {&call.v, write.heads}});
+  } else {
+    problem.input_parts(panel, 1, {{&call.q, 4 * write.heads}, {&call.k, write.heads}});
+    problem.input(call.v, make_heads(problem, write, write.heads, write.value_size));
+    problem.in_place(call.v, call.v);
+    problem.constant(call.v_weight,
+                     synthetic::gaussian(Type::f32, {write.value_size}, problem.random, 0.2F, 1));
+  }
   problem.in_place(call.q, call.q);
   add_places(problem, call, write);
-  const int64_t pairs = setting.columns > 128 ? 32 : setting.columns / 2;
+  const int64_t pairs = setting.columns > 128 && setting.columns != 512 ? 32 : setting.columns / 2;
   for (Tensor* table : {&call.cos, &call.sin})
     problem.constant(*table, synthetic::gaussian(Type::f32, {write.capacity(), pairs}, problem.random, 0.7F));
   problem.constant(call.k_weight, synthetic::gaussian(Type::f32, {setting.columns}, problem.random, 0.2F, 1));
   if (setting.bias)
     problem.constant(call.v_bias,
-                     synthetic::gaussian(Type::f32, {write.heads, setting.columns}, problem.random));
+                     synthetic::gaussian(Type::f32, {write.heads, write.values()}, problem.random));
   call.interleaved = setting.bias;
   const auto [q, k, v] = reference::evaluate(call);
   expect_rows(problem, "q", call.q, q, setting.input);
@@ -173,7 +185,8 @@ void build_rotation(Problem& problem, const Write& write) {
 
 void add(Cases& cases, const Write& write) {
   const std::string mode =
-      join_text(cache_text(write.page_tokens, write.setting.output), ",heads", write.heads);
+      join_text(cache_text(write.page_tokens, write.setting.output), ",heads", write.heads,
+                write.value_size != 0 ? join_text(",values", write.value_size) : "");
   add_row_case(cases, KvAppend::name, write.setting, mode,
                [write](Problem& problem, const Setting&) { build_append(problem, write); });
   add_row_case(cases, QkNormRope::name, write.setting, "fused," + mode,
@@ -185,10 +198,21 @@ void add_features(Cases& cases, Type cache) {
     return Setting{.label = label, .tokens = tokens, .columns = size, .output = cache};
   };
   size_t index = 0;
-  for (const int64_t size : {32, 64, cache == Type::q8_0 ? 96 : 22, 128, 256, largest_rotary_head}) {
+  for (const int64_t size :
+       {32, 64, cache == Type::q8_0 ? 96 : 22, 128, 256, 320, 512, largest_rotary_head}) {
     for (const int64_t tokens : {1, 40}) {
       const int64_t page_tokens = size > 256 ? 16 : turn(page_sizes, ++index);
       add(cases, {setting("sizes", tokens, size), page_tokens, size == 128 ? 4 : size == 64 ? 3 : 1});
+    }
+  }
+  for (const auto& [size, value_size] :
+       {std::pair{64, 512}, {512, 512}, {128, 128}, {192, 128}, {32, cache == Type::q8_0 ? 96 : 10}}) {
+    for (const int64_t tokens : {1, 40}) {
+      Setting own = setting("value-sizes", tokens, size);
+      own.input = turn(float_types, ++index);
+      own.bias = index % 4 == 0;
+      own.small = size == 64 && tokens == 1;
+      add(cases, {.setting = own, .value_size = value_size});
     }
   }
   add(cases, {setting("prompt", 700, 128), 128});

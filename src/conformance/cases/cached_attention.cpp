@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "conformance/cases/attention_setting.h"
-#include "conformance/cases/pages.h"
+#include "conformance/cases/paged_setting.h"
 
 namespace gatefuse::conformance {
 namespace {
@@ -225,7 +225,7 @@ void add_cached_attention_cases(Cases& cases) {
   synthetic::Random random(22);
   for (const std::vector<Sequence>& batch : kernel_batches()) add_features(cases, batch);
   add_gates(cases);
-  add_paged_attention(cases);
+  paged::add_cached_attention(cases);
   add_bad_indices(cases);
   add_invariance(cases, random);
   for (const int count : {0, 31, 32, 63, 64, 300}) {

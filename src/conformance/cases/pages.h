@@ -8,7 +8,6 @@
 
 namespace gatefuse::conformance {
 
-void add_paged_attention(Cases& cases);
 void add_cache_writes(Cases& cases);  // by kv_append, and by the fused qk_norm_rope
 
 inline constexpr std::array<int64_t, 3> page_sizes{16, 64, 128};

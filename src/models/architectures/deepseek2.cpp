@@ -1,4 +1,6 @@
-// DeepSeek, Kimi and GLM-4.7-Flash, of which only the MoE layers run.
+// DeepSeek-V2 and V3, Kimi K2 and GLM-4.7-Flash: latent attention, and experts after the first dense layers.
+#include <cmath>
+
 #include "models/architecture.h"
 
 namespace gatefuse::models {
@@ -16,8 +18,33 @@ constexpr blocks::ExpertStyle experts{.normalize = false,
                                       .implies_sigmoid = is_early_glm_flash,
                                       .shared = blocks::Shared::optional};
 
+void compose(Composer& model) {
+  const weights::Reader& keys = model.keys();
+  // With this key, YaRN's correction goes to the whole score, and not only to its rotated part.
+  const double multiplier = keys.number("rope.scaling.yarn_log_multiplier", 0);
+  const blocks::RopeKeys stretch = blocks::read_rope_keys(keys);
+  const double correction = stretch.yarn ? 1 + multiplier * std::log(std::max(stretch.factor, 1.0)) : 1;
+  const blocks::LatentStyle style{
+      model.rope(
+          {.interleaved = true, .magnifies = multiplier == 0, .head_size = blocks::latent_head_size(keys)}),
+      static_cast<float>(correction * correction)};
+  const int dense_layers = keys.integer("leading_dense_block_count", 0, INT32_MAX, 0);
+  for (blocks::Layer& layer : model.layers()) {
+    model.add(blocks::latent_attention(layer, style));
+    model.add(layer.index < dense_layers ? blocks::feed_forward(layer) : blocks::experts(layer, experts));
+  }
+}
+
+void refuse_variants(const weights::Reader& keys) {
+  const auto is_zero = [](const gguf::Value& value) { return value.number() == 0; };
+  keys.require_neutral("attention.temperature_scale", "queries that grow with their position", is_zero);
+  keys.require_neutral("attention.scale", "another scale of latent attention", is_zero);
+  keys.require_neutral("rope.scaling.attn_factor", "another scale of latent attention",
+                       [&](const gguf::Value& value) { return is_zero(value) || value.number() == 1; });
+}
+
 }  // namespace
 
-extern const Architecture deepseek2{.name = "deepseek2", .experts = experts};
+extern const Architecture deepseek2{"deepseek2", compose, experts, refuse_variants};
 
 }  // namespace gatefuse::models

@@ -19,15 +19,15 @@ void attend_panel(AttentionTile& tile, const Scratch& scratch, int first_row, in
   RowPanel<vectors> panel(tile, first_row, first_key);
   if (panel.begin >= panel.end) return;
   const bool is_last = first_row + panel.width >= tile.rows;
-  const int stride = scratch_stride(tile.size);
+  const int stride = tile.stride;
   if (is_last) panel.upcoming = next_tile(tile, tile.k, first_key);
-  panel.score(scratch.queries + first_row * tile.size, scratch.keys + panel.begin * stride,
+  panel.score(scratch.queries + first_row * round_up(tile.size, run), scratch.keys + panel.begin * stride,
               {panel.begin, panel.end});
   panel.hide(first_key);
   panel.weigh();
   if (is_last) panel.upcoming = next_tile(tile, tile.v, first_key);
-  panel.mix(scratch.values + panel.begin * stride, stride, tile.size,
-            scratch.results + first_row * tile.size);
+  panel.mix(scratch.values + panel.begin * stride, stride, tile.value_size,
+            scratch.results + first_row * round_up(tile.value_size, run));
 }
 
 // The only panel widens a strip at a time, which stays in the first-level cache. The bits are the same.
@@ -37,15 +37,14 @@ void attend_alone(AttentionTile& tile, const Scratch& scratch, int first_key) {
   RowPanel<vectors> panel(tile, 0, first_key);
   panel.upcoming = next_tile(tile, tile.k, first_key);
   for (int key = panel.begin; key < panel.end; key += run) {
-    widen(tile, tile.k, {first_key + key, first_key + key + run}, {0, tile.size}, scratch.keys,
-          scratch_stride(tile.size));
+    widen(tile, tile.k, {first_key + key, first_key + key + run}, {0, tile.size}, scratch.keys, tile.stride);
     panel.score(scratch.queries, scratch.keys, {key, key + run});
   }
   panel.hide(first_key);
   panel.weigh();
   panel.upcoming = next_tile(tile, tile.v, first_key);
-  for (int column = 0; column < tile.size; column += strip) {
-    const int count = lesser(strip, tile.size - column);
+  for (int column = 0; column < tile.value_size; column += strip) {
+    const int count = lesser(strip, tile.value_size - column);
     widen(tile, tile.v, {first_key + panel.begin, first_key + panel.end}, {column, column + count},
           scratch.keys, strip);
     panel.mix(scratch.keys, strip, count, scratch.results + column * panel.width);
@@ -54,14 +53,15 @@ void attend_alone(AttentionTile& tile, const Scratch& scratch, int first_key) {
 
 // Calls visit(place in the row-major values, place in the panels) for each value.
 template <class Visit>
-GATEFUSE_INLINE void for_transposed(const AttentionTile& tile, int padded_rows, const Visit& visit) {
+GATEFUSE_INLINE void for_transposed(const AttentionTile& tile, int padded_rows, int size,
+                                    const Visit& visit) {
   constexpr int whole = widest_panel * lanes;
-  const int size = tile.size;
+  const int stride = tile.stride;
   for (int row = 0; row < tile.rows; ++row) {
     const int first = row / whole * whole;
     const int width = lesser(whole, padded_rows - first);
     for (int i = 0; i < size; ++i)
-      visit(row * scratch_stride(size) + i, first * size + i * width + row - first);
+      visit(row * stride + i, first * round_up(size, run) + i * width + row - first);
   }
 }
 
@@ -69,11 +69,13 @@ void attend(AttentionTile& tile) {
   constexpr int whole = widest_panel * lanes;
   static_assert(most_tile_rows % whole == 0);
   const int rows = round_up(tile.rows, lanes);
-  const int stride = scratch_stride(tile.size);
+  const int stride = tile.stride;
   float* const panels = tile.scratch + 2 * tile_keys * stride;
-  const Scratch scratch{tile.scratch, tile.scratch + tile_keys * stride, panels, panels + rows * tile.size};
-  memset(panels, 0, sizeof(float) * 2 * rows * tile.size);
-  for_transposed(tile, rows, [&](int plain, int turned) GATEFUSE_LAMBDA {
+  const bool shares_values = values_lie_in_keys(tile);
+  const Scratch scratch{tile.scratch, tile.scratch + (shares_values ? 0 : tile_keys * stride), panels,
+                        panels + rows * round_up(tile.size, run)};
+  memset(panels, 0, sizeof(float) * rows * (round_up(tile.size, run) + round_up(tile.value_size, run)));
+  for_transposed(tile, rows, tile.size, [&](int plain, int turned) GATEFUSE_LAMBDA {
     scratch.queries[turned] = tile.values[plain];
   });
   for (int row = 0; row < rows; ++row) {
@@ -90,14 +92,14 @@ void attend(AttentionTile& tile) {
     }
     const Range keys{key, lesser(key + tile_keys, round_up(tile.ends[rows - 1], run))};
     widen(tile, tile.k, keys, {0, tile.size}, scratch.keys, stride);
-    widen(tile, tile.v, keys, {0, tile.size}, scratch.values, stride);
+    if (!shares_values) widen(tile, tile.v, keys, {0, tile.value_size}, scratch.values, stride);
     for (int row = 0; row < rows; row += whole) {
       const int vectors = (rows - row) / lanes;
       const auto kernel = vectors == 1 ? attend_panel<1> : vectors == 2 ? attend_panel<2> : attend_panel<3>;
       kernel(tile, scratch, row, key);
     }
   }
-  for_transposed(tile, rows, [&](int plain, int turned) GATEFUSE_LAMBDA {
+  for_transposed(tile, rows, tile.value_size, [&](int plain, int turned) GATEFUSE_LAMBDA {
     tile.values[plain] = scratch.results[turned];
   });
 }

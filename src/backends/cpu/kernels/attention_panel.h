@@ -7,8 +7,8 @@
 namespace gatefuse::cpu::GATEFUSE_SET {
 
 inline constexpr int widest_panel =
-    3;  // in vectors: with four columns, 12 sums and 4 operands fill 16 registers
-inline constexpr int run = head_size_step;
+    3;                         // in vectors: with four columns, 12 sums and 4 operands fill 16 registers
+inline constexpr int run = 8;  // keys and heads are padded with zeros to whole runs
 
 struct Range {
   int begin;
@@ -25,9 +25,10 @@ inline void widen(const AttentionTile& tile, const CacheRows& rows, Range keys, 
     const std::byte* row = nullptr;
     for (int key = keys.begin; key < keys.end; ++key, to += stride) {
       if (key < begin || key >= end) {
-        memset(to, 0, width * sizeof(float));
+        memset(to, 0, round_up(width, run) * sizeof(float));
         continue;
       }
+      if (width % run != 0) memset(to + width / run * run, 0, run * sizeof(float));
       row = key == begin ? rows.at(key) : rows.after(row, key);
       for_steps<Block::columns>(0, width, [&](int64_t first, int values) GATEFUSE_LAMBDA {
         const Block block = Block::at(row, columns.begin + first);
@@ -97,8 +98,8 @@ struct RowPanel {
 
   // `keys` starts at the first of the range.
   __attribute__((noinline)) void score(const float* queries, const float* keys, Range range) {
-    const int size = tile.size;
-    const int stride = scratch_stride(size);
+    const int size = round_up(tile.size, run);
+    const int stride = tile.stride;
     Prefetcher ahead = upcoming;
     for (int key = range.begin; key < range.end; key += columns, keys += columns * stride) {
       Sums sums;

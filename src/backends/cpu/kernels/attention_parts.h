@@ -83,13 +83,20 @@ struct Prefetcher {
   }
 };
 
+// As a latent does.
+GATEFUSE_INLINE bool values_lie_in_keys(const AttentionTile& tile) {
+  return tile.v.data == tile.k.data && tile.v.stride == tile.k.stride &&
+         tile.v.page_stride == tile.k.page_stride && tile.value_size <= tile.size;
+}
+
 GATEFUSE_INLINE Prefetcher next_tile(const AttentionTile& tile, const CacheRows& rows, int first_key) {
   const int key = first_key + tile_keys;
   const int end = lesser(key + tile_keys, tile.ends[tile.rows - 1]);
-  if (key >= end) return {};
+  if (key >= end || (&rows == &tile.v && values_lie_in_keys(tile))) return {};
   const Type type = tile.key_type;
   const int step_bytes = type == Type::q8_0 ? 2 * formats::Q8_0::block_bytes : type == Type::f32 ? 256 : 128;
-  return {&rows, rows.at(key), key, end, tile.size * step_bytes / 64, step_bytes};
+  const int size = &rows == &tile.k ? tile.size : tile.value_size;
+  return {&rows, rows.at(key), key, end, size * step_bytes / 64, step_bytes};
 }
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET

@@ -31,11 +31,11 @@ struct SingleRow {
   // Calls visit(vectors, column, count) with each vector of `together` keys. The last key stands in for
   // missing ones.
   template <class Visit>
-  GATEFUSE_INLINE void along_keys(const TileRows& rows, int key, Prefetcher& upcoming,
+  GATEFUSE_INLINE void along_keys(const TileRows& rows, int size, int key, Prefetcher& upcoming,
                                   const Visit& visit) const {
     const std::byte* keys[together];
     for (int i = 0; i < together; ++i) keys[i] = rows.at(lesser(key + i, end - 1));
-    for_steps<Block::columns>(0, tile.size, [&](int64_t first, int columns) GATEFUSE_LAMBDA {
+    for_steps<Block::columns>(0, size, [&](int64_t first, int columns) GATEFUSE_LAMBDA {
       for (int values = 0; values < together * columns; values += 64) upcoming.step();
       Block blocks[together];
 #pragma GCC unroll 4
@@ -50,14 +50,16 @@ struct SingleRow {
   }
 
   void score(const TileRows& keys, float* scores, Prefetcher upcoming) const {
-    const float* query = tile.values + row * scratch_stride(tile.size);
+    const float* query = tile.values + row * tile.stride;
     for (int key = begin; key < end; key += together) {
       Floats sums[together] = {};
-      along_keys(keys, key, upcoming, [&](const Floats* vectors, int64_t column, int count) GATEFUSE_LAMBDA {
-        const Floats part = Stored<Type::f32>::read(reinterpret_cast<const std::byte*>(query), column, count);
+      along_keys(keys, tile.size, key, upcoming,
+                 [&](const Floats* vectors, int64_t column, int count) GATEFUSE_LAMBDA {
+                   const Floats part =
+                       Stored<Type::f32>::read(reinterpret_cast<const std::byte*>(query), column, count);
 #pragma GCC unroll 4
-        for (int i = 0; i < together; ++i) sums[i] = multiply_add(part, vectors[i], sums[i]);
-      });
+                   for (int i = 0; i < together; ++i) sums[i] = multiply_add(part, vectors[i], sums[i]);
+                 });
 #pragma GCC unroll 4
       for (int i = 0; i < together; ++i) scores[key - begin + i] = sum_of_lanes(sums[i]);
     }
@@ -84,11 +86,11 @@ struct SingleRow {
 
   void mix(const TileRows& values, const float* weights, Floats factor, float* result,
            Prefetcher upcoming) const {
-    for (int i = 0; i < tile.size; i += lanes) save(load<Floats>(result + i) * factor, result + i);
+    for (int i = 0; i < tile.value_size; i += lanes) save(load<Floats>(result + i) * factor, result + i);
     for (int key = begin; key < end; key += together) {
       Floats own[together];
       for (int i = 0; i < together; ++i) own[i] = broadcast(weights[key - begin + i]);
-      along_keys(values, key, upcoming,
+      along_keys(values, tile.value_size, key, upcoming,
                  [&](const Floats* vectors, int64_t column, int /*count*/) GATEFUSE_LAMBDA {
                    Floats sum = load<Floats>(result + column);
 #pragma GCC unroll 4
@@ -100,7 +102,7 @@ struct SingleRow {
 };
 
 inline void attend_singly(AttentionTile& tile) {
-  const int stride = scratch_stride(tile.size);
+  const int stride = tile.stride;
   const size_t bytes = sizeof(float) * tile.rows * stride;
   memset(tile.scratch, 0, bytes);
   for (int row = 0; row < tile.rows; ++row) {

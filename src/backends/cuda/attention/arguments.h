@@ -1,4 +1,4 @@
-// What the attention kernels are told. Both operators are a list of sequences, cut into items of work.
+// What the attention kernels are told. Every operator is a list of sequences, cut into items of work.
 #pragma once
 
 #include "backends/cuda/page_table.h"
@@ -13,11 +13,14 @@ struct Heads {
   int64_t token_stride = 0;
   int64_t head_stride = 0;
   Type type = Type::f16;
-  bool aligned = false;  // whether every row starts at a multiple of 16 bytes
+  int16_t size = 0;
+  bool aligned = false;  // whether every row starts at a multiple of 16 bytes, and has whole runs of 8 values
 
   GATEFUSE_INLINE char* at(int64_t batch, int64_t token, int64_t head) const {
     return data + batch * batch_stride + token * token_stride + head * head_stride;
   }
+  // Whether the rows can be copied in pieces of eight 16-bit values.
+  GATEFUSE_INLINE bool has_pieces() const { return aligned && (type == Type::f16 || type == Type::bf16); }
 };
 
 struct Sequences {
@@ -68,23 +71,28 @@ struct alignas(16) Item {
   int partial;  // the place of the tile's first split among the partial results
 };
 
+// The head size of the kernel that serves a size.
+constexpr int padded_size(int size) { return size <= 64 ? 64 : size <= 128 ? 128 : size <= 256 ? 256 : 512; }
+
 struct Problem {
   Heads q, k, v, out;
   View sinks;
-  int size = 0;
+  int partial_size = 0;  // the values' size, rounded up to a multiple of 8
   int kv_heads = 0;
   int group = 0;         // query heads for each key head
   float scale = 0;       // positive, and for powers of 2
   float query_sign = 1;  // of the caller's scale
   float out_scale = 1;
   Sequences sequences;
+
+  int kernel_size() const { return padded_size(k.size > v.size ? k.size : v.size); }
 };
 
 struct Pass {
   Problem problem;
   Partition partition;
   Item* list = nullptr;         // if null, each block finds its own item
-  float* partials = nullptr;    // [places, kv_heads, tile_rows, size], not yet divided by the sum
+  float* partials = nullptr;    // [places, kv_heads, tile_rows, partial_size], not yet divided by the sum
   float2* summaries = nullptr;  // [places, kv_heads, tile_rows]: the peak score and the sum of weights
   Item* split_list = nullptr;   // optional: the items that have partial results, in their order
 };
@@ -112,9 +120,6 @@ struct TileShape {
   }
 };
 
-// The head size of the kernel that serves a size.
-constexpr int padded_size(int size) { return size <= 64 ? 64 : size <= 128 ? 128 : 256; }
-
 // Rows of Q8_0 leave no room for wide tiles.
 constexpr TileShape tile_shape(Form form, int size, bool packed = false) {
   if (form == Form::narrow) return {1, size == 256 ? 2 : 4, 1, 8192 / size};
@@ -124,6 +129,48 @@ constexpr TileShape tile_shape(Form form, int size, bool packed = false) {
 struct SlimTile {
   static constexpr int rows = 8;
   static constexpr int keys = 64;
+};
+
+// How the warps of the kernel for large heads share a tile.
+enum class LargeForm {
+  narrow,      // 32 rows
+  wide,        // 64 rows
+  warpgroups,  // 64 rows, by wgmma
+};
+
+// A tile of keys is a series of panels, each 64 columns of all its rows: first the values, then the keys.
+struct LargeShape {
+  static constexpr int warps = 8;
+  static constexpr int value_panels = 8;
+
+  int row_warps;
+  int keys;
+  int key_panels;
+  int stages;  // of a cache that is not packed
+
+  constexpr int column_warps() const { return warps / row_warps; }
+  constexpr int rows() const { return 16 * row_warps; }
+  constexpr int panel_bytes() const { return 128 * keys; }
+  constexpr int tile_bytes() const { return (value_panels + key_panels) * panel_bytes(); }
+  constexpr int landing_bytes() const { return (value_panels + key_panels) * keys * packed_stride(64); }
+  constexpr int exchange_bytes() const { return warps * 16 * keys * 4; }
+  constexpr int shared_bytes(bool packed) const {
+    return exchange_bytes() + (packed ? tile_bytes() + 2 * landing_bytes() : stages * tile_bytes());
+  }
+};
+
+// Without warpgroups, every shape fits in 99 KB.
+constexpr LargeShape large_shape(LargeForm form, bool latent) {
+  const bool warpgroups = form == LargeForm::warpgroups;
+  return {form == LargeForm::narrow ? 2 : 4, latent || warpgroups ? 32 : 16, latent ? 1 : 8,
+          warpgroups ? 3 : 2};
+}
+
+struct LargePass {
+  Pass pass;
+  // Of latent attention, whose keys are only the rotated part: the queries that meet the values.
+  Heads latent_q;
+  bool packed = false;  // the cache is Q8_0, and lands so
 };
 
 // Of the Hopper kernel.

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "backends/cuda/attention/key_stages.cuh"
-#include "backends/cuda/attention/output.cuh"
+#include "backends/cuda/attention/results.cuh"
 #include "backends/cuda/attention/stages.h"
 #include "backends/cuda/ptx/dependency.cuh"
 #include "backends/cuda/ptx/mma.cuh"
@@ -71,42 +71,6 @@ struct WarpRows {
   }
 };
 
-// A lane's two rows among the partial results. With fixed splits, a block that has several granules keeps
-// their total here, and joins them just as the merge would have.
-struct PartialRows {
-  char* rows[2];
-  int64_t first;
-  float2 totals[2];
-  bool holds_total = false;
-
-  __device__ __forceinline__ PartialRows(const Pass& pass, const Assignment& assignment, int row)
-      : first(assignment.partial_row(pass, assignment.item.split, row)) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      float* values = pass.partials + (first + 8 * i) * pass.problem.size;
-      rows[i] = row + 8 * i < assignment.rows ? reinterpret_cast<char*>(values) : nullptr;
-    }
-  }
-
-  // Leaves the result for all keys so far in `sums` and `totals`.
-  template <int count>
-  __device__ __forceinline__ void gather(const Problem& problem, const RunningSoftmax& softmax,
-                                         float (&sums)[count]) {
-    const float2 parts[2] = {softmax.summary(0), softmax.summary(1)};
-    if (!holds_total) {
-      totals[0] = parts[0];
-      totals[1] = parts[1];
-      return;
-    }
-    const Join joins[2] = {{totals[0], parts[0], problem.scale}, {totals[1], parts[1], problem.scale}};
-    for_float_pairs(sums, rows, problem.size, [&](const float* stored, float& low, float& high, int row) {
-      const float2 total = *reinterpret_cast<const float2*>(stored);
-      low = joins[row](total.x, low);
-      high = joins[row](total.y, high);
-    });
-  }
-};
-
 // Joins the results of warps that shared the keys, through shared memory.
 template <int size, int warps>
 __device__ __forceinline__ void finish_shared_keys(const Pass& pass, const Assignment& assignment,
@@ -128,7 +92,7 @@ __device__ __forceinline__ void finish_shared_keys(const Pass& pass, const Assig
   __syncthreads();
   const Problem& problem = pass.problem;
   const int column = threadIdx.x % (size / 4) * 4;
-  if (column >= problem.size) return;
+  if (column >= problem.out.size) return;
   for (int row = threadIdx.x / (size / 4); row < assignment.rows; row += 32 * warps / (size / 4)) {
     Piece piece;
 #pragma unroll
@@ -143,22 +107,9 @@ __device__ __forceinline__ void finish_shared_keys(const Pass& pass, const Assig
       continue;
     }
     const int64_t place = assignment.partial_row(pass, assignment.item.split, row);
-    *reinterpret_cast<float4*>(pass.partials + place * problem.size + column) = piece.values;
+    *reinterpret_cast<float4*>(pass.partials + place * problem.partial_size + column) = piece.values;
     if (column == 0) pass.summaries[place] = piece.summary;
   }
-}
-
-template <int count>
-__device__ __forceinline__ void finish_rows(const Problem& problem, const Assignment& assignment, int row,
-                                            const float2 (&summaries)[2], float (&sums)[count]) {
-  float factors[2];
-  char* rows[2];
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    factors[i] = final_factor(problem, assignment.head(problem, row + 8 * i), summaries[i]);
-    rows[i] = row + 8 * i < assignment.rows ? assignment.in(problem.out, problem, row + 8 * i) : nullptr;
-  }
-  store_rows(problem, sums, factors, rows);
 }
 
 template <Type stored, int size, Form form>
@@ -202,7 +153,7 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
   const bool converts_queries = problem.q.type != type || !problem.q.aligned || problem.query_sign != 1;
   const auto query_at = [&](int row) { return assignment.in(problem.q, problem, row); };
   const auto copy_queries = [&] {
-    copy_tile<size, tile_shape(form, size).rows(), threads>(queries, {0, assignment.rows}, problem.size,
+    copy_tile<size, tile_shape(form, size).rows(), threads>(queries, {0, assignment.rows}, problem.q.size,
                                                             PlainReads{}, query_at);
   };
   // The narrow form may take both turns twice: before the wait, and after it.
@@ -218,7 +169,7 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
   }
   // Converted queries are waited for, so both stages are on their way by then.
   if (converts_queries) {
-    gather_tile<type, size, shape.rows(), threads>(queries, problem.q, {0, assignment.rows}, problem.size,
+    gather_tile<type, size, shape.rows(), threads>(queries, problem.q, {0, assignment.rows},
                                                    problem.query_sign, false, query_at);
   }
 
@@ -230,19 +181,14 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
   WarpRows<type, size, shape.fragments, warp_keys> warp;
 #pragma unroll
   for (int i = 0; i < 2 * shape.fragments; ++i) warp.visible[i / 2][i % 2] = visible(lane_row + 8 * i);
-  PartialRows partial(pass, assignment, lane_row);
+  PartialRows partial{pass, assignment, lane_row};
   // Whether a warp widens just the keys that it attends to, and so needs the others only for the queries.
   constexpr bool keeps_to_itself = Stages::packed && form == Form::narrow && warp_keys == 16;
 
 #pragma unroll 1
   for (int key = begin; key < end; key += tile_keys) {
-    if (form == Form::medium && pass.partition.fixed_splits && key != begin && key % fixed_granule == 0) {
-      partial.gather(problem, warp.softmax[0], warp.sums[0]);
-      store_float_rows(warp.sums[0], partial.rows, problem.size);
-      partial.holds_total = true;
-      warp.softmax[0] = {};
-      clear(warp.sums[0]);
-    }
+    if (form == Form::medium && pass.partition.fixed_splits && key != begin && key % fixed_granule == 0)
+      partial.set_aside(warp.softmax[0], warp.sums[0]);
     const int entries = stages.look_up(key + 2 * tile_keys);
     const auto refill = [&] {
       stages.fetch(key + 2 * tile_keys, entries);
@@ -268,13 +214,7 @@ __global__ __launch_bounds__(tile_shape(form, size).threads(),
     finish_shared_keys<size, shape.key_warps>(pass, assignment, warp.softmax[0], warp.sums[0],
                                               shared + shape.rows() * row_bytes);
   } else if constexpr (form == Form::medium) {
-    partial.gather(problem, warp.softmax[0], warp.sums[0]);
-    if (item.splits == 1) return finish_rows(problem, assignment, lane_row, partial.totals, warp.sums[0]);
-    store_float_rows(warp.sums[0], partial.rows, problem.size);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (threadIdx.x % 4 == 0) pass.summaries[partial.first + 8 * i] = partial.totals[i];
-    }
+    partial.finish(warp.softmax[0], warp.sums[0]);
   } else {
 #pragma unroll
     for (int f = 0; f < shape.fragments; ++f) {
@@ -295,7 +235,7 @@ auto general_kernel_of(Form form) {
 
 template <Type type>
 void launch_general(Launcher& launcher, const Pass& pass, Form form, int64_t items) {
-  const int size = padded_size(pass.problem.size);
+  const int size = pass.problem.kernel_size();
   constexpr bool packed = type == Type::q8_0;
   const TileShape shape = tile_shape(form, size, packed);
   const auto kernel = size == 64    ? general_kernel_of<type, 64>(form)

@@ -132,7 +132,7 @@ struct Consumer {
       factors[i] = final_factor(problem, ended.head, ended_softmax.summary(i));
       rows[i] = row < ended.rows ? problem.out.at(ended.batch, ended.first_token + row, ended.head) : nullptr;
     }
-    store_rows(problem, sums, factors, rows);
+    store_rows(problem, sums, factors, rows, problem.out.size);
     clear(sums);
   }
 };
@@ -167,11 +167,11 @@ __global__ __launch_bounds__(Tiles::threads,
 #endif
 }
 
-CUtensorMap map_of(const Heads& heads, int size, int tokens, int head_count, int batches, int box_rows) {
+CUtensorMap map_of(const Heads& heads, int tokens, int head_count, int batches, int box_rows) {
   using Unsigned = cuuint64_t;
-  return tensor_map(heads.data, {Unsigned(size), Unsigned(tokens), Unsigned(head_count), Unsigned(batches)},
-                    {Unsigned(heads.token_stride), Unsigned(heads.head_stride), Unsigned(heads.batch_stride)},
-                    box_rows);
+  return tensor_map(
+      heads.data, {Unsigned(heads.size), Unsigned(tokens), Unsigned(head_count), Unsigned(batches)},
+      {Unsigned(heads.token_stride), Unsigned(heads.head_stride), Unsigned(heads.batch_stride)}, box_rows);
 }
 
 // Causal jobs differ in length, and balance better when a section has many.
@@ -179,8 +179,8 @@ int section_columns(const Problem& problem, int columns) {
   const Sequences& sequences = problem.sequences;
   if (sequences.cached) return columns;
   const int64_t section_bytes = int64_t{sequences.causal ? 32 : 8} << 20;
-  const int64_t fitting =
-      std::max<int64_t>(section_bytes / (int64_t{4} * sequences.capacity * problem.size), 1);
+  const int64_t fitting = std::max<int64_t>(
+      section_bytes / (int64_t{2} * sequences.capacity * (problem.k.size + problem.v.size)), 1);
   const int64_t key_columns = columns / problem.group;
   return static_cast<int>(divide_up(key_columns, divide_up(key_columns, fitting))) * problem.group;
 }
@@ -200,11 +200,11 @@ void launch_sized(Launcher& launcher, const Pass& pass, int64_t items, int* coun
     const auto key_maps = [&](const Heads& view) {
       const int tokens = table.data != nullptr ? 1 << table.page_bits : sequences.capacity;
       const auto boxes_of = [&](int rows) {
-        return map_of(view, problem.size, tokens, problem.kv_heads, table.pages, rows);
+        return map_of(view, tokens, problem.kv_heads, table.pages, rows);
       };
       return packed ? KeyMaps{} : KeyMaps{boxes_of(Tiles::keys), boxes_of(16)};
     };
-    arguments.q = map_of(problem.q, problem.size, sequences.tokens, heads, batches, Tiles::rows);
+    arguments.q = map_of(problem.q, sequences.tokens, heads, batches, Tiles::rows);
     arguments.k = key_maps(problem.k);
     arguments.v = key_maps(problem.v);
   }
@@ -231,7 +231,7 @@ bool suits_bulk_copies(const Heads& heads) {
 }
 
 void launch_hopper(Launcher& launcher, const Pass& pass, int64_t items, int* counters) {
-  const int size = padded_size(pass.problem.size);
+  const int size = pass.problem.kernel_size();
   const auto launch = pass.problem.k.type == Type::q8_0 ? launch_of<true>(size) : launch_of<false>(size);
   launch(launcher, pass, items, counters);
 }

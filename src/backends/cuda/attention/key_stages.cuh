@@ -47,10 +47,10 @@ struct KeyStages {
         const bool copies = lands_as_it_is(source) || lands_as_bfloats<type>(source);
         if (copies && table().share_a_page(0, keys - 1)) {
           const char* first = source.at(pages, table().within_page(key), head);
-          copy_tile<size, keys, threads>(tile, present.from(key), problem.size, reads,
+          copy_tile<size, keys, threads>(tile, present.from(key), source.size, reads,
                                          [&](int row) { return first + row * source.token_stride; });
         } else {
-          gather_tile<type, size, keys, threads>(tile, source, present.from(key), problem.size, 1, copies,
+          gather_tile<type, size, keys, threads>(tile, source, present.from(key), 1, copies,
                                                  [&](int row) { return row_of(source, row); });
         }
       };

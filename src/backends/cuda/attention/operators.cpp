@@ -26,39 +26,46 @@ Heads heads_of(const Tensor& tensor) {
   // Any stride will do for an axis of one entry, and bulk copies accept this one.
   const auto stride = [&](int axis) { return tensor.shape[axis] > 1 ? tensor.strides[axis] : 16; };
   const uintptr_t address_bits = reinterpret_cast<uintptr_t>(tensor.data) | stride(0) | stride(1) | stride(2);
-  return {static_cast<char*>(tensor.data), stride(0), stride(1), stride(2), tensor.type,
-          address_bits % 16 == 0};
+  return {static_cast<char*>(tensor.data),
+          stride(0),
+          stride(1),
+          stride(2),
+          tensor.type,
+          static_cast<int16_t>(tensor.columns()),
+          address_bits % 16 == 0 && tensor.columns() % 8 == 0};
 }
 
-// Whether a Q8_0 cache can go through PackedRows, as a dense one with heads of 64, 128 or 256 can. Each row
-// must fit in packed_stride together with its skew.
+// Whether a Q8_0 cache can go through PackedRows, in pieces of `size` values, as a dense one can. Each
+// piece must fit in packed_stride together with its skew.
 bool lands_packed(const Heads& heads, int size) {
   const uintptr_t row_bits = reinterpret_cast<uintptr_t>(heads.data) | heads.token_stride | heads.head_stride;
-  return heads.type == Type::q8_0 && size == padded_size(size) && row_bits % (size / 16) == 0 &&
+  return heads.type == Type::q8_0 && heads.size % size == 0 && row_bits % (size / 16) == 0 &&
          heads.batch_stride % 16 == 0;
 }
 
-// Either operator, with q and out as [batch, token, head, size].
+// Any of the operators, with the queries and out as [batch, token, head, size].
 class Call {
  public:
   Call(Launcher& launcher, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
-       const AttentionOptions& options)
+       const AttentionOptions& options, const Tensor& latent_q = {})
       : launcher_(launcher),
         q_(q),
         k_(k),
         v_(v),
-        size_(padded_size(static_cast<int>(q.columns()))),
+        size_(padded_size(static_cast<int>(std::max(k.columns(), v.columns())))),
+        latent_(static_cast<bool>(latent_q)),
+        large_(latent_ || size_ > 256),
         // Other queries would lose too much as BF16, while F16 holds BF16 keys exactly.
-        operands_(q.type == Type::bf16 && k.type == Type::bf16 ? Type::bf16 : Type::f16),
+        operands_(!large_ && q.type == Type::bf16 && k.type == Type::bf16 ? Type::bf16 : Type::f16),
         invariant_(options.batch_invariant) {
     if (q.shape[1] * q.shape[2] > INT32_MAX - 1024 || q.shape[0] * q.shape[1] > INT32_MAX / 2)
       fail(Status::unsupported, "cuda: the tensors are too large for one call");
-    const double scale = options.scale_for(q.columns()) * std::numbers::log2e;
+    const double scale = options.scale_for(q.columns() + (latent_ ? v.columns() : 0)) * std::numbers::log2e;
     problem = {.q = heads_of(q),
                .k = heads_of(k),
                .v = heads_of(v),
                .out = heads_of(out),
-               .size = static_cast<int>(q.columns()),
+               .partial_size = round_up(static_cast<int>(v.columns()), 8),
                .kv_heads = static_cast<int>(k.shape[2]),
                .group = static_cast<int>(q.shape[2] / k.shape[2]),
                // Below 1e-20, no score within range changes a weight.
@@ -70,19 +77,24 @@ class Call {
                              .slot_count = static_cast<int>(k.shape[0]),
                              .table = PageTable::of(k, {}),
                              .window = static_cast<int>(k.shape[1])}};
-    packed_ = lands_packed(problem.k, problem.size) && lands_packed(problem.v, problem.size);
+    if (latent_) latent_q_ = heads_of(latent_q);
+    const int packed_size = large_ ? 64 : size_;
+    packed_ = lands_packed(problem.k, packed_size) && lands_packed(problem.v, packed_size);
   }
 
   const char* queue() {
     reserve_workspace();
     if (invariant_) {
-      queue_general(Form::medium, {.fixed_splits = true});
+      const Partition fixed{.fixed_splits = true};
+      if (large_) queue_large(LargeForm::narrow, fixed);
+      if (!large_) queue_general(Form::medium, fixed);
       return "invariant";
     }
     const Sequences& sequences = problem.sequences;
     // The sequences that differ in length the most are a prompt and single tokens that decode beside it.
     const bool mixed = sequences.cached && sequences.count > 1;
     const int longest = mixed ? sequences.tokens - (sequences.count - 1) : sequences.tokens;
+    if (large_) return choose_large(mixed, longest);
     if (suits_slim()) {
       queue_slim();
       return "slim";
@@ -105,6 +117,7 @@ class Call {
 
   // As many blocks as run at once, for each key head.
   int split_target(Form form) const {
+    if (large_) return (invariant_ ? 2 : 1) * multiprocessors() / problem.kv_heads;
     const auto fitting = launcher_.gpu().shared_bytes / tile_shape(form, size_).shared_bytes(size_);
     const int blocks = invariant_ ? 6 : std::clamp(static_cast<int>(fitting), 2, 3);
     return blocks * multiprocessors() / problem.kv_heads;
@@ -127,13 +140,16 @@ class Call {
   void reserve_workspace() {
     Arena& arena = launcher_.arena();
     const auto tiles = [&](int rows) { return most_tiles({.group = problem.group, .tile_rows = rows}); };
-    const int narrow_rows = tile_shape(Form::narrow, size_).rows();
-    const int medium_rows = tile_shape(Form::medium, size_).rows();
+    const int narrow_rows =
+        large_ ? large_shape(LargeForm::narrow, latent_).rows() : tile_shape(Form::narrow, size_).rows();
+    const int medium_rows =
+        large_ ? large_shape(invariant_ ? LargeForm::narrow : LargeForm::wide, latent_).rows()
+               : tile_shape(Form::medium, size_).rows();
     int64_t rows =
         std::max(split_target(Form::narrow) * narrow_rows, split_target(Form::medium) * medium_rows);
     if (invariant_) rows += tiles(medium_rows) * medium_rows;
-    if (!invariant_ && problem.sequences.capacity <= tile_shape(Form::medium, size_).keys) rows = 0;
-    partials_ = arena.take<float>(rows * problem.kv_heads * problem.size);
+    if (!invariant_ && problem.sequences.capacity <= (size_ < 256 ? 64 : 32)) rows = 0;  // one tile of keys
+    partials_ = arena.take<float>(rows * problem.kv_heads * problem.partial_size);
     summaries_ = arena.take<float2>(rows * problem.kv_heads);
     list_ = arena.take<Item>(tiles(narrow_rows) + split_target(Form::narrow) + split_target(Form::medium));
     split_list_ = arena.take<Item>(std::max(split_target(Form::narrow), split_target(Form::medium)));
@@ -141,10 +157,11 @@ class Call {
     if (invariant_ || problem.sequences.tokens < long_queries) return;
     const auto reserve_copy = [&](const Tensor& tensor) {
       const auto& shape = tensor.shape;
-      return tensor.type == operands_ ? Tensor{}
-                                      : arena.take(operands_, {shape[0], shape[1], shape[2], shape[3]});
+      return tensor.type == operands_ && shape[3] % 8 == 0
+                 ? Tensor{}
+                 : arena.take(operands_, {shape[0], shape[1], shape[2], round_up(shape[3], 8)});
     };
-    q_copy_ = reserve_copy(q_);
+    if (!large_) q_copy_ = reserve_copy(q_);
     if (problem.sequences.cached) return;  // most of a cache may be unused
     k_copy_ = reserve_copy(k_);
     v_copy_ = reserve_copy(v_);
@@ -184,8 +201,8 @@ class Call {
     };
     const Sequences& sequences = problem.sequences;
     return sequences.cached && sequences.tokens <= 4 && sequences.count <= most_searched_sequences &&
-           (problem.size == 64 || problem.size == 128) && is_plain(problem.k) && is_plain(problem.v) &&
-           problem.q.aligned && problem.query_sign > 0;
+           size_ <= 128 && problem.k.size == size_ && problem.v.size == size_ && is_plain(problem.k) &&
+           is_plain(problem.v) && problem.q.aligned && problem.query_sign > 0;
   }
 
   // Two blocks on each multiprocessor. A third starts too late to fetch anything early, and pays only on long
@@ -200,8 +217,18 @@ class Call {
     merge(pass, items);
   }
 
+  // With its list of items, if it needs one.
+  Pass begin_pass(const Partition& partition, int64_t items) {
+    Pass pass{problem, partition, nullptr, partials_, summaries_};
+    if (problem.sequences.cached && problem.sequences.count > most_searched_sequences) {
+      pass.list = list_;
+      if (!invariant_) pass.split_list = split_list_;
+      launch_listing(launcher_, pass, items, nullptr);
+    }
+    return pass;
+  }
+
   void queue_general(Form form, Partition partition) {
-    const Sequences& sequences = problem.sequences;
     const TileShape shape = tile_shape(form, size_, packed_);
     partition.tile_rows = shape.rows();
     partition.granule = partition.fixed_splits ? fixed_granule : shape.keys;
@@ -210,12 +237,7 @@ class Call {
       partition.crowded_granules = 64;
     }
     const int64_t items = split(partition, form == Form::wide ? 0 : split_target(form));
-    Pass pass{problem, partition, nullptr, partials_, summaries_};
-    if (sequences.cached && sequences.count > most_searched_sequences) {
-      pass.list = list_;
-      if (!invariant_) pass.split_list = split_list_;
-      launch_listing(launcher_, pass, items, nullptr);
-    }
+    const Pass pass = begin_pass(partition, items);
     const auto launch = packed_                  ? launch_general<Type::q8_0>
                         : operands_ == Type::f16 ? launch_general<Type::f16>
                                                  : launch_general<Type::bf16>;
@@ -223,7 +245,38 @@ class Call {
     merge(pass, items);
   }
 
-  const char* queue_long(Partition partition) {
+  const char* queue_large(LargeForm form, Partition partition) {
+    const LargeShape shape = large_shape(form, latent_);
+    partition.tile_rows = shape.rows();
+    partition.granule = partition.fixed_splits ? fixed_granule : shape.keys;
+    partition.fewest_granules = 128 / shape.keys + 1;
+    const int target = split_target(Form::medium);
+    // One sequence that fills the GPU needs no launch of the merge.
+    const bool fills_the_gpu =
+        !invariant_ && problem.sequences.count == 1 && q_.shape[1] * problem.group / shape.rows() >= target;
+    const int64_t items = split(partition, fills_the_gpu ? 0 : target);
+    const Pass pass = begin_pass(partition, items);
+    (latent_ ? launch_large<true> : launch_large<false>)(launcher_, {pass, latent_q_, packed_}, form, items);
+    merge(pass, items);
+    return form == LargeForm::narrow ? "large, narrow"
+           : form == LargeForm::wide ? "large, wide"
+                                     : "large, wgmma";
+  }
+
+  const char* choose_large(bool mixed, int longest) {
+    convert_inputs();
+    const bool copies = packed_ || (problem.k.has_pieces() && problem.v.has_pieces());
+    const bool hopper =
+        launcher_.gpu().warpgroups && copies && problem.q.aligned && (!latent_ || latent_q_.aligned);
+    const LargeForm wide = hopper ? LargeForm::warpgroups : LargeForm::wide;
+    const int64_t rows = int64_t{mixed ? 1 : longest} * problem.group;
+    const LargeForm form = rows <= large_shape(LargeForm::narrow, latent_).rows() ? LargeForm::narrow : wide;
+    if (form == wide || longest < long_queries || !mixed) return queue_large(form, {});
+    queue_large(form, {.most_queries = long_queries - 1});
+    return queue_large(wide, {.fewest_queries = long_queries});
+  }
+
+  void convert_inputs() {
     const auto convert = [&](Heads& heads, const Tensor& copy) {
       if (!copy) return;
       launch_conversion(launcher_, heads, copy);
@@ -232,7 +285,10 @@ class Call {
     convert(problem.q, q_copy_);
     convert(problem.k, k_copy_);
     convert(problem.v, v_copy_);
+  }
 
+  const char* queue_long(Partition partition) {
+    convert_inputs();
     const Sequences& sequences = problem.sequences;
     const int64_t large_tiles = q_.shape[0] * q_.shape[2] * divide_up(q_.shape[1], 128);
     const bool copies_keys =
@@ -260,6 +316,9 @@ class Call {
   Launcher& launcher_;
   Tensor q_, k_, v_;
   int size_;
+  bool latent_;
+  bool large_;
+  Heads latent_q_;
   Type operands_;
   bool invariant_;
   bool packed_ = false;
@@ -270,6 +329,23 @@ class Call {
   int* counters_ = nullptr;
   Tensor q_copy_, k_copy_, v_copy_;  // rounded to the operands' type
 };
+
+template <class Cached>
+Sequences sequences_of(const Cached& operation, const Tensor& cache) {
+  const CacheShape shape = cache_shape(cache, operation.page_table);
+  return {.cached = true,
+          .starts = static_cast<const int*>(operation.query_starts.data),
+          .lengths = static_cast<const int*>(operation.key_lengths.data),
+          .slots = static_cast<const int*>(operation.slots.data),
+          .count = static_cast<int>(operation.slots.shape[0]),
+          .tokens = static_cast<int>(operation.q.shape[0]),
+          .capacity = static_cast<int>(shape.capacity),
+          .slot_count = static_cast<int>(shape.slots),
+          .table = PageTable::of(cache, operation.page_table),
+          .causal = true,
+          .window = static_cast<int>(shape.capacity),
+          .settled = operation.settled};
+}
 
 }  // namespace
 }  // namespace attention
@@ -286,22 +362,21 @@ const char* queue(Launcher& launcher, const CachedAttention& operation) {
                        operation.out.repeat(0, 1), operation.options);
   call.problem.sinks = view_of(operation.sinks);
   attention::Sequences& sequences = call.problem.sequences;
-  sequences.cached = sequences.causal = true;
-  sequences.settled = operation.settled;
-  sequences.starts = static_cast<const int*>(operation.query_starts.data);
-  sequences.lengths = static_cast<const int*>(operation.key_lengths.data);
-  sequences.slots = static_cast<const int*>(operation.slots.data);
-  sequences.count = static_cast<int>(operation.slots.shape[0]);
-  const CacheShape cache = cache_shape(operation.k_cache, operation.page_table);
-  sequences.slot_count = static_cast<int>(cache.slots);
-  sequences.window = sequences.capacity = static_cast<int>(cache.capacity);
-  sequences.table = PageTable::of(operation.k_cache, operation.page_table);
+  sequences = attention::sequences_of(operation, operation.k_cache);
   if (operation.window > 0 && operation.window < sequences.window)
     sequences.window = static_cast<int>(operation.window);
   call.gate = view_of(operation.gate);
   const char* kernel = call.queue();
   if (call.gate.columns != 0) attention::launch_gate(launcher, call.problem, call.gate);
   return kernel;
+}
+
+const char* queue(Launcher& launcher, const LatentAttention& operation) {
+  attention::Call call(launcher, operation.q_rotary.repeat(0, 1), operation.rotary_keys(),
+                       operation.latents(), operation.out.repeat(0, 1), operation.options,
+                       operation.q.repeat(0, 1));
+  call.problem.sequences = attention::sequences_of(operation, operation.cache);
+  return call.queue();
 }
 
 }  // namespace gatefuse::cuda

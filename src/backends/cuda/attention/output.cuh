@@ -22,7 +22,7 @@ __device__ __forceinline__ float keep_finite(float value) {
 __device__ __forceinline__ void store_finished(const Problem& problem, char* row, int column, float4 values) {
   if (problem.out.type == Type::f16)
     values = {keep_finite(values.x), keep_finite(values.y), keep_finite(values.z), keep_finite(values.w)};
-  store_four({nullptr, {}, problem.out.type, problem.size, problem.out.aligned}, row, column, values);
+  store_four({nullptr, {}, problem.out.type, problem.out.size, problem.out.aligned}, row, column, values);
 }
 
 __device__ __forceinline__ void store_piece(const Problem& problem, const Assignment& assignment, int row,
@@ -48,7 +48,7 @@ __device__ __forceinline__ uint4 transpose_among_four(uint4 words) {
 
 template <Type type, int count>
 __device__ __forceinline__ void store_short_rows(const Problem& problem, const float (&values)[count],
-                                                 char* const (&rows)[2]) {
+                                                 char* const (&rows)[2], int size) {
 #pragma unroll
   for (int i = 0; i < count / 8; ++i) {
     const float* first = values + i / 2 * 16 + i % 2 * 2;
@@ -56,19 +56,22 @@ __device__ __forceinline__ void store_short_rows(const Problem& problem, const f
         transpose_among_four({pack<type>(first[0], first[1]), pack<type>(first[4], first[5]),
                               pack<type>(first[8], first[9]), pack<type>(first[12], first[13])});
     const int column = i / 2 * 32 + threadIdx.x % 4 * 8;
-    if (rows[i % 2] == nullptr || column >= problem.size) continue;
+    if (rows[i % 2] == nullptr || column >= size) continue;
     char* target = rows[i % 2] + 2 * column;
     if (problem.out.aligned) {
       *reinterpret_cast<uint4*>(target) = words;
     } else {
       const uint32_t pairs[4] = {words.x, words.y, words.z, words.w};
 #pragma unroll
-      for (int j = 0; j < 8; ++j) reinterpret_cast<uint16_t*>(target)[j] = pairs[j / 2] >> (j % 2 * 16);
+      for (int j = 0; j < 8; ++j) {
+        if (column + j < size) reinterpret_cast<uint16_t*>(target)[j] = pairs[j / 2] >> (j % 2 * 16);
+      }
     }
   }
 }
 
-// Calls visit(address, low, high) for each pair of a lane's values that exists in rows of floats.
+// Calls visit(address, low, high) for each pair of a lane's values that exists in rows of floats, whose size
+// counts as whole runs of 8.
 template <int count, class Visit>
 __device__ __forceinline__ void for_float_pairs(float (&values)[count], char* const (&rows)[2], int size,
                                                 Visit visit) {
@@ -87,10 +90,10 @@ __device__ __forceinline__ void store_float_rows(float (&values)[count], char* c
   });
 }
 
-// A whole warp stores its 16 rows. Those that do not exist are null.
+// A whole warp stores its 16 rows, of which `size` columns exist. Those that do not exist are null.
 template <int count>
 __device__ __forceinline__ void store_rows(const Problem& problem, float (&values)[count],
-                                           const float (&factors)[2], char* const (&rows)[2]) {
+                                           const float (&factors)[2], char* const (&rows)[2], int size) {
   scale_rows(values, factors);
   if (problem.out.type == Type::f16) {
     float peak = 0;
@@ -100,13 +103,14 @@ __device__ __forceinline__ void store_rows(const Problem& problem, float (&value
 #pragma unroll
       for (int i = 0; i < count; ++i) values[i] = keep_finite(values[i]);
     }
-    store_short_rows<Type::f16>(problem, values, rows);
+    store_short_rows<Type::f16>(problem, values, rows, size);
   } else if (problem.out.type == Type::bf16) {
-    store_short_rows<Type::bf16>(problem, values, rows);
+    store_short_rows<Type::bf16>(problem, values, rows, size);
   } else if (problem.out.aligned) {
-    store_float_rows(values, rows, problem.size);
+    store_float_rows(values, rows, size);
   } else {
-    for_float_pairs(values, rows, problem.size, [](float* target, float low, float high, int) {
+    for_float_pairs(values, rows, size, [&](float* target, float low, float high, int row) {
+      if (target >= reinterpret_cast<float*>(rows[row]) + size) return;
       target[0] = low;
       target[1] = high;
     });

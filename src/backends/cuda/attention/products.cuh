@@ -1,4 +1,4 @@
-// The two products of the Hopper kernel. They are only started here, so that other work can overlap them.
+// The two products of attention by wgmma. They are only started here, so that other work can overlap them.
 //
 // A tile in shared memory is a series of panels, each 64 columns of all its rows, with the 128-byte swizzle.
 #pragma once
@@ -14,6 +14,7 @@ namespace gatefuse::cuda::attention {
 #define ATTENTION_TEN(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9"
 #define ATTENTION_30 ATTENTION_TEN() ", " ATTENTION_TEN(1) ", " ATTENTION_TEN(2)
 #define ATTENTION_60 ATTENTION_30 ", " ATTENTION_TEN(3) ", " ATTENTION_TEN(4) ", " ATTENTION_TEN(5)
+#define ATTENTION_NAMES_16 ATTENTION_TEN() ", %10, %11, %12, %13, %14, %15"
 #define ATTENTION_NAMES_32 ATTENTION_30 ", %30, %31"
 #define ATTENTION_NAMES_40 ATTENTION_30 ", " ATTENTION_TEN(3)
 #define ATTENTION_NAMES_64 ATTENTION_60 ", %60, %61, %62, %63"
@@ -23,6 +24,7 @@ namespace gatefuse::cuda::attention {
 #define ATTENTION_EIGHT(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
   "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
 #define ATTENTION_RUN(i) ATTENTION_EIGHT(i), ATTENTION_EIGHT(i + 8), ATTENTION_EIGHT(i + 16), ATTENTION_EIGHT(i + 24)
+#define ATTENTION_SUMS_16 ATTENTION_EIGHT(0), ATTENTION_EIGHT(8)
 #define ATTENTION_SUMS_32 ATTENTION_RUN(0)
 #define ATTENTION_SUMS_40 ATTENTION_RUN(0), ATTENTION_EIGHT(32)
 #define ATTENTION_SUMS_64 ATTENTION_RUN(0), ATTENTION_RUN(32)
@@ -52,6 +54,13 @@ __device__ __forceinline__ void mix_step(float (&sums)[count], const uint32_t* l
   ATTENTION_STEP(64, 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", ATTENTION_INPUTS);
   ATTENTION_STEP(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", ATTENTION_INPUTS);
   ATTENTION_STEP(256, 128, "{%128, %129, %130, %131}, %132, 1, 1, 1, 1", ATTENTION_INPUTS);
+}
+
+// As score_step, with the left operand in registers.
+template <Type type, int adds, int count>
+__device__ __forceinline__ void held_score_step(float (&sums)[count], const uint32_t* left, uint64_t right) {
+  static_assert(count == 16);
+  ATTENTION_STEP(32, 16, "{%16, %17, %18, %19}, %20, %21, 1, 1, 0", ATTENTION_INPUTS, "n"(adds));
 }
 // clang-format on
 

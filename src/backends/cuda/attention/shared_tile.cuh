@@ -7,10 +7,10 @@
 
 namespace gatefuse::cuda::attention {
 
-// Eight values of any type and alignment, times a sign.
+// Eight values of any type and alignment, times a sign, with zeros from `columns` on.
 template <Type type>
 static __device__ __noinline__ uint4 convert_eight(const char* row, Type from, bool aligned, int column,
-                                                   float sign) {
+                                                   int columns, float sign) {
   float4 values[2];
   if (from == Type::q8_0) {
     using formats::Q8_0;
@@ -22,7 +22,7 @@ static __device__ __noinline__ uint4 convert_eight(const char* row, Type from, b
                   load(block, Type::f16, 0);
     }
   } else {
-    load_fours({nullptr, {}, from, column + 8, aligned}, values, [&](int i) {
+    load_fours({nullptr, {}, from, columns, aligned}, values, [&](int i) {
       return Place{row, column + 4 * i};
     });
   }
@@ -48,20 +48,23 @@ __device__ __forceinline__ bool lands_as_bfloats(const Heads& source) {
   return type == Type::f16 && source.type == Type::bf16 && source.aligned;
 }
 
-// From BF16 to F16, in place. A thread takes the pieces that it copied, so it needs no barrier first.
-template <int size, int rows, int threads>
-__device__ __forceinline__ void convert_landed(uint32_t tile) {
-  constexpr int pieces = size / 8;
+// From BF16 to F16, in place.
+__device__ __forceinline__ void convert_landed_piece(uint32_t piece) {
   const auto convert = [](uint32_t pair) {
     const float2 values = unpack_bfloats(pair);
     return pack_halves(values.x, values.y);
   };
+  uint4& words = shared_object<uint4>(piece);
+  words = {convert(words.x), convert(words.y), convert(words.z), convert(words.w)};
+}
+
+// A thread takes the pieces that it copied, so it needs no barrier first.
+template <int size, int rows, int threads>
+__device__ __forceinline__ void convert_landed(uint32_t tile) {
+  constexpr int pieces = size / 8;
 #pragma unroll 2
-  for (int row = threadIdx.x / pieces; row < rows; row += threads / pieces) {
-    uint4& words =
-        *static_cast<uint4*>(__cvta_shared_to_generic(tile + piece_offset<size>(row, threadIdx.x % pieces)));
-    words = {convert(words.x), convert(words.y), convert(words.z), convert(words.w)};
-  }
+  for (int row = threadIdx.x / pieces; row < rows; row += threads / pieces)
+    convert_landed_piece(tile + piece_offset<size>(row, threadIdx.x % pieces));
 }
 
 // The block starts to copy a tile from the aligned rows at locate(row), with zeros outside the `present` rows
@@ -86,11 +89,11 @@ __device__ __forceinline__ void copy_tile(uint32_t tile, Span present, int colum
 // The same in less code and more time, for rows of any kind. Unless it `copies`, it converts them. All lanes
 // call `locate` together.
 template <Type type, int size, int rows, int threads, class Locate>
-__device__ __forceinline__ void gather_tile(uint32_t tile, const Heads& source, Span present, int columns,
-                                            float sign, bool copies, Locate locate) {
+__device__ __forceinline__ void gather_tile(uint32_t tile, const Heads& source, Span present, float sign,
+                                            bool copies, Locate locate) {
   constexpr int pieces = size / 8;
   const int piece = threadIdx.x % pieces;
-  if (8 * piece >= columns) present.end = 0;
+  if (8 * piece >= source.size) present.end = 0;
 #pragma unroll 1
   for (int first = 0; first < rows; first += threads / pieces) {
     const int row = first + threadIdx.x / pieces;
@@ -100,8 +103,9 @@ __device__ __forceinline__ void gather_tile(uint32_t tile, const Heads& source, 
       copy_part_of_16_async(target, from + 16 * piece, present.holds(row) ? 16 : 0);
     } else {
       shared_object<uint4>(target) =
-          present.holds(row) ? convert_eight<type>(from, source.type, source.aligned, 8 * piece, sign)
-                             : uint4{};
+          present.holds(row)
+              ? convert_eight<type>(from, source.type, source.aligned, 8 * piece, source.size, sign)
+              : uint4{};
     }
   }
 }

@@ -288,7 +288,7 @@ __global__ __launch_bounds__(32 * warps, 3) void slim_kernel(const __grid_consta
 }  // namespace
 
 void launch_slim(Launcher& launcher, const Pass& pass, int64_t items) {
-  launcher.launch(pass.problem.size == 64 ? slim_kernel<64> : slim_kernel<128>,
+  launcher.launch(pass.problem.k.size == 64 ? slim_kernel<64> : slim_kernel<128>,
                   {blocks_of(items * pass.problem.kv_heads), 32 * warps}, pass);
 }
 

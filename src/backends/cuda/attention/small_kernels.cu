@@ -29,8 +29,9 @@ __global__ __launch_bounds__(threads) void conversion_kernel(ConversionArguments
         from.at(blockIdx.x / arguments.tokens, blockIdx.x % arguments.tokens, piece / arguments.head_pieces);
     const int column = piece % arguments.head_pieces * 8;
     arguments.to[int64_t{blockIdx.x} * arguments.token_pieces + piece] =
-        arguments.type == Type::f16 ? convert_eight<Type::f16>(row, from.type, from.aligned, column, 1)
-                                    : convert_eight<Type::bf16>(row, from.type, from.aligned, column, 1);
+        arguments.type == Type::f16
+            ? convert_eight<Type::f16>(row, from.type, from.aligned, column, from.size, 1)
+            : convert_eight<Type::bf16>(row, from.type, from.aligned, column, from.size, 1);
   }
 }
 
@@ -45,8 +46,8 @@ __device__ __forceinline__ Piece join_splits(const Pass& pass, const Assignment&
     for (int i = 0; i < in_flight; ++i) {
       if (first + i * step >= assignment.item.splits) continue;
       const int64_t place = assignment.partial_row(pass, first + i * step, row);
-      parts[i] = {pass.summaries[place],
-                  *reinterpret_cast<const float4*>(pass.partials + place * pass.problem.size + column)};
+      parts[i] = {pass.summaries[place], *reinterpret_cast<const float4*>(
+                                             pass.partials + place * pass.problem.partial_size + column)};
     }
 #pragma unroll
     for (int i = 0; i < in_flight; ++i) total.add(parts[i], pass.problem.scale);
@@ -67,9 +68,9 @@ struct GateArguments {
 __global__ __launch_bounds__(threads) void gate_kernel(const __grid_constant__ GateArguments arguments,
                                                        uint64_t* clock) {
   const auto& [problem, gate] = arguments;
-  const uint32_t head_quads = problem.size / 4;
+  const uint32_t head_quads = problem.partial_size / 4;
   await_previous_kernel(clock);
-  const View out{nullptr, {}, Type::f32, problem.size, problem.out.aligned};
+  const View out{nullptr, {}, Type::f32, problem.out.size, problem.out.aligned};
   for (uint32_t quad = threadIdx.x; quad < problem.kv_heads * problem.group * head_quads; quad += threads) {
     const int head = quad / head_quads;
     const int column = quad % head_quads * 4;
@@ -128,7 +129,7 @@ __device__ __forceinline__ void gate_rows(const MergeArguments& arguments, const
 }
 
 // The blocks of a tile's splits share its rows. A team of threads spans one row. With many splits that need
-// not be joined in order, all teams work on the same row.
+// not be joined in order, all teams work on the same row, or on a quarter of a long one.
 __global__ __launch_bounds__(threads) void merge_kernel(const __grid_constant__ MergeArguments arguments,
                                                         uint64_t* clock) {
   __shared__ Piece pieces[threads];
@@ -138,11 +139,15 @@ __global__ __launch_bounds__(threads) void merge_kernel(const __grid_constant__ 
   const Problem& problem = pass.problem;
   const Item& item = assignment.item;
   const bool has_gate = arguments.gate.data != nullptr;
-  if (item.split >= assignment.rows || (item.splits == 1 && !has_gate)) return leave_idle(true, clock);
-  const int team_size = problem.size / 4;
+  const bool shares_rows = problem.partial_size == 512 && !pass.partition.fixed_splits && item.splits > 8 &&
+                           item.splits >= 4 * assignment.rows;
+  const int part_bits = shares_rows ? 2 : 0;
+  if (item.split >> part_bits >= assignment.rows || (item.splits == 1 && !has_gate))
+    return leave_idle(true, clock);
+  const int team_size = problem.partial_size / 4 >> part_bits;
   const int teams = threads / team_size;
   const int team = threadIdx.x / team_size;
-  const int column = threadIdx.x % team_size * 4;
+  const int column = ((shares_rows ? item.split % 4 * team_size : 0) + threadIdx.x % team_size) * 4;
   if (item.splits == 1) {
     if (team < teams) gate_rows(arguments, assignment, team, teams, column, clock);
     return;
@@ -162,7 +167,7 @@ __global__ __launch_bounds__(threads) void merge_kernel(const __grid_constant__ 
     }
     return;
   }
-  const int row = item.split;
+  const int row = item.split >> part_bits;
   const float4 logits = fetch(gate_at(arguments, assignment, row, column));
   if (team < teams) pieces[threadIdx.x] = join_splits(pass, assignment, row, column, team, teams);
   __syncthreads();

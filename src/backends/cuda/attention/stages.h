@@ -6,7 +6,7 @@
 
 namespace gatefuse::cuda::attention {
 
-// Copies `from` to the dense `to`, rounded to its 16-bit type.
+// Copies `from` to the dense `to`, rounded to its 16-bit type and padded with zeros.
 void launch_conversion(Launcher& launcher, const Heads& from, const Tensor& to);
 
 // Fills the first `items` entries of pass.list, and partition.target of pass.split_list. If `counters` is
@@ -17,6 +17,11 @@ void launch_listing(Launcher& launcher, const Pass& pass, int64_t items, int* co
 // packed.
 template <Type type>
 void launch_general(Launcher& launcher, const Pass& pass, Form form, int64_t items);
+
+// Multiplies in F16. The form `warpgroups` needs aligned queries, and keys and values that are aligned and of
+// 16 bits, or land packed.
+template <bool latent>
+void launch_large(Launcher& launcher, const LargePass& pass, LargeForm form, int64_t items);
 
 void launch_slim(Launcher& launcher, const Pass& pass, int64_t items);
 

@@ -112,7 +112,8 @@ const char* queue(Launcher& launcher, const KvAppend& operation) {
       .parts = {part_of(operation.k, operation.k_cache), part_of(operation.v, operation.v_cache)},
       .positions = view_of(operation.positions),
       .places = CachePlaces::of(operation.k_cache, operation.page_table, operation.slots)};
-  return copy(launcher, arguments, operation.k.shape[0], 2 * operation.k.rows() * operation.k.columns());
+  return copy(launcher, arguments, operation.k.shape[0],
+              operation.k.rows() * (operation.k.columns() + operation.v.columns()));
 }
 
 }  // namespace gatefuse::cuda

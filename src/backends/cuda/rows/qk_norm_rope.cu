@@ -1,6 +1,6 @@
 // A group of lanes takes a head, with eight of its values in each lane: two quads that turn with each other,
-// or two that stay. A lane keeps its angles and weights for several heads. Shapes that do not divide so take
-// a warp a head, value by value.
+// or two that stay. A lane keeps its angles and weights for several heads. Longer heads, and those that
+// differ in size, take a warp each. So do shapes that do not divide, value by value.
 
 #include <bit>
 
@@ -13,6 +13,7 @@ namespace gatefuse::cuda {
 namespace {
 
 constexpr int largest_quad_head = 256;
+constexpr int largest_warp_head = 512;
 constexpr int lane_heads = 8;  // in the form `many`: enough to pay for finding the angles
 
 struct HeadPart {
@@ -23,6 +24,7 @@ struct HeadPart {
   int pairs;
   bool norm;
   float scale;
+  float inverse_size;
   View cache;  // optional [tokens, heads, size] of the first page
   int64_t page_stride;
 };
@@ -38,7 +40,7 @@ struct RopeArguments {
   int piece_heads;  // that a warp takes
   int group_bits;   // a group has 2^group_bits lanes
   bool interleaved;
-  float inverse_size, eps, bias_scale;
+  float eps, bias_scale;
 };
 
 // A token's heads and its row of the tables.
@@ -66,6 +68,72 @@ struct Token {
   }
 };
 
+// A lane's two quads. `offset` is four times its number within the head.
+struct LaneQuads {
+  bool is_used;
+  bool turns;
+  int columns[2];
+
+  __device__ __forceinline__ LaneQuads(const HeadPart& part, int offset)
+      : is_used(2 * offset < part.heads.columns), turns(offset < part.pairs) {
+    columns[0] = turns ? offset : is_used ? offset + part.pairs : 0;
+    columns[1] = columns[0] + (turns ? part.pairs : part.heads.columns / 2 - part.pairs);
+  }
+};
+
+// All that changes a lane's quads but the norm and the bias.
+struct Factors {
+  float2 angles[4] = {{NAN, NAN}, {NAN, NAN}, {NAN, NAN}, {NAN, NAN}};
+  float4 weights[2] = {{1, 1, 1, 1}, {1, 1, 1, 1}};
+
+  template <bool aligned>
+  __device__ __forceinline__ void read(const HeadPart& part, const Token& token, const LaneQuads& own,
+                                       bool interleaved) {
+    if (own.turns && token.has_angles) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        angles[i] = token.angle(interleaved ? own.columns[i / 2] / 2 + i % 2 : own.columns[0] + i);
+    }
+    if (part.weight.data != nullptr) {
+      for_quads<2, aligned>(part.weight, 0, [&](auto from, int i) {
+        weights[i] = from.widen(from.template fetch_within<Use::often>(own.columns[i]));
+      });
+    }
+    for (float4& weight : weights) weight = weight * part.scale;
+  }
+
+  template <int batch>
+  __device__ __forceinline__ void apply(LaneHeads<batch>& heads, bool turns, bool interleaved) const {
+    heads.each([&](float4& a, float4& b, int) {
+      a = times(a, weights[0]);
+      b = times(b, weights[1]);
+    });
+    if (turns) heads.rotate(angles, interleaved);
+  }
+};
+
+// The whole warp calls this. `cached` is null for a head that goes to no cache.
+template <bool aligned>
+__device__ __forceinline__ void write_quads(const QuadRow<aligned>& row, const int (&columns)[2], float4 a,
+                                            float4 b, bool writes, char* cached, Type cache_type) {
+  const Quad stored[2] = {row.narrow(a), row.narrow(b)};
+  // The cache gets what kv_append would read.
+  a = row.widen(stored[0]);
+  b = row.widen(stored[1]);
+  const bool quantizes = cache_type == Type::q8_0;
+  if (quantizes) {
+    write_q8_0(writes ? cached : nullptr, columns[0], a);
+    write_q8_0(writes ? cached : nullptr, columns[1], b);
+  }
+  if (!writes) return;
+  row.put_within(columns[0], stored[0]);
+  row.put_within(columns[1], stored[1]);
+  if (cached == nullptr || quantizes) return;
+  const QuadRow<aligned> copy{cached, cache_type, row.columns};
+  copy.put_within(columns[0], copy.narrow(a));
+  copy.put_within(columns[1], copy.narrow(b));
+}
+
 // Only the form `many` knows the heads' type. A lane with no values or no head reads others, and writes
 // nothing. A kernel that appends to a cache reads all but the heads before it waits.
 template <Form form, Type known_type = Type::f32, bool appends = false>
@@ -79,10 +147,8 @@ __global__ __launch_bounds__(WarpPieces::threads) void quad_heads_kernel(
   const int groups = 32 >> arguments.group_bits;
   const int group = threadIdx.x % 32 >> arguments.group_bits;
   const int offset = 4 * (threadIdx.x & ((1 << arguments.group_bits) - 1));
-  const bool is_used = 2 * offset < size;
-  const bool turns = offset < part.pairs;
-  const int low = turns ? offset : is_used ? offset + part.pairs : 0;
-  const int columns[2] = {low, low + (turns ? part.pairs : size / 2 - part.pairs)};
+  const LaneQuads own(part, offset);
+  const int(&columns)[2] = own.columns;
   if (form == Form::few && 2 * offset < part.weight.columns)
     prefetch_to_l2(part.weight.data + 2 * offset * value_bytes(part.weight.type));
   if (appends) release_next_kernel();
@@ -106,19 +172,8 @@ __global__ __launch_bounds__(WarpPieces::threads) void quad_heads_kernel(
       held[i / 2][i % 2] = head_row(first, i / 2).template fetch_within<Use::once>(columns[i % 2]);
   };
   if (!appends) fetch(begin);
-  float2 angles[4] = {{NAN, NAN}, {NAN, NAN}, {NAN, NAN}, {NAN, NAN}};
-  if (turns && token.has_angles) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      angles[i] = token.angle(arguments.interleaved ? columns[i / 2] / 2 + i % 2 : low + i);
-  }
-  float4 weights[2] = {{1, 1, 1, 1}, {1, 1, 1, 1}};
-  if (part.weight.data != nullptr) {
-    for_quads<2, aligned>(part.weight, 0, [&](auto from, int i) {
-      weights[i] = from.widen(from.template fetch_within<Use::often>(columns[i]));
-    });
-  }
-  for (float4& weight : weights) weight = weight * part.scale;
+  Factors factors;
+  factors.read<aligned>(part, token, own, arguments.interleaved);
   char* cached = nullptr;
   if constexpr (appends) {
     const CachePlaces::Place place = arguments.places.find(piece.token, token.position);
@@ -144,34 +199,74 @@ __global__ __launch_bounds__(WarpPieces::threads) void quad_heads_kernel(
                            arguments.bias_scale);
       });
     }
-    if (part.norm) heads.normalize(1 << arguments.group_bits, is_used, arguments.inverse_size, arguments.eps);
-    heads.each([&](float4& a, float4& b, int) {
-      a = times(a, weights[0]);
-      b = times(b, weights[1]);
-    });
-    if (turns) heads.rotate(angles, arguments.interleaved);
+    if (part.norm) heads.normalize(1 << arguments.group_bits, own.is_used, part.inverse_size, arguments.eps);
+    factors.apply(heads, own.turns, arguments.interleaved);
     heads.each([&](float4 a, float4 b, int i) {
-      const bool writes = is_used && first + i * groups + group < end;
-      const QuadRow<aligned> row = head_row(first, i);
-      const Quad stored[2] = {row.narrow(a), row.narrow(b)};
-      // The cache gets what kv_append would read.
-      a = row.widen(stored[0]);
-      b = row.widen(stored[1]);
-      const bool quantizes = appends && part.cache.type == Type::q8_0;
-      if (quantizes) {
-        write_q8_0(writes ? cached : nullptr, columns[0], a);
-        write_q8_0(writes ? cached : nullptr, columns[1], b);
-      }
-      if (!writes) return;
-      row.put_within(columns[0], stored[0]);
-      row.put_within(columns[1], stored[1]);
-      if (cached == nullptr || quantizes) return;
-      const QuadRow<aligned> copy{cached, part.cache.type, size};
-      copy.put_within(columns[0], copy.narrow(a));
-      copy.put_within(columns[1], copy.narrow(b));
+      write_quads(head_row(first, i), columns, a, b, own.is_used && first + i * groups + group < end, cached,
+                  appends ? part.cache.type : Type::f32);
     });
     if (form != Form::many) break;
   }
+}
+
+// A warp takes one head of aligned views, in two rounds of its lanes.
+template <bool appends>
+__global__ __launch_bounds__(WarpPieces::threads) void warp_heads_kernel(
+    const __grid_constant__ RopeArguments arguments, uint64_t* clock) {
+  constexpr int rounds = largest_warp_head / largest_quad_head;
+  const WarpPieces::Piece piece = arguments.pieces.own();
+  const HeadPart& part = arguments.parts[piece.part];
+  if (appends) release_next_kernel();
+  if (!appends || !piece.exists) await_previous_kernel(clock);
+  if (!piece.exists) return;
+
+  const Token token(arguments, part, piece.token);
+  const int offset = 4 * (threadIdx.x % 32);
+  const LaneQuads own[rounds] = {{part, offset}, {part, offset + largest_quad_head / 2}};
+  // Calls visit(round) for those that the head reaches.
+  const auto for_rounds = [&](auto visit) {
+    visit(0);
+    if (part.heads.columns > largest_quad_head) visit(1);
+  };
+  Factors factors[rounds];
+  for_rounds([&](int round) { factors[round].read<true>(part, token, own[round], arguments.interleaved); });
+  char* cached = nullptr;
+  if constexpr (appends) {
+    const CachePlaces::Place place = arguments.places.find(piece.token, token.position);
+    if (part.cache.data != nullptr && place.exists)
+      cached = part.cache.row(place.row, piece.index) + place.page * part.page_stride;
+    await_previous_kernel(clock);
+  }
+
+  const QuadRow<true> row = quad_row<true>(token.heads, 0, piece.index);
+  Quad held[rounds][2];
+  for_rounds([&](int round) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) held[round][i] = row.fetch_within<Use::once>(own[round].columns[i]);
+  });
+  LaneHeads<1> heads[rounds];
+  float squares = 0;
+  for_rounds([&](int round) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float4& value = heads[round].values[0][i];
+      value = row.widen(held[round][i]);
+      if (part.bias.data != nullptr) {
+        const QuadRow<true> bias = quad_row<true>(part.bias, piece.index);
+        value = add_scaled(value, bias.widen(bias.fetch_within<Use::often>(own[round].columns[i])),
+                           arguments.bias_scale);
+      }
+      if (own[round].is_used) squares = add_dot(squares, value, value);
+    }
+  });
+  const float inverse = part.norm ? inverse_rms(warp_sum(squares), part.inverse_size, arguments.eps) : 1;
+  for_rounds([&](int round) {
+    float4(&values)[2] = heads[round].values[0];
+    for (float4& value : values) value = value * inverse;
+    factors[round].apply(heads[round], own[round].turns, arguments.interleaved);
+    write_quads(row, own[round].columns, values[0], values[1], own[round].is_used, cached,
+                appends ? part.cache.type : Type::f32);
+  });
 }
 
 __global__ __launch_bounds__(WarpPieces::threads) void any_heads_kernel(
@@ -194,7 +289,7 @@ __global__ __launch_bounds__(WarpPieces::threads) void any_heads_kernel(
   if (part.norm) {
     float squares = 0;
     for (int i = lane; i < size; i += 32) squares = fmaf(biased(i), biased(i), squares);
-    inverse = inverse_rms(warp_sum(squares), arguments.inverse_size, arguments.eps);
+    inverse = inverse_rms(warp_sum(squares), part.inverse_size, arguments.eps);
     __syncwarp();  // other lanes will write what this one read
   }
   const auto normed = [&](int i) {
@@ -222,7 +317,8 @@ HeadPart part_of(const QkNormRope::Part& part) {
                static_cast<int>(heads.shape[2]),
                part.pairs,
                part.norm,
-               part.scale};
+               part.scale,
+               1.0F / static_cast<float>(heads.columns())};
   own.heads.vectors = own.heads.vectors && own.sequence_stride % (heads.type == Type::f32 ? 16 : 8) == 0;
   return own;
 }
@@ -239,26 +335,38 @@ View cache_of(const Tensor& cache) {
   return view;
 }
 
+// Of the values that the call works on.
+int64_t value_size(const QkNormRope& operation) {
+  return (operation.is_fused() || operation.changes_v() ? operation.v : operation.q).columns();
+}
+
 bool has_quads(const QkNormRope& operation) {
-  const int64_t size = operation.q.columns();
-  return size % 8 == 0 && size <= largest_quad_head && operation.pairs() % 4 == 0;
+  const auto divides = [](int64_t size) { return size % 8 == 0 && size <= largest_warp_head; };
+  return divides(operation.q.columns()) && divides(value_size(operation)) && operation.pairs() % 4 == 0;
+}
+
+bool takes_a_warp_a_head(const QkNormRope& operation) {
+  return operation.q.columns() > largest_quad_head || value_size(operation) != operation.q.columns();
 }
 
 // Whether each eight lanes hold whole blocks, where a cache needs that.
 bool has_blocks(const QkNormRope& operation) {
   constexpr int block = formats::Q8_0::block_values;
   const bool quantizes = operation.k_cache.type == Type::q8_0 || operation.v_cache.type == Type::q8_0;
-  return !quantizes || (operation.q.columns() % (2 * block) == 0 && operation.pairs() % block == 0);
+  return !quantizes || ((operation.q.columns() | operation.v.columns()) % (2 * block) == 0 &&
+                        operation.pairs() % block == 0);
 }
 
-// One launch is worth it only where latency counts.
+// One launch is worth it only where latency counts, or where the kernel is the same anyway.
 bool appends_within(const Gpu& gpu, const QkNormRope& operation) {
   const Tensor& q = operation.q;
-  return has_quads(operation) && has_blocks(operation) && is_few(gpu, q.rows() * q.columns()) &&
+  return has_quads(operation) && has_blocks(operation) &&
+         (takes_a_warp_a_head(operation) || is_few(gpu, q.rows() * q.columns())) &&
          !operation.k_cache.empty() &&
          all_aligned({view_of(q), view_of(operation.k), view_of(operation.v), view_of(operation.q_weight),
                       view_of(operation.k_weight), view_of(operation.q_bias), view_of(operation.k_bias),
-                      view_of(operation.v_bias), cache_of(operation.k_cache), cache_of(operation.v_cache)});
+                      view_of(operation.v_bias), view_of(operation.v_weight), cache_of(operation.k_cache),
+                      cache_of(operation.v_cache)});
 }
 
 }  // namespace
@@ -287,7 +395,6 @@ const char* queue(Launcher& launcher, const QkNormRope& operation) {
                           .table_rows = static_cast<int>(operation.cos.shape[0]),
                           .tokens = static_cast<uint32_t>(q.shape[1]),
                           .interleaved = operation.interleaved,
-                          .inverse_size = 1.0F / static_cast<float>(size),
                           .eps = operation.eps,
                           .bias_scale = operation.bias_scale};
   const auto launch = [&](auto kernel, Form form, int heads_a_warp) {
@@ -298,21 +405,6 @@ const char* queue(Launcher& launcher, const QkNormRope& operation) {
     arguments.pieces = WarpPieces::of(tokens, pieces(0), pieces(1), pieces(2));
     launcher.launch(kernel, arguments.pieces.grid(form), arguments);
   };
-  if (!has_quads(operation)) {
-    launch(any_heads_kernel, Form::many, 1);
-    return "any heads";
-  }
-  arguments.group_bits = std::bit_width(static_cast<unsigned>(size / 8 - 1));
-  const int groups = 32 >> arguments.group_bits;
-  if (operation.is_fused()) {
-    for (const auto& [part, cache] : {std::pair{1, &operation.k_cache}, {2, &operation.v_cache}}) {
-      arguments.parts[part].cache = cache_of(*cache);
-      arguments.parts[part].page_stride = cache->strides[0];
-    }
-    arguments.places = CachePlaces::of(operation.k_cache, operation.page_table, operation.slots);
-    launch(quad_heads_kernel<Form::few, Type::f32, true>, Form::few, groups);
-    return "few rows, appended";
-  }
   bool aligned = true;
   bool has_one_type = true;
   int64_t values = 0;
@@ -320,6 +412,27 @@ const char* queue(Launcher& launcher, const QkNormRope& operation) {
     aligned = aligned && all_aligned({part.heads, part.bias, part.weight});
     has_one_type = has_one_type && part.heads.type == q.type;
     values += tokens * part.count * size;
+  }
+  if (operation.is_fused()) {
+    for (const auto& [part, cache] : {std::pair{1, &operation.k_cache}, {2, &operation.v_cache}}) {
+      arguments.parts[part].cache = cache_of(*cache);
+      arguments.parts[part].page_stride = cache->strides[0];
+    }
+    arguments.places = CachePlaces::of(operation.k_cache, operation.page_table, operation.slots);
+  }
+  if (!has_quads(operation) || (takes_a_warp_a_head(operation) && !aligned)) {
+    launch(any_heads_kernel, Form::many, 1);
+    return "any heads";
+  }
+  if (takes_a_warp_a_head(operation)) {
+    launch(operation.is_fused() ? warp_heads_kernel<true> : warp_heads_kernel<false>, Form::few, 1);
+    return "a warp a head";
+  }
+  arguments.group_bits = std::bit_width(static_cast<unsigned>(size / 8 - 1));
+  const int groups = 32 >> arguments.group_bits;
+  if (operation.is_fused()) {
+    launch(quad_heads_kernel<Form::few, Type::f32, true>, Form::few, groups);
+    return "few rows, appended";
   }
   return with_form(launcher.gpu(), values, aligned, [&](auto tag) {
     constexpr Form form = tag;

@@ -236,13 +236,15 @@ STRUCT AttentionArguments {
   View q;  // [B, T, heads, size]
   View k;  // [B or pages, their tokens, kv_heads, size]
   View v;
+  View latent_q;  // of latent attention, whose keys are only the rotated part: the queries that meet the
+                  // values
   View result;
   View sinks;
   Paging paging;
   Wide starts;  // these three are 0 without a cache
   Wide lengths;
   Wide slots;
-  Wide partials;   // [items, splits, tile_rows, size]; 0 if keys are not split
+  Wide partials;   // [items, splits, tile_rows, quads of the result]; 0 if keys are not split
   Wide summaries;  // [items, splits, tile_rows]: the peak score and the sum of the weights
   uint cached;
   uint causal;

@@ -4,8 +4,9 @@
 #include "attention_items.glsl"
 
 layout(constant_id = 2) const uint tile_rows = 8;
-layout(constant_id = 3) const uint most_quads = 64;   // of a head
+layout(constant_id = 3) const uint most_quads = 64;   // of a query or a value
 layout(constant_id = 4) const uint cache_type = 1;  // type_q8_0, type_f16 if it is aligned to 16 bytes, and otherwise type_f32
+layout(constant_id = 5) const bool latent = false;
 
 const uint row_quads = tile_rows / 4;
 const uint row_threads = threads / tile_rows;
@@ -30,22 +31,36 @@ void add_products(uint quad, vec4 k, inout float scores[tile_rows]) {
   }
 }
 
+// `first_quad` is the place of the row's partners among the queries.
+void add_row(View view, Wide source, uint first_quad, inout float scores[tile_rows]) {
+  if (cache_type == type_q8_0) {
+    for (uint first = 0; first < view.columns / 4; first += block_quads) {
+      // Unrolled, the quads share their loads.
+      const Wide block = block_in(source, first / block_quads);
+      [[unroll]] for (uint i = 0; i < block_quads + hidden_zero; ++i) add_products(first_quad + first + i, load_block_quad(block, i), scores);
+    }
+  } else {
+    for (uint quad = 0; quad < quads_of(view); ++quad) add_products(first_quad + quad, load_cached(view, source, quad), scores);
+  }
+}
+
+void share_queries(Item item, View view, uint first_quad) {
+  const uint quads = quads_of(view);
+  for (uint index = thread_index(); index < tile_rows * quads; index += threads) {
+    const uint row = index / quads;
+    queries[(first_quad + index % quads) * tile_rows + row] = arguments.query_sign * load_quad(view, head_row(view, item, row), index % quads);
+  }
+}
+
 // Also tells the other threads where the key's value lies.
 void score_key(Item item, uint key, out float scores[tile_rows]) {
   [[unroll]] for (uint row = 0; row < tile_rows; ++row) scores[row] = 0;
   const uint seen = nearest_seen(item, key);
   const uint page = page_of(item, seen);
-  const Wide source = key_row(arguments.k, item, page, seen);
-  value_rows[thread_index()] = key_row(arguments.v, item, page, seen);
-  if (cache_type == type_q8_0) {
-    for (uint first = 0; first < arguments.q.columns / 4; first += block_quads) {
-      // Unrolled, the quads share their loads.
-      const Wide block = block_in(source, first / block_quads);
-      [[unroll]] for (uint i = 0; i < block_quads + hidden_zero; ++i) add_products(first + i, load_block_quad(block, i), scores);
-    }
-  } else {
-    for (uint quad = 0; quad < arguments.q.columns / 4; ++quad) add_products(quad, load_cached(arguments.k, source, quad), scores);
-  }
+  const Wide value = key_row(arguments.v, item, page, seen);
+  value_rows[thread_index()] = value;
+  add_row(arguments.k, key_row(arguments.k, item, page, seen), 0, scores);
+  if (latent) add_row(arguments.v, value, quads_of(arguments.k), scores);
   [[unroll]] for (uint row = 0; row < tile_rows; ++row) {
     if (uint(ends[row] - 1 - int(key)) >= arguments.window) scores[row] = hidden_score;
   }
@@ -78,17 +93,15 @@ float reduce_rows(bool maximum) {
 void main() {
   const Item item = find_item(group_index() / arguments.splits);
   if (is_idle(item)) return;
-  const uint quads = arguments.q.columns / 4;
-  for (uint index = thread_index(); index < tile_rows * quads; index += threads) {
-    const uint row = index / quads;
-    queries[index % quads * tile_rows + row] = arguments.query_sign * load_quad(arguments.q, head_row(arguments.q, item, row), index % quads);
-  }
+  share_queries(item, arguments.q, 0);
+  if (latent) share_queries(item, arguments.latent_q, quads_of(arguments.q));
   if (thread_index() < tile_rows) {
     peaks[thread_index()] = no_peak;
     ends[thread_index()] = end_of(item, thread_index());
   }
   barrier();
 
+  const uint quads = quads_of(arguments.v);
   const uint quad = thread_index() % quads;
   const uint parts = threads / quads;
   const uint part = thread_index() / quads;

@@ -128,7 +128,9 @@ void store_result(Item item, uint row, uint quad, vec4 sum, vec2 summary) {
   store_quad(arguments.result, head_row(arguments.result, item, row), quad, values);
 }
 
-Wide partial_row(uint place) { return advance(arguments.partials, Wide(arguments.q.columns * 4, 0), place); }
+uint quads_of(View view) { return divide_up(view.columns, 4); }
+
+Wide partial_row(uint place) { return advance(arguments.partials, Wide(quads_of(arguments.result) * 16, 0), place); }
 
 void finish(Item item, uint row, uint quad, vec4 sum, vec2 summary) {
   if (!given(arguments.partials)) {

@@ -1,4 +1,6 @@
 // Attention on cooperative matrices. Each subgroup owns matrix_m rows, and all share the keys and values.
+// With large heads, several subgroups share their rows. Each then holds some columns of the queries and of the
+// results, they add up their parts of the scores, and the values take the place of the keys.
 //
 // Which thread holds which element of a matrix is not known, so a row's maximum is costly. The weights are
 // therefore relative to an old peak, which is raised only when a score passes it by far, and a product with
@@ -14,29 +16,43 @@ layout(constant_id = 6) const uint row_subgroups = 4;
 layout(constant_id = 7) const uint block_keys = 64;
 // type_q8_0, the type of 16-bit keys and values that are aligned to 16 bytes, and otherwise type_f32.
 layout(constant_id = 8) const uint cache_type = 1;
+layout(constant_id = 9) const uint column_subgroups = 1;
+// Padded. In latent attention, the values and these columns after them are what the queries meet.
+layout(constant_id = 10) const uint rotary_size = 0;
+
+const bool shares_rows = column_subgroups > 1;
+const bool latent = rotary_size != 0;
 
 const float peak_slack = 8;  // weights stay below 2^8
 
 const uint tile_rows = row_subgroups * matrix_m;
 const uint row_entries = head_size / 8;
-const uint pitch = row_entries + 1;
-const uint first_value_entry = block_keys * pitch;
-const uint operand_entries = (tile_rows > 2 * block_keys ? tile_rows : 2 * block_keys) * pitch;
+const uint query_entries = row_entries + rotary_size / 8;
+const uint pitch = query_entries + 1;
+const uint first_value_entry = shares_rows ? 0 : block_keys * pitch;
+const uint operand_entries = first_value_entry + block_keys * pitch;
 // After the keys and values, each subgroup has room for its weights, or for one matrix of floats.
 const uint float_pitch = matrix_n / 4 + 1;
 const uint weight_pitch = block_keys / 8 + 1;
 const uint own_entries = matrix_m * (weight_pitch > float_pitch ? weight_pitch : float_pitch);
-shared uvec4 scratch[operand_entries + row_subgroups * own_entries];
-shared vec2 summaries[tile_rows];
+// Then come the subgroups' parts of the scores. At the start, the queries pass through it all.
+const uint subgroups = row_subgroups * column_subgroups;
+const uint first_part_entry = operand_entries + subgroups * own_entries;
+const uint part_pitch = block_keys / 4 + 1;
+const uint part_entries = shares_rows ? matrix_m * part_pitch : 0;
+const uint used_entries = first_part_entry + subgroups * part_entries;
+shared uvec4 scratch[used_entries > tile_rows * pitch ? used_entries : tile_rows * pitch];
+shared vec2 summaries[subgroups * matrix_m];
 
 const uint pass_keys = threads / row_entries;  // head_size is a power of two
 const uint loads = block_keys / pass_keys;
 const uint key_matrices = block_keys / matrix_n;
-const uint size_matrices = head_size / matrix_n;
+const uint size_matrices = head_size / matrix_n / column_subgroups;
+const uint query_matrices = (head_size + rotary_size) / matrix_k / column_subgroups;
 
-uvec4 loaded[loads];  // eight values each; of Q8_0, the word with their scale and the three with their codes
+uvec4 loaded[latent ? loads + 1 : loads];  // eight values each; of Q8_0, the word with their scale and the three with their codes
 uint late_blocks = 0;  // bit i says whether the block of loaded[i] starts late
-LeftMatrix queries[head_size / matrix_k];
+LeftMatrix queries[query_matrices];
 SumMatrix sums[size_matrices];
 SumMatrix totals;
 SumMatrix peaks;
@@ -48,6 +64,9 @@ void sync_subgroup() {
   subgroupMemoryBarrierShared();
 }
 
+// Of the subgroup's columns, in a query and in a value.
+uint query_entry() { return gl_SubgroupID % column_subgroups * query_matrices * matrix_k / 8; }
+uint value_entry() { return gl_SubgroupID % column_subgroups * size_matrices * matrix_n / 8; }
 uint own_entry() { return operand_entries + gl_SubgroupID * own_entries; }
 uint own_row_entry() { return own_entry() + gl_SubgroupInvocationID * float_pitch; }
 
@@ -78,6 +97,10 @@ void load_entry(uint i, Wide address, uint entry) {
   }
 }
 
+// A thread has at most one entry of a block's rotated parts.
+bool has_rotary_entry() { return latent && thread_index() < block_keys * 8; }
+Wide rotary_row(Item item, uint block) { return seen_row(arguments.k, item, block * block_keys + thread_index() / 8); }
+
 // Columns past the end repeat the last ones: they meet queries of 0, or are not stored.
 void start_loading(View view, Item item, uint block, uint page) {
   if (cache_type == type_f32) return;
@@ -95,6 +118,9 @@ void start_loading(View view, Item item, uint block, uint page) {
   } else {
     [[unroll]] for (uint i = 0; i < loads; ++i) load_entry(i, entry_in(seen_row(view, item, first_key + i * pass_keys), entry), entry);
   }
+  if (!has_rotary_entry()) return;
+  const uint rotary_entry = min(thread_index() % 8, arguments.k.columns / 8 - 1);
+  load_entry(loads - 1 + uint(latent), entry_in(rotary_row(item, block), rotary_entry), rotary_entry);
 }
 
 // Four codes times their scale, with one rounding. As f16, the raised codes are 1152 + code.
@@ -124,6 +150,10 @@ void finish_loading(View view, Item item, uint block, uint first_entry) {
     [[unroll]] for (uint i = 0; i < loads; ++i) {
       scratch[first_entry + (i * pass_keys + thread_index() / row_entries) * pitch + thread_index() % row_entries] = loaded_halves(i);
     }
+  }
+  if (has_rotary_entry()) {
+    scratch[thread_index() / 8 * pitch + row_entries + thread_index() % 8] =
+        cache_type == type_f32 ? load_halves(arguments.k, rotary_row(item, block), thread_index() % 8, 1) : loaded_halves(loads - 1 + uint(latent));
   }
   barrier();
 }
@@ -163,16 +193,44 @@ void raise_peaks(SumMatrix largest) {
   [[unroll]] for (uint j = 0; j < size_matrices; ++j) sums[j] = sums[j] * rescales;
 }
 
+void score_keys(out SumMatrix scores[key_matrices]) {
+  [[unroll]] for (uint j = 0; j < key_matrices; ++j) scores[j] = SumMatrix(0);
+  [[unroll]] for (uint i = 0; i < query_matrices + hidden_zero; ++i) {
+    [[unroll]] for (uint j = 0; j < key_matrices; ++j) {
+      RightMatrix keys;
+      coopMatLoad(keys, scratch, j * matrix_n * pitch + query_entry() + i * matrix_k / 8, pitch, by_columns);
+      scores[j] = coopMatMulAdd(queries[i], keys, scores[j]);
+    }
+  }
+}
+
+void share_part_of_scores() {
+  SumMatrix scores[key_matrices];
+  score_keys(scores);
+  [[unroll]] for (uint j = 0; j < key_matrices; ++j) {
+    coopMatStore(scores[j], scratch, first_part_entry + gl_SubgroupID * part_entries + j * matrix_n / 4, part_pitch, by_rows);
+  }
+}
+
+void add_up_parts(out SumMatrix scores[key_matrices]) {
+  const uint first = first_part_entry + gl_SubgroupID / column_subgroups * column_subgroups * part_entries;
+  [[unroll]] for (uint j = 0; j < key_matrices; ++j) {
+    scores[j] = SumMatrix(0);
+    [[unroll]] for (uint i = 0; i < column_subgroups; ++i) {
+      SumMatrix part;
+      coopMatLoad(part, scratch, first + i * part_entries + j * matrix_n / 4, part_pitch, by_rows);
+      scores[j] = scores[j] + part;
+    }
+  }
+}
+
 // `ends` are those of the subgroup's first and last row, relative to the block.
 void weigh_keys(ivec2 ends, int own_end) {
   SumMatrix scores[key_matrices];
-  [[unroll]] for (uint j = 0; j < key_matrices; ++j) scores[j] = SumMatrix(0);
-  [[unroll]] for (uint i = 0; i < head_size / matrix_k + hidden_zero; ++i) {
-    [[unroll]] for (uint j = 0; j < key_matrices; ++j) {
-      RightMatrix keys;
-      coopMatLoad(keys, scratch, j * matrix_n * pitch + i * matrix_k / 8, pitch, by_columns);
-      scores[j] = coopMatMulAdd(queries[i], keys, scores[j]);
-    }
+  if (shares_rows) {
+    add_up_parts(scores);
+  } else {
+    score_keys(scores);
   }
   if (ends.x < int(block_keys) || ends.y > int(arguments.window)) {
     const int bound = int(block_keys);
@@ -204,7 +262,7 @@ void add_values() {
     totals = coopMatMulAdd(weights, RightMatrix(1), totals);
     [[unroll]] for (uint j = 0; j < size_matrices; ++j) {
       RightMatrix values;
-      coopMatLoad(values, scratch, first_value_entry + i * matrix_k * pitch + j * matrix_n / 8, pitch, by_rows);
+      coopMatLoad(values, scratch, first_value_entry + i * matrix_k * pitch + value_entry() + j * matrix_n / 8, pitch, by_rows);
       sums[j] = coopMatMulAdd(weights, values, sums[j]);
     }
   }
@@ -212,20 +270,29 @@ void add_values() {
 
 void store_rows(Item item, uint first_row) {
   spill(totals);
+  const uint first_summary = gl_SubgroupID * matrix_m;
   if (gl_SubgroupInvocationID < matrix_m) {
-    summaries[first_row + gl_SubgroupInvocationID] = vec2(own_peak, uintBitsToFloat(scratch[own_row_entry()].x));
+    summaries[first_summary + gl_SubgroupInvocationID] = vec2(own_peak, uintBitsToFloat(scratch[own_row_entry()].x));
   }
   const uint quads = matrix_n / 4;
-  [[dont_unroll]] for (uint pass = 0; pass * matrix_n < arguments.q.columns; ++pass) {
+  [[dont_unroll]] for (uint pass = 0; pass < size_matrices && value_entry() * 8 + pass * matrix_n < arguments.result.columns; ++pass) {
     [[unroll]] for (uint j = 0; j < size_matrices; ++j) {
       if (j == pass) spill(sums[j]);
     }
     for (uint index = gl_SubgroupInvocationID; index < matrix_m * quads; index += gl_SubgroupSize) {
       const uint row = first_row + index / quads;
-      const uint quad = pass * quads + index % quads;
-      if (row >= item.rows || quad * 4 >= arguments.q.columns) continue;
-      finish(item, row, quad, uintBitsToFloat(scratch[own_entry() + index / quads * float_pitch + index % quads]), summaries[row]);
+      const uint quad = value_entry() * 2 + pass * quads + index % quads;
+      if (row >= item.rows || quad * 4 >= arguments.result.columns) continue;
+      finish(item, row, quad, uintBitsToFloat(scratch[own_entry() + index / quads * float_pitch + index % quads]), summaries[first_summary + index / quads]);
     }
+  }
+}
+
+// `entries` of each row, from `first_entry` on.
+void share_queries(Item item, View view, uint first_entry, uint entries) {
+  for (uint index = thread_index(); index < divide_up(item.rows, matrix_m) * matrix_m * entries; index += threads) {
+    const uint row = index / entries;
+    scratch[row * pitch + first_entry + index % entries] = load_halves(view, head_row(view, item, row), index % entries, arguments.query_sign);
   }
 }
 
@@ -233,19 +300,18 @@ void main() {
   const Item item = find_item(group_index() / arguments.splits);
   if (is_idle(item)) return;
   const uvec2 blocks = blocks_of(item, group_index() % arguments.splits, block_keys);
-  const uint first_row = gl_SubgroupID * matrix_m;
+  const uint first_row = gl_SubgroupID / column_subgroups * matrix_m;
   const bool has_rows = first_row < item.rows;
+  const View scored = latent ? arguments.v : arguments.k;
   uint page = 0;
   if (blocks.x < blocks.y) {
     page = first_page(item, blocks.x);
-    start_loading(arguments.k, item, blocks.x, page);
-    for (uint index = thread_index(); index < divide_up(item.rows, matrix_m) * matrix_m * row_entries; index += threads) {
-      const uint row = index / row_entries;
-      scratch[row * pitch + index % row_entries] = load_halves(arguments.q, head_row(arguments.q, item, row), index % row_entries, arguments.query_sign);
-    }
+    start_loading(scored, item, blocks.x, page);
+    if (latent) share_queries(item, arguments.latent_q, 0, row_entries);
+    share_queries(item, arguments.q, latent ? row_entries : 0, latent ? 8 : row_entries);
     barrier();
-    [[unroll]] for (uint i = 0; i < head_size / matrix_k; ++i) {
-      coopMatLoad(queries[i], scratch, (has_rows ? first_row : 0) * pitch + i * matrix_k / 8, pitch, by_rows);
+    [[unroll]] for (uint i = 0; i < query_matrices; ++i) {
+      coopMatLoad(queries[i], scratch, (has_rows ? first_row : 0) * pitch + query_entry() + i * matrix_k / 8, pitch, by_rows);
     }
     barrier();
   }
@@ -261,13 +327,22 @@ void main() {
     // The table is read early, so that the next keys do not wait for it.
     const uint next_block = min(block + arguments.splits, blocks.y - 1);
     const uint next_page = first_page(item, next_block);
-    finish_loading(arguments.k, item, block, 0);
-    start_loading(arguments.v, item, block, page);
+    finish_loading(scored, item, block, 0);
+    start_loading(arguments.v, item, latent ? next_block : block, latent ? next_page : page);
+    if (shares_rows) {
+      if (sees_block) share_part_of_scores();
+      barrier();
+    }
     if (sees_block) weigh_keys(ends - first_key, own_end - first_key);
-    finish_loading(arguments.v, item, block, first_value_entry);
     page = next_page;
-    start_loading(arguments.k, item, next_block, page);
+    if (latent) {
+      sync_subgroup();
+    } else {
+      finish_loading(arguments.v, item, block, first_value_entry);
+      start_loading(arguments.k, item, next_block, page);
+    }
     if (sees_block) add_values();
+    if (shares_rows) barrier();
   }
   if (has_rows) store_rows(item, first_row);
 }

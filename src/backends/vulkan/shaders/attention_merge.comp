@@ -3,7 +3,7 @@
 #include "attention_items.glsl"
 
 void main() {
-  const uint row_quads = arguments.q.columns / 4;
+  const uint row_quads = quads_of(arguments.result);
   const uint item_groups = divide_up(arguments.tile_rows * row_quads, threads);
   const uint number = group_index() / item_groups;
   const Item item = find_item(number);
