@@ -108,7 +108,10 @@ enum {
   GF_OP_GATED_DELTA = 18,
   GF_OP_SAMPLE = 19,
   GF_OP_HADAMARD = 20,
-  GF_OP_LATENT_ATTENTION = 21
+  GF_OP_LATENT_ATTENTION = 21,
+  GF_OP_STREAM_NORM = 22,
+  GF_OP_SELECT_BLOCKS = 23,
+  GF_OP_SPARSE_ATTENTION = 24
 };
 
 /* The start of every operator's struct. */
@@ -439,7 +442,8 @@ typedef struct gf_causal_conv {
   gf_tensor lengths; /* optional I32 [S], with this call's tokens: a sequence with no others starts from 0 */
   gf_tensor out;     /* floats [T, C] */
   int32_t silu;      /* if not 0, each sum y becomes y s(y) */
-  int32_t reserved;
+  int32_t
+      dilation; /* 0 means 1: the taps lie this many tokens apart, and the state has as many times the rows */
 } gf_causal_conv;
 #define GF_CAUSAL_CONV_INIT GF_OPERATOR_INIT(gf_causal_conv, GF_OP_CAUSAL_CONV)
 
@@ -469,9 +473,59 @@ typedef struct gf_gated_delta {
    * queued writes an argument other than those with an entry for each token. */
   gf_tensor counters;
   int32_t batch_invariant; /* a call without counters always is */
-  int32_t reserved;
+  int32_t logistic_gate;   /* if not 0, the gate's factor is s(gate) alone */
 } gf_gated_delta;
 #define GF_GATED_DELTA_INIT GF_OPERATOR_INIT(gf_gated_delta, GF_OP_GATED_DELTA)
+
+/* The step of a model with S residual streams. For each stream of a token:
+ *   with y,  x += y_scale share y;  and then  out = rms(x) weight out_scale
+ * The share is s(gate). With a query and a key it is s(sign(a) sqrt(max(|a|, 1e-6))), where
+ * a = query . key / sqrt(H). With neither it is 1. */
+typedef struct gf_stream_norm {
+  gf_operator op;
+  gf_tensor x;          /* F32 [T, S, H]; written if y is given */
+  gf_tensor weight;     /* floats [S, H] */
+  gf_tensor y;          /* optional floats [T, H] */
+  gf_tensor gate;       /* optional floats [T, S] */
+  gf_tensor query, key; /* optional floats [T, S, H] */
+  gf_tensor out;        /* floats [T, S, H]; may be the query itself, or x if there is no y */
+  float y_scale;        /* 0 means 1 */
+  int32_t overwrite;    /* if not 0, x counts as zeros, whatever it holds */
+  float eps;            /* 0 means 1e-6 */
+  float out_scale;      /* 0 means 1 */
+} gf_stream_norm;
+#define GF_STREAM_NORM_INIT GF_OPERATOR_INIT(gf_stream_norm, GF_OP_STREAM_NORM)
+
+/* Chooses blocks of neighbouring keys for gf_sparse_attention. A block's key is the cache's row at its last
+ * position, and its score is the sum over the heads of max(q . key, 0). A token's list holds the top_k best
+ * of its whole blocks in rising order, then its own block if that is not whole, and then -1. */
+typedef struct gf_select_blocks {
+  gf_operator op;
+  gf_tensor q;                /* floats [T, heads, size]; the size is a multiple of 16 up to 256 */
+  gf_tensor k_cache;          /* F16 or Q8_0 with one head, laid out as in gf_kv_append */
+  gf_tensor slots, positions; /* I32 [T] */
+  gf_tensor page_table;
+  gf_tensor blocks; /* output, I32 [T, top_k + 1] */
+  int32_t block_tokens;
+  int32_t top_k;
+} gf_select_blocks;
+#define GF_SELECT_BLOCKS_INIT GF_OPERATOR_INIT(gf_select_blocks, GF_OP_SELECT_BLOCKS)
+
+/* Attention to the keys of each token's listed blocks, up to its own position. It reads no others. */
+typedef struct gf_sparse_attention {
+  gf_operator op;
+  gf_tensor q;
+  gf_tensor k_cache, v_cache; /* F16 or Q8_0, with any number of heads */
+  gf_tensor blocks;           /* I32 [T, any]; only as many entries count as blocks have begun */
+  gf_tensor slots, positions, page_table;
+  gf_tensor gate; /* optional floats, shaped as q: out gets the factor s(gate) */
+  gf_tensor out;  /* floats, shaped as q */
+  int32_t block_tokens;
+  float scale;
+  int32_t batch_invariant;
+  int32_t reserved;
+} gf_sparse_attention;
+#define GF_SPARSE_ATTENTION_INIT GF_OPERATOR_INIT(gf_sparse_attention, GF_OP_SPARSE_ATTENTION)
 
 /* Draws one token from each of R rows of V logits.
  * 1. The bias is added, the penalties apply, and the tokens that the mask leaves out are dropped.

@@ -16,6 +16,7 @@ from gatefuse._options import Activation, Routing
 from gatefuse._packed import Packed, packed
 from gatefuse._recurrence import causal_conv, gated_delta
 from gatefuse._sampling import sample
+from gatefuse._sparse import select_blocks, sparse_attention
 from gatefuse._transformer import (
     attention,
     cached_attention,
@@ -26,6 +27,7 @@ from gatefuse._transformer import (
     qk_norm_rope,
     residual_norm,
     split_qkv,
+    stream_norm,
 )
 
 __version__: str = _VERSION
@@ -60,7 +62,10 @@ __all__ = [
     "residual_norm",
     "route",
     "sample",
+    "select_blocks",
     "set_threads",
+    "sparse_attention",
     "split_qkv",
+    "stream_norm",
     "to_device",
 ]

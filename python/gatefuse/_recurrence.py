@@ -16,6 +16,7 @@ def causal_conv(
     slots: AnyArray,
     lengths: AnyArray | None = None,
     silu: bool = False,
+    dilation: int = 1,
     out: SameArray | None = None,
     out_dtype: DType | None = None,
     device: Device | None = None,
@@ -25,6 +26,8 @@ def causal_conv(
     x holds several sequences end to end. `starts`, `slots` and `lengths` are int32, one entry a sequence. Its
     slot of the float32 `state` [slots, W - 1, C] holds its latest inputs, and is updated in place. A length
     counts this call's tokens too, and a sequence that has no others starts from zeros.
+
+    The taps lie `dilation` tokens apart, and the state then has that many times the rows.
     """
 
 
@@ -50,6 +53,7 @@ def gated_delta(
     gate: AnyArray | None = None,
     counters: AnyArray | None = None,
     batch_invariant: bool = False,
+    logistic_gate: bool = False,
     out: SameArray | None = None,
     out_dtype: DType | None = None,
     device: Device | None = None,
@@ -67,7 +71,8 @@ def gated_delta(
 
     Four more arguments make it the whole layer, on float32 values. The channels [q | k | v] first go through
     `causal_conv` with `silu`, the weight `convolution` and the state `past`. Each head's result then becomes
-    `rms(result) * norm_weight * silu(gate)`, with `gate` shaped as v.
+    `rms(result) * norm_weight * silu(gate)`, with `gate` shaped as v. `logistic_gate` puts
+    `sigmoid(gate)` in place of `silu(gate)`.
 
     `counters`, int32 zeros [sequences * key_heads], lets CUDA run that layer in fused kernels, unless it must
     be `batch_invariant`. The result is then right only if the starts rise from 0, the slots exist, and no

@@ -36,6 +36,31 @@ def residual_norm(
     """
 
 
+@operator(first="x")
+def stream_norm(
+    x: SameArray,
+    weight: AnyArray,
+    *,
+    y: AnyArray | None = None,
+    gate: AnyArray | None = None,
+    query: AnyArray | None = None,
+    key: AnyArray | None = None,
+    y_scale: float = 1.0,
+    overwrite: bool = False,
+    eps: float = 1e-6,
+    out_scale: float = 1.0,
+    out: SameArray | None = None,
+    out_dtype: DType | None = None,
+    device: Device | None = None,
+) -> SameArray:
+    """Gives `rms(x) * weight * out_scale` for float32 residual streams x [T, S, H] and `weight` [S, H].
+
+    With y [T, H], each stream first gains `y_scale * share * y` in place, or with `overwrite` becomes that. The
+    share is `sigmoid(gate)`, of `gate` [T, S]. With `query` and `key`, shaped as x, it is the sigmoid of the
+    signed square root of their dot product over sqrt(H). With neither it is 1.
+    """
+
+
 @operator(first="q")
 def qk_norm_rope(
     q: AnyArray,

@@ -113,6 +113,15 @@ void finish(Arguments& given, LatentAttention& call) { output_like(given, call.o
 void finish(Arguments& given, CausalConv& call) { output_like(given, call.out, call.x); }
 void finish(Arguments& given, GatedDelta& call) { output_like(given, call.out, call.v); }
 
+void finish(Arguments& given, StreamNorm& call) { output_like(given, call.out, call.x); }
+void finish(Arguments& given, SparseAttention& call) { output_like(given, call.out, call.q); }
+
+void finish(Arguments& given, SelectBlocks& call) {
+  if (call.top_k < 1 || call.top_k >= most_chosen_blocks)
+    given.subject("top_k").refuse("expected 1 to ", most_chosen_blocks - 1, ", got ", call.top_k);
+  given.result("blocks", call.blocks, Type::i32, {call.q.shape[0], call.top_k + 1});
+}
+
 void finish(Arguments& given, Sample& call) {
   given.result("tokens", call.tokens, Type::i32, {call.logits.shape[0]});
 }

@@ -69,6 +69,11 @@ void release_mapped_pages(std::span<const std::byte> range) {
   madvise(const_cast<std::byte*>(range.data()) + skipped, whole, MADV_DONTNEED);
 }
 
+void request_mapped_pages(std::span<const std::byte> range) {
+  const size_t before = place_in_page(range.data());
+  madvise(const_cast<std::byte*>(range.data()) - before, before + range.size(), MADV_WILLNEED);
+}
+
 bool path_exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
 }  // namespace gatefuse

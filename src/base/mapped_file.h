@@ -31,6 +31,8 @@ class MappedFile {
 // range's whole pages out of the process's memory, and any writes with them; the next read maps them again.
 void allow_private_writes(std::span<const std::byte> range);
 void release_mapped_pages(std::span<const std::byte> range);
+// Has the system start to read the range's pages, if they are not in memory.
+void request_mapped_pages(std::span<const std::byte> range);
 
 // Whether anything is at the path, following links.
 bool path_exists(const std::string& path);

@@ -25,7 +25,8 @@ Tensor InputProjections::emit(const Pass& pass, const Tensor& x, Type type) cons
     Linear::Fusion fusion{.norm_weight = pass.weights[norm_], .eps = eps_, .settled = true};
     for (size_t index = 1; index < projections.size(); ++index)
       fusion.others.at(index - 1) = projections[index];
-    group.transform.emit(pass, linear_of(x, projections.front(), panel.slice(1, first, group.rows), pass.arithmetic, fusion));
+    group.transform.emit(
+        pass, linear_of(x, projections.front(), panel.slice(1, first, group.rows), pass.arithmetic, fusion));
     first += group.rows;
   }
   return panel;
@@ -73,8 +74,8 @@ OutputProjection::OutputProjection(Layer& layer, const std::string& name, int64_
 void OutputProjection::emit(const Pass& pass, const Tensor& values, const Tensor& x) const {
   const Projection& projection = pass.weights[projection_].front();
   if (!normed_) {
-    return transform_.emit(
-        pass, linear_of(values, projection, x, pass.arithmetic, {.residual = x, .scale = scale_, .settled = true}));
+    return transform_.emit(pass, linear_of(values, projection, x, pass.arithmetic,
+                                           {.residual = x, .scale = scale_, .settled = true}));
   }
   const Tensor result = pass.program.value(x.shape[0], x.columns());
   transform_.emit(pass, linear_of(values, projection, result, pass.arithmetic, {.settled = true}));

@@ -31,8 +31,11 @@ Head read_head(Layer& whole, const Embedding& embedding, const char* norm) {
   const Tensor own =
       whole.reader.packed("output.weight", {vocabulary, whole.hidden_size}, weights::Need::optional);
   Head head{whole.floats(join_text(norm, ".weight"), {whole.hidden_size}),
-            own ? whole.weights.add(own) : embedding.table, whole.eps,
-            1 / whole.reader.multiplier("logit_scale"), whole.folding.before(own ? own : whole.weights[embedding.table]), whole.reader.number("final_logit_softcapping", 0)};
+            own ? whole.weights.add(own) : embedding.table,
+            whole.eps,
+            1 / whole.reader.multiplier("logit_scale"),
+            whole.folding.before(own ? own : whole.weights[embedding.table]),
+            whole.reader.number("final_logit_softcapping", 0)};
   if (head.cap != 0) head.open_gates = whole.weights.add_constant(open_gate, vocabulary);
   return head;
 }

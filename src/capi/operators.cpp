@@ -144,6 +144,12 @@ Operation import_call(const gf_operator* call, Sources& sources) {
       return import_as<gf_gated_delta, GatedDelta>(given, sources);
     case GF_OP_SAMPLE:
       return import_as<gf_sample, Sample>(given, sources);
+    case GF_OP_STREAM_NORM:
+      return import_as<gf_stream_norm, StreamNorm>(given, sources);
+    case GF_OP_SELECT_BLOCKS:
+      return import_as<gf_select_blocks, SelectBlocks>(given, sources);
+    case GF_OP_SPARSE_ATTENTION:
+      return import_as<gf_sparse_attention, SparseAttention>(given, sources);
     default:
       if (given.kind > 0)
         fail(Status::unsupported, "call: gatefuse ", gf_version(), " has no operator of kind ", given.kind);

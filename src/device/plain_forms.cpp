@@ -161,7 +161,8 @@ void add_plain_form(Steps& steps, const GatedDelta& call) {
   add_convolution(steps, call, convolved);
   steps.add(rule);
   steps.add(ResidualNorm{.x = rows, .out = rows, .weight = call.fusion.norm_weight, .eps = call.eps});
-  add_gating(steps, ActivationKind::swiglu, call.fusion.gate, rule.out, call.out);
+  add_gating(steps, call.fusion.logistic_gate ? ActivationKind::glu : ActivationKind::swiglu,
+             call.fusion.gate, rule.out, call.out);
 }
 
 void add_fold(const Steps& steps, const Fold& fold, const Tensor& x, const Tensor& out) {

@@ -26,8 +26,8 @@ class Decoder {
 
   const models::Model& model() const { return runner_.model(); }
   const Setup& setup() const { return runner_.setup(); }
-  bool reads_file() const { return runner_.computes_on_host(); }  // or else all weights were uploaded
-  Runner& runner() { return runner_; }                            // for benchmarks
+  bool reads_file() const { return runner_.reads_file(); }  // or else all weights were uploaded
+  Runner& runner() { return runner_; }                      // for benchmarks
 
   // A call that is refused changes nothing. If the device fails midway or the file has changed, the sequences
   // that were fed are emptied.

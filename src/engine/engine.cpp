@@ -53,7 +53,7 @@ Engine::~Engine() {
 
 const models::Model& Engine::model() const { return parts_->runner.model(); }
 const Setup& Engine::setup() const { return parts_->runner.setup(); }
-bool Engine::reads_file() const { return parts_->runner.computes_on_host(); }
+bool Engine::reads_file() const { return parts_->runner.reads_file(); }
 
 RequestId Engine::submit(Request request) {
   check(request, model(), setup().context);

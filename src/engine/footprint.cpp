@@ -23,6 +23,10 @@ void plan_working_memory(const models::Model& model, const Device& device, Setup
     // With one output fewer than tokens, the others are copied out.
     shapes.push_back({tokens, std::min(setup.sequences, tokens), std::max(tokens - 1, 1)});
   }
+  if (const int dense = model.state.dense_tokens; dense != 0) {
+    for (const StepShape& shape : std::vector(shapes))
+      shapes.push_back({shape.tokens, shape.sequences, shape.outputs, dense});
+  }
   for (const StepShape& shape : shapes) {
     program::Program program;
     const blocks::Pass pass{
@@ -70,6 +74,8 @@ std::string setup_text(const models::Model& model, const DeviceInfo& device, con
     text += join_text("; cpu: the experts of ", placement.host_layers, " of ", model.layers, " layers, ",
                       size_text(placement.host_weight_bytes));
   }
+  for (const weights::HostTable& table : model.weights.host_tables)
+    text += join_text("; in the file: a table of ", size_text(table.rows.bytes()));
   text += join_text("; a context of ", setup.context, " tokens");
   if (setup.context < model.trained_context) text += join_text(", of the trained ", model.trained_context);
   return device.passed_over.empty() ? text : join_text(text, "; ", device.passed_over);

@@ -39,6 +39,8 @@ Runner::Runner(models::Model model, Device& device, Setup setup, const weights::
   if (setup_.placement.host_layers != 0)
     host_layers_.emplace(weights_, setup_.placement, device, execution_, setup_.chunk_tokens, setup_.threads,
                          setup_.arithmetic);
+  if (!weights_.host_tables.empty())
+    host_lookups_.emplace(weights_, device, stream(), setup_.chunk_tokens, setup_.threads);
   for (Handle& memory : host_draws_) memory = device.allocate_staging(Draws::most_bytes(setup_.chunk_tokens));
   const Tensor& counters = buffers_.state.counters();
   uploads_.add(counters.data, std::vector<int32_t>(counters.columns()));
@@ -54,7 +56,7 @@ Runner::~Runner() {
 }
 
 void Runner::check_file() const {
-  if (computes_on_host()) model_.file->check_unchanged();
+  if (reads_file()) model_.file->check_unchanged();
 }
 
 std::vector<std::vector<program::Segment>> Runner::emit(const StepShape& shape) const {
@@ -89,6 +91,8 @@ Runner::Compiled Runner::compile(const StepShape& shape, bool records) {
         if (!host_layers_) fail(Status::internal, "a layer is on the host, though none was placed there");
         parts.emplace_back([&host = *host_layers_, own = *layer] { host.run(own); });
       }
+      if (const std::optional<program::Lookup> lookup = segment.lookup)
+        parts.emplace_back([this, own = *lookup] { host_lookups_.value().run(own); });
     }
   }
   return compiled;
@@ -105,6 +109,8 @@ void Runner::queue_carried(const Step& step, const Tensor& ids) {
 
 void Runner::queue_pass(const Step& step, const state::Changes& changes, const Progress& progress) {
   shape_ = step.shape();
+  // Dense attention is faster, so the steps that it can serve have a shape of their own.
+  if (step.longest() <= model_.state.dense_tokens) shape_.reach = model_.state.dense_tokens;
   Packer packer(buffers_.arguments);
   const Tensor ids = step.pack(packer).ids;
   draws_ = Draws(step.outputs(), model_.vocabulary());

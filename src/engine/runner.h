@@ -5,6 +5,7 @@
 #include "engine/logit_reader.h"
 #include "program/recordings.h"
 #include "weights/host_layers.h"
+#include "weights/host_lookups.h"
 
 namespace gatefuse::engine {
 
@@ -30,6 +31,7 @@ class Runner {
   int64_t replayed_steps() const { return replayed_steps_; }
   // If the CPU computes, queueing a step is doing it, and the weights are read from the file as it goes.
   bool computes_on_host() const { return device_.info().host_memory || host_layers_.has_value(); }
+  bool reads_file() const { return computes_on_host() || host_lookups_.has_value(); }
   void check_file() const;
 
   // A step is queued in two parts, between which masks may be uploaded. The first computes the logits. If the
@@ -65,6 +67,7 @@ class Runner {
   program::Uploads uploads_;
   LogitReader logit_reader_;
   std::optional<weights::HostLayers> host_layers_;
+  std::optional<weights::HostLookups> host_lookups_;
   std::array<Handle, 2> host_draws_;  // for the step that the caller reads, and the one that runs
 
   program::Recordings<StepShape, Compiled> recordings_;

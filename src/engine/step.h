@@ -1,6 +1,8 @@
 // The tokens of one pass through the model, and what is wanted of it.
 #pragma once
 
+#include <algorithm>
+
 #include "blocks/block.h"
 #include "engine/sampling.h"
 
@@ -69,6 +71,7 @@ class Step {
   int want(const Output& output);
 
   StepShape shape() const;
+  int longest() const { return lengths_.empty() ? 0 : std::ranges::max(lengths_); }  // of its sequences
   std::span<const Output> outputs() const { return outputs_; }
   std::span<const Carried> carried() const { return carried_; }
   blocks::Indices pack(Packer& packer) const;

@@ -5,8 +5,8 @@
 #include "blocks/delta_rule.h"
 #include "blocks/feed_forward.h"
 #include "blocks/folding.h"
-#include "blocks/short_convolution.h"
 #include "blocks/latent_attention.h"
+#include "blocks/short_convolution.h"
 #include "models/model.h"
 
 namespace gatefuse::models {

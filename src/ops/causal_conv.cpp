@@ -8,7 +8,9 @@ void CausalConv::check(Checker& checker) const {
   checker.floats("weight", weight, {x.columns(), any});
   checker.require(weight.columns() >= 2 && weight.columns() <= widest_convolution, "weight",
                   "expected a width from 2 to ", widest_convolution, ", got ", weight);
-  checker.typed("state", state, Type::f32, {any, width() - 1, x.columns()});
+  checker.require(dilation >= 1 && dilation <= largest_dilation, "dilation", "expected 1 to ",
+                  largest_dilation, ", got ", dilation);
+  checker.typed("state", state, Type::f32, {any, kept(), x.columns()});
   sequences.check(checker, x.shape[0], state.shape[0]);
   checker.floats("out", out, {x.shape[0], x.columns()});
   checker.writes(out);

@@ -38,6 +38,7 @@ struct GatedDelta {
     // slots exist, and no operation that may still run writes an argument other than the views with an entry
     // for each token.
     Tensor counters;
+    bool logistic_gate = false;  // the factor is logistic(gate), and not silu(gate)
   };
   Fusion fusion;
   bool batch_invariant = false;  // with the fusion too, a token's bits do not depend on its batch
@@ -69,6 +70,7 @@ struct GatedDelta {
     GATEFUSE_FIELD_AS(gate, fusion.gate, Field::optional);
     GATEFUSE_FIELD_AS(counters, fusion.counters, Field::optional | Field::updated);
     GATEFUSE_FIELD(batch_invariant);
+    GATEFUSE_FIELD_AS(logistic_gate, fusion.logistic_gate);
     GATEFUSE_FIELD(out, Field::output);
   }
 };

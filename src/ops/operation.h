@@ -23,14 +23,16 @@
 #include "ops/residual_norm.h"
 #include "ops/route.h"
 #include "ops/sample.h"
+#include "ops/sparse_attention.h"
 #include "ops/split_qkv.h"
+#include "ops/stream_norm.h"
 
 namespace gatefuse {
 
-using Operation =
-    std::variant<Dequantize, GatherRows, Linear, Route, ExpertMatmul, ExpertGateUp, Combine, MoeExperts,
-                 MoeLayer, ResidualNorm, QkNormRope, GatedActivation, SplitQkv, KvAppend, Attention,
-                 CachedAttention, LatentAttention, CausalConv, GatedDelta, Sample, Hadamard>;
+using Operation = std::variant<Dequantize, GatherRows, Linear, Route, ExpertMatmul, ExpertGateUp, Combine,
+                               MoeExperts, MoeLayer, ResidualNorm, QkNormRope, GatedActivation, SplitQkv,
+                               KvAppend, Attention, CachedAttention, LatentAttention, CausalConv, GatedDelta,
+                               Sample, Hadamard, StreamNorm, SelectBlocks, SparseAttention>;
 
 inline const char* operation_name(const Operation& operation) {
   return std::visit([](const auto& arguments) { return arguments.name; }, operation);

@@ -19,9 +19,14 @@ void Program::add_on_host(const MoeLayer& layer) {
   segments_.emplace_back();
 }
 
+void Program::add_on_host(Lookup lookup) {
+  segments_.back().lookup = std::move(lookup);
+  segments_.emplace_back();
+}
+
 std::vector<Operation> Program::operations() const {
   std::vector<Operation> all;
-  for (const auto& [operations, on_host] : segments_) {
+  for (const auto& [operations, on_host, lookup] : segments_) {
     all.insert(all.end(), operations.begin(), operations.end());
     if (on_host) all.emplace_back(*on_host);
   }

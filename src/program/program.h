@@ -1,6 +1,7 @@
 // A list of operations, with the memory of the values that pass between them.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -9,10 +10,20 @@
 
 namespace gatefuse::program {
 
-// Operations of the device, and then perhaps a feed-forward layer whose weights lie on the host.
+// The host reads each token's keys from the device, and gives it back some rows of a table, side by side.
+struct Lookup {
+  Tensor table;  // packed [N, K], on the host
+  float scale = 1;
+  Tensor keys;  // dense f32 [T, any]
+  Tensor out;   // dense f32 [T, a multiple of K]
+  std::function<void(std::span<const float> keys, std::span<int64_t> rows)> find_rows;  // of one token
+};
+
+// Operations of the device, and then perhaps a feed-forward layer or a lookup whose weights lie on the host.
 struct Segment {
   std::vector<Operation> operations;
   std::optional<MoeLayer> on_host;
+  std::optional<Lookup> lookup;
 };
 
 class Program {
@@ -36,6 +47,7 @@ class Program {
   Tensor value(int64_t rows, int64_t columns, Type type = Type::f32);  // dense
   void add(const Operation& operation) { segments_.back().operations.push_back(operation); }
   void add_on_host(const MoeLayer& layer);
+  void add_on_host(Lookup lookup);
 
   // What was added since the last call. The values stay.
   std::vector<Segment> take_segments() { return std::exchange(segments_, std::vector<Segment>(1)); }

@@ -41,6 +41,7 @@ struct Layout {
   std::vector<Part> parts;  // in the order in which a saved state has them
   std::vector<Rotation> rotations;
   int64_t counters = 0;  // the i32 zeros that a kernel needs for each sequence
+  int dense_tokens = 0;  // up to this length, sparse attention sees every key
 
   PartId add_paged(int64_t window, int64_t heads, int64_t size) {
     return add({false, window}, {heads, size});

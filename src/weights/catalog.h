@@ -16,11 +16,18 @@ struct Id {
   size_t index = 0;
 };
 
+// It stays in its file whatever the device, and takes no memory but for the pages that are read.
+struct HostTable {
+  Tensor rows;
+  int64_t rows_a_token = 0;
+};
+
 struct Catalog {
   std::vector<Tensor> tensors{Tensor{}};  // the first stands for all that are left out
   std::vector<Projections> projections;
   std::vector<MoeBlock> feed_forwards;  // in the order of the layers
-  size_t host_layers = 0;               // how many of the first of those stay on the host
+  std::vector<HostTable> host_tables;
+  size_t host_layers = 0;  // how many of the first of those stay on the host
   std::vector<std::shared_ptr<std::vector<std::byte>>> derived;  // the memory of weights that no file holds
 
   Id<Tensor> add(const Tensor& tensor) { return append(tensors, tensor); }

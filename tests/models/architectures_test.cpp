@@ -168,15 +168,16 @@ std::string case_name(const testing::TestParamInfo<Architectures::ParamType>& in
 
 INSTANTIATE_TEST_SUITE_P(Decoder, Architectures,
                          testing::Combine(testing::Values("cpu", "cuda"),
-                                          testing::Values("deepseek2", "gemma3", "gemma4", "glm4moe", "gpt-oss",
-                                                          "granitemoe", "lfm2moe", "llama", "olmoe",
-                                                          "qwen2moe", "qwen3", "qwen35", "qwen35moe",
+                                          testing::Values("deepseek2", "gemma3", "gemma4", "glm4moe",
+                                                          "gpt-oss", "granitemoe", "lfm2moe", "llama",
+                                                          "olmoe", "qwen2moe", "qwen3", "qwen35", "qwen35moe",
                                                           "qwen3moe")),
                          case_name);
 // A software device takes long to compile its pipelines, and these have every kind of block.
 INSTANTIATE_TEST_SUITE_P(Vulkan, Architectures,
                          testing::Combine(testing::Values("vulkan"),
-                                          testing::Values("deepseek2", "gemma4", "lfm2moe", "qwen35", "qwen35moe")),
+                                          testing::Values("deepseek2", "gemma4", "lfm2moe", "qwen35",
+                                                          "qwen35moe")),
                          case_name);
 
 }  // namespace

@@ -255,12 +255,12 @@ SEQUENCES = {"starts": np.int32([0, 2]), "slots": np.int32([1, 0]), "lengths": n
 STRETCHES = ((1, slice(0, 2)), (0, slice(2, T)))
 
 
-def convolve(x, weight, state):
+def convolve(x, weight, state, step=1):
     after, sums = state * np.float32([0, 1])[:, None, None], []
     for slot, tokens in STRETCHES:
         inputs = np.concatenate([after[slot], x[tokens]])
-        sums += [(inputs[first : first + 4] * weight.T).sum(axis=0) for first in range(len(inputs) - 3)]
-        after[slot] = inputs[-3:]
+        sums += [(inputs[first::step][:4] * weight.T).sum(axis=0) for first in range(len(inputs) - 3 * step)]
+        after[slot] = inputs[-3 * step :]
     return np.array(sums) * logistic(np.array(sums)), after
 
 
@@ -277,9 +277,9 @@ def delta_rule(q, k, v, state, decay, decay_bias, decay_scale, strength):
 
 
 def recurrence_calls():
-    arrays = {"x": floats(T, H), "weight": floats(H, 4), "state": floats(2, 3, H)}
-    out, after = convolve(**arrays)
-    yield Call("causal_conv", arrays | SEQUENCES | {"silu": True}, [out], {"state": after})
+    arrays = {"x": floats(T, H), "weight": floats(H, 4), "state": floats(2, 6, H)}
+    out, after = convolve(**arrays, step=2)
+    yield Call("causal_conv", arrays | SEQUENCES | {"silu": True, "dilation": 2}, [out], {"state": after})
 
     heads = {"q": floats(T, 2, 32), "k": floats(T, 2, 32), "v": floats(T, 4, 16)}
     rest = {"decay": floats(T, 4), "decay_bias": floats(4), "decay_scale": -np.abs(floats(4))}
@@ -294,9 +294,47 @@ def recurrence_calls():
     panel, past = convolve(panel, layer["convolution"], layer["past"])
     parts = zip(np.split(panel, 3, axis=1), heads.values(), strict=True)
     out, after = delta_rule(*(part.reshape(like.shape) for part, like in parts), **rest)
-    out = rms(out, 0.5) * layer["norm_weight"] * layer["gate"] * logistic(layer["gate"])
+    out = rms(out, 0.5) * layer["norm_weight"] * logistic(layer["gate"])
     changed = {"state": after, "past": past, "counters": layer["counters"]}
-    yield Call("gated_delta", arguments | layer, [out], changed)
+    yield Call("gated_delta", arguments | layer, [out * layer["gate"]], changed)
+    yield Call("gated_delta", arguments | layer | {"logistic_gate": True}, [out], changed)
+
+
+def stream_calls():
+    x, y, weight = floats(T, 3, H), floats(T, H), floats(3, H)
+    arguments = {"x": x, "weight": weight, "y": y, "y_scale": 2.0, "eps": 0.5, "out_scale": 0.25}
+    gate, query, key = floats(T, 3), floats(T, 3, H), floats(T, 3, H)
+    after = x + 2 * logistic(gate)[:, :, None] * y[:, None]
+    yield Call("stream_norm", arguments | {"gate": gate}, [rms(after, 0.5) * weight / 4], {"x": after})
+
+    affinity = (query * key).sum(axis=2, keepdims=True) / H**0.5
+    after = 2 * logistic(np.sign(affinity) * np.abs(affinity) ** 0.5) * y[:, None]
+    arguments = arguments | {"query": query, "key": key, "overwrite": True}
+    yield Call("stream_norm", arguments, [rms(after, 0.5) * weight / 4], {"x": after})
+
+
+def sparse_calls():
+    """Five tokens of one sequence, which lies in pages 2 and 0, choose two blocks of four keys."""
+    positions = np.int32([2, 7, 22, 23, 30])
+    places = {"slots": np.zeros(T, np.int32), "positions": positions, "block_tokens": 4}
+    places["page_table"] = np.int32([[2, 0]])
+    q, index = floats(T, 4, 32).round(), floats(3, 16, 1, 32).round().astype(np.float16)
+    scores = (q @ index[[2, 0]].reshape(32, 32)[3::4].T).clip(min=0).sum(axis=1)
+    blocks = np.full((T, 3), -1, np.int32)
+    for t, length in enumerate(positions + 1):
+        best = sorted(np.argsort(-scores[t, : length // 4], kind="stable")[:2])
+        listed = best + [length // 4] * bool(length % 4)
+        blocks[t, : len(listed)] = listed
+    yield Call("select_blocks", {"q": q, "k_cache": index, **places, "top_k": 2}, [blocks])
+
+    caches = {name: floats(3, 16, 2, 32).astype(np.float16) for name in ("k_cache", "v_cache")}
+    k, v = (cache[[2, 0]].reshape(32, 2, 32).repeat(2, axis=1).astype(float) for cache in caches.values())
+    keys, gate = np.arange(32), floats(T, 4, 32)
+    seen = (keys // 4 == blocks[:, :, None]).any(axis=1) & (keys <= positions[:, None])
+    shares = softmax(np.where(seen[:, None], 0.2 * np.einsum("thd,khd->thk", q, k), -np.inf))
+    arguments = {"q": q, **caches, "blocks": blocks, **places, "gate": gate, "scale": 0.2}
+    out = np.einsum("thk,khd->thd", shares, v) * logistic(gate)
+    yield Call("sparse_attention", arguments | {"batch_invariant": True}, [out])
 
 
 def sample_call():
@@ -337,6 +375,8 @@ CALLS = [
     *copy_calls(),
     *attention_calls(),
     *recurrence_calls(),
+    *stream_calls(),
+    *sparse_calls(),
     sample_call(),
 ]
 NAMES = [call.operator for call in CALLS]

@@ -153,5 +153,10 @@ RESULTS: dict[str, Callable[[Arguments], Any]] = {
         _columns(given, "v_cache"),
     ),
     "latent_attention": lambda given: _result(given, "q"),
+    "stream_norm": lambda given: _result(given, "x"),
+    "select_blocks": lambda given: _result(
+        given, "q", given["q"].shape[0], given["top_k"] + 1, dtype=torch.int32
+    ),
+    "sparse_attention": lambda given: _result(given, "q"),
     "sample": lambda given: _result(given, "logits", given["logits"].shape[0], dtype=torch.int32),
 }

@@ -12,6 +12,7 @@ from gatefuse._matmul import dequantize, gather_rows, linear
 from gatefuse._moe import combine, expert_gate_up, expert_matmul, moe_experts, route
 from gatefuse._recurrence import causal_conv, gated_delta
 from gatefuse._sampling import sample
+from gatefuse._sparse import select_blocks, sparse_attention
 from gatefuse._torch_ops.custom_ops import fused_moe
 from gatefuse._transformer import (
     attention,
@@ -23,6 +24,7 @@ from gatefuse._transformer import (
     qk_norm_rope,
     residual_norm,
     split_qkv,
+    stream_norm,
 )
 from gatefuse.torch._model import load_gguf
 from gatefuse.torch._modules import PackedEmbedding, PackedExperts, PackedLinear, PackedMoE
@@ -55,5 +57,8 @@ __all__ = [
     "residual_norm",
     "route",
     "sample",
+    "select_blocks",
+    "sparse_attention",
     "split_qkv",
+    "stream_norm",
 ]

@@ -25,6 +25,11 @@ void execute(Context& context, const Attention& operation);
 void execute(Context& context, const CachedAttention& operation);
 void execute(Context& context, const LatentAttention& operation);
 
+// select_blocks.cpp, sparse_attention.cpp and stream_norm.cpp
+void execute(Context& context, const SelectBlocks& operation);
+void execute(Context& context, const SparseAttention& operation);
+void execute(Context& context, const StreamNorm& operation);
+
 // recurrence.cpp
 void execute(Context& context, const CausalConv& operation);
 void execute(Context& context, const GatedDelta& operation);

@@ -32,28 +32,34 @@ void convolve(const Context& context, const CausalConv& call, const Stretch& str
     const float* row = context.view(call.weight, call.weight.at(first + channel), 0, width, buffer);
     for (int tap = 0; tap < width; ++tap) taps[tap][channel] = row[tap];
   }
-  for (int tap = 0; tap + 1 < width; ++tap) {
-    if (stretch.fresh) {
-      std::fill_n(inputs[tap], count, 0);
-    } else {
-      context.load(call.state, call.state.at(stretch.slot, tap), first, count, inputs[tap]);
+  const auto fetch = [&](int token, float* values) {
+    if (token >= stretch.first) return context.load(call.x, call.x.at(token), first, count, values);
+    if (stretch.fresh) return std::fill(values, values + count, 0.0F);
+    context.load(call.state, call.state.at(stretch.slot, call.kept() + token - stretch.first), first, count,
+                 values);
+  };
+  const int64_t piece_bytes = row_bytes(call.x.type, count);
+  const int step = call.dilation;
+  // Tokens that lie a dilation apart form a sequence of their own.
+  for (int start = stretch.first; start < std::min(stretch.first + step, stretch.end); ++start) {
+    for (int tap = 0; tap + 1 < width; ++tap) fetch(start - call.kept() + tap * step, inputs[tap]);
+    for (int token = start, oldest = 0; token < stretch.end; token += step, oldest = (oldest + 1) % width) {
+      // The pieces of successive tokens lie too far apart for the processor to foresee.
+      const std::byte* later =
+          call.x.at(std::min(token + 4 * step, stretch.end - 1)) + row_bytes(call.x.type, first);
+      for (int64_t offset = 0; offset < piece_bytes; offset += 64) __builtin_prefetch(later + offset);
+      fetch(token, inputs[(oldest + width - 1) % width]);
+      std::fill_n(sums, count, 0);
+      for (int tap = 0; tap < width; ++tap)
+        context.kernels.rows->add_products(taps[tap], inputs[(oldest + tap) % width], count, sums);
+      if (call.silu) context.kernels.activate({}, ones, round_up(count, context.kernels.panel_rows), sums);
+      context.store(call.out, call.out.at(token), first, count, sums);
     }
   }
-  const int64_t piece_bytes = row_bytes(call.x.type, count);
-  int oldest = 0;
-  for (int token = stretch.first; token < stretch.end; ++token, oldest = (oldest + 1) % width) {
-    // The pieces of successive tokens lie too far apart for the processor to foresee.
-    const std::byte* later = call.x.at(std::min(token + 4, stretch.end - 1)) + row_bytes(call.x.type, first);
-    for (int64_t offset = 0; offset < piece_bytes; offset += 64) __builtin_prefetch(later + offset);
-    context.load(call.x, call.x.at(token), first, count, inputs[(oldest + width - 1) % width]);
-    std::fill_n(sums, count, 0);
-    for (int tap = 0; tap < width; ++tap)
-      context.kernels.rows->add_products(taps[tap], inputs[(oldest + tap) % width], count, sums);
-    if (call.silu) context.kernels.activate({}, ones, round_up(count, context.kernels.panel_rows), sums);
-    context.store(call.out, call.out.at(token), first, count, sums);
-  }
-  for (int tap = 0; tap + 1 < width; ++tap)
-    context.store(call.state, call.state.at(stretch.slot, tap), first, count, inputs[(oldest + tap) % width]);
+  // Oldest first, so that no row is written before it is read.
+  for (int row = 0; row < call.kept(); ++row)
+    fetch(stretch.end - call.kept() + row,
+          reinterpret_cast<float*>(call.state.at(stretch.slot, row)) + first);
 }
 
 void advance(const Context& context, const GatedDelta& call, const Stretch& stretch, int64_t head) {

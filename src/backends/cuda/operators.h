@@ -26,5 +26,8 @@ const char* queue(Launcher& launcher, const LatentAttention& operation);
 const char* queue(Launcher& launcher, const CausalConv& operation);
 const char* queue(Launcher& launcher, const GatedDelta& operation);
 const char* queue(Launcher& launcher, const Sample& operation);
+const char* queue(Launcher& launcher, const StreamNorm& operation);
+const char* queue(Launcher& launcher, const SelectBlocks& operation);
+const char* queue(Launcher& launcher, const SparseAttention& operation);
 
 }  // namespace gatefuse::cuda

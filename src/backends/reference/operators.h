@@ -25,12 +25,15 @@ Matrix evaluate(const MoeExperts& call);
 Matrix evaluate(const Attention& call);
 Matrix evaluate(const CachedAttention& call);
 Matrix evaluate(const LatentAttention& call);
+Matrix evaluate(const SelectBlocks& call);
+Matrix evaluate(const SparseAttention& call);
 
 struct NormedRows {
   Matrix x;
   Matrix out;
 };
 NormedRows evaluate(const ResidualNorm& call);
+NormedRows evaluate(const StreamNorm& call);
 std::array<Matrix, 3> evaluate(const QkNormRope& call);  // q, k and v
 Matrix evaluate(const GatedActivation& call);
 Matrix evaluate(const Hadamard& call);

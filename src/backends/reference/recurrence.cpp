@@ -47,7 +47,9 @@ void normalize_and_gate(const GatedDelta& call, Matrix& out) {
     for (const Number& number : out[row]) squares += number.value * number.value;
     const double rms = std::sqrt(squares / static_cast<double>(out.columns()) + call.eps);
     for (int64_t i = 0; i < out.columns(); ++i) {
-      const double factor = weight[0][i].value * gate[row][i].value * logistic(gate[row][i].value) / rms;
+      const double logit = gate[row][i].value;
+      const double factor =
+          weight[0][i].value * (call.fusion.logistic_gate ? 1 : logit) * logistic(logit) / rms;
       out[row][i] = {out[row][i].value * factor, out[row][i].size * std::abs(factor)};
     }
   }
@@ -59,7 +61,7 @@ Advanced evaluate(const CausalConv& call) {
   const Matrix x = load(call.x);
   const Matrix weight = load(call.weight);
   Advanced result{Matrix(x.rows(), x.columns()), load(call.state)};
-  const int64_t kept = call.width() - 1;
+  const int64_t kept = call.kept();
   const StretchList stretches = call.stretches();
   for (int index = 0; index < stretches.size(); ++index) {
     const Stretch stretch = stretches[index];
@@ -69,8 +71,9 @@ Advanced evaluate(const CausalConv& call) {
     for (int64_t token = stretch.first; token < stretch.end; ++token) {
       for (int64_t channel = 0; channel < x.columns(); ++channel) {
         Number& sum = result.out[token][channel];
-        for (int64_t tap = 0; tap <= kept; ++tap) {
-          const Number& input = tap < kept ? result.state[oldest + tap][channel] : x[token][channel];
+        for (int64_t tap = 0; tap < call.width(); ++tap) {
+          const int64_t row = tap * call.dilation;
+          const Number& input = row < kept ? result.state[oldest + row][channel] : x[token][channel];
           accumulate({&sum, 1}, weight[channel][tap].value, {&input, 1});
         }
         if (call.silu) sum.value *= logistic(sum.value);

@@ -24,11 +24,15 @@ void compute(const MoeLayer& call) {
   store(tokens.choice.weights, call.chosen_weights);
 }
 
-void compute(const ResidualNorm& call) {
+void store_normed(const auto& call) {
   const NormedRows rows = evaluate(call);
   if (call.y) store(rows.x, call.x);
   store(rows.out, call.out);
 }
+void compute(const ResidualNorm& call) { store_normed(call); }
+void compute(const StreamNorm& call) { store_normed(call); }
+
+void compute(const SelectBlocks& call) { store(evaluate(call), call.blocks); }
 
 void compute(const QkNormRope& call) {
   const auto [q, k, v] = evaluate(call);

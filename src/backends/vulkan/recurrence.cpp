@@ -30,8 +30,8 @@ void convolve(Launcher& launcher, const CausalConv& call) {
       .pieces = narrow(std::clamp((list.tokens - list.sequences) / 16, 1, 128)),
       .silu = call.silu ? 1U : 0U};
   const double tokens = static_cast<double>(list.tokens) / list.size() / arguments.pieces;
-  launcher.launch(make_kernel("convolution", threads, {narrow(call.width())}), arguments,
-                  int64_t{list.size()} * arguments.pieces * arguments.channel_blocks,
+  launcher.launch(make_kernel("convolution", threads, {narrow(call.width()), narrow(call.dilation)}),
+                  arguments, int64_t{list.size()} * arguments.pieces * arguments.channel_blocks,
                   tokens * threads * 8 * value_work);
 }
 
@@ -52,7 +52,8 @@ GatedDelta convolve_heads(Launcher& launcher, GatedDelta call) {
 
 void apply_rule(Launcher& launcher, const GatedDelta& call) {
   const StretchList list = call.stretches();
-  const uint32_t columns = call.is_fused() ? launcher.threads_for(call.v.columns(), largest_delta_head) : threads;
+  const uint32_t columns =
+      call.is_fused() ? launcher.threads_for(call.v.columns(), largest_delta_head) : threads;
   const DeltaArguments arguments{.q = launcher.view(call.q),
                                  .k = launcher.view(call.k),
                                  .v = launcher.view(call.v),
@@ -69,7 +70,8 @@ void apply_rule(Launcher& launcher, const GatedDelta& call) {
                                  .key_heads = narrow(call.q.shape[1]),
                                  .tiled_heads = call.tiled_heads ? 1U : 0U,
                                  .column_blocks = divide_up(narrow(call.v.columns()), columns),
-                                 .eps = call.eps};
+                                 .eps = call.eps,
+                                 .logistic_gate = call.fusion.logistic_gate ? 1U : 0U};
   const uint32_t size = narrow(call.q.columns());
   // Within the 16 KB of shared memory that every device has.
   const uint32_t batch = std::max(size, columns) <= 128 ? 8 : 4;

@@ -26,6 +26,8 @@ struct Mode {
   bool batch_invariant = false;
   bool counters = true;
   Packing packing = Packing::apart;
+  int32_t dilation = 1;
+  bool logistic_gate = false;
 
   int64_t tokens() const { return std::accumulate(counts.begin(), counts.end(), leading); }
   int64_t slot_count() const { return std::ssize(counts) + 1; }
@@ -77,11 +79,12 @@ void expect_result(Problem& problem, const Call& call, Type input) {
 void build_convolution(Problem& problem, const Setting& setting, const Mode& mode) {
   auto& call = problem.start<CausalConv>();
   call.silu = mode.variant;
+  call.dilation = mode.dilation;
   const int64_t channels = setting.columns;
   problem.input(call.x, synthetic::gaussian(setting.input, {mode.tokens(), channels}, problem.random));
   problem.constant(call.weight, synthetic::gaussian(setting.side, {channels, mode.width}, problem.random));
   add_sequences(problem, mode, call.sequences);
-  add_state(problem, mode, call.state, {mode.slot_count(), mode.width - 1, channels});
+  add_state(problem, mode, call.state, {mode.slot_count(), call.kept(), channels});
   problem.output(call.out, setting.output, {mode.tokens(), channels});
   expect_result(problem, call, setting.input);
 }
@@ -89,6 +92,7 @@ void build_convolution(Problem& problem, const Setting& setting, const Mode& mod
 void add_fusion(Problem& problem, const Setting& setting, const Mode& mode, GatedDelta& call) {
   GatedDelta::Fusion& fusion = call.fusion;
   synthetic::Random& random = problem.random;
+  fusion.logistic_gate = mode.logistic_gate;
   problem.constant(fusion.convolution,
                    synthetic::gaussian(setting.side, {call.channels(), mode.width}, random, 0.5F));
   add_state(problem, mode, fusion.past, {mode.slot_count(), mode.width - 1, call.channels()});
@@ -169,6 +173,11 @@ void add_fused_cases(Cases& cases) {
     add_fused(cases, {.label = "mixed", .small = true}, {counts});
     add_fused(cases, {.label = "no-lengths"}, {.counts = counts, .lengths = false, .variant = false});
     add_fused(cases, {.label = "saturated-gates", .input_deviation = 60}, {counts});
+    for (const bool counters : {false, true}) {
+      add_fused(cases,
+                {.label = join_text("logistic-gate", counters ? "" : "-no-counters"), .small = counters},
+                {.counts = counts, .counters = counters, .logistic_gate = true});
+    }
     add_fused(cases, {.label = "quick-decay"}, {.counts = counts, .decay = 8});
     add_fused(cases, {.label = "range-large"}, {.counts = counts, .deviation = 1e7F});
     add_fused(cases, {.label = "range-small"}, {.counts = counts, .deviation = 1e-6F});
@@ -238,6 +247,13 @@ void add_recurrence_cases(Cases& cases) {
       {.counts = {3, 18}, .width = 8, .key_heads = 1, .heads = 1, .key_size = 256, .value_size = 256});
   add(cases, {.label = "threads", .columns = 1000, .property = Property::threads}, {mixed});
   add(cases, {.label = "replay", .property = Property::replay}, {mixed});
+  for (const Mode& mode : {Mode{.counts = {1, 2, 0, 8, 9, 10, 300}, .dilation = 3},
+                           Mode{.counts = mixed, .leading = 3, .outside = true, .width = 2, .dilation = 2},
+                           Mode{.counts = {5, 900, 449}, .width = 8, .dilation = largest_dilation}}) {
+    add_named_case(cases, join_text(CausalConv::name, "/dilated-", mode.dilation),
+                   {.columns = 45, .small = mode.dilation == 3},
+                   [mode](Problem& problem, const Setting& same) { build_convolution(problem, same, mode); });
+  }
 
   synthetic::Random random(29);
   for (int index = 0; index < 16; ++index) {

@@ -55,6 +55,8 @@ TEST_F(VulkanConformance, BaselineOthers) {
                              {.filter = "kv_append/", .small = true},
                              {.filter = "causal_conv/", .small = true},
                              {.filter = "gated_delta/", .small = true},
+                             {.filter = "stream_norm/", .small = true},
+                             {.filter = "select_blocks/", .small = true},
                              {.filter = "sample/", .small = true},
                              {.filter = "sample/wide,no-tables/"},
                              {.filter = "attention/", .small = true}});

@@ -22,6 +22,7 @@ struct ConvolutionArguments {
   StretchList stretches;
   int channel_blocks;
   bool silu;
+  int dilation;
 };
 
 __global__ __launch_bounds__(threads) void convolution_kernel(
@@ -84,19 +85,56 @@ __global__ __launch_bounds__(threads) void convolution_kernel(
   }
 }
 
+// No two neighbouring tokens share an input, so each is read again for every tap, from the cache.
+__global__ __launch_bounds__(threads) void dilated_kernel(
+    const __grid_constant__ ConvolutionArguments arguments, uint64_t* clock) {
+  await_previous_kernel(clock);
+  const View& x = arguments.x;
+  const int channel = blockIdx.x % arguments.channel_blocks * threads + threadIdx.x;
+  const Stretch stretch = arguments.stretches[blockIdx.x / arguments.channel_blocks];
+  const int width = arguments.weight.columns;
+  const int kept = (width - 1) * arguments.dilation;
+  const int piece = max(divide_up(stretch.end - stretch.first, gridDim.y), kept);
+  const int first = stretch.first + blockIdx.y * piece;
+  const int end = min(first + piece, stretch.end);
+  if (first >= end || channel >= x.columns) return;
+  const auto cell = [&](int row) -> float& {
+    return reinterpret_cast<float*>(arguments.state.row(stretch.slot, row))[channel];
+  };
+  const auto input = [&](int token) {
+    if (token >= stretch.first) return load(x.row(token), x.type, channel);
+    return stretch.fresh ? 0.0F : cell(kept + token - stretch.first);
+  };
+  float taps[widest_convolution];
+#pragma unroll
+  for (int tap = 0; tap < widest_convolution; ++tap)
+    taps[tap] = tap < width ? load(arguments.weight.row(channel), arguments.weight.type, tap) : 0;
+  for (int token = first; token < end; ++token) {
+    float inputs[widest_convolution];
+#pragma unroll
+    for (int tap = 0; tap < widest_convolution; ++tap)
+      inputs[tap] = tap < width && stretch.slot >= 0 ? input(token - kept + tap * arguments.dilation) : 0;
+    float sum = 0;
+#pragma unroll
+    for (int tap = 0; tap < widest_convolution; ++tap) sum = fmaf(taps[tap], inputs[tap], sum);
+    store(arguments.out.row(token), arguments.out.type, channel, arguments.silu ? sum * logistic(sum) : sum);
+  }
+  if (blockIdx.y != 0 || stretch.slot < 0) return;
+  // Oldest first, so that no row is written before it is read.
+  for (int row = 0; row < kept; ++row) cell(row) = input(stretch.end - kept + row);
+}
+
 }  // namespace
 
 const char* queue(Launcher& launcher, const CausalConv& operation) {
-  const ConvolutionArguments arguments{view_of(operation.x),
-                                       view_of(operation.weight),
-                                       view_of(operation.state),
-                                       view_of(operation.out),
-                                       operation.stretches(),
-                                       static_cast<int>(divide_up(operation.x.columns(), threads)),
-                                       operation.silu};
+  const ConvolutionArguments arguments{
+      view_of(operation.x),     view_of(operation.weight),
+      view_of(operation.state), view_of(operation.out),
+      operation.stretches(),    static_cast<int>(divide_up(operation.x.columns(), threads)),
+      operation.silu,           operation.dilation};
   const StretchList& stretches = arguments.stretches;
   const int pieces = std::clamp((stretches.tokens - stretches.sequences) / (4 * batch), 1, 32);
-  launcher.launch(convolution_kernel,
+  launcher.launch(operation.dilation == 1 ? convolution_kernel : dilated_kernel,
                   {blocks_of(int64_t{stretches.size()} * arguments.channel_blocks, pieces), threads},
                   arguments);
   return "convolution";

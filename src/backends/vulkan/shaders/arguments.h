@@ -313,6 +313,61 @@ STRUCT DeltaArguments {
   uint tiled_heads;
   uint column_blocks;
   float eps;
+  uint logistic_gate;
+};
+
+STRUCT StreamArguments {
+  View x;  // [T, S, H]
+  View weight;
+  View y;
+  View gate;
+  View query;
+  View key;
+  View result;
+  uint streams;
+  uint overwrite;
+  float y_scale;
+  float least_affinity;
+  float eps;
+  float out_scale;
+};
+
+STRUCT SparseQueries {
+  Paging paging;
+  Wide slots;
+  Wide positions;
+  uint block_tokens;
+};
+
+// Of one turn of select_blocks.
+STRUCT SelectionArguments {
+  View q;
+  View keys;
+  View blocks;
+  SparseQueries queries;
+  Wide scores;
+  uint score_bytes;  // of a token
+  uint top_k;
+  uint first_token;
+  uint tokens;
+  uint splits;
+};
+
+STRUCT SparseArguments {
+  View q;
+  View k;
+  View v;
+  View blocks;
+  View gate;
+  View result;
+  SparseQueries queries;
+  Wide partials;
+  uint kv_heads;
+  uint group;
+  uint group_tiles;
+  uint splits;
+  float scale;  // positive, and for powers of two
+  float query_sign;
 };
 
 const uint tile_logits = 256;  // of sample

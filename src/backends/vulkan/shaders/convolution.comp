@@ -9,7 +9,8 @@
 #include "sequences.glsl"
 
 layout(constant_id = 2) const uint width = 4;
-const uint kept = width - 1;
+layout(constant_id = 3) const uint dilation = 1;
+const uint kept = (width - 1) * dilation;
 
 Stretch stretch;
 uint quad;
@@ -31,7 +32,7 @@ void main() {
   const uint block = group_index() / arguments.channel_blocks;
   quad = group_index() % arguments.channel_blocks * threads + thread_index();
   stretch = stretch_of(arguments.stretches, block / arguments.pieces);
-  const uint piece = max(divide_up(stretch.end - stretch.first, arguments.pieces), 8);
+  const uint piece = max(divide_up(stretch.end - stretch.first, arguments.pieces), max(kept, 8));
   const uint first = stretch.first + block % arguments.pieces * piece;
   const uint end = min(first + piece, stretch.end);
   if (first >= end || 4 * quad >= arguments.result.columns) return;
@@ -43,11 +44,13 @@ void main() {
       const uint channel = min(4 * quad + i, arguments.result.columns - 1);
       taps[tap][i] = load_value(arguments.weight, row_of(arguments.weight, channel), tap);
     }
-    inputs[tap] = stretch.has_state && tap != 0 ? input_before(first, width - tap) : vec4(0);
+    inputs[tap] = dilation == 1 && stretch.has_state && tap != 0 ? input_before(first, width - tap) : vec4(0);
   }
   for (uint token = first; token < end; ++token) {
-    [[unroll]] for (uint tap = 0; tap < kept; ++tap) inputs[tap] = inputs[tap + 1];
-    inputs[kept] = input_of(token);
+    [[unroll]] for (uint tap = 0; tap < width - 1; ++tap) {
+      inputs[tap] = dilation == 1 ? inputs[tap + 1] : stretch.has_state ? input_before(token, kept - tap * dilation) : vec4(0);
+    }
+    inputs[width - 1] = input_of(token);
     vec4 sum = vec4(0);
     [[unroll]] for (uint tap = 0; tap < width; ++tap) sum = fma(taps[tap], inputs[tap], sum);
     if (arguments.silu != 0) sum *= logistic(sum);

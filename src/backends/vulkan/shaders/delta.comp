@@ -75,7 +75,8 @@ void finish(uint first, uint token, uint head, uint quad, vec4 results) {
   const vec4 gate = load_quad(arguments.gate, row_of(arguments.gate, first + token, head), quad);
   const vec4 weight = load_quad(arguments.norm_weight, arguments.norm_weight.data, quad);
   const float inverse_rms = inversesqrt(sum / arguments.v.columns + arguments.eps);
-  store_packed(arguments.result, row, quad, lowered(results * inverse_rms * weight * gate * logistic(gate)));
+  const vec4 linear = arguments.logistic_gate != 0 ? vec4(1) : gate;
+  store_packed(arguments.result, row, quad, lowered(results * inverse_rms * weight * linear * logistic(gate)));
 }
 
 void stage(uint first, uint count, uint head, uint column) {

@@ -21,6 +21,7 @@ struct Arguments {
   int key_heads;
   bool tiled_heads;
   float eps;
+  bool logistic_gate;
 
   GATEFUSE_INLINE bool is_usual() const {
     return q.columns <= usual_size && v.columns <= usual_size && taps.columns <= usual_width;

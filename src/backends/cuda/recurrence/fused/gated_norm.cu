@@ -40,7 +40,8 @@ __global__ __launch_bounds__(threads) void gated_norm_kernel(const __grid_consta
   const float factor = rsqrtf(squares / arguments.v.columns + arguments.eps);
 #pragma unroll
   for (int i = 0; i < quads; ++i) {
-    const float4 gate{silu(gates[i].x), silu(gates[i].y), silu(gates[i].z), silu(gates[i].w)};
+    const float4 gate{output_gate(arguments, gates[i].x), output_gate(arguments, gates[i].y),
+                      output_gate(arguments, gates[i].z), output_gate(arguments, gates[i].w)};
     store_four(arguments.out, out, column(i), values[i] * factor * weights[i] * gate);
   }
 }

@@ -31,7 +31,8 @@ Arguments arguments_of(const GatedDelta& operation) {
           .heads = static_cast<int>(operation.v.shape[1]),
           .key_heads = static_cast<int>(operation.q.shape[1]),
           .tiled_heads = operation.tiled_heads,
-          .eps = operation.eps};
+          .eps = operation.eps,
+          .logistic_gate = fusion.logistic_gate};
 }
 
 }  // namespace

@@ -166,7 +166,7 @@ __global__ __launch_bounds__(threads,
     const float4 ones{1, 1, 1, 1};
     squares = add_dot(0, shared.squares[0], ones) + add_dot(0, shared.squares[1], ones);
     const float factor = rsqrtf(__fdividef(squares, arguments.v.columns) + arguments.eps);
-    const float gated = element(result, part) * factor * weight * silu(gate);
+    const float gated = element(result, part) * factor * weight * output_gate(arguments, gate);
     if (writes && is_real) *floats_at(arguments.out.row(token, head), column) = gated;
   }
   const Column new_cells = cells(true);

@@ -9,10 +9,16 @@
 namespace gatefuse::cuda::delta {
 
 // Half the instructions of `logistic`, which spends the rest on results below f32's normal range.
-__device__ __forceinline__ float silu(float value) {
+__device__ __forceinline__ float quick_logistic(float value) {
   float share = value * -static_cast<float>(M_LOG2E);
   asm("ex2.approx.ftz.f32 %0, %0;\nadd.f32 %0, %0, 1.0;\nrcp.approx.ftz.f32 %0, %0;" : "+f"(share));
-  return value * share;
+  return share;
+}
+
+__device__ __forceinline__ float silu(float value) { return value * quick_logistic(value); }
+
+__device__ __forceinline__ float output_gate(const Arguments& arguments, float logit) {
+  return (arguments.logistic_gate ? 1 : logit) * quick_logistic(logit);
 }
 
 __device__ __forceinline__ float* floats_at(char* row, int index) {
