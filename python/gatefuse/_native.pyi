@@ -119,6 +119,10 @@ class Update:
     logits: Any  # the rows, one after the other, in a NumPy array
     def raise_failure(self) -> None: ...
 
+class Guide:
+    def exchange(self, mask: bytes, /) -> int | None: ...  # waits for the token, or None once it is closed
+    def close(self, reason: str, /) -> None: ...
+
 class Engine:
     is_lost: bool  # in the child of a fork
     def __init__(
@@ -136,6 +140,8 @@ class Engine:
         logit_rows: int = 0,
         resume_points: Sequence[int] = (),
         most_unread: int = 0,
+        cache_group: int = 0,
+        guide: Guide | None = None,
     ) -> int: ...
     def poll(self, request: int, seconds: float, /) -> Update: ...
     def wait_for_news(self, seconds: float, /) -> list[int] | None: ...  # None once it is closed

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 #include <mutex>
 #include <shared_mutex>
 #include <unordered_set>
@@ -86,6 +87,20 @@ engine::Masker allowing(const Tokens& tokens, int64_t vocabulary) {
   };
 }
 
+// The engine shares the guide and not its Python object, which it could not drop without the GIL.
+struct Guide {
+  std::optional<int32_t> exchange(const nb::bytes& mask) const {
+    std::vector<uint32_t> words(mask.size() / sizeof(uint32_t));
+    std::memcpy(words.data(), mask.data(), words.size() * sizeof(uint32_t));
+    std::optional<int32_t> token;
+    without_gil([&] { token = shared->exchange(std::move(words)); });
+    return token;
+  }
+  void close(const std::string& reason) const { shared->close(reason); }
+
+  std::shared_ptr<engine::Guide> shared = std::make_shared<engine::Guide>();
+};
+
 // Only the calls that wait release the GIL: taking it back from a busy thread costs milliseconds.
 class Engine {
  public:
@@ -125,7 +140,8 @@ class Engine {
 
   RequestId submit(Tokens prompt, std::optional<int> max_tokens, Tokens end_tokens, engine::Sampling sampling,
                    const std::optional<Tokens>& allowed_tokens, std::optional<int> log_probabilities,
-                   int logit_rows, std::vector<int> resume_points, int most_unread) {
+                   int logit_rows, std::vector<int> resume_points, int most_unread, uint64_t cache_group,
+                   const Guide* guide) {
     Loaded& own = usable();
     return own.engine.submit({
         .prompt = std::move(prompt),
@@ -133,9 +149,11 @@ class Engine {
         .end_tokens = std::move(end_tokens),
         .sampling = std::move(sampling),
         .masker = allowed_tokens ? allowing(*allowed_tokens, own.model.vocabulary()) : nullptr,
+        .guide = guide != nullptr ? guide->shared : nullptr,
         .top_log_probabilities = log_probabilities,
         .logit_rows = logit_rows,
         .resume_points = std::move(resume_points),
+        .cache_group = cache_group,
         .most_unread = most_unread,
     });
   }
@@ -287,6 +305,10 @@ void define_update(nb::module_& module) {
 void define_engine(nb::module_& module) {
   define_options(module);
   define_update(module);
+  nb::class_<Guide>(module, "Guide")
+      .def(nb::init<>())
+      .def("exchange", &Guide::exchange)
+      .def("close", &Guide::close);
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<nb::handle, const std::string&, engine::Options, const nb::callable&>())
       .def_prop_ro("is_lost", &Engine::is_lost)
@@ -294,7 +316,7 @@ void define_engine(nb::module_& module) {
       .def("submit", &Engine::submit, "prompt"_a, "max_tokens"_a.none(), "end_tokens"_a = Tokens(),
            "sampling"_a = engine::Sampling(), "allowed_tokens"_a = nb::none(),
            "log_probabilities"_a = nb::none(), "logit_rows"_a = 0, "resume_points"_a = Tokens(),
-           "most_unread"_a = 0)
+           "most_unread"_a = 0, "cache_group"_a = 0, "guide"_a = nb::none())
       .def("poll", &Engine::poll)
       .def("wait_for_news", &Engine::wait_for_news)
       .def("cancel", &Engine::cancel)

@@ -13,6 +13,8 @@ struct Job {
   std::span<const int32_t> prompt() const { return std::span(tokens).first(prompt_length); }
   std::span<const int32_t> answer() const { return std::span(tokens).subspan(prompt_length); }
   bool is_paused() const;
+  // Whether a step that took it now would have to wait for its mask.
+  bool would_delay() const { return has_slow_guide && (drawing != 0 || !request.guide->is_ready()); }
   // Whether the tokens that are being drawn will end it, whatever they are.
   bool is_about_to_end(int context) const;
   // The tokens that may come from the cache: the others give logits that are wanted.
@@ -41,6 +43,7 @@ struct Job {
   bool has_started = false;
   bool has_resumed = false;  // it has used state that was in the cache
   bool avoids_cache = false;
+  bool has_slow_guide = false;  // its masks take about as long as a step, or longer
   bool has_ended = false;
 
   std::vector<int> checkpoints;  // ascending

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 
+#include "engine/guide.h"
 #include "engine/sampling.h"
 
 namespace gatefuse::engine {
@@ -23,6 +25,7 @@ struct Request {
   std::vector<int32_t> end_tokens;  // each ends the answer, and is not part of it
   Sampling sampling;
   Masker masker;
+  std::shared_ptr<Guide> guide;  // in place of a masker
   // If given, each token comes with its log-probability, and with those of this many of the likeliest.
   std::optional<int> top_log_probabilities;
   int logit_rows = 0;  // how many of the prompt's last tokens get their logits

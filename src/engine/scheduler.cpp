@@ -51,9 +51,14 @@ Batch Scheduler::next_batch() {
 
   Batch batch;
   bool is_short_of_room = false;
+  std::vector<JobPointer> delaying;  // they sit out, unless no other job would wait for them
   for (const JobPointer& job : running()) {
     if (job->slot < 0 || !can_advance(*job)) continue;
     const bool decodes = remaining(*job) == 1;
+    if (decodes && job->would_delay()) {
+      delaying.push_back(job);
+      continue;
+    }
     const int most = std::min(decodes ? 1 : for_prompts, setup_.chunk_tokens - batch.step.shape().tokens);
     if (most <= 0) continue;
     const int taken = advance(batch, job, most);
@@ -71,6 +76,9 @@ Batch Scheduler::next_batch() {
       for_prompts -= taken;
     }
     next = waiting_.upper_bound(job->id);
+  }
+  for (const JobPointer& job : delaying) {
+    if (batch.shares.empty() && job->slot >= 0) advance(batch, job, 1);
   }
   if (batch.shares.empty()) return batch;
   batch.changes = sequences_.take_changes();
@@ -108,7 +116,7 @@ void Scheduler::add_share(Batch& batch, const JobPointer& job, int start, int en
     if (position >= first_logits) output.logits = &job->logits[(position - first_logits) * vocabulary_];
     if (draws && position == end - 1 && request.max_tokens != 0) {
       output.sampling = &request.sampling;
-      output.is_masked = static_cast<bool>(request.masker);
+      output.is_masked = request.masker || request.guide;
       output.top_log_probabilities = request.top_log_probabilities;
     }
     job->last_output = step.want(output);

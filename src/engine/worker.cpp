@@ -119,9 +119,15 @@ void Worker::upload_masks(const Batch& batch) {
   for (const Batch::Share& share : batch.shares) {
     if (!share.draws || !batch.step.outputs()[share.end_output - 1].is_masked) continue;
     masks_.resize(masks_.size() + sampler.mask_words());
+    if (!counts(share)) continue;
+    const Job& job = *share.job;
+    const std::span<uint32_t> words = std::span(masks_).last(sampler.mask_words());
     try {
-      if (counts(share))
-        share.job->request.masker(share.job->answer(), std::span(masks_).last(sampler.mask_words()));
+      if (job.request.guide) {
+        job.request.guide->read(words, job.signals->cancelled);
+      } else {
+        job.request.masker(job.answer(), words);
+      }
     } catch (...) {
       end_in_failure(share.job, current_error(), Leaving::keeps);
     }
@@ -132,6 +138,8 @@ void Worker::upload_masks(const Batch& batch) {
 void Worker::finish_queued() {
   if (!queued_) return;
   queued_->results.ready();
+  const Guide::Clock::time_point now = Guide::Clock::now();
+  step_duration_ = now - std::exchange(step_end_, now);
   runner_.check_file();
   const Queued done = std::move(*queued_);
   queued_.reset();
@@ -165,6 +173,11 @@ void Worker::append(const JobPointer& job, const Token& token) {
     return end(job, {.tokens = {token}, .ending = Ending::max_tokens});
   if (job->known() > runner_.setup().context) return end(job, {.tokens = {token}, .ending = Ending::context});
   news_.push_back({job->id, {.tokens = {token}}});
+  if (Guide* guide = job->request.guide.get()) {
+    // The step's duration includes any wait for this guide, so the bar is below all of it.
+    job->has_slow_guide = guide->usual_delay() > step_duration_ * 3 / 4;
+    guide->note(token.id);
+  }
 }
 
 // Kernels work on tiles of tokens, so another request's NaN can have reached the prefix that this one shares.

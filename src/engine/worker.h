@@ -39,6 +39,8 @@ class Worker {
   std::vector<News> news_;
   std::vector<uint32_t> masks_;
   int64_t generated_tokens_ = 0;
+  Guide::Clock::time_point step_end_;
+  Guide::Clock::duration step_duration_{};
 };
 
 }  // namespace gatefuse::engine

@@ -1,4 +1,6 @@
 // Requests, one feature at a time. crowd_test.cpp mixes them at random.
+#include <thread>
+
 #include "support/engine_helpers.h"
 #include "support/file_helpers.h"
 
@@ -102,6 +104,23 @@ TEST_F(Requests, KeepToTheirBiasesPenaltiesAndMasks) {
   };
   EXPECT_EQ(ids_of(answer(engine, {.prompt = ids_, .max_tokens = 4, .masker = counting})),
             (Ids{30, 31, 32, 33}));
+}
+
+TEST_F(Requests, TakeTheirMasksFromAGuideUntilItIsClosed) {
+  Engine engine(plain_.model, remote_, options_);
+  const auto guide = std::make_shared<Guide>();
+  const RequestId guided = engine.submit({.prompt = ids_, .guide = guide});
+  const RequestId other = engine.submit({.prompt = {1}, .max_tokens = 12});
+  for (int32_t token = 3; token < 7; ++token) {
+    // From the second on, it is slow enough to sit out steps.
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    EXPECT_EQ(guide->exchange({1U << token}), token);
+  }
+  guide->close("no such rule");
+  const Update update = finish(engine, guided);
+  EXPECT_EQ(ids_of(update), (Ids{3, 4, 5, 6}));
+  EXPECT_EQ(update.error, "no such rule");
+  EXPECT_EQ(ids_of(finish(engine, other)), expected(plain_, {1}, 12));
 }
 
 TEST_F(Requests, ShareWhatTheyHaveInCommon) {
