@@ -182,14 +182,10 @@ class LatentBlock final : public Block {
 
  private:
   Tensor emit_queries(const Pass& pass, const Tensor& panel) const {
-    const auto& [weight, bias] = pass.weights[queries_].front();
-    const Tensor queries = pass.program.value(panel.shape[0], weight.shape[0], pass.head_type);
-    pass.program.add(Linear{panel.slice(1, 0, sizes_.query_rank),
-                            weight,
-                            bias,
-                            queries,
-                            pass.arithmetic,
-                            {.norm_weight = pass.weights[query_norm_], .eps = eps_, .settled = true}});
+    const Projection& projection = pass.weights[queries_].front();
+    const Tensor queries = pass.program.value(panel.shape[0], projection.weight.shape[0], pass.head_type);
+    pass.program.add(linear_of(panel.slice(1, 0, sizes_.query_rank), projection, queries, pass.arithmetic,
+                               {.norm_weight = pass.weights[query_norm_], .eps = eps_, .settled = true}));
     return queries;
   }
 

@@ -39,11 +39,13 @@ struct Catalog {
     tensor.data = derived.emplace_back(std::make_shared<std::vector<std::byte>>(tensor.bytes()))->data();
     return tensor;
   }
-  // A vector of one value.
-  Id<Tensor> add_constant(float value, int64_t count = 1) {
-    const Tensor tensor = allocate(Type::f32, std::array{count});
-    std::fill_n(static_cast<float*>(tensor.data), count, value);
+  Id<Tensor> add_constant(std::span<const float> values) {
+    const Tensor tensor = allocate(Type::f32, std::array{static_cast<int64_t>(values.size())});
+    std::ranges::copy(values, static_cast<float*>(tensor.data));
     return add(tensor);
+  }
+  Id<Tensor> add_constant(float value, int64_t count = 1) {
+    return add_constant(std::vector<float>(count, value));
   }
 
   const Tensor& operator[](Id<Tensor> id) const { return tensors[id.index]; }

@@ -1,7 +1,10 @@
 // F32: IEEE single precision.
 
 void f32_fetch(Block block, uint run, inout Fetched fetched) {
-  fetched = Fetched(fetch(block, 0, 32), fetch(block, 32, 32), fetch(block, 64, 32), fetch(block, 96, 32));
+  fetched.a = fetch(block, 0, 32);
+  fetched.b = fetch(block, 32, 32);
+  fetched.c = fetch(block, 64, 32);
+  fetched.d = fetch(block, 96, 32);
 }
 
 void f32_unpack(Fetched fetched, uint run, inout Run result) {
