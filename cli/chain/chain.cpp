@@ -76,7 +76,7 @@ class BlockMaker {
 // Every matrix of a made-up tensor is contiguous.
 weights::PlacedBlock copy_to(Device& device, const weights::MoeBlock& block) {
   weights::PlacedBlock placed{block};
-  auto& [router, router_bias, routing, experts, shared] = placed.weights;
+  auto& [router, router_bias, routing, experts, shared, folds] = placed.weights;
   for (Tensor* tensor :
        {&placed.norm_weight, &router, &router_bias, &routing.bias, &experts.gate_up.gate, &experts.gate_up.up,
         &experts.gate_up.gate_bias, &experts.gate_up.up_bias, &experts.down, &experts.down_bias, &shared.gate,

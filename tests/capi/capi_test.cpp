@@ -134,7 +134,7 @@ TEST_F(CApi, AnswersWhatIsSupportedWithoutAddresses) {
   call_.x = gf::dense(nullptr, GF_F32, {2, 256});
   call_.weight = gf::dense(nullptr, GF_Q4_K, {1, 256});
   EXPECT_TRUE(device_.supports(call_));
-  call_.weight.type = GF_IQ1_M;
+  call_.weight.type = GF_Q8_K;
   EXPECT_FALSE(device_.supports(call_));
   call_.weight.rank = 1;
   EXPECT_THROW(device_.supports(call_), gf::Error);

@@ -143,8 +143,8 @@ def test_packed_checks_its_arguments(data, kind, message):
 
 
 def test_a_format_with_no_kernel_is_unsupported():
-    with pytest.raises(gatefuse.UnsupportedError, match=r"^dequantize: w: .*got IQ1_S"):
-        gatefuse.dequantize(gatefuse.packed(np.zeros((2, 50), np.uint8), "IQ1_S"))
+    with pytest.raises(gatefuse.UnsupportedError, match=r"^dequantize: w: .*got Q8_K"):
+        gatefuse.dequantize(gatefuse.packed(np.zeros((2, 292), np.uint8), "Q8_K"))
 
 
 @pytest.mark.parametrize("name", ["gpu", "cpu:x", "cpu:1", 3])

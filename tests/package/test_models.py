@@ -140,7 +140,7 @@ def tensor_with(name, shape, kind=Type.F32):
         (lambda keys, tensors: tensors.pop("blk.1.attn_v.weight"), "'blk.1.attn_v.weight' is missing"),
         (tensor_with("blk.0.attn_k.weight", (64, 256)), r"attn_k.weight: expected shape \[128, 256\], got"),
         (tensor_with("blk.0.attn_sinks.weight", 4), "no use for the tensor 'blk.0.attn_sinks.weight'"),
-        (tensor_with("output.weight", (VOCABULARY, 50), Type.IQ1_S), "output.weight: .*got IQ1_S"),
+        (tensor_with("output.weight", (VOCABULARY, 292), Type.Q8_K), "output.weight: .*got Q8_K"),
         (keys_with(tokenizer__ggml__tokens=["a"], tokenizer__ggml__model="bert"), "got 'bert'"),
     ],
 )

@@ -24,6 +24,8 @@ K_SCALES = {
 
 def random_weights(rng, name, shape, deviation):
     kind = Type[name]
+    if kind == Type.Q8_K:  # the type that gatefuse refuses, and that PyPI's gguf cannot decode
+        return np.zeros(gguf.quant_shape_to_byte_shape(shape, kind), np.uint8)
     if kind not in K_SCALES:
         return gguf.quantize(deviation * rng.standard_normal(shape, dtype=np.float32), kind)
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]

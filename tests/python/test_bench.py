@@ -57,7 +57,7 @@ def test_a_chain_in_each_format(gatefuse, device):
     assert [result["bytes_read"] for result in results] == [
         1024 * (8 * 3 * 512 * size + 4 * 32) for size in (84 / 256, 18 / 32)
     ]
-    assert "'IQ1_S'" in gatefuse.error(*QUICK, "--types", "IQ1_S")
+    assert "'Q8_K'" in gatefuse.error(*QUICK, "--types", "Q8_K")
     assert "whole blocks of Q4_K" in gatefuse.error(*QUICK, "--shape", "gpt-oss-20b", "--types", "Q4_K")
 
 

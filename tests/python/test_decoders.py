@@ -1,6 +1,7 @@
-"""Every decoder against PyPI's `gguf` on random bytes, through the C API of the shared library."""
+"""Every decoder against the package `gguf` on random bytes, through the C API of the shared library."""
 
 import ctypes as c
+import os
 
 import gguf
 import numpy as np
@@ -10,6 +11,10 @@ from conftest import without_device
 Type = gguf.GGMLQuantizationType
 PROMISED = {"F32", "F16", "BF16", "Q4_K", "Q5_K", "Q6_K", "Q5_0", "Q8_0", "MXFP4"}
 PROMISED |= {"Q4_0", "Q4_1", "Q5_1", "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"}
+PROMISED |= {"IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M", "TQ1_0", "TQ2_0", "NVFP4"}
+# PyPI's release lacks these, so `.ci/run peers` runs this file again with llama.cpp's own copy.
+if "GATEFUSE_LLAMA" in os.environ:
+    PROMISED |= {"Q1_0", "Q2_0", "F8_E4M3"}
 GF_UNSUPPORTED = 2
 GF_OP_DEQUANTIZE = 1
 

@@ -102,9 +102,9 @@ def test_layout_does_not_change_the_result(layer_output, model, tmp_path, name):
 
 UNUSABLE = {
     "unsupported type": (
-        replace(QWEN, types=("Q4_K", "IQ2_XXS", "Q6_K")),
+        replace(QWEN, types=("Q4_K", "Q8_K", "Q6_K")),
         (),
-        ["blk.0.ffn_up_exps.weight", "IQ2_XXS"],
+        ["blk.0.ffn_up_exps.weight", "Q8_K"],
     ),
     "unknown architecture": (replace(QWEN, architecture="novel"), (), ["'novel'", "qwen3moe"]),
     "missing tensor": (QWEN, ["ffn_up_exps.weight"], ["blk.0.ffn_up_exps.weight"]),
