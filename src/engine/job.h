@@ -43,7 +43,7 @@ struct Job {
   bool has_started = false;
   bool has_resumed = false;  // it has used state that was in the cache
   bool avoids_cache = false;
-  bool has_slow_guide = false;  // its masks take about as long as a step, or longer
+  bool has_slow_guide = false;  // its masks take longer than a step
   bool has_ended = false;
 
   std::vector<int> checkpoints;  // ascending

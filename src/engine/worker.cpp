@@ -139,7 +139,9 @@ void Worker::finish_queued() {
   if (!queued_) return;
   queued_->results.ready();
   const Guide::Clock::time_point now = Guide::Clock::now();
-  step_duration_ = now - std::exchange(step_end_, now);
+  // It grows only slowly, so that the waits for a slow guide do not pass for the device's time.
+  step_duration_ = std::min(now - std::exchange(step_end_, now),
+                            step_duration_ + step_duration_ / 8 + std::chrono::microseconds(1));
   runner_.check_file();
   const Queued done = std::move(*queued_);
   queued_.reset();
@@ -174,8 +176,7 @@ void Worker::append(const JobPointer& job, const Token& token) {
   if (job->known() > runner_.setup().context) return end(job, {.tokens = {token}, .ending = Ending::context});
   news_.push_back({job->id, {.tokens = {token}}});
   if (Guide* guide = job->request.guide.get()) {
-    // The step's duration includes any wait for this guide, so the bar is below all of it.
-    job->has_slow_guide = guide->usual_delay() > step_duration_ * 3 / 4;
+    job->has_slow_guide = guide->usual_delay() > step_duration_;
     guide->note(token.id);
   }
 }

@@ -40,7 +40,7 @@ class Worker {
   std::vector<uint32_t> masks_;
   int64_t generated_tokens_ = 0;
   Guide::Clock::time_point step_end_;
-  Guide::Clock::duration step_duration_{};
+  Guide::Clock::duration step_duration_ = std::chrono::seconds(1);
 };
 
 }  // namespace gatefuse::engine
