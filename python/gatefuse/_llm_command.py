@@ -128,6 +128,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     prompt.add_argument("--prompt", metavar="TEXT", help="the same as PROMPT")
     prompt.add_argument("--prompt-file", metavar="FILE", help="a text file, or - for standard input")
     run.add_argument("--raw", action="store_true", help="continue the prompt, without the chat template")
+    run.add_argument("--json-schema", metavar="FILE", help="the answer will be JSON that satisfies it")
     run.add_argument(
         "--log-probabilities",
         metavar="N",

@@ -10,5 +10,16 @@ from gatefuse.llm._perplexity import perplexity
 from gatefuse.llm._reader import Piece
 from gatefuse.llm._reply import LogProbability, Reply
 from gatefuse.llm._tokenizer import Tokenizer
+from gatefuse.llm._tools import CallPiece, ToolCall
 
-__all__ = ["Chat", "LogProbability", "Model", "Piece", "Reply", "Tokenizer", "perplexity"]
+__all__ = [
+    "CallPiece",
+    "Chat",
+    "LogProbability",
+    "Model",
+    "Piece",
+    "Reply",
+    "Tokenizer",
+    "ToolCall",
+    "perplexity",
+]

@@ -60,10 +60,10 @@ class Chat:
             if len(ids) > model.context:
                 return None
             budget = None if chosen.max_tokens is None else chosen.max_tokens - len(answered)
-            return model._request(shorter, ids, replace(chosen, max_tokens=budget))
+            return model._request(shorter, ids, replace(chosen, max_tokens=budget), answered=len(answered))
 
         request = model._request(question, prompt, chosen)
-        reply = Reply(request, model._reader(question, prompt), chosen, remember, go_on)
+        reply = Reply(request, model._reader(question, prompt, chosen), chosen, remember, go_on)
         self._reply = weakref.ref(reply)
         return reply
 

@@ -17,7 +17,9 @@ from gatefuse._console import Console
 from gatefuse._gguf import GGUFFile, locate, open_gguf
 from gatefuse.llm import _perplexity, _settings
 from gatefuse.llm._chat import Chat
+from gatefuse.llm._grammar import schema_text
 from gatefuse.llm._loading import Loading
+from gatefuse.llm._masks import check_schema
 from gatefuse.llm._messages import PROMPT_BYTES, check_messages
 from gatefuse.llm._model import Model
 from gatefuse.llm._prompts import Prompt, Question, Room
@@ -98,7 +100,7 @@ class _Start:
 def _show(reply: Reply, console: Console) -> None:
     with reply, console.answering():
         for piece in reply:
-            console.write(*piece)
+            console.write(piece.text, piece.thinking)
     _sum_up(reply, console)
 
 
@@ -149,9 +151,23 @@ def _stored_messages(options: argparse.Namespace) -> list[dict[str, Any]]:
     return messages
 
 
+def _stored_schema(options: argparse.Namespace) -> dict[str, Any] | None:
+    if options.json_schema is None:
+        return None
+    text = read_text(options.json_schema, options.encoding, PROMPT_BYTES)
+    try:
+        check_schema(schema_text(schema := json.loads(text), "json_schema"))
+    except (RecursionError, ValueError) as error:
+        advice = '$json_schema takes a file of JSON such as {"type": "object"}'
+        raise AdvisedError(f"{options.json_schema}: {error}", advice) from None
+    return dict(schema)
+
+
 def _piped_text(options: argparse.Namespace, console: Console) -> str:
     """What a pipe or a redirection brings, unless a flag names that file. A terminal brings nothing."""
-    files = [path for path in (options.prompt_file, options.messages) if path is not None]
+    files = [
+        path for path in (options.prompt_file, options.messages, options.json_schema) if path is not None
+    ]
     if sys.stdin is None or STANDARD_INPUT in files or stat.S_ISCHR(os.fstat(0).st_mode):
         return ""
     if any(os.path.samestat(os.fstat(0), os.stat(path)) for path in files):
@@ -201,6 +217,7 @@ def _context_for(question: Question, max_tokens: int | None, file: GGUFFile, loa
 
 def run(options: argparse.Namespace, console: Console) -> int:
     settings = _given(options, _settings.NAMES, _settings.Settings)
+    settings["json_schema"] = _stored_schema(options)
     prompt, context = _prompt(options, console), None
     needs_template = bool(options.messages or options.template_options or options.system is not None)
 

@@ -9,6 +9,7 @@ TemplateOptions: TypeAlias = Mapping[str, Any]
 
 PROMPT_BYTES = 8 << 20  # about two million tokens
 _DEEPEST = 64
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _RESERVED = ("messages", "add_generation_prompt", "bos_token", "eos_token")
 
 
@@ -40,6 +41,16 @@ def with_texts(fields: Mapping[str, Any], change: Callable[[str], str]) -> dict[
         return change(checked_text(value, name))
 
     return {checked_text(name, "a key"): changed(value, name, 0) for name, value in fields.items()}
+
+
+def with_effort(options: TemplateOptions | None, effort: str | None) -> TemplateOptions | None:
+    """Each family's template has its own variable for how much the model thinks."""
+    if effort is None or not isinstance(options, Mapping | None):
+        return options
+    if effort not in _EFFORTS:
+        raise ValueError(f"reasoning_effort: expected one of {', '.join(_EFFORTS)}")
+    thinks = effort != "none"
+    return {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks, **(options or {})}
 
 
 def check_messages(messages: Sequence[Message], options: TemplateOptions) -> None:

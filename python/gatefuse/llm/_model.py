@@ -2,25 +2,31 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gatefuse import _native
 from gatefuse._advice import warn
 from gatefuse._gguf import GGUFFile, Path, locate, open_gguf
 from gatefuse._options import Device, Precision
 from gatefuse._vocabulary import has_vocabulary, suppressed_tokens
+from gatefuse.llm._call_reader import CallReader
+from gatefuse.llm._grammar import Grammar
 from gatefuse.llm._loading import KvType, Loading
-from gatefuse.llm._messages import TemplateOptions
+from gatefuse.llm._masks import Masks, start_guide
+from gatefuse.llm._messages import TemplateOptions, with_effort
 from gatefuse.llm._prompts import Prompt, Question, Room, as_prompts
 from gatefuse.llm._reader import AnswerReader, Reader
 from gatefuse.llm._reply import Reply, read_all
 from gatefuse.llm._requests import Engine, Request
 from gatefuse.llm._settings import Settings, as_count, stored_settings
 from gatefuse.llm._tokenizer import Tokenizer
+from gatefuse.llm._tools import Tool, ToolChoice, Toolset
 
 _MOST_UNREAD = 64  # the tokens by which a stream may run ahead of its reader
 
@@ -30,6 +36,10 @@ def examine(header: GGUFFile, loading: Loading, tokenizer: Tokenizer | None = No
     loading.plan(header)
     if tokenizer is None and has_vocabulary(header.metadata):
         Tokenizer(header.metadata)
+
+
+def _is_bound(tools: Toolset, settings: Settings) -> bool:
+    return tools.is_forced or settings.json_schema is not None
 
 
 class Model:
@@ -113,13 +123,18 @@ class Model:
         raw: bool = False,
         system: str | None = None,
         template_options: TemplateOptions | None = None,
+        reasoning_effort: str | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
         **settings: Any,
     ) -> Reply:
         """Starts the answer to one prompt: a user's text, a list of messages, or a list of token ids.
 
         `raw` continues a text without the chat template, as token ids always are. `template_options` are
-        variables of the template, such as {"enable_thinking": False}. These are the settings, with the
-        defaults that hold unless the file recommends others:
+        variables of the template, such as {"enable_thinking": False}, and `reasoning_effort` sets those for
+        thinking. `tools`, `tool_choice` and `parallel_tool_calls` are as in OpenAI's chat API. These are the
+        settings, with the defaults that hold unless the file recommends others:
 
             max_tokens=None, stop=()     a string or several, before which the answer ends
             temperature=0.8              0 is greedy
@@ -131,10 +146,35 @@ class Model:
             logit_bias={}                added to logits, by token id; -math.inf forbids a token
             allowed_tokens=None          the only ids that may come
             log_probabilities=None       N gives each token's, with those of the N likeliest
+            json_schema=None             a dict, which the answer will satisfy
+            ignore_eos=False             goes on past the tokens that end an answer
+            cache_group=0                only requests of one group share cached prefixes
         """
         chosen = self._settings(settings)
-        question = Question(self.tokenizer, prompt, raw, system, template_options)
+        options = with_effort(template_options, reasoning_effort)
+        question = Question(
+            self.tokenizer, prompt, raw, system, options, Toolset(tools, tool_choice, parallel_tool_calls)
+        )
         return self._reply(question, self._room.fitting(question.ids()), chosen, _MOST_UNREAD)
+
+    def encode(
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        system: str | None = None,
+        template_options: TemplateOptions | None = None,
+        reasoning_effort: str | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
+        **settings: Any,
+    ) -> list[int]:
+        """The ids that `stream` would give the model for the same arguments, however many they are."""
+        self._settings(settings)
+        options = with_effort(template_options, reasoning_effort)
+        offer = Toolset(tools, tool_choice, parallel_tool_calls)
+        return list(Question(self.tokenizer, prompt, raw, system, options, offer).ids())
 
     def replies(
         self,
@@ -143,20 +183,30 @@ class Model:
         raw: bool = False,
         system: str | None = None,
         template_options: TemplateOptions | None = None,
+        reasoning_effort: str | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
         **settings: Any,
     ) -> list[Reply]:
         """Runs prompts together to their ends, and gives the `Reply` of each. The options are `stream`'s."""
         chosen = self._settings(settings)
+        options = with_effort(template_options, reasoning_effort)
+        offer = Toolset(tools, tool_choice, parallel_tool_calls)
         questions = [
-            Question(self.tokenizer, one, raw, system, template_options) for one in as_prompts(prompts)[0]
+            Question(self.tokenizer, one, raw, system, options, offer) for one in as_prompts(prompts)[0]
         ]
         openings = [self._room.fitting(question.ids()) for question in questions]
+        replies: list[Reply] = []
         with contextlib.ExitStack() as running:
-            replies = [
-                running.enter_context(self._reply(question, ids, chosen, most_unread=0))
-                for question, ids in zip(questions, openings, strict=True)
-            ]
-            read_all(replies, self.sequences)
+
+            def started() -> Iterator[Reply]:
+                for question, ids in zip(questions, openings, strict=True):
+                    replies.append(running.enter_context(self._reply(question, ids, chosen, most_unread=0)))
+                    yield replies[-1]
+
+            # A request with a grammar holds a thread, so it starts only when it can run.
+            read_all(started() if _is_bound(offer, chosen) else list(started()), self.sequences)
         return replies
 
     @overload
@@ -211,24 +261,55 @@ class Model:
         return chosen
 
     def _request(
-        self, question: Question, ids: list[int], settings: Settings, most_unread: int = _MOST_UNREAD
+        self,
+        question: Question,
+        ids: list[int],
+        settings: Settings,
+        most_unread: int = _MOST_UNREAD,
+        answered: int = 0,
     ) -> Request:
+        """The last of the ids may be so many tokens of the answer."""
+        engine, ends = self._engine(), () if settings.ignore_eos else self.tokenizer.end_tokens
+        points = question.resume_points(ids) if self._is_recurrent else []
         return Request(
-            self._engine(),
+            engine,
             ids,
+            self._guide(question, ids, settings, answered) if _is_bound(question.tools, settings) else None,
             max_tokens=settings.max_tokens,
-            end_tokens=[number for number in self.tokenizer.end_tokens if number < self._vocabulary_size],
+            end_tokens=[number for number in ends if number < self._vocabulary_size],
             sampling=settings.sampling(),
             allowed_tokens=settings.allowed_tokens,
             log_probabilities=settings.log_probabilities,
-            resume_points=question.resume_points(ids) if self._is_recurrent else [],
+            resume_points=points,
+            cache_group=settings.cache_group,
             most_unread=most_unread,
         )
 
-    def _reader(self, question: Question, ids: list[int]) -> Reader:
+    @cached_property
+    def _masks(self) -> Masks:
+        return Masks(self.tokenizer)
+
+    def _guide(self, question: Question, ids: list[int], settings: Settings, answered: int) -> _native.Guide:
+        tools, grammar, length = question.tools, Grammar(self.tokenizer), len(ids) - answered
+        name = "tools" if tools.is_forced else "json_schema or tools" if tools.schemas else "json_schema"
+        if settings.ignore_eos or settings.allowed_tokens is not None:
+            raise ValueError(f"{name}: a schema goes with neither ignore_eos nor allowed_tokens")
+        if not tools.is_forced:
+            grammar.allow_json(settings.json_schema, is_raw=not question.messages)
+        if tools.schemas:
+            grammar.allow_calls(self.tokenizer._history.format, tools)
+        text = grammar.text(ids[:length] if question.messages else None)
+        return start_guide(self._masks.matcher(text, name, ids[length:]))
+
+    def _reader(self, question: Question, ids: list[int], settings: Settings) -> Reader:
+        if question.tools.schemas:
+            form = self.tokenizer._history.format
+            return CallReader(self.tokenizer, ids, form, question.tools, _is_bound(question.tools, settings))
         return (AnswerReader if question.messages else Reader)(self.tokenizer._vocabulary, ids)
 
     def _reply(self, question: Question, ids: list[int], settings: Settings, most_unread: int) -> Reply:
         return Reply(
-            self._request(question, ids, settings, most_unread), self._reader(question, ids), settings
+            self._request(question, ids, settings, most_unread),
+            self._reader(question, ids, settings),
+            settings,
         )

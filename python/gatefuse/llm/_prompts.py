@@ -11,6 +11,7 @@ from gatefuse._advice import AdvisedError
 from gatefuse.llm._messages import Message, TemplateOptions, require_prompt_size
 from gatefuse.llm._settings import as_count
 from gatefuse.llm._tokenizer import Tokenizer
+from gatefuse.llm._tools import Toolset
 
 Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
 
@@ -37,11 +38,13 @@ class Question:
         raw: bool = False,
         system: str | None = None,
         template_options: TemplateOptions | None = None,
+        tools: Toolset | None = None,
     ) -> None:
         if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
             expected = "a string, a list of messages or a list of token ids"
             raise ValueError(f"prompt: expected {expected}, got {type(prompt).__name__}")
         self._tokenizer, self._options = tokenizer, template_options
+        self.tools = tools or Toolset()
         self._prompt: str | list[Any] = prompt if isinstance(prompt, str) else list(prompt)
         self.messages: list[Message] = []
         if isinstance(prompt, str):
@@ -53,6 +56,8 @@ class Question:
 
         if template_options and not self.messages:
             raise ValueError("template_options: a raw prompt has no template")
+        if self.tools.offered and not self.messages:
+            raise ValueError("tools: a raw prompt has no place for them")
         if system is None:
             return
         if not self.messages:
@@ -63,7 +68,7 @@ class Question:
 
     def ids(self) -> Iterator[int]:
         if self.messages:
-            return self._tokenizer._chat_ids(self.messages, True, self._options)
+            return self._tokenizer._chat_ids(self.messages, True, self._options, self.tools.offered)
         if not isinstance(self._prompt, str):
             return (as_count("prompt", number, 0, len(self._tokenizer) - 1) for number in self._prompt)
         ids = self._tokenizer._text_ids(self._prompt)
@@ -74,17 +79,18 @@ class Question:
         """Where later prompts will probably leave these ids. A recurrent state cannot rewind to there.
 
         The next turn shares all messages, but many templates then rewrite the opening of this answer. Another
-        conversation shares the system message.
+        conversation shares the system message and the tools.
         """
         others = [self.messages] if self.messages else []
         if self.messages and self.messages[0]["role"] == "system":
             others.append([self.messages[0], {"role": "user", "content": _UNLIKE_ANY_TEXT}])
+        elif self.tools.offered:
+            others.append([{"role": "user", "content": _UNLIKE_ANY_TEXT}])
         points = set()
         for messages in others:
             with contextlib.suppress(AdvisedError):  # if the template refuses these, only time is lost
-                points.add(
-                    _shared_length(self._tokenizer._chat_ids(messages, False, self._options), ids[:-1])
-                )
+                other = self._tokenizer._chat_ids(messages, False, self._options, self.tools.offered)
+                points.add(_shared_length(other, ids[:-1]))
         return sorted(points - {0})
 
 

@@ -3,12 +3,13 @@
 import codecs
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gatefuse._vocabulary import Kind, Vocabulary
+from gatefuse.llm._tools import CallPiece
 
 # What opens thinking, and what then closes it.
-_THINKING = {
+THINKING = {
     "<think>": "</think>",
     "[THINK]": "[/THINK]",
     "<|channel>": "<channel|>",
@@ -31,10 +32,14 @@ class Piece(NamedTuple):
     thinking: bool = False
 
 
+AnyPiece: TypeAlias = Piece | CallPiece
+
+
 class Reader:
     """Reads the continuation of a prompt as plain text. It gives whole characters, and loses none."""
 
     is_thinking = False
+    is_single = False  # the answer ends with its first tool call
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
         self._vocabulary = vocabulary
@@ -42,11 +47,11 @@ class Reader:
         # SentencePiece puts a space before a text, which is none of it.
         self._drops_space = vocabulary.adds_space and (not prompt or vocabulary.is_hidden(prompt[-1]))
 
-    def feed(self, number: int) -> Iterator[Piece]:
+    def feed(self, number: int) -> Iterator[AnyPiece]:
         if text := self._text(number):
             yield Piece(text)
 
-    def finish(self) -> Iterator[Piece]:
+    def finish(self) -> Iterator[AnyPiece]:
         if text := self._decoder.decode(b"", final=True):
             yield Piece(text)
 
@@ -70,10 +75,10 @@ class AnswerReader(Reader):
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
         super().__init__(vocabulary, prompt)
-        known = (*_THINKING, *_THINKING.values(), *_FRAMES)
+        known = (*THINKING, *THINKING.values(), *_FRAMES)
         own = [vocabulary.ids[marker] for marker in known if marker in vocabulary.ids]
         self._markers = {number: vocabulary.names[number] for number in own + vocabulary.channel_markers}
-        self._spelled = [opening for opening in _THINKING if opening not in vocabulary.ids]
+        self._spelled = [opening for opening in THINKING if opening not in vocabulary.ids]
         self._closing = ""  # of the part that is under way, if it will be spelled
         self._label = ""  # which may still come
         self._held = ""  # text that may yet turn out to be a marker
@@ -81,8 +86,11 @@ class AnswerReader(Reader):
         self._is_fresh = True  # the space after a marker is not shown
 
         # A template may open the thinking for the model.
-        end = b"".join(map(vocabulary.bytes_of, prompt[-16:])).decode(errors="replace").rstrip()
-        for opening in _THINKING:
+        self.opening = ""  # of the last thinking
+        self.prompt_end = end = (
+            b"".join(map(vocabulary.bytes_of, prompt[-16:])).decode(errors="replace").rstrip()
+        )
+        for opening in THINKING:
             label, number = _LABELS.get(opening, ""), vocabulary.ids.get(opening)
             if not end.endswith((opening, opening + label)):
                 continue
@@ -94,9 +102,9 @@ class AnswerReader(Reader):
                 self._think(opening)
                 self._label = label if end.endswith(opening) else ""
 
-    def feed(self, number: int) -> Iterator[Piece]:
+    def feed(self, number: int) -> Iterator[AnyPiece]:
         if number in self._markers and not self._is_mention(number):
-            yield from self.finish()
+            yield from self._flush()
             self._mark(self._markers[number])
         elif self._header is not None:
             self._header += self._text(number)
@@ -104,20 +112,23 @@ class AnswerReader(Reader):
             self._held += self._text(number)
             yield from self._settle()
 
-    def finish(self) -> Iterator[Piece]:
+    def finish(self) -> Iterator[AnyPiece]:
+        return self._flush()
+
+    def _flush(self) -> Iterator[Piece]:
         self._held += self._decoder.decode(b"", final=True)
         yield from self._release(len(self._held))
 
     def _is_mention(self, number: int) -> bool:
         marker = self._markers[number]
-        is_in_place = self._is_fresh or (self.is_thinking and marker not in _THINKING)
-        is_of_thinking = marker in _THINKING or marker in _THINKING.values()
+        is_in_place = self._is_fresh or (self.is_thinking and marker not in THINKING)
+        is_of_thinking = marker in THINKING or marker in THINKING.values()
         return is_of_thinking and not is_in_place and not self._vocabulary.is_hidden(number)
 
     def _mark(self, marker: str) -> None:
-        if marker in _THINKING:
+        if marker in THINKING:
             self._think(marker)
-        elif marker in _THINKING.values():
+        elif marker in THINKING.values():
             self._enter(is_thinking=False)
         elif marker == "<|message|>":
             self._enter(is_thinking=not re.search(r"<\|channel\|>\s*final", self._header or ""))
@@ -127,7 +138,8 @@ class AnswerReader(Reader):
 
     def _think(self, opening: str) -> None:
         self._enter(is_thinking=True)
-        self._closing = "" if _THINKING[opening] in self._vocabulary.ids else _THINKING[opening]
+        self.opening = opening
+        self._closing = "" if THINKING[opening] in self._vocabulary.ids else THINKING[opening]
         self._label = _LABELS.get(opening, "")
 
     def _enter(self, is_thinking: bool) -> None:

@@ -2,14 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 
-from gatefuse.llm._reader import Piece, Reader
+from gatefuse.llm._reader import AnyPiece, Piece, Reader
 from gatefuse.llm._requests import Ending, Request
 from gatefuse.llm._settings import Settings
 from gatefuse.llm._stops import Stops
+from gatefuse.llm._tools import CallPiece, ToolCall
 
 
 class LogProbability(NamedTuple):
@@ -23,12 +24,13 @@ class LogProbability(NamedTuple):
 class Reply:
     """An answer that is being generated. Read it with `for` or `async for`, or whole with `wait` or `await`.
 
-    Each `Piece` is whole characters, and the attributes keep up with the reading. A reply that is not read
-    pauses. Closing it, dropping it, Ctrl-C or cancelling the task that waits for it ends its work.
+    Each `Piece` is whole characters, and tool calls come as `CallPiece`s. The attributes keep up with the
+    reading. A reply that is not read pauses. Closing it, dropping it, Ctrl-C or cancelling the task that
+    waits for it ends its work.
 
-    `ending` is None until the end, and then one of "end_token", "stop" (see `stop_string`), "max_tokens",
-    "context", "cancelled" and "failed". Of the prompt, `cached_tokens` were in the cache and `prompt_tokens`
-    had to be computed. `prompt_seconds` includes the first new token.
+    `ending` is None until the end, and then one of "end_token", "tool_calls", "stop" (see `stop_string`),
+    "max_tokens", "context", "cancelled" and "failed". Of the prompt, `cached_tokens` were in the cache and
+    `prompt_tokens` had to be computed. `prompt_seconds` includes the first new token.
     """
 
     # Nothing that it holds refers back to it, so a reply that is dropped halfway frees its model at once.
@@ -43,14 +45,17 @@ class Reply:
         """`go_on` gets the ids of an answer that has filled the context, and may continue it."""
         self.ids: list[int] = []
         self.log_probabilities: list[LogProbability] = []
+        self.tool_calls: list[ToolCall] = []
         self.ending: Ending | None = None
         self.prompt_seconds = 0.0
         self.decode_seconds = 0.0
         self._requests, self._reader, self._on_text, self._go_on = [request], reader, on_text, go_on
         self._stops = Stops(settings.stop)
         self._has_probabilities = settings.log_probabilities is not None
-        self._ready = deque[Piece]()
+        self._ready = deque[AnyPiece]()
         self._given: dict[bool, list[str]] = {False: [], True: []}  # by whether it is thinking
+        self._arguments: dict[int, list[str]] = {}  # by the call's index
+        self._has_calls = False
         self._refusal: str | None = None
         self._start = time.perf_counter()
 
@@ -61,6 +66,18 @@ class Reply:
     @property
     def thinking(self) -> str:
         return "".join(self._given[True])
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, for the messages of the next prompt."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        more = {"reasoning_content": self.thinking, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {
+            key: value for key, value in more.items() if value
+        }
 
     @property
     def stop_string(self) -> str | None:
@@ -94,7 +111,7 @@ class Reply:
     def __iter__(self) -> "Reply":
         return self
 
-    def __next__(self) -> Piece:
+    def __next__(self) -> AnyPiece:
         try:
             while (piece := self._piece()) is None and self.ending is None:
                 self._requests[-1].wait()
@@ -108,7 +125,7 @@ class Reply:
     def __aiter__(self) -> "Reply":
         return self
 
-    async def __anext__(self) -> Piece:
+    async def __anext__(self) -> AnyPiece:
         try:
             while (piece := self._piece()) is None and self.ending is None:
                 await self._requests[-1].wait_in_loop()
@@ -127,7 +144,7 @@ class Reply:
 
         return read().__await__()
 
-    def _piece(self) -> Piece | None:
+    def _piece(self) -> AnyPiece | None:
         """The next one, if the tokens that were received make one."""
         if self._refusal is not None:
             raise RuntimeError(self._refusal)
@@ -143,6 +160,13 @@ class Reply:
         if not ready:
             return None
         piece = ready.popleft()
+        if isinstance(piece, CallPiece):
+            self._arguments.setdefault(piece.index, []).append(piece.arguments)
+            if piece.is_last:
+                self.tool_calls.append(
+                    ToolCall(piece.id, piece.name, "".join(self._arguments.pop(piece.index)))
+                )
+            return piece
         self._given[piece.thinking].append(piece.text)
         if self._on_text is not None and not piece.thinking:
             self._on_text(piece.text)
@@ -157,9 +181,16 @@ class Reply:
             self.log_probabilities.append(LogProbability(number, log_probability, likeliest))
         self._queue(self._reader.feed(number))
 
-    def _queue(self, pieces: Iterable[Piece]) -> None:
+    def _queue(self, pieces: Iterable[AnyPiece]) -> None:
         for piece in pieces:
-            if text := piece.text if piece.thinking else self._stops.feed(piece.text):
+            if isinstance(piece, CallPiece):
+                self._release_held()
+                self._ready.append(piece)
+                self._has_calls |= piece.is_last
+                if piece.is_last and self._reader.is_single:
+                    self._end("tool_calls")
+                    return
+            elif text := piece.text if piece.thinking else self._stops.feed(piece.text):
                 self._ready.append(Piece(text, piece.thinking))
             if self._stops.found is not None:
                 self._end("stop")
@@ -173,9 +204,12 @@ class Reply:
             self._requests.append(following)
         else:
             self._queue(self._reader.finish())
-            if text := self._stops.finish():
-                self._ready.append(Piece(text))
-            self._end(ending)
+            self._release_held()
+            self._end("tool_calls" if ending == "end_token" and self._has_calls else ending)
+
+    def _release_held(self) -> None:
+        if text := self._stops.finish():
+            self._ready.append(Piece(text))
 
     def _end(self, ending: Ending) -> None:
         self.ending = self.ending or ending
@@ -199,7 +233,7 @@ class Reply:
         return None
 
 
-def read_all(replies: Sequence[Reply], at_once: int) -> None:
+def read_all(replies: Iterable[Reply], at_once: int) -> None:
     """Reads the replies that run side by side, so that each ends at its stop string without delay."""
     waiting, running = iter(replies), list[Reply]()
     while running := running + list(islice(waiting, at_once - len(running))):

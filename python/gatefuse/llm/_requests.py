@@ -9,7 +9,7 @@ from tqdm import tqdm
 from gatefuse import _native
 from gatefuse.llm._pump import Pump
 
-Ending = Literal["end_token", "stop", "max_tokens", "context", "cancelled", "failed"]
+Ending = Literal["end_token", "tool_calls", "stop", "max_tokens", "context", "cancelled", "failed"]
 
 _WAIT_SECONDS = 0.05  # between two of these, Python sees Ctrl-C
 
@@ -34,14 +34,21 @@ class Request:
 
     _engine: Engine | None = None  # until it ends
 
-    def __init__(self, engine: Engine, prompt: Sequence[int], **options: Any) -> None:
+    def __init__(
+        self, engine: Engine, prompt: Sequence[int], guide: _native.Guide | None = None, **options: Any
+    ) -> None:
         self.tokens = deque[tuple[int, float, dict[int, float]]]()
         self.ending: Ending | None = None
         self.length = len(prompt)
         self.cached_tokens = 0
         self.read_tokens = 0
         self._is_answering = False
-        self._id = engine.native.submit(prompt, **options)
+        self._guide = guide
+        try:
+            self._id = engine.native.submit(prompt, guide=guide, **options)
+        except BaseException:
+            self._dismiss_guide()
+            raise
         self._engine = engine
 
     def receive(self, seconds: float = 0) -> bool:
@@ -60,6 +67,7 @@ class Request:
         self.read_tokens = max(self.read_tokens, update.read_tokens)
         if (ending := update.ending) is not None:
             self.ending, self._engine = ending, None
+            self._dismiss_guide()
         return bool(tokens or ending)
 
     def wait(self, shows_progress: bool = True) -> None:
@@ -87,6 +95,11 @@ class Request:
             engine.native.cancel(self._id)
             if not engine.native.is_lost:
                 engine.pump.wake([self._id])
+                self._dismiss_guide()
+
+    def _dismiss_guide(self) -> None:
+        if self._guide is not None:
+            self._guide.close("the request has ended")
 
     def __del__(self) -> None:
         self.cancel()

@@ -11,7 +11,13 @@ from gatefuse import _native
 from gatefuse._advice import warn
 
 _LARGEST = 2**31 - 1
-_COUNTS = {"max_tokens": _LARGEST, "top_k": _LARGEST, "seed": 2**64 - 1, "log_probabilities": 32}
+_COUNTS = {
+    "max_tokens": _LARGEST,
+    "top_k": _LARGEST,
+    "seed": 2**64 - 1,
+    "log_probabilities": 32,
+    "cache_group": 2**64 - 1,
+}
 _NUMBERS = {
     "temperature": (0, 1e6),
     "top_p": (0, 1),
@@ -83,12 +89,15 @@ class Settings:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_tokens: Sequence[int] | None = None
     log_probabilities: int | None = None
+    json_schema: Mapping[str, Any] | None = None
+    ignore_eos: bool = False
+    cache_group: int = 0
 
     def __post_init__(self) -> None:
         for name, bounds in _NUMBERS.items():
             setattr(self, name, _as_number(name, getattr(self, name), *bounds))
         for name, highest in _COUNTS.items():
-            if (value := getattr(self, name)) is not None or name == "top_k":
+            if (value := getattr(self, name)) is not None or name in ("top_k", "cache_group"):
                 setattr(self, name, as_count(name, value, 0, highest))
         self.stop = _as_stops(() if self.stop is None else self.stop)
         self.logit_bias = _as_biases({} if self.logit_bias is None else self.logit_bias)
@@ -112,7 +121,10 @@ class Settings:
         )
 
 
-NAMES = tuple(field.name for field in fields(Settings))
+# Those that the command takes as they are.
+NAMES = tuple(
+    field.name for field in fields(Settings) if field.name not in ("json_schema", "ignore_eos", "cache_group")
+)
 
 
 def stored_settings(metadata: Mapping[str, Any]) -> Settings:

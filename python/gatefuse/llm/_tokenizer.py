@@ -14,8 +14,10 @@ from gatefuse._advice import AdvisedError
 from gatefuse._chat_formats import stored_template
 from gatefuse._gguf import Path, open_gguf
 from gatefuse._vocabulary import Kind, Metadata, Vocabulary, has_vocabulary
+from gatefuse.llm._history import History, decoded
 from gatefuse.llm._messages import Message, TemplateOptions, check_messages, checked_text, with_texts
 from gatefuse.llm._template import ChatTemplate
+from gatefuse.llm._tools import Tool, Toolset
 
 # The tokenizers library takes 200 bytes of memory for each byte of text, so it gets a slice at a time.
 _SLICE = 1 << 17
@@ -85,7 +87,7 @@ class Tokenizer:
             for name in defined
             if not _is_marker(name, self._source or "") and defined[name] not in framing
         }
-        markers = self._whole.keys() - words
+        self._markers = markers = self._whole.keys() - words
         self._any_whole, self._any_defined = _any_of(self._whole), _any_of(defined)
         self._any_marker, self._any_word = _any_of(markers), _any_of(words)
         self._of_an_answer = {name for name in markers & defined.keys() if _OF_AN_ANSWER.search(name)}
@@ -118,6 +120,7 @@ class Tokenizer:
         *,
         opens_answer: bool = True,
         template_options: TemplateOptions | None = None,
+        tools: Sequence[Tool] | None = None,
     ) -> list[int]:
         """The ids of messages with a "role" and a "content", under the file's template.
 
@@ -125,7 +128,7 @@ class Tokenizer:
         message or an option spells stays text. An assistant's message may hold the markers of its own
         thinking and tool calls, where the vocabulary shows those.
         """
-        return list(self._chat_ids(messages, opens_answer, template_options))
+        return list(self._chat_ids(messages, opens_answer, template_options, Toolset(tools).offered))
 
     def decode(self, ids: Iterable[int], *, control: bool = True) -> str:
         """The text of ids. Without `control`, control tokens are left out."""
@@ -143,10 +146,18 @@ class Tokenizer:
         return self._begun(self._ids(checked_text(text, "text"), pattern), add_bos)
 
     def _chat_ids(
-        self, messages: Sequence[Message], opens_answer: bool, options: TemplateOptions | None
+        self,
+        messages: Sequence[Message],
+        opens_answer: bool,
+        options: TemplateOptions | None,
+        tools: Sequence[Tool] = (),
     ) -> Iterator[int]:
         options = {} if options is None else options
         check_messages(messages, options)
+        if tools:
+            if "tools" in options:
+                raise AdvisedError("template_options: the tools are given twice", "keep only $tools")
+            check_messages(messages, {**options, "tools": tools})
         # The template sees a stand-in for each marker that a message spells, and for each bracket that could
         # start one once the template has cut something out of the text.
         mark, hidden = secrets.token_hex(4), dict[str, int]()
@@ -157,8 +168,15 @@ class Tokenizer:
 
             return with_texts(fields, lambda text: self._any_risk.sub(stand_in, text))
 
-        safe = [disguised(one, self._of_an_answer if one["role"] == "assistant" else ()) for one in messages]
-        rendered, spellings = self._template.render(safe, opens_answer, disguised(options, ())), list(hidden)
+        def disguised_message(message: dict[str, Any]) -> dict[str, Any]:
+            calls = {"tool_calls": message.pop("tool_calls")} if "tool_calls" in message else {}
+            kept = self._of_an_answer if message["role"] == "assistant" else ()
+            return disguised(message, kept) | disguised(calls, ())
+
+        safe = [disguised_message(decoded(message)) for message in messages]
+        safe, variables = self._history.fitted(safe, disguised({"tools": tools}, ())["tools"])
+        rendered = self._template.render(safe, opens_answer, disguised(options, ()) | variables)
+        spellings = list(hidden)
 
         def encoded() -> Iterator[int]:
             for part, is_marker in self._parts(rendered, self._any_marker):
@@ -178,6 +196,10 @@ class Tokenizer:
             )
         names = {f"{role}_token": self._vocabulary.name_of(role) or "" for role in ("bos", "eos")}
         return ChatTemplate(self._source, names)
+
+    @cached_property
+    def _history(self) -> History:
+        return History(self._template, self._source or "")
 
     def _parts(self, text: str, pattern: re.Pattern[str]) -> Iterator[tuple[str, bool]]:
         """The tokens that the pattern finds and the text between, each with whether it was found."""
