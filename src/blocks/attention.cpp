@@ -78,6 +78,7 @@ class AttentionBlock final : public Block {
       q_norm_ = layer.floats("attn_q_norm.weight", {heads_.size});
       if (writes_cache_) k_norm_ = layer.floats("attn_k_norm.weight", {heads_.size});
     }
+    if (style.value_norm && writes_cache_) v_norm_ = layer.weights.add_constant(1, heads_.size);
     if (style.whole_norms) {
       whole_norms_ = {layer.floats("attn_q_norm.weight", {heads_.query_rows()}),
                       layer.floats("attn_k_norm.weight", {heads_.key_rows()})};
@@ -118,9 +119,8 @@ class AttentionBlock final : public Block {
   // Their norms and rotation, and their way into the cache.
   void emit_heads(const Pass& pass, const Tensor& panel, const Tensor& q, const Tensor& page_table) const {
     const Tensor& angles = pass.state[style_.rope.angles];
-    const Tensor no_heads = q.slice(1, 0, 0);
     QkNormRope call{.q = q,
-                    .k = no_heads,
+                    .k = q.slice(1, 0, 0),
                     .cos = angles.select(1, 0),
                     .sin = angles.select(1, 1),
                     .positions = pass.indices.positions,
@@ -136,7 +136,7 @@ class AttentionBlock final : public Block {
       call.v_cache = pass.state[cache_.values];
       call.slots = pass.indices.token_slots;
       call.page_table = page_table;
-      if (style_.value_norm) pass.program.add(QkNormRope{.q = call.v, .k = no_heads, .eps = eps_});
+      call.v_weight = pass.weights[v_norm_];
     }
     pass.program.add(call);
   }
@@ -160,6 +160,7 @@ class AttentionBlock final : public Block {
   OutputProjection output_;
   weights::Id<Tensor> q_norm_;
   weights::Id<Tensor> k_norm_;
+  weights::Id<Tensor> v_norm_;
   std::array<weights::Id<Tensor>, 2> whole_norms_;
   weights::Id<Tensor> sinks_;
 };

@@ -4,7 +4,8 @@ namespace gatefuse::blocks {
 
 Projection Layer::projection(const std::string& name, int64_t rows, int64_t columns) {
   const Tensor weight = reader.packed(name + ".weight", {rows, columns});
-  return {weight, reader.floats(name + ".bias", {weight.shape[0]}, weights::Need::optional)};
+  return {weight, reader.floats(name + ".bias", {weight.shape[0]}, weights::Need::optional),
+          reader.scales(name)};
 }
 
 weights::Id<Tensor> Layer::floats(const std::string& name, Checker::Shape shape) {

@@ -25,7 +25,7 @@ struct Layer {
   float eps;
   float residual_scale;
 
-  // NAME.weight and, if the file has it, NAME.bias.
+  // NAME.weight and, if the file has them, NAME.bias and NAME.scale.
   Projection projection(const std::string& name, int64_t rows, int64_t columns);
   weights::Id<Tensor> floats(const std::string& name, Checker::Shape shape);
   // Throw unless the kernels can serve these heads.

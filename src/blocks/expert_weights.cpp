@@ -39,12 +39,14 @@ Experts read_banks(Reader& reader, int64_t count, int64_t hidden, Need biases) {
   Experts experts;
   experts.down = reader.packed("ffn_down_exps.weight", {count, hidden, any});
   experts.down_bias = reader.floats("ffn_down_exps.bias", {count, hidden}, biases);
+  experts.down_scale = reader.scales("ffn_down_exps", count);
   const int64_t ffn = experts.ffn_size();
   GateUp& pair = experts.gate_up;
   if (reader.has("ffn_gate_up_exps.weight")) {
     const Tensor merged = reader.packed("ffn_gate_up_exps.weight", {count, 2 * ffn, hidden});
     pair.gate = merged.slice(1, 0, ffn);
     pair.up = merged.slice(1, ffn, ffn);
+    pair.gate_scale = pair.up_scale = reader.scales("ffn_gate_up_exps", count);
     if (const Tensor bias = reader.floats("ffn_gate_up_exps.bias", {count, 2 * ffn}, Need::optional)) {
       pair.gate_bias = bias.slice(1, 0, ffn);
       pair.up_bias = bias.slice(1, ffn, ffn);
@@ -53,6 +55,8 @@ Experts read_banks(Reader& reader, int64_t count, int64_t hidden, Need biases) {
   } else {
     pair.gate = reader.packed("ffn_gate_exps.weight", {count, ffn, hidden});
     pair.up = reader.packed("ffn_up_exps.weight", {count, ffn, hidden});
+    pair.gate_scale = reader.scales("ffn_gate_exps", count);
+    pair.up_scale = reader.scales("ffn_up_exps", count);
   }
   pair.gate_bias = reader.floats("ffn_gate_exps.bias", {count, ffn}, biases);
   pair.up_bias = reader.floats("ffn_up_exps.bias", {count, ffn}, biases);
@@ -69,6 +73,9 @@ SharedExpert read_shared(Reader& reader, Shared kind, int64_t hidden) {
   if (!shared.gate) return shared;
   shared.up = reader.packed("ffn_up_shexp.weight", {shared.gate.shape[0], hidden});
   shared.down = reader.packed("ffn_down_shexp.weight", {hidden, shared.gate.shape[0]});
+  shared.gate_scale = reader.scales("ffn_gate_shexp");
+  shared.up_scale = reader.scales("ffn_up_shexp");
+  shared.down_scale = reader.scales("ffn_down_shexp");
   if (kind == Shared::gated)
     shared.router = reader.floats("ffn_gate_inp_shexp.weight", {hidden}, Need::required);
   return shared;

@@ -72,10 +72,11 @@ struct Dense {
   // The form that MoeLayer::is_dense() describes, for which every back end has a path without routing.
   weights::MoeBlock block(ActivationKind activation, float eps, float residual_scale = 1) const {
     const auto bank = [](const Tensor& tensor) { return tensor ? tensor.repeat(0, 1) : Tensor{}; };
-    const GateUp gate_up{bank(gate.weight), bank(up.weight), bank(gate.bias), bank(up.bias), {activation}};
+    const GateUp gate_up{bank(gate.weight), bank(up.weight), bank(gate.bias), bank(up.bias),
+                         {activation},      gate.scale,      up.scale};
     return {{.router = bank(norm),
              .routing = {.top_k = 1},
-             .experts = {gate_up, bank(down.weight), bank(down.bias)}},
+             .experts = {gate_up, bank(down.weight), bank(down.bias), 0, down.scale}},
             norm,
             eps,
             residual_scale};

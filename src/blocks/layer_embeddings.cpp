@@ -8,8 +8,7 @@ namespace gatefuse::blocks {
 namespace {
 
 void project(const Pass& pass, weights::Id<weights::Projections> id, const Tensor& x, const Tensor& out) {
-  const Projection& projection = pass.weights[id].front();
-  pass.program.add(Linear{x, projection.weight, projection.bias, out, pass.arithmetic, {.settled = true}});
+  pass.program.add(linear_of(x, pass.weights[id].front(), out, pass.arithmetic, {.settled = true}));
 }
 
 class LayerEmbedding final : public Block {

@@ -36,12 +36,14 @@ Head read_head(Layer& whole, const Embedding& embedding, const char* norm) {
             1 / whole.reader.multiplier("logit_scale"),
             whole.folding.before(own ? own : whole.weights[embedding.table]),
             whole.reader.number("final_logit_softcapping", 0)};
+  if (own) head.matrix_scale = whole.weights.add(whole.reader.scales("output"));
   if (head.cap != 0) head.open_gates = whole.weights.add_constant(open_gate, vocabulary);
   return head;
 }
 
 void Head::emit(const Pass& pass, const Tensor& x, const Tensor& logits) const {
-  Linear linear{x, pass.weights[matrix], {}, logits, pass.arithmetic, {.settled = true}};
+  Linear linear{
+      x, pass.weights[matrix], {}, logits, pass.arithmetic, {.settled = true}, pass.weights[matrix_scale]};
   if (scale == 1) {
     linear.fusion.norm_weight = pass.weights[norm];
     linear.fusion.eps = eps;

@@ -19,8 +19,9 @@ struct Head {
   float eps = 0;
   float scale = 1;
   Transform transform;
-  float cap = 0;                   // unless it is 0, each logit becomes cap tanh(logit / cap)
-  weights::Id<Tensor> open_gates;  // with a cap
+  float cap = 0;                     // unless it is 0, each logit becomes cap tanh(logit / cap)
+  weights::Id<Tensor> open_gates;    // with a cap
+  weights::Id<Tensor> matrix_scale;  // optional [1]
 
   void emit(const Pass& pass, const Tensor& x, const Tensor& logits) const;
 };
