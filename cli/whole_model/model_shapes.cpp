@@ -6,11 +6,11 @@
 
 namespace gatefuse::cli {
 
-extern const ModelShape qwen3_30b_a3b, qwen35_35b_a3b, qwen35_27b, gpt_oss_20b, gemma4_26b_a4b;
+extern const ModelShape qwen3_30b_a3b, qwen35_35b_a3b, qwen35_27b, gpt_oss_20b, gemma4_26b_a4b, glm_47_flash;
 
 std::span<const ModelShape* const> model_shapes() {
-  static constexpr std::array all{&qwen3_30b_a3b, &qwen35_35b_a3b, &qwen35_27b, &gpt_oss_20b,
-                                  &gemma4_26b_a4b};
+  static constexpr std::array all{&qwen3_30b_a3b, &qwen35_35b_a3b, &qwen35_27b,
+                                  &gpt_oss_20b,   &gemma4_26b_a4b, &glm_47_flash};
   return all;
 }
 

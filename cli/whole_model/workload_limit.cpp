@@ -46,6 +46,19 @@ void add(Work& work, const CachedAttention& call, const Workload& workload) {
   work.operations += 4 * keys * static_cast<double>(call.q.rows() * call.q.columns());
 }
 
+void add(Work& work, const LatentAttention& call, const Workload& workload) {
+  const double keys = (workload.depth + workload.length() + 1) / 2.0;
+  work.bytes += keys * static_cast<double>(workload.sequences * call.cache.row_bytes());
+  // The latent serves as the key and as the value.
+  work.operations +=
+      2 * keys * static_cast<double>(call.q.rows() * (call.cache.columns() + call.q.columns()));
+}
+
+// In a model, only latent attention has these, and each token takes every matrix.
+void add(Work& work, const ExpertMatmul& call, const Workload& /*workload*/) {
+  work.multiply(call.weight, static_cast<double>(call.x.shape[0]));
+}
+
 // The others are small beside those.
 void add(Work& /*work*/, const auto& /*call*/, const Workload& /*workload*/) {}
 

@@ -37,6 +37,7 @@ def test_a_generated_model_is_saved_whole_and_runs(gatefuse, device, tmp_path):
         ("qwen3.5-27b", 4, {"attn_qkv": "Q5_K", "ssm_beta": "Q8_0", "ffn_down": "Q6_K"}),
         ("gpt-oss-20b", 1, {"attn_q": "Q8_0", "ffn_gate_inp": "F32", "ffn_down_exps": "MXFP4"}),
         ("gemma4-26b-a4b", 1, {"attn_q": "Q8_0", "ffn_gate_up_exps": "Q4_K", "ffn_down_exps": "Q5_1"}),
+        ("glm-4.7-flash", 2, {"attn_q_b": "Q4_K", "attn_k_b": "Q8_0", "ffn_down": "Q6_K"}),
     ],
 )
 def test_each_shape_has_its_types_and_the_walk(gatefuse, tmp_path, shape, layers, types):
