@@ -47,8 +47,8 @@ weights::Projections read_inputs(Layer& layer, const Heads& heads, DeltaStyle st
     inputs = {read("attn_qkv", heads.channels()), read("attn_gate", heads.value_rows())};
   }
   if (style.grouped_heads) {
-    inputs.push_back(sort_grouped_rows(layer, read("ssm_beta_alpha", 2 * heads.values), heads.keys,
-                                       {{group, group}, {0, group}}));
+    inputs.push_back(
+        sort_grouped_rows(layer, read("ssm_ba", 2 * heads.values), heads.keys, {{group, group}, {0, group}}));
   } else if (layer.reader.has("ssm_beta_alpha.weight")) {
     const auto [weight, bias, scale] = read("ssm_beta_alpha", 2 * heads.values);
     for (const int64_t first : {heads.values, int64_t{0}})
