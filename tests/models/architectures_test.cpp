@@ -1,4 +1,6 @@
 // Each architecture on each device. tests/package compares the logits with transformers' own.
+#include <regex>
+
 #include "support/decoder_helpers.h"
 #include "support/file_helpers.h"
 #include "support/needed_device.h"
@@ -98,6 +100,38 @@ TEST_P(Architectures, ExpertsOnTheHostMatchThoseOnTheDevice) {
     EXPECT_LT(typical_error(feed(split, std::span(ids).last(2)), rows_from(expected, 40)), 1e-2);
     EXPECT_EQ(remote.blocks, &device == &remote ? blocks - host_layers : 0);
   }
+}
+
+TEST_P(Architectures, ScaleTensorsEqualTheirProductsWithTheWeights) {
+  TinyLanguageModel tiny(std::get<1>(GetParam()));
+  const std::regex unscaled("token_embd|gate_inp|conv1d|conv\\.weight|attn_(k|v|kv)_b");
+  std::vector<std::string> names;
+  for (const auto& [name, layout] : std::map(tiny.tensors)) {
+    if (layout.shape.size() == 1 || !name.ends_with(".weight") || std::regex_search(name, unscaled)) continue;
+    names.push_back(name.substr(0, name.rfind('.')));
+    tiny.tensors[name].type = Type::f32;
+    tiny.tensors[names.back() + ".scale"] = {Type::f32, {layout.shape.size() == 3 ? layout.shape[0] : 1}};
+  }
+  const Loaded scaled(tiny);
+  std::vector<std::byte> bytes = scaled.bytes;
+  const auto floats = [&](const std::string& name) {
+    const gguf::TensorInfo& tensor = *scaled.file.find_tensor(name);
+    return std::span(reinterpret_cast<float*>(&bytes[tensor.offset]), scaled.file.view(tensor).bytes() / 4);
+  };
+  for (const std::string& name : names) {
+    const std::span weights = floats(name + ".weight");
+    const std::span scales = floats(name + ".scale");
+    for (size_t index = 0; index < weights.size(); ++index)
+      weights[index] *= scales[index * scales.size() / weights.size()];
+    std::ranges::fill(scales, 1.0F);
+  }
+  const gguf::File multiplied(bytes, "multiplied");
+  const std::unique_ptr<Device> cpu = open_device("cpu");
+  const models::Model plain = models::read_model(multiplied);
+  Decoder oracle(plain, *cpu, {.arithmetic = {Precision::exact}});
+  Decoder decoder(scaled.model, *device_, {.arithmetic = {Precision::exact}});
+  for (const Ids& ids : {text_of(20), text_of(1)})
+    EXPECT_LT(typical_error(feed(decoder, ids), feed(oracle, ids)), 1e-2);
 }
 
 // Rounding to integers, routing and taking a maximum could each turn NaN into a number.

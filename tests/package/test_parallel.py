@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "en
 def started(folder, ranks, scenario):
     for recipe in ("qwen3moe", "qwen35moe", "gpt-oss", "deepseek-v3"):
         write_model(folder / f"{recipe}.gguf", RECIPES[recipe])
+    write_model(folder / "scaled.gguf", replace(RECIPES["qwen2moe"], scales=True))
     script = Path(__file__).with_name("rank.py")
     processes = [
         subprocess.Popen([sys.executable, script, folder, str(rank), str(ranks), scenario], **PIPES)

@@ -54,6 +54,7 @@ class Recipe:
     selection_bias: bool = False
     biases: bool = False
     merged: bool = False
+    scales: bool = False
     gain: float = 1  # the spread of the gate and up products
     layers: int = 2
     keys: dict = field(default_factory=dict)
@@ -123,6 +124,10 @@ def layer_tensors(recipe, dense):
     if recipe.shared:
         yield from expert("_shexp", (), recipe.shared)
         yield "ffn_down_shexp.weight", down, (HIDDEN, recipe.shared), recipe.shared**-0.5
+    if recipe.scales:
+        for role in ("gate", "up", "down"):
+            yield f"ffn_{role}_exps.scale", "F32", (EXPERTS,), 1
+            yield f"ffn_{role}_shexp.scale", "F32", (1,), 1
     if recipe.shared_gate:
         yield "ffn_gate_inp_shexp.weight", "F32", (HIDDEN,), HIDDEN**-0.5
 

@@ -100,10 +100,14 @@ class _Loader:
 
     def linear(self, name: str, dense: nn.Linear, heads: int = 0) -> PackedLinear:
         weights = self.matrix(f"{name}.weight", (dense.out_features, dense.in_features), heads)
-        if dense.bias is None and not self.has(f"{name}.bias"):
-            return PackedLinear(weights, **self._options)
-        bias = self.floats(f"{name}.bias", dense.out_features, heads)
-        return PackedLinear(weights, bias.to(self._dtype), **self._options)
+        bias = None
+        if dense.bias is not None or self.has(f"{name}.bias"):
+            bias = self.floats(f"{name}.bias", dense.out_features, heads).to(self._dtype)
+        scale = self.floats(f"{name}.scale", 1) if self.has(f"{name}.scale") else None
+        if scale is not None and not scale.isfinite().all():
+            raise ValueError(f"{name}.scale holds NaN or an infinity, so the file is damaged")
+        self.unread.pop(f"{name}.input_scale", None)  # the kernels choose their own scale for activations
+        return PackedLinear(weights, bias, weight_scale=scale, **self._options)
 
     def norm(self, name: str, dense: Any) -> FusedRMSNorm:
         weight = self.floats(f"{name}.weight", len(dense.weight))

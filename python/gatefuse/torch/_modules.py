@@ -20,8 +20,8 @@ from gatefuse._packed import FLOAT_FORMATS, FORMATS, Packed
 from gatefuse._torch_ops.dispatch import run
 
 _FLOAT_TYPES = {name: getattr(torch, dtype) for dtype, name in FLOAT_FORMATS.items()}
+_SCALES = ("weight_scale", *SCALES, *SHARED_SCALES)
 # The arguments that take any format, with their number of axes. All others are floats.
-_SCALES = (*SCALES, *SHARED_SCALES)
 _MATRICES = {"weight": 2, "router": 2, "gate": 3, "up": 3, "down": 3}
 _MATRICES |= {"shared_gate": 2, "shared_up": 2, "shared_down": 2}
 
@@ -54,7 +54,7 @@ class PackedModule(nn.Module):
         self._types: dict[str, int] = {}
         self._options: Arguments = {}
         for name, value in arguments.items():
-            if name not in ("weight", *ARRAYS):
+            if name not in ("weight", "weight_scale", *ARRAYS):
                 self._options[name] = value
             elif value is not None or name in ("weight", "gate", "up", "down"):
                 self.register_parameter(name, nn.Parameter(self._hold(name, value), requires_grad=False))
@@ -131,18 +131,19 @@ def _like_rows(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 
 class PackedLinear(PackedModule):
-    """`nn.Linear` on packed weights [N, K], from [..., K] to [..., N]."""
+    """`nn.Linear` on packed weights [N, K], from [..., K] to [..., N]. `weight_scale` [1] multiplies them."""
 
     def __init__(
         self,
         weight: Packed | AnyArray,
         bias: AnyArray | None = None,
         *,
+        weight_scale: AnyArray | None = None,
         precision: Precision = "fast",
         batch_invariant: bool = False,
     ) -> None:
         options = {"precision": precision, "batch_invariant": batch_invariant}
-        super().__init__({"weight": weight, "bias": bias, **options})
+        super().__init__({"weight": weight, "bias": bias, "weight_scale": weight_scale, **options})
         self.out_features, self.in_features = self._shape("weight")
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

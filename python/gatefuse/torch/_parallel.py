@@ -9,10 +9,10 @@ from gatefuse import _native
 from gatefuse._gguf import Path, open_file
 from gatefuse._matmul import gather_rows
 from gatefuse._moe import combine
-from gatefuse._moe_layer import BANKS, read_layer
+from gatefuse._moe_layer import BANKS, SCALES, read_layer
 from gatefuse._options import Device, Precision
 from gatefuse._torch_ops.eager import execute, without_gradient
-from gatefuse.torch._modules import PackedModule, as_rows, mapped, usable
+from gatefuse.torch._modules import PackedModule, as_floats, as_rows, mapped, usable
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ROW_ALIGNMENT = 16  # which the fastest kernels want
@@ -55,7 +55,8 @@ class ExpertParallelMoE(PackedModule):
         # Expert e belongs to rank e * ranks // total.
         first, end = (-(-place * total // ranks) for place in (rank, rank + 1))
         for name in BANKS:
-            arguments[name] = arguments[name] and arguments[name][first:end]
+            if bank := arguments[name]:
+                arguments[name] = (as_floats(bank) if name in SCALES else bank)[first:end]
         module = cls(
             {**arguments, "first_expert": first, "precision": precision, "batch_invariant": batch_invariant}
         )
