@@ -25,7 +25,7 @@ class Composer {
   // Each layer then needs a blocks::layer_embedding.
   void embed_for_each_layer(int64_t size) { model_.layer_embeddings.emplace(whole_, model_.layers, size); }
 
-  // Refuses any tensor of the layers that no block has read, since the model would be wrong without it.
+  // Refuses any tensor that no block has read, since the model would be wrong without it.
   Model finish();
 
   float embedding_scale = 1;  // beside the one that the file may give

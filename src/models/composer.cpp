@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <climits>
 
 #include "models/architecture.h"
@@ -19,6 +20,12 @@ blocks::Layer whole_of(Model& model, blocks::Folding& folding) {
           reader.multiplier("residual_scale")};
 }
 
+// Encoders of images and sound, a classifier and a draft head, which some files carry along.
+bool is_beside_the_model(std::string_view tensor) {
+  return std::ranges::any_of(std::array{"v.", "a.", "mm.", "cls.", "mtp."},
+                             [&](const char* prefix) { return tensor.starts_with(prefix); });
+}
+
 }  // namespace
 
 Composer::Composer(const gguf::File& file)
@@ -37,8 +44,10 @@ Composer::Composer(const gguf::File& file)
 Model Composer::finish() {
   model_.embedding = blocks::read_embedding(whole_, embedding_scale);
   model_.head = blocks::read_head(whole_, model_.embedding, head_norm);
-  for (const char* prefix : {"rope_", "output", "token_", "per_layer_", "dense_"})
-    whole_.reader.refuse_unread(prefix);
+  for (const gguf::TensorInfo& tensor : model_.file->tensors()) {
+    if (!tensor.name.starts_with("blk.") && !is_beside_the_model(tensor.name))
+      whole_.reader.refuse_unread(tensor.name);
+  }
   for (const blocks::Layer& layer : layers_) layer.reader.refuse_unread("");
   folding_.refuse_unapplied(model_.layers);
   return std::move(model_);

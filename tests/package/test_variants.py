@@ -100,7 +100,8 @@ def test_a_key_that_is_not_applied_must_be_neutral(tmp_path, name, key, neutral,
 
 
 @pytest.mark.parametrize(
-    "name", ["token_embd.scale", "blk.1.post_ffw_norm.weight", "blk.0.layer_output_scale"]
+    "name",
+    ["token_embd.scale", "position_embd.weight", "blk.1.post_ffw_norm.weight", "blk.0.layer_output_scale"],
 )
 def test_a_tensor_that_is_not_applied_is_refused(tmp_path, name):
     extra = {name: (np.ones(256, np.float32), Type.F32)}
@@ -108,6 +109,12 @@ def test_a_tensor_that_is_not_applied_is_refused(tmp_path, name):
     for load in Model, load_gguf:
         with pytest.raises(UnsupportedError, match=name):
             load(path)
+
+
+def test_an_image_encoder_in_the_file_is_passed_over(tmp_path):
+    extra = {name: (np.ones(256, np.float32), Type.F32) for name in ("v.post_ln.weight", "mm.0.bias")}
+    path = write(tmp_path / "a.gguf", "llama", edit=lambda tensors: tensors.update(extra))
+    assert np.array_equal(Model(path).logits(IDS), Model(write(tmp_path / "b.gguf", "llama")).logits(IDS))
 
 
 def test_pytorch_refuses_a_multiplier_that_its_model_lacks(tmp_path):

@@ -132,6 +132,17 @@ def write_keys(writer, keys):
         getattr(writer, f"add_{adders[type(value)]}")(key, value)
 
 
+def write_file(path, architecture, keys, tensors):
+    writer = gguf.GGUFWriter(path, architecture)
+    write_keys(writer, keys)
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_whole_model(path, recipe, edit=None):
     """Gives transformers' dense model. `edit` may change the keys and the tensors before they are written."""
     sizes = {"hidden_size": HIDDEN, "num_attention_heads": HEADS, "num_key_value_heads": KEY_HEADS}
@@ -192,14 +203,7 @@ def write_whole_model(path, recipe, edit=None):
     keys = {f"{recipe.architecture}.{key}": value for key, value in keys.items()}
     if edit:
         edit(keys, tensors)
-    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", recipe.architecture))
-    write_keys(writer, keys)
-    for name, (data, kind) in tensors.items():
-        writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_file(path, keys.pop("general.architecture", recipe.architecture), keys, tensors)
     return dense
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import load, save_file
-from whole_models import EXPERTS, VOCABULARY, byte_level_vocabulary, experts
+from whole_models import EXPERTS, VOCABULARY, byte_level_vocabulary, experts, write_file
 
 ROTATION = {"rope_type": "default", "rope_theta": 500.0}
 COMMON = {
@@ -170,33 +170,32 @@ def transpose_experts(path):
     save_file({key: one.mT.contiguous() if ".experts." in key else one for key, one in tensors.items()}, path)
 
 
-def join_latent_projections(path):
-    """Rewrites a deepseek2 file as the converter wrote it before it split attn_kv_b."""
-    reader = gguf.GGUFReader(path)
-    fields = {
-        key: field for key, field in reader.fields.items() if key.startswith(("deepseek2.", "tokenizer."))
+def rewrite(source, target, edit):
+    """Copies a file of F32 tensors, with `edit` as in write_whole_model."""
+    reader = gguf.GGUFReader(source)
+    architecture = reader.fields["general.architecture"].contents()
+    keys = {
+        key: field.contents()
+        for key, field in reader.fields.items()
+        if key.startswith((f"{architecture}.", "tokenizer."))
     }
-    keys = {key: (field.contents(), field.types[0]) for key, field in fields.items()}
-    tensors = {tensor.name: tensor.data.copy() for tensor in reader.tensors}
+    tensors = {tensor.name: (tensor.data.copy(), tensor.tensor_type) for tensor in reader.tensors}
+    edit(keys, tensors)
+    write_file(target, architecture, keys, tensors)
+    return target
+
+
+def join_latent_projections(keys, tensors):
+    """Makes a deepseek2 file as the converter wrote it before it split attn_kv_b."""
     for key in ("deepseek2.attention.key_length", "deepseek2.attention.value_length"):
         keys[key] = keys.pop(f"{key}_mla")
     keys["deepseek2.attention.head_count_kv"] = keys["deepseek2.attention.head_count"]
     # Without this, llama.cpp knows a model without the rank only by its count of layers.
-    keys["deepseek2.attention.q_lora_rank"] = (0, gguf.GGUFValueType.UINT32)
+    keys["deepseek2.attention.q_lora_rank"] = 0
     for name in [name for name in tensors if "attn_k_b" in name]:
-        heads = np.concatenate(
-            [tensors.pop(name).swapaxes(1, 2), tensors.pop(name.replace("k_b", "v_b"))], axis=1
-        )
-        tensors[name.replace("k_b", "kv_b")] = heads.reshape(-1, heads.shape[2])
-    writer = gguf.GGUFWriter(path, "deepseek2")
-    for key, (value, kind) in keys.items():
-        writer.add_key_value(key, value, kind)
-    for name, values in tensors.items():
-        writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+        (key_heads, kind), (value_heads, _) = tensors.pop(name), tensors.pop(name.replace("k_b", "v_b"))
+        heads = np.concatenate([key_heads.swapaxes(1, 2), value_heads], axis=1)
+        tensors[name.replace("k_b", "kv_b")] = heads.reshape(-1, heads.shape[2]), kind
 
 
 def save_model(name, folder):

@@ -6,15 +6,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 import torch
-from converted_models import MODELS, join_latent_projections, save_model
+from converted_models import MODELS, join_latent_projections, rewrite, save_model
+from model_files import Type
 from numpy_moe import row_errors
+from test_folded_weights import folding
+from test_scaled_weights import assert_close, scaling
+from test_variants import command
 from whole_models import VOCABULARY
 
-from gatefuse import _native
+from gatefuse import UnsupportedError, _native
 from gatefuse.llm import Model
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=40).tolist()
@@ -29,12 +32,17 @@ def converted(request, tmp_path_factory):
     folders = {name: tmp_path_factory.mktemp("model") for name in names}
     pairs = {name: (folder / "model.gguf", save_model(name, folder)) for name, folder in folders.items()}
     (converter,) = Path(os.environ["GATEFUSE_MODELS"]).glob("*/vendor/llama.cpp/convert_hf_to_gguf.py")
-    command = [sys.executable, Path(__file__).with_name("convert.py"), converter, *folders.values()]
-    result = subprocess.run(command, capture_output=True, text=True)
+    arguments = [sys.executable, Path(__file__).with_name("convert.py"), converter, *folders.values()]
+    result = subprocess.run(arguments, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     if "deepseek2 lite joined" in pairs:
-        join_latent_projections(pairs["deepseek2 lite joined"][0])
+        path = pairs["deepseek2 lite joined"][0]
+        rewrite(path, path, join_latent_projections)
     return pairs
+
+
+def logits_of(path):
+    return Model(path, device="cpu", precision="exact").logits(IDS)
 
 
 def test_no_architecture_is_left_out():
@@ -44,9 +52,7 @@ def test_no_architecture_is_left_out():
 @EACH
 def test_logits_match_transformers(name, converted):
     path, dense = converted[name]
-    logits = Model(path, device="cpu", precision="exact").logits(IDS)
-    # Rounding may send one token to another expert.
-    assert np.sort(row_errors(logits, dense(torch.tensor([IDS])).logits[0].numpy()))[-2] < 1e-2
+    assert_close(logits_of(path), dense(torch.tensor([IDS])).logits[0].numpy())
 
 
 @EACH
@@ -64,23 +70,57 @@ def test_steps_after_a_cached_prefix_follow_transformers(name, converted):
 @pytest.mark.parametrize("name", ["qwen3next"])
 def test_an_old_file_has_the_delta_rule_s_inputs_as_transformers_does(name, converted, tmp_path):
     path, dense = converted[name]
-    source = gguf.GGUFReader(path)
-    old = gguf.GGUFWriter(tmp_path / "old.gguf", name)
-    for key, field in source.fields.items():
-        if key.startswith((name, "tokenizer")):
-            old.add_key_value(key, field.contents(), *field.types)
-    for tensor in source.tensors:
-        if tensor.name not in ("blk.0.attn_qkv.weight", "blk.0.attn_gate.weight"):
-            old.add_tensor(tensor.name, tensor.data)
-    old.add_tensor("blk.0.ssm_in.weight", dense.model.layers[0].linear_attn.in_proj_qkvz.weight.numpy())
-    old.write_header_to_file()
-    old.write_kv_data_to_file()
-    old.write_tensors_to_file()
-    old.close()
-    got, expected = (
-        Model(one, device="cpu", precision="exact").logits(IDS) for one in (tmp_path / "old.gguf", path)
-    )
-    assert row_errors(got, expected).max() < 1e-3
+
+    def edit(keys, tensors):
+        del tensors["blk.0.attn_qkv.weight"], tensors["blk.0.attn_gate.weight"]
+        tensors["blk.0.ssm_in.weight"] = (
+            dense.model.layers[0].linear_attn.in_proj_qkvz.weight.numpy(),
+            Type.F32,
+        )
+
+    assert row_errors(logits_of(rewrite(path, tmp_path / "old.gguf", edit)), logits_of(path)).max() < 1e-3
+
+
+@pytest.mark.parametrize("name", ["qwen3next"])
+def test_folding_and_scales_go_with_sorted_rows(name, converted, tmp_path):
+    plain = rewrite(converted[name][0], tmp_path / "plain.gguf", scaling(multiplied_in=True))
+    folded = rewrite(converted[name][0], tmp_path / "folded.gguf", scaling(then=folding(size=32)))
+    assert_close(logits_of(folded), logits_of(plain))
+
+
+@pytest.mark.parametrize(
+    ("name", "added", "value"),
+    [
+        ("deepseek2 glm", "deepseek2.attention.temperature_scale", 0.1),
+        ("deepseek2 glm", "deepseek2.attention.scale", 0.1),
+        ("deepseek2 glm", "deepseek2.final_logit_softcapping", 30.0),
+        ("deepseek2 glm", "blk.1.attn_k_b.scale", None),
+        ("deepseek2 v3", "blk.0.indexer.proj.weight", None),
+        ("gemma4", "gemma4.attn_logit_softcapping", 50.0),
+        ("gemma4", "per_layer_proj_norm.weight", None),
+        ("gemma4", "output.scale", None),
+        ("gemma4 with experts", "gemma4.expert_group_count", 2),
+        ("gemma4 with experts", "blk.1.exp_probs_b.weight", None),
+        ("gemma4 with layer embeddings", "blk.3.laurel_l.weight", None),
+        ("gemma4 with layer embeddings", "altup_proj.weight", None),
+        ("lfm2", "lfm2.attention.causal", False),
+        ("lfm2", "dense_2.weight", None),
+        ("lfm2moe", "blk.0.shortconv.conv.bias", None),
+        ("qwen3next", "blk.0.ssm_conv1d.bias", None),
+        ("qwen3next", "blk.1.ffn_gate_inp.scale", None),
+    ],
+)
+def test_a_key_or_tensor_that_is_not_applied_is_refused_in_advance(name, added, value, converted, tmp_path):
+    def edit(keys, tensors):
+        if value is None:
+            tensors[added] = np.ones(1, np.float32), Type.F32
+        else:
+            keys[added] = value
+
+    path = rewrite(converted[name][0], tmp_path / "model.gguf", edit)
+    with pytest.raises(UnsupportedError, match=f"'{added}'") as refusal:
+        Model(path)
+    assert json.loads(command("inspect", path, "--json").stdout)["model_problem"] == str(refusal.value)
 
 
 # conda-forge's llama.cpp is too old for qwen35's joined tensors. test_llama_cpp.py has them apart.
