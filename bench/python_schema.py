@@ -19,9 +19,9 @@ RECORD = {
     "required": ["name", "age", "team"],
     "additionalProperties": False,
 }
-FREE = {"ignore_eos": True}
+FREE: dict[str, Any] = {"ignore_eos": True}
 # Neither can end early, whatever the model's weights are.
-BOUND = {
+BOUND: dict[str, dict[str, Any]] = {
     "records": {"json_schema": {"type": "array", "items": RECORD, "minItems": 500}},
     "strings": {"json_schema": {"type": "array", "items": {"type": "string"}, "minItems": 5000}},
 }
@@ -31,8 +31,13 @@ def speeds(model: Model, streams: Sequence[dict[str, Any]], options: argparse.Na
     rounds = []
     with ThreadPoolExecutor(len(streams)) as readers:
         for seed in range(options.rounds + 1):
-            replies = [model.stream("A list:", raw=True, max_tokens=options.tokens, seed=seed, **one) for one in streams]
-            rounds.append([(len(one.ids) - 1) / one.decode_seconds for one in readers.map(Reply.wait, replies)])
+            replies = [
+                model.stream("A list:", raw=True, max_tokens=options.tokens, seed=seed, **one)
+                for one in streams
+            ]
+            rounds.append(
+                [(len(one.ids) - 1) / one.decode_seconds for one in readers.map(Reply.wait, replies)]
+            )
     return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
 
 
@@ -48,7 +53,10 @@ def main() -> None:
     model = Model(options.file, tokenizer=tokenizer, device=options.device, context=2048, sequences=2)
     print(f"{model.placement}\n{'schema':8} {'alone':>8} {'in a pair':>10} {'the other':>10}")
     for name, settings in {"none": FREE, **BOUND}.items():
-        (alone,), (paired, other) = speeds(model, [settings], options), speeds(model, [settings, FREE], options)
+        (alone,), (paired, other) = (
+            speeds(model, [settings], options),
+            speeds(model, [settings, FREE], options),
+        )
         print(f"{name:8} {alone:8.1f} {paired:10.1f} {other:10.1f}", flush=True)
 
 

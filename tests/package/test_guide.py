@@ -19,7 +19,9 @@ GUIDE = (ROOT / "docs/python.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "docs/python.md", ROOT / "docs/models.md"], ids=lambda page: page.name
+    "page",
+    [ROOT / "docs/python.md", ROOT / "docs/models.md", ROOT / "docs/tools.md"],
+    ids=lambda page: page.name,
 )
 def test_the_guide_runs_and_prints_what_its_comments_say(tmp_path, monkeypatch, page):
     write_whole_model(tmp_path / "model.gguf", RECIPES["qwen3moe"], with_vocabulary)

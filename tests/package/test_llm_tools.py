@@ -120,7 +120,7 @@ def test_answers_fit_a_schema_beside_others(path, device):
     assert beside.wait().ids == alone.ids and len(alone.ids) == 40
 
 
-@pytest.mark.parametrize("opening", ["", "<think>"])
+@pytest.mark.parametrize("opening", ["{# <think> #}", "<think>"])
 def test_a_schema_binds_once_the_thinking_ends(path, opening):
     model = Model(path, tokenizer=Tokenizer(vocabulary_with(HERMES), PLAIN + opening), device="cpu")
     likes = biases(model, **{"<think>": 900, "hello": 600, "</think>": 300})

@@ -67,11 +67,16 @@ def test_the_calls_that_a_template_writes_are_read_back(template, form):
     assert tokenizer._history.format is FORMATS[form]
 
     def prompt(text):
-        calls = [{"id": name, "function": {"name": name, "arguments": json.dumps(one)}} for name, one in CALLS]
+        calls = [
+            {"id": name, "function": {"name": name, "arguments": json.dumps(one)}} for name, one in CALLS
+        ]
         messages = [
             {"role": "user", "content": "Question"},
             {"role": "assistant", "content": None, "reasoning_content": "Hm", "tool_calls": calls},
-            *({"role": "tool", "tool_call_id": name, "content": f"Of {name}: {text}"} for name, _ in CALLS[::-1]),
+            *(
+                {"role": "tool", "tool_call_id": name, "content": f"Of {name}: {text}"}
+                for name, _ in CALLS[::-1]
+            ),
         ]
         return tokenizer.encode_chat(messages, tools=[tool(name, f"Purpose {text}") for name, _ in CALLS])
 
@@ -94,12 +99,18 @@ def test_the_calls_that_a_template_writes_are_read_back(template, form):
     ("vocabulary", "template", "written"),
     [
         ("gemma-4", "google-gemma-4-31B-it", '<|tool_call>call:look{"city": "Zürich 😀"}<tool_call|>'),
-        ("llama-spm", "Qwen-Qwen3-0.6B", "<think>a < b</think>\n\n" + SAMPLES["hermes"].replace(', "days": [1, 2]', "")),
+        (
+            "llama-spm",
+            "Qwen-Qwen3-0.6B",
+            "<think>a < b</think>\n\n" + SAMPLES["hermes"].replace(', "days": [1, 2]', ""),
+        ),
     ],
     ids=["gemma-4", "llama-spm"],
 )
 def test_a_grammar_takes_a_real_vocabulary_s_own_tokens(vocabulary, template, written):
-    tokenizer = Tokenizer.from_gguf(FOLDER / f"ggml-vocab-{vocabulary}.gguf", chat_template=source_of(template))
+    tokenizer = Tokenizer.from_gguf(
+        FOLDER / f"ggml-vocab-{vocabulary}.gguf", chat_template=source_of(template)
+    )
     grammar = Grammar(tokenizer)
     grammar.allow_calls(tokenizer._history.format, Toolset([tool(name, "") for name, _ in CALLS], "required"))
     matcher = Masks(tokenizer).matcher(grammar.text([]), "tools")
@@ -114,13 +125,19 @@ def test_smollm2_which_knows_no_tools_keeps_to_schemas():
     answer = json.loads(model.generate("What is the capital of France?", json_schema=schema, **greedy))
     assert answer == {"city": "Paris"}
     weather = tool("get_weather", "Gives the weather in a city")
-    reply = model.stream("What is the weather in Rome?", tools=[weather], tool_choice=weather, **greedy).wait()
+    reply = model.stream(
+        "What is the weather in Rome?", tools=[weather], tool_choice=weather, **greedy
+    ).wait()
     jsonschema.validate(json.loads(reply.tool_calls[0].arguments), schema)
 
 
 def test_granite_calls_a_tool_and_uses_its_result():
     model = Model(MODELS / "granite.gguf", context=1024)
-    options = {"tools": [tool("get_weather", "Gives the weather in a city")], "temperature": 0, "max_tokens": 48}
+    options = {
+        "tools": [tool("get_weather", "Gives the weather in a city")],
+        "temperature": 0,
+        "max_tokens": 48,
+    }
     messages = [{"role": "user", "content": "What is the weather in Rome?"}]
     reply = model.stream(messages, tool_choice="required", **options).wait()
     [call] = reply.tool_calls

@@ -89,7 +89,7 @@ class Grammar:
         self._answers.append(f"{opening} call {more} {closing}")
 
     def text(self, prompt: Sequence[int] | None) -> str:
-        """With the ids of a conversation, the model may think first."""
+        """With the ids of a conversation, the model may think first, in a way that its template knows."""
         lead = "SPACE?" if prompt is None else self._thinking(prompt)
         return "\n".join([f"start: {lead} ({' | '.join(self._answers)})", *self._rules])
 
@@ -100,11 +100,11 @@ class Grammar:
         reader = AnswerReader(self._vocabulary, prompt)
         if reader.is_thinking:
             return f"{self._up_to(THINKING[reader.opening])} SPACE?"
-        source, ids = self._tokenizer._source or "", self._vocabulary.ids
+        source = self._tokenizer._source or ""
         thoughts = [
             f"{self._marker(opening)} {self._up_to(closing)} SPACE?"
             for opening, closing in THINKING.items()
-            if (opening in ids or opening in source) and not reader.prompt_end.endswith(closing)
+            if (opening in source or closing in source) and not reader.prompt_end.endswith(closing)
         ]
         return f"SPACE? ({' | '.join(thoughts)})?" if thoughts else "SPACE?"
 

@@ -60,6 +60,7 @@ class Masks:
 
 def _cause(error: str) -> str:
     """Without the lines of the grammar that llguidance quotes, or the place in them."""
+    error = error.replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf")
     return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error).partition("\n")[0][:500]
 
 
