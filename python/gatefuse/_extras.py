@@ -6,6 +6,7 @@ from importlib import metadata
 from importlib.util import find_spec
 
 FOR_TEXT = ("huggingface_hub", "jinja2", "llguidance", "tokenizers", "tqdm")
+FOR_SERVING = ("httptools", "prometheus_client", "pydantic", "starlette", "uvicorn")
 
 
 def _with_bounds(package: str) -> str:

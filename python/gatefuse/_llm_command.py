@@ -116,6 +116,29 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
     add("--allowed-tokens", metavar="ID,...", type=_token_ids, help="the only tokens that may come")
 
 
+def _add_serving(parser: argparse.ArgumentParser) -> None:
+    _add_model(parser, "of one request (default: the trained length, or as much of it as the memory holds)")
+    add = parser.add_argument
+    add(
+        "--chat-template",
+        metavar="FILE|NAME",
+        help="a Jinja file or a format's name, in place of the model's",
+    )
+    add("--host", metavar="H", default="127.0.0.1", help="any other needs a key (default: 127.0.0.1)")
+    add("--port", metavar="N", type=int, default=8080, help="0 takes a free one (default: 8080)")
+    add("--api-key", metavar="KEY", action="append",
+        help="requests must bring it; may be repeated (default: those in GATEFUSE_API_KEY)")  # fmt: skip
+    add("--allow-host", metavar="NAME", action="append", default=[],
+        help="a name by which clients reach this machine; may be repeated")  # fmt: skip
+    add("--allow-origin", metavar="URL", action="append", default=[],
+        help="a web page that may use the server; may be repeated")  # fmt: skip
+    add("--name", help="of the model, as clients see it (default: the file's)")
+    add("--sequences", metavar="N", type=int,
+        help="the requests that run at once (default: up to 256 on a GPU, and 16 on a CPU)")  # fmt: skip
+    add("--cache-tokens", metavar="N", type=int, help="that all requests share (default: by the memory)")
+    add("--queue", metavar="N", type=int, default=1024, help="the answers that may wait (default: 1024)")
+
+
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="gatefuse-llm", description="Text from a GGUF model.")
     parser.add_argument("--version", action="version", version=VERSION)
@@ -139,6 +162,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     chat = commands.add_parser("chat", help="hold a conversation")
     _add_generation(chat)
     chat.set_defaults(log_probabilities=None)
+
+    _add_serving(
+        commands.add_parser("serve", help="answer over HTTP, as OpenAI's and Anthropic's servers do")
+    )
 
     perplexity = commands.add_parser("perplexity", help="measure how well the model predicts a text")
     _add_model(perplexity, "the tokens of a window, whose second half is scored (default: 512)", 512)

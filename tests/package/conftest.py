@@ -57,3 +57,10 @@ def cuda():
 @pytest.fixture(scope="session")
 def layer_file(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("layers") / "model.gguf")
+
+
+@pytest.fixture(scope="session")
+def served_file(tmp_path_factory):
+    import servers
+
+    return servers.write_model(tmp_path_factory.mktemp("served") / "small.gguf")

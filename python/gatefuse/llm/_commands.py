@@ -14,6 +14,7 @@ from typing import Any
 
 from gatefuse._advice import AdvisedError
 from gatefuse._console import Console
+from gatefuse._extras import FOR_SERVING, require
 from gatefuse._gguf import GGUFFile, locate, open_gguf
 from gatefuse.llm import _perplexity, _settings
 from gatefuse.llm._chat import Chat
@@ -314,3 +315,10 @@ def perplexity(options: argparse.Namespace, console: Console) -> int:
     model = _Start(options).load(console)
     print(f"perplexity: {_perplexity.perplexity(model, text, window=options.context, progress=True):.4f}")
     return 0
+
+
+def serve(options: argparse.Namespace, console: Console) -> int:
+    require("gatefuse-llm serve", *FOR_SERVING)
+    from gatefuse.serve._command import serve
+
+    return serve(options, console)

@@ -19,6 +19,10 @@ _COUNTED_PAST = 4096  # for the message, so many tokens are counted beyond those
 _UNLIKE_ANY_TEXT = "\ue000"
 
 
+class PromptTooLong(AdvisedError):
+    pass
+
+
 def as_prompts(given: Prompt | Iterable[Prompt]) -> tuple[list[Any], bool]:
     """The prompts, and whether that is one which was not in a list."""
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
@@ -119,4 +123,4 @@ class Room:
         advice = "shorten it, since that is all that the model was trained for"
         if self.context < self.trained:
             advice = f"shorten it, or raise $context up to the trained {self.trained}"
-        raise AdvisedError(f"prompt: it has {count} tokens, and the context holds {self.context}", advice)
+        raise PromptTooLong(f"prompt: it has {count} tokens, and the context holds {self.context}", advice)

@@ -50,7 +50,7 @@ class Reply:
         self.prompt_seconds = 0.0
         self.decode_seconds = 0.0
         self._requests, self._reader, self._on_text, self._go_on = [request], reader, on_text, go_on
-        self._stops = Stops(settings.stop)
+        self._settings, self._stops = settings, Stops(settings.stop)
         self._has_probabilities = settings.log_probabilities is not None
         self._ready = deque[AnyPiece]()
         self._given: dict[bool, list[str]] = {False: [], True: []}  # by whether it is thinking

@@ -19,8 +19,9 @@ from gatefuse.llm._messages import Message, TemplateOptions, check_messages, che
 from gatefuse.llm._template import ChatTemplate
 from gatefuse.llm._tools import Tool, Toolset
 
-# The tokenizers library takes 200 bytes of memory for each byte of text, so it gets a slice at a time.
-_SLICE = 1 << 17
+# The tokenizers library takes 200 bytes of memory for each byte of text, and holds the GIL, for which a
+# server's streams wait. So it gets a slice at a time.
+_SLICE, _LONGEST_SLICE = 1 << 13, 1 << 17
 # No vocabulary joins a letter or a digit to one of these signs after it.
 _LAST_SEAM = re.compile(r'.*[^\W_](?=[ \n",\u3002\uff0c])', re.DOTALL)
 _BRACKETED = re.compile(r"[<\[◁].+[>\]▷]", re.DOTALL)
@@ -41,8 +42,11 @@ def _slices(text: str) -> Iterator[str]:
     """They are cut where it changes no token, if there is such a place."""
     start = 0
     while len(text) - start > _SLICE:
-        seam = _LAST_SEAM.match(text, start + _SLICE // 2, start + _SLICE)
-        end = seam.end() if seam else start + _SLICE
+        ends = start + _SLICE, start + _LONGEST_SLICE
+        seams = (_LAST_SEAM.match(text, start + _SLICE // 2, end) for end in ends)
+        end = next((seam.end() for seam in seams if seam), ends[-1])
+        if end >= len(text):
+            break
         yield text[start:end]
         start = end
     yield text[start:]
