@@ -12,8 +12,10 @@ import venv
 from pathlib import Path
 
 import pytest
+from conversations import by_chat, by_messages, by_responses
 from guides import blocks
 from hub_server import Hub
+from servers import command
 from sources import ROOT, git_address, output
 from whole_models import RECIPES, with_vocabulary, write_whole_model
 
@@ -59,9 +61,9 @@ class User:
         return int(self.run("python", "-I", ROOT / "tests/package/guides.py", ROOT / page, *end).split()[-1])
 
     def run_commands(self, page, program, **options):
-        """The lines of the page's shell examples that call the program."""
+        """The lines of the page's shell examples that call the program, but for servers, which never end."""
         lines = "".join(block[1] for block in blocks((ROOT / page).read_text(), "sh")).splitlines()
-        own = [line for line in lines if re.match(rf"(.* \| )?{program} ", line)]
+        own = [line for line in lines if re.match(rf"(.* \| )?{program} (?!serve )", line)]
         assert own
         return [self.run("bash", "-o", "pipefail", "-c", line, **options) for line in own]
 
@@ -105,6 +107,19 @@ def test_llm(install):
         assert user.run_examples("docs/models.md") > 0
 
 
+def test_serve(install, capsys):
+    with install("serve") as user:
+        own = {"program": ["gatefuse-llm"], "cwd": user.folder, "env": user.environment}
+        with command(MODELS / "granite.gguf", "--context", "2048", **own) as server:
+            assert [server.ask(path).status for path in ("/", "/chat.css", "/chat.js")] == [200] * 3
+            for converse in (by_chat, by_responses, by_messages):
+                assert "23" in converse(server)
+            for text in ((ROOT / "README.md").read_text(), (ROOT / "docs/serving.md").read_text()):
+                clients = [block[1] for block in blocks(text, "python") if "base_url" in block[1]]
+                exec("".join(clients).replace("http://127.0.0.1:8080", server.url), {})
+                assert "Paris" in capsys.readouterr().out
+
+
 def test_no_extra(install):
     with install(None) as user:
         user.take_model("granite.gguf")
@@ -137,4 +152,4 @@ print(tokenizer.decode(model.generate(**prompt, max_new_tokens=16)[0]))"""
         for name in REAL:
             user.take_model(name)
             assert "Paris" in user.run("python", "-c", program)
-        user.run_examples("README.md")
+        user.run_examples("README.md", "Serving")
