@@ -96,7 +96,7 @@ class AttentionBlock final : public Block {
     const Tensor page_table = pass.state.page_table(cache_.keys, indices.reach);
     emit_heads(pass, panel, q, page_table);
     const Tensor mixed = pass.program.value(x.shape[0], heads_.queries * size, type);
-    pass.program.add(CachedAttention{
+    const CachedAttention call{
         .q = q,
         .k_cache = pass.state[cache_.keys],
         .v_cache = pass.state[cache_.values],
@@ -109,7 +109,12 @@ class AttentionBlock final : public Block {
         .options = {style_.scale, pass.arithmetic.batch_invariant},
         .settled = true,
         .gate = style_.gated ? heads_in(panel, size, heads_.queries, size, heads_.query_step) : Tensor{},
-        .page_table = page_table});
+        .page_table = page_table};
+    if (style_.key_choice) {
+      style_.key_choice->emit(pass, x, call);
+    } else {
+      pass.program.add(call);
+    }
     output_.emit(pass, mixed, x);
   }
 

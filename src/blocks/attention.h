@@ -15,6 +15,17 @@ struct KvCache {
 // For a layer whose cache later ones will read.
 KvCache kv_cache(Layer& layer, int64_t window);
 
+// Decides which keys each query sees, from the block's input x. It emits the call, or others in its place.
+class KeyChoice {
+ public:
+  KeyChoice() = default;
+  KeyChoice(const KeyChoice&) = delete;
+  KeyChoice& operator=(const KeyChoice&) = delete;
+  virtual ~KeyChoice() = default;
+
+  virtual void emit(const Pass& pass, const Tensor& x, const CachedAttention& dense) const = 0;
+};
+
 struct AttentionStyle {
   Rope rope;
   int64_t window = 0;  // how many tokens a query sees; 0 for all
@@ -27,6 +38,7 @@ struct AttentionStyle {
   std::optional<float> scale;  // of the scores, unless the file has one; by default 1 / sqrt(head size)
   const char* norm_after = nullptr;
   std::optional<KvCache> cache;  // by default a new one; with that of an earlier layer, it projects only Q
+  std::shared_ptr<const KeyChoice> key_choice;  // optional
 };
 
 BlockPointer attention(Layer& layer, const AttentionStyle& style);

@@ -24,6 +24,8 @@ struct Layer {
   int64_t hidden_size;
   float eps;
   float residual_scale;
+  // Its blocks neither normalize x nor add to it, but replace it with their result.
+  bool is_bare = false;
 
   // NAME.weight and, if the file has them, NAME.bias and NAME.scale.
   Projection projection(const std::string& name, int64_t rows, int64_t columns);

@@ -106,7 +106,8 @@ class DeltaBlock final : public Block {
                    .past = pass.state[past_],
                    .norm_weight = pass.weights[norm_],
                    .gate = value_heads(panel, heads_.channels()),
-                   .counters = pass.state.counters().slice(0, 0, indices.starts.shape[0] * heads_.keys)},
+                   .counters = pass.state.counters().slice(0, 0, indices.starts.shape[0] * heads_.keys),
+                   .logistic_gate = style_.logistic_gate},
         .batch_invariant = pass.arithmetic.batch_invariant});
     output_.emit(pass, mixed, x);
   }

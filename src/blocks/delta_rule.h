@@ -8,6 +8,7 @@ namespace gatefuse::blocks {
 struct DeltaStyle {
   // The value heads of a key head are neighbours, and joined tensors hold all rows of one key head together.
   bool grouped_heads = false;
+  bool logistic_gate = false;  // in place of SiLU
 };
 
 bool has_delta_rule(const Layer& layer);

@@ -106,10 +106,13 @@ MoeBlock read_experts(Reader& reader, int layer, const ExpertStyle& style) {
   block.weights.experts = read_banks(reader, experts, hidden, biases);
   block.weights.experts.gate_up.activation.kind = style.activation;
   block.weights.shared = read_shared(reader, style.shared, hidden);
-  block.norm_weight = reader.floats(join_text(style.norm, ".weight"), {hidden}, Need::required);
+  if (style.norm != nullptr) {
+    block.norm_weight = reader.floats(join_text(style.norm, ".weight"), {hidden}, Need::required);
+    reader.refuse_unread(style.norm);
+  }
   block.eps = reader.number("attention.layer_norm_rms_epsilon");
   block.residual_scale = reader.multiplier("residual_scale");
-  for (const char* prefix : {"ffn_", "exp_probs_", style.norm}) reader.refuse_unread(prefix);
+  for (const char* prefix : {"ffn_", "exp_probs_"}) reader.refuse_unread(prefix);
   check_whole(reader.file(), layer, block);
   return block;
 }

@@ -14,7 +14,7 @@ enum class Shared {
 
 // What an architecture fixes about its MoE layers. The rest comes from a file's keys and tensors.
 struct ExpertStyle {
-  const char* norm = "ffn_norm";  // the tensor before the MoE layer
+  const char* norm = "ffn_norm";  // the tensor before the MoE layer; null in a bare layer
   Score score = Score::softmax;
   bool normalize = true;
   bool routing_in_file = false;  // keys may replace the two above, and add groups and a scale

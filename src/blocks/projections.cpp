@@ -3,7 +3,8 @@
 namespace gatefuse::blocks {
 
 InputProjections::InputProjections(Layer& layer, const weights::Projections& projections)
-    : norm_(layer.floats("attn_norm.weight", {layer.hidden_size})), eps_(layer.eps) {
+    : norm_(layer.is_bare ? weights::Id<Tensor>{} : layer.floats("attn_norm.weight", {layer.hidden_size})),
+      eps_(layer.eps) {
   const auto is_folded = [&](size_t index) {
     return static_cast<bool>(layer.folding.before(projections[index].weight));
   };
@@ -67,6 +68,7 @@ OutputProjection::OutputProjection(Layer& layer, const std::string& name, int64_
     : projection_(
           layer.weights.add(weights::Projections{layer.projection(name, layer.hidden_size, columns)})),
       scale_(layer.residual_scale),
+      is_bare_(layer.is_bare),
       transform_(layer.folding.before(layer.weights[projection_].front().weight)) {
   if (norm_after != nullptr) normed_.emplace(layer, norm_after, ends_layer);
 }
@@ -74,8 +76,9 @@ OutputProjection::OutputProjection(Layer& layer, const std::string& name, int64_
 void OutputProjection::emit(const Pass& pass, const Tensor& values, const Tensor& x) const {
   const Projection& projection = pass.weights[projection_].front();
   if (!normed_) {
-    return transform_.emit(pass, linear_of(values, projection, x, pass.arithmetic,
-                                           {.residual = x, .scale = scale_, .settled = true}));
+    return transform_.emit(
+        pass, linear_of(values, projection, x, pass.arithmetic,
+                        {.residual = is_bare_ ? Tensor{} : x, .scale = scale_, .settled = true}));
   }
   const Tensor result = pass.program.value(x.shape[0], x.columns());
   transform_.emit(pass, linear_of(values, projection, result, pass.arithmetic, {.settled = true}));

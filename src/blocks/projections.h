@@ -5,7 +5,7 @@
 
 namespace gatefuse::blocks {
 
-// The projections of rms(x) norm, side by side in one panel.
+// The projections of rms(x) norm, or in a bare layer of x, side by side in one panel.
 class InputProjections {
  public:
   InputProjections(Layer& layer, const weights::Projections& projections);
@@ -48,7 +48,8 @@ class NormedResidual {
   float scale_;
 };
 
-// x += residual_scale projection(values), with a norm in between if one is named.
+// x += residual_scale projection(values), with a norm in between if one is named. In a bare layer, the
+// projection replaces x.
 class OutputProjection {
  public:
   OutputProjection(Layer& layer, const std::string& name, int64_t columns, const char* norm_after = nullptr,
@@ -58,6 +59,7 @@ class OutputProjection {
  private:
   weights::Id<weights::Projections> projection_;
   float scale_;
+  bool is_bare_;
   Transform transform_;
   std::optional<NormedResidual> normed_;
 };

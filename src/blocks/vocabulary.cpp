@@ -30,12 +30,13 @@ Head read_head(Layer& whole, const Embedding& embedding, const char* norm) {
   const int64_t vocabulary = whole.weights[embedding.table].shape[0];
   const Tensor own =
       whole.reader.packed("output.weight", {vocabulary, whole.hidden_size}, weights::Need::optional);
-  Head head{whole.floats(join_text(norm, ".weight"), {whole.hidden_size}),
-            own ? whole.weights.add(own) : embedding.table,
-            whole.eps,
-            1 / whole.reader.multiplier("logit_scale"),
-            whole.folding.before(own ? own : whole.weights[embedding.table]),
-            whole.reader.number("final_logit_softcapping", 0)};
+  Head head{
+      whole.is_bare ? weights::Id<Tensor>{} : whole.floats(join_text(norm, ".weight"), {whole.hidden_size}),
+      own ? whole.weights.add(own) : embedding.table,
+      whole.eps,
+      1 / whole.reader.multiplier("logit_scale"),
+      whole.folding.before(own ? own : whole.weights[embedding.table]),
+      whole.reader.number("final_logit_softcapping", 0)};
   if (own) head.matrix_scale = whole.weights.add(whole.reader.scales("output"));
   if (head.cap != 0) head.open_gates = whole.weights.add_constant(open_gate, vocabulary);
   return head;

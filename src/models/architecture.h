@@ -19,11 +19,14 @@ class Composer {
   Composer& operator=(const Composer&) = delete;
 
   const weights::Reader& keys() const { return whole_.reader; }
+  blocks::Layer& whole() { return whole_; }
   std::span<blocks::Layer> layers() { return layers_; }
   blocks::Rope rope(blocks::RopeStyle style = {}) { return blocks::rope(whole_, style); }
   void add(blocks::BlockPointer block) { model_.blocks.push_back(std::move(block)); }
   // Each layer then needs a blocks::layer_embedding.
   void embed_for_each_layer(int64_t size) { model_.layer_embeddings.emplace(whole_, model_.layers, size); }
+  // Widens each token's row for several residual streams, and makes the layers and the head bare.
+  void keep_streams(int64_t columns);
 
   // Refuses any tensor that no block has read, since the model would be wrong without it.
   Model finish();

@@ -41,6 +41,12 @@ Composer::Composer(const gguf::File& file)
   }
 }
 
+void Composer::keep_streams(int64_t columns) {
+  model_.stream_columns = columns;
+  whole_.is_bare = true;
+  for (blocks::Layer& layer : layers_) layer.is_bare = true;
+}
+
 Model Composer::finish() {
   model_.embedding = blocks::read_embedding(whole_, embedding_scale);
   model_.head = blocks::read_head(whole_, model_.embedding, head_norm);

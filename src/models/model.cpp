@@ -9,8 +9,9 @@ Tensor Model::emit_layers(const blocks::Pass& step) const {
     part.emit(pass, rows...);
   };
   const int64_t tokens = step.indices.ids.shape[0];
-  const Tensor x = pass.program.value(tokens, hidden_size());
-  emit(embedding, x);
+  const Tensor x = pass.program.value(tokens, hidden_size() + stream_columns);
+  const auto plain = [&](const Tensor& rows) { return rows.slice(1, 0, hidden_size()); };
+  emit(embedding, plain(x));
   if (layer_embeddings) {
     pass.layer_embeddings = pass.program.value(tokens, layer_embeddings->columns());
     emit(*layer_embeddings, x, pass.layer_embeddings);
@@ -21,7 +22,7 @@ Tensor Model::emit_layers(const blocks::Pass& step) const {
 
   // From here on, the other tokens change nothing.
   const int64_t outputs = step.indices.output_rows.shape[0];
-  if (outputs == 0) return x.slice(0, 0, 0);
+  if (outputs == 0) return plain(x).slice(0, 0, 0);
   const auto of_outputs = [&](const Tensor& all) {
     if (!all || outputs == tokens) return all;
     const Tensor some = pass.program.value(outputs, all.columns());
@@ -32,7 +33,7 @@ Tensor Model::emit_layers(const blocks::Pass& step) const {
   pass.layer_embeddings = of_outputs(pass.layer_embeddings);
   pass.indices = step.indices.of_outputs();
   for (const auto& block : std::span(blocks).subspan(stateful_end)) emit(*block, rows);
-  return rows;
+  return plain(rows);
 }
 
 void Model::emit_head(const blocks::Pass& pass, const Tensor& rows, const Tensor& logits) const {

@@ -11,6 +11,8 @@ struct Model {
   const gguf::File* file = nullptr;  // what the weights' views point into
   int layers = 0;
   int trained_context = 0;
+  int64_t stream_columns =
+      0;  // that the blocks keep in a token's row, after those of the embedding and the head
   weights::Catalog weights;
   state::Layout state;
 

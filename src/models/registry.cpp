@@ -6,7 +6,7 @@
 // Each is defined by a file in architectures/.
 #define GATEFUSE_ARCHITECTURES                                                                          \
   deepseek2, gemma3, gemma4, glm4moe, gpt_oss, granite, granitemoe, lfm2, lfm2moe, llama, olmoe, qwen2, \
-      qwen2moe, qwen3, qwen35, qwen35moe, qwen3moe, qwen3next, qwen3vl, qwen3vlmoe
+      qwen2moe, qwen3, qwen35, qwen35moe, qwen3moe, qwen3next, qwen3vl, qwen3vlmoe, qwen4exp
 
 namespace gatefuse::models {
 

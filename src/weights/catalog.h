@@ -26,8 +26,8 @@ struct Catalog {
   std::vector<Tensor> tensors{Tensor{}};  // the first stands for all that are left out
   std::vector<Projections> projections;
   std::vector<MoeBlock> feed_forwards;  // in the order of the layers
+  size_t host_layers = 0;               // how many of the first of those stay on the host
   std::vector<HostTable> host_tables;
-  size_t host_layers = 0;  // how many of the first of those stay on the host
   std::vector<std::shared_ptr<std::vector<std::byte>>> derived;  // the memory of weights that no file holds
 
   Id<Tensor> add(const Tensor& tensor) { return append(tensors, tensor); }

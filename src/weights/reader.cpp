@@ -98,8 +98,7 @@ Tensor Reader::scales(std::string_view name, int64_t matrices) {
   return tensor;
 }
 
-Tensor Reader::router(Checker::Shape shape) {
-  constexpr const char* name = "ffn_gate_inp.weight";
+Tensor Reader::router(Checker::Shape shape, std::string_view name) {
   const Tensor tensor = packed(name, shape);
   check_values(name, tensor, false);
   return tensor;

@@ -41,7 +41,7 @@ class Reader {
   Tensor scales(std::string_view name, int64_t matrices = 1);
   Tensor floats(std::string_view name, Checker::Shape shape, Need need);  // refuses NaN
   // Routing reads NaN as a low score, so such a router would only choose the wrong experts.
-  Tensor router(Checker::Shape shape);
+  Tensor router(Checker::Shape shape, std::string_view name = "ffn_gate_inp.weight");
   // Refuses a tensor with this prefix that was not read, since the layer would be wrong without it.
   void refuse_unread(std::string_view prefix) const;
 

@@ -205,13 +205,13 @@ INSTANTIATE_TEST_SUITE_P(Decoder, Architectures,
                                           testing::Values("deepseek2", "gemma3", "gemma4", "glm4moe",
                                                           "gpt-oss", "granitemoe", "lfm2moe", "llama",
                                                           "olmoe", "qwen2moe", "qwen3", "qwen35", "qwen35moe",
-                                                          "qwen3moe")),
+                                                          "qwen3moe", "qwen4exp")),
                          case_name);
 // A software device takes long to compile its pipelines, and these have every kind of block.
 INSTANTIATE_TEST_SUITE_P(Vulkan, Architectures,
                          testing::Combine(testing::Values("vulkan"),
                                           testing::Values("deepseek2", "gemma4", "lfm2moe", "qwen35",
-                                                          "qwen35moe")),
+                                                          "qwen35moe", "qwen4exp")),
                          case_name);
 
 }  // namespace

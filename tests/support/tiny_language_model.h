@@ -32,7 +32,7 @@ struct TinyLanguageModel : TinyModel {
       prefix_ = layer;
       add("attn_norm.weight", {hidden});
       if (is_dense(name)) add_dense();
-      if (name.starts_with("qwen35") && prefix_ == "blk.0.") {
+      if (is_gated() && prefix_ == "blk.0.") {
         add_delta();
       } else if (name == "lfm2moe" && prefix_ == "blk.0.") {
         add_short_convolution();
@@ -43,6 +43,7 @@ struct TinyLanguageModel : TinyModel {
       }
     }
     if (name == "gemma4") add_gemma4();
+    if (name == "qwen4exp") add_qwen4exp();
   }
 
   gguf::Writer seeded(uint64_t seed = 1) const {
@@ -58,20 +59,22 @@ struct TinyLanguageModel : TinyModel {
     return name == "qwen3" || name == "qwen35" || name == "gemma3";
   }
 
-  void add(const char* name, std::vector<int64_t> shape, Type type = Type::q8_0) {
+  bool is_gated() const { return architecture.starts_with("qwen35") || architecture == "qwen4exp"; }
+
+  void add(const std::string& name, std::vector<int64_t> shape, Type type = Type::q8_0) {
     const bool is_vector = shape.size() == 1;
     tensors[prefix_ + name] = {is_vector ? Type::f32 : type, std::move(shape)};
   }
 
   void add_attention() {
-    add("attn_q.weight", {(architecture.starts_with("qwen35") ? 2 : 1) * heads * size, hidden});
+    add("attn_q.weight", {(is_gated() ? 2 : 1) * heads * size, hidden});
     add("attn_k.weight", {kv_heads * size, hidden});
     add("attn_v.weight", {kv_heads * size, hidden}, Type::q5_0);
     add("attn_output.weight", {hidden, heads * size});
     if (architecture == "olmoe") {
       add("attn_q_norm.weight", {heads * size});
       add("attn_k_norm.weight", {kv_heads * size});
-    } else if (architecture.starts_with("qwen3") || architecture.starts_with("gemma") ||
+    } else if (architecture.starts_with("qwen3") || is_gated() || architecture.starts_with("gemma") ||
                architecture == "lfm2moe") {
       add("attn_q_norm.weight", {size});
       add("attn_k_norm.weight", {size});
@@ -156,6 +159,53 @@ struct TinyLanguageModel : TinyModel {
       add("proj.weight", {hidden, embedded});
       add("layer_output_scale.weight", {1});
     }
+  }
+
+  // Layer 0 starts with the n-grams, and has its connections' tensors apart. Layer 1 sees 16 keys and a
+  // block.
+  void add_qwen4exp() {
+    constexpr int64_t streams = 3, width = streams * hidden, rank = 32, index_size = 64;
+    set("hyper_connection.count", uint32_t{streams});
+    set("hyper_connection.low_rank", uint32_t{rank});
+    prefix_ = "";
+    for (const char* name : {"output_norm.weight", "blk.0.attn_norm.weight", "blk.1.attn_norm.weight"})
+      tensors.erase(name);
+    for (const std::string name :
+         {"output_hc", "blk.0.hc_attn", "blk.0.hc_ffn", "blk.1.hc_attn", "blk.1.hc_ffn"}) {
+      add(name + "_norm.weight", {width});
+      add(name + "_up.weight", {width, rank});
+      if (name.starts_with("blk.1.")) {
+        add(name + "_down_inject.weight", {rank + streams, width});
+      } else {
+        add(name + "_down.weight", {rank, width});
+      }
+      if (name.starts_with("blk.0.")) add(name + "_inject.weight", {streams, width}, Type::f32);
+    }
+
+    set("attention.compress_ratios", std::vector<int32_t>{0, 4});
+    set("attention.indexer.head_count", uint32_t{heads});
+    set("attention.indexer.key_length", uint32_t{index_size});
+    set("attention.indexer.top_k", 16U);
+    add("blk.1.indexer.q_proj.weight", {heads * index_size, hidden});
+    add("blk.1.indexer.k_proj.weight", {index_size, hidden}, Type::bf16);
+    add("blk.1.indexer.q_norm.weight", {index_size});
+    add("blk.1.indexer.k_norm.weight", {index_size});
+
+    set("ple.layers", std::vector<int32_t>{0});
+    set("ple.ngram_size", 3U);
+    set("ple.heads_per_ngram", 2U);
+    set("ple.conv_kernel", 4U);
+    set("ple.eos_token_id", 7U);
+    set("ple.layer_multipliers", std::vector<uint64_t>{23703573157769, 20109073645365, 8052911324071});
+    set("ple.head_offsets", std::vector<uint64_t>{0, 53, 112, 173});
+    set("ple.head_vocab_sizes", std::vector<uint64_t>{53, 59, 61, 67});
+    set("embedding_length_per_layer_input", uint32_t{size});
+    add("per_layer_token_embd.weight", {256, size});
+    add("blk.0.ple_key.weight", {width, 4 * size});
+    add("blk.0.ple_value.weight", {hidden, 4 * size});
+    add("blk.0.ple_conv1d.weight", {width, 4}, Type::f16);
+    for (const char* name : {"key", "query", "conv"})
+      add(join_text("blk.0.ple_norm_", name, ".weight"), {width});
   }
 
   void add_dense() {

@@ -66,7 +66,8 @@ struct TinyModel {
       tensors[prefix + name] = {type, std::move(shape)};
     };
     const bool post_attention = is_one_of({"qwen35moe", "qwen3next", "gpt-oss", "glm4moe"});
-    add(post_attention ? "post_attention_norm.weight" : "ffn_norm.weight", Type::f32, {hidden});
+    if (architecture != "qwen4exp")
+      add(post_attention ? "post_attention_norm.weight" : "ffn_norm.weight", Type::f32, {hidden});
     add("ffn_gate_inp.weight", Type::f32, {experts, hidden});
     add("ffn_gate_exps.weight", Type::mxfp4, {experts, ffn, hidden});
     add("ffn_up_exps.weight", Type::mxfp4, {experts, ffn, hidden});
@@ -77,12 +78,12 @@ struct TinyModel {
       add("ffn_up_exps.bias", Type::f32, {experts, ffn});
       add("ffn_down_exps.bias", Type::f32, {experts, hidden});
     }
-    if (is_one_of({"qwen2moe", "qwen35moe", "qwen3next", "deepseek2", "glm4moe"})) {
+    if (is_one_of({"qwen2moe", "qwen35moe", "qwen3next", "qwen4exp", "deepseek2", "glm4moe"})) {
       add("ffn_gate_shexp.weight", Type::q8_0, {shared_ffn, hidden});
       add("ffn_up_shexp.weight", Type::q8_0, {shared_ffn, hidden});
       add("ffn_down_shexp.weight", Type::mxfp4, {hidden, shared_ffn});
     }
-    if (is_one_of({"qwen2moe", "qwen35moe", "qwen3next"}))
+    if (is_one_of({"qwen2moe", "qwen35moe", "qwen3next", "qwen4exp"}))
       add("ffn_gate_inp_shexp.weight", Type::f32, {hidden});
     if (is_one_of({"deepseek2", "glm4moe"})) add("exp_probs_b.bias", Type::f32, {experts});
   }
