@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "blocks/projections.h"
+#include "ops/sample_rules.h"
 
 namespace gatefuse::blocks {
 namespace {

@@ -173,6 +173,11 @@ INSTANTIATE_TEST_SUITE_P(Engine, Crowd,
                                           testing::Values("gemma3", "qwen35moe", "qwen3moe"),
                                           testing::Values(Type::f16, Type::q8_0)),
                          case_name);
+// Its n-grams are looked up by tokens that the host has not seen yet.
+INSTANTIATE_TEST_SUITE_P(Lookups, Crowd,
+                         testing::Values(std::tuple("remote", "qwen4exp", Type::q8_0),
+                                         std::tuple("cuda", "qwen4exp", Type::f16)),
+                         case_name);
 INSTANTIATE_TEST_SUITE_P(Vulkan, Crowd,
                          testing::Values(std::tuple("vulkan", "gemma3", Type::q8_0),
                                          std::tuple("vulkan", "qwen35moe", Type::f16)),

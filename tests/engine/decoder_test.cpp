@@ -197,7 +197,7 @@ TEST(ModelFiles, AreRefusedWithTheCause) {
     edit(tiny);
     expect_error(status, words, [&] { const Loaded loaded(tiny); });
   };
-  refused(Status::unsupported, "qwen3vlmoe, got 'mamba'",
+  refused(Status::unsupported, "qwen4exp, got 'mamba'",
           [](TinyModel& tiny) { tiny.keys.insert_or_assign("general.architecture", "mamba"); });
   refused(Status::unsupported, "linear or yarn, got 'longrope'",
           [](TinyModel& tiny) { tiny.set("rope.scaling.type", "longrope"); });

@@ -119,6 +119,30 @@ GEMMA4_SMALL = GEMMA4 | {
 LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "norm_eps": 1e-3}
 LFM2_EXPERTS = experts("num_experts", moe_intermediate_size=64, num_dense_layers=1)
 QWEN3_NEXT = QWEN35 | {"rope_parameters": ROTATION | {"partial_rotary_factor": 0.25}}
+QWEN4 = (
+    QWEN35
+    | QWEN3_EXPERTS
+    | SHARED
+    | {
+        "head_dim": 128,
+        "output_gate_type": "sigmoid",
+        "hc_lowrank": 32,
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 64,
+        "indexer_compress_ratio": 4,
+        "indexer_budget": 16,
+    }
+)
+NGRAMS = {
+    "num_hidden_layers": 4,
+    "layer_types": QWEN35["layer_types"] * 2,
+    "ple_layer_ids": [3],
+    "heads_per_ngram": 4,
+    "ngram_vocab_size_base": 100,
+    "split_ngram_parts": 2,
+    "eos_token_id": 234,  # the tests' text has it twice, and n-grams stop there
+}
 GPT_OSS = experts("num_local_experts", head_dim=64, sliding_window=5)
 
 # By the architecture in the file, and after a space the variant.
@@ -150,6 +174,8 @@ MODELS = {
     "qwen3next": ("qwen3_next", QWEN3_NEXT | QWEN3_EXPERTS | SHARED | {"head_dim": 128}),
     "qwen3vl": ("qwen3_vl", HEADS | SECTIONS),
     "qwen3vlmoe": ("qwen3_vl_moe", QWEN3_EXPERTS | SECTIONS),
+    "qwen4exp": ("qwen4_exp_text", QWEN4 | NGRAMS),
+    "qwen4exp dense": ("qwen4_exp_text", QWEN4 | {"indexer_budget": 128}),
 }
 
 
@@ -168,6 +194,14 @@ def transpose_experts(path):
     """The published checkpoints, which the converter expects, have them the other way round."""
     tensors = load(path.read_bytes())
     save_file({key: one.mT.contiguous() if ".experts." in key else one for key, one in tensors.items()}, path)
+
+
+def name_layers_as_published(path):
+    """The converter knows a sparse layer only by the published name, which transformers replaces whenever it
+    reads the settings. Without a model's type, the converter reads them itself."""
+    settings = json.loads(path.read_text().replace("qwen_sparse_attention", "full_attention"))
+    del settings["model_type"]
+    path.write_text(json.dumps(settings))
 
 
 def rewrite(source, target, edit):
@@ -202,6 +236,8 @@ def save_model(name, folder):
     torch.manual_seed(0)
     model = made_model(*MODELS[name]).eval().requires_grad_(False)
     for key, values in model.state_dict().items():
+        if not values.is_floating_point():
+            continue
         if values.ndim == 1:
             values += 0.3 * torch.randn_like(values)
         elif "visual" not in key:
@@ -209,6 +245,8 @@ def save_model(name, folder):
     model.save_pretrained(folder)
     if name == "qwen3vlmoe":
         transpose_experts(folder / "model.safetensors")
+    if name == "qwen4exp":
+        name_layers_as_published(folder / "config.json")
     (folder / "vocabulary.json").write_text(json.dumps(byte_level_vocabulary()))
     # Gemma's converter counts its entries.
     counted = {"model": {"vocab": list(range(VOCABULARY))}, "added_tokens": []}

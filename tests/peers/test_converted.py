@@ -108,6 +108,8 @@ def test_folding_and_scales_go_with_sorted_rows(name, converted, tmp_path):
         ("lfm2moe", "blk.0.shortconv.conv.bias", None),
         ("qwen3next", "blk.0.ssm_conv1d.bias", None),
         ("qwen3next", "blk.1.ffn_gate_inp.scale", None),
+        ("qwen4exp", "qwen4exp.hyper_connection.epsilon", 1e-6),
+        ("qwen4exp", "blk.1.indexer.proj.weight", None),
     ],
 )
 def test_a_key_or_tensor_that_is_not_applied_is_refused_in_advance(name, added, value, converted, tmp_path):
@@ -125,7 +127,10 @@ def test_a_key_or_tensor_that_is_not_applied_is_refused_in_advance(name, added, 
 
 # conda-forge's llama.cpp is too old for qwen35's joined tensors. test_llama_cpp.py has them apart.
 # llama.cpp takes queries without a low rank only at the real models' depths, or as in the joined variant.
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("qwen35", "deepseek2 lite")])
+# It has no qwen4exp either.
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if name not in ("qwen35", "deepseek2 lite") and "qwen4exp" not in name]
+)
 def test_logits_match_llama_cpp(name, converted):
     tests = "--steps 6 --sequences 1,3 --depth 20 --prefill 7,40 --seconds 0"
     options = f"--device cpu --precision exact --tolerance 10 --json {tests}".split()
