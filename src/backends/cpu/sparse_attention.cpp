@@ -68,6 +68,8 @@ struct Call {
     const int stride = scratch_stride(size);
     AttentionTile tile{.rows = group,
                        .size = size,
+                       .value_size = size,
+                       .stride = stride,
                        .scale = scale,
                        .key_type = call.k_cache.type,
                        .k = {scratch.keys, 0, row_bytes, &only_page, 1, 31},
