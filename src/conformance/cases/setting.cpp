@@ -9,7 +9,7 @@ namespace gatefuse::conformance {
 namespace {
 
 std::string name_of(const char* operation, Uses uses, const Setting& setting) {
-  constexpr std::array activations{"", ",situ", ",swiglu_clamped", ",geglu", ",glu"};
+  constexpr std::array activations{"", ",situ", ",swiglu_clamped", ",geglu", ",glu", ",bilinear"};
   const bool gated = uses >= Uses::gate_up;
   std::string name = join_text(operation, "/", setting.label, "/", setting.format);
   if (gated && setting.up_format != setting.format) name += join_text("+", setting.up_format);
