@@ -177,8 +177,8 @@ struct DenseExpert {
 // out = residual + expert(x), through a panel [T, 2 ffn].
 void add_dense_expert(Steps& steps, const MoeLayer& call, const DenseExpert& expert, const Tensor& x,
                       const Tensor& panel, const Tensor& out, const Tensor& residual) {
-  const Linear pair{x,     expert.gate.weight, expert.gate.bias,
-                    panel, call.arithmetic,    {.settled = call.settled, .others = {expert.up}}};
+  const Linear pair =
+      linear_of(x, expert.gate, panel, call.arithmetic, {.settled = call.settled, .others = {expert.up}});
   if (steps.device().fuses) {
     steps.add(pair);
   } else {
@@ -191,28 +191,25 @@ void add_dense_expert(Steps& steps, const MoeLayer& call, const DenseExpert& exp
                             .out = gate,
                             .activation = call.weights.experts.gate_up.activation});
   add_fold(steps, expert.down_fold, gate, gate);
-  steps.add(Linear{gate,
-                   expert.down.weight,
-                   expert.down.bias,
-                   out,
-                   call.arithmetic,
-                   {.residual = residual, .settled = call.settled}});
+  steps.add(
+      linear_of(gate, expert.down, out, call.arithmetic, {.residual = residual, .settled = call.settled}));
 }
 
 void add_folded_dense(Steps& steps, const MoeLayer& call) {
   const Experts& experts = call.weights.experts;
   const GateUp& pair = experts.gate_up;
-  const auto only = [](const Tensor& bank, const Tensor& bias) {
-    return Projection{bank.select(0, 0), bias ? bias.select(0, 0) : bias};
+  const auto only = [](const Tensor& bank, const Tensor& bias, const Tensor& scale) {
+    return Projection{bank.select(0, 0), bias ? bias.select(0, 0) : bias, scale};
   };
   const Tensor input = steps.temporary({call.x.shape[0], experts.hidden_size()});
   const Tensor panel = steps.temporary({call.x.shape[0], 2 * experts.ffn_size()});
   steps.add(ResidualNorm{.x = call.x, .out = input, .weight = call.norm_weight, .eps = call.eps});
   add_fold(steps, call.weights.folds.gate_up, input, input);
-  add_dense_expert(steps, call,
-                   {only(pair.gate, pair.gate_bias), only(pair.up, pair.up_bias),
-                    only(experts.down, experts.down_bias), call.weights.folds.down},
-                   input, panel, call.out, call.x);
+  add_dense_expert(
+      steps, call,
+      {only(pair.gate, pair.gate_bias, pair.gate_scale), only(pair.up, pair.up_bias, pair.up_scale),
+       only(experts.down, experts.down_bias, experts.down_scale), call.weights.folds.down},
+      input, panel, call.out, call.x);
 }
 
 void add_folded_experts(Steps& steps, const MoeLayer& call) {
@@ -243,9 +240,14 @@ void add_folded_experts(Steps& steps, const MoeLayer& call) {
       ExpertGateUp{folds.gate_up ? transformed : normed, experts.gate_up, route.ids, inner, call.arithmetic});
   const Tensor inner_rows = Tensor::dense(inner.data, inner.type, {tokens * top_k, inner.columns()});
   add_fold(steps, folds.down, inner_rows, inner_rows);
-  steps.add(ExpertMatmul{inner, experts.down, route.ids, experts.down_bias, mix.slots, call.arithmetic});
+  steps.add(ExpertMatmul{inner, experts.down, route.ids, experts.down_bias, mix.slots, call.arithmetic,
+                         experts.down_scale});
   if (shared.gate) {
-    add_dense_expert(steps, call, {{shared.gate}, {shared.up}, {shared.down}, folds.shared_down},
+    add_dense_expert(steps, call,
+                     {{shared.gate, {}, shared.gate_scale},
+                      {shared.up, {}, shared.up_scale},
+                      {shared.down, {}, shared.down_scale},
+                      folds.shared_down},
                      folds.shared_gate_up ? transformed : normed, shared_panel, mix.shared, {});
   }
   if (shared.router) {

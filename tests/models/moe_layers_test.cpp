@@ -153,8 +153,8 @@ TEST(Model, NamesTheTensorThatIsWrong) {
     }
   }
   TinyModel scaled("qwen3moe");
-  scaled.tensors["blk.0.ffn_up_exps.scale"] = {Type::f32, {8}};
-  expect_refusal(scaled, Status::unsupported, "'blk.0.ffn_up_exps.scale' belongs to a variant");
+  scaled.tensors["blk.0.ffn_gate_inp.scale"] = {Type::f32, {8}};
+  expect_refusal(scaled, Status::unsupported, "'blk.0.ffn_gate_inp.scale' belongs to a variant");
 }
 
 TEST(Model, NamesTheKeyThatIsWrong) {

@@ -17,7 +17,7 @@ from whole_models import with_vocabulary, write_whole_model
 from gatefuse.llm import Model
 from gatefuse.torch import load_gguf
 
-CASES = {name: RECIPES[name] for name in ("llama", "qwen2moe", "gpt-oss", "qwen35-joined")}
+CASES = {name: RECIPES[name] for name in ("llama", "qwen2moe", "gpt-oss", "qwen35-joined", "qwen35moe")}
 CASES["merged"] = replace(RECIPES["qwen3moe"], merged=True)
 
 
@@ -59,7 +59,7 @@ def test_the_engine_applies_them(tmp_path, name, device):
     assert row_errors(model.logits(IDS[:1]), expected[:1]).max() < 1e-2
 
 
-@pytest.mark.parametrize("name", ["llama", "merged"])
+@pytest.mark.parametrize("name", ["llama", "qwen35moe", "merged"])
 def test_they_go_with_folded_weights(tmp_path, name, device):
     path, expected = files(tmp_path, name, folding())
     assert_close(Model(path, device=device, precision="exact").logits(IDS), expected)
