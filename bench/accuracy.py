@@ -2,6 +2,7 @@
 
 As for perplexity, the text is cut into windows, and the second half of each is compared. With --kv-type,
 it compares a cache of that type with an F16 one instead, in both precisions, and needs no llama.cpp.
+With --original, all three are held against the file that the model was quantized from.
 """
 
 import argparse
@@ -48,8 +49,8 @@ def llama_windows(options: argparse.Namespace, folder: Path) -> Iterator[tuple[l
         yield tokens, log_probabilities(own["codes"][:, :vocabulary] * own["scale"][:, None])
 
 
-def load(options: argparse.Namespace, **more: Any) -> Model:
-    return Model(options.model, device=options.device, context=options.window, sequences=1, **more)
+def load(options: argparse.Namespace, path: Path | None = None, **more: Any) -> Model:
+    return Model(path or options.model, device=options.device, context=options.window, sequences=1, **more)
 
 
 def text_ids(options: argparse.Namespace, model: Model) -> list[int]:
@@ -64,6 +65,8 @@ def predictions(model: Model, ids: list[int]) -> Rows:
 
 def beside_llama(options: argparse.Namespace) -> Sides:
     models = {precision: load(options, precision=precision) for precision in PRECISIONS}
+    if options.original is not None:
+        models["original"] = load(options, options.original, precision="exact")
     own_ids = text_ids(options, models["fast"])
     with tempfile.TemporaryDirectory() as folder:
         for number, (ids, peer) in enumerate(llama_windows(options, Path(folder))):
@@ -114,12 +117,16 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="of at least two windows")
     parser.add_argument("--llama-perplexity", default="llama-perplexity", help="llama.cpp's program")
     parser.add_argument("--device", default="cpu", help="gatefuse's; llama.cpp runs on the CPU")
-    parser.add_argument("--kv-type", choices=["q8_0"], help="the cache to compare with an F16 one")
+    other = parser.add_mutually_exclusive_group()
+    other.add_argument("--kv-type", choices=["q8_0"], help="the cache to compare with an F16 one")
+    other.add_argument("--original", type=Path, help="the model before it was quantized")
     parser.add_argument("--window", type=int, default=512)
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    if options.kv_type is None:
+    if options.original is not None:
+        results = compare(beside_llama(options), [("original", side) for side in (*PRECISIONS, "llama.cpp")])
+    elif options.kv_type is None:
         pairs = [("exact", "fast"), ("exact", "llama.cpp"), ("llama.cpp", "fast")]
         results = compare(beside_llama(options), pairs)
     else:

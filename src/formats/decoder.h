@@ -88,7 +88,8 @@ inline constexpr bool has_codebook = !std::is_void_v<typename Format::Codebook>;
 
 consteval uint64_t level_bytes(std::initializer_list<uint8_t> levels) {
   uint64_t bytes = 0;
-  for (int shift = 0; const uint64_t level : levels) {
+  int shift = 0;
+  for (const uint64_t level : levels) {
     bytes |= level << shift;
     shift += 8;
   }
