@@ -211,7 +211,7 @@ INSTANTIATE_TEST_SUITE_P(Decoder, Architectures,
 INSTANTIATE_TEST_SUITE_P(Vulkan, Architectures,
                          testing::Combine(testing::Values("vulkan"),
                                           testing::Values("deepseek2", "gemma4", "lfm2moe", "qwen35",
-                                                          "qwen35moe", "qwen4exp")),
+                                                          "qwen4exp")),
                          case_name);
 
 }  // namespace

@@ -108,8 +108,8 @@ def test_folding_and_scales_go_with_sorted_rows(name, converted, tmp_path):
         ("lfm2moe", "blk.0.shortconv.conv.bias", None),
         ("qwen3next", "blk.0.ssm_conv1d.bias", None),
         ("qwen3next", "blk.1.ffn_gate_inp.scale", None),
-        ("qwen4exp", "qwen4exp.hyper_connection.epsilon", 1e-6),
-        ("qwen4exp", "blk.1.indexer.proj.weight", None),
+        ("qwen4exp dense", "qwen4exp.hyper_connection.epsilon", 1e-6),
+        ("qwen4exp dense", "blk.1.indexer.proj.weight", None),
     ],
 )
 def test_a_key_or_tensor_that_is_not_applied_is_refused_in_advance(name, added, value, converted, tmp_path):
