@@ -127,6 +127,9 @@ def test_fused_moe(torch_device):
 @each_call
 @pytest.mark.parametrize("as_op", [False, True])
 def test_a_gradient_is_an_error(call, as_op):
+    error, words = NotImplementedError, f"gatefuse.{call.operator} has no gradient"
+    if call.operator == "select_blocks":  # it gives only integers, which PyTorch itself refuses
+        error, words = RuntimeError, "does not require grad"
     for name, value in call.arguments.items():
         if not isinstance(value, np.ndarray) or value.dtype != np.float32:
             continue
@@ -137,7 +140,7 @@ def test_a_gradient_is_an_error(call, as_op):
                 key: given.as_subclass(Subclass) if torch.is_tensor(given) else given
                 for key, given in arguments.items()
             }
-        with pytest.raises(NotImplementedError, match=f"gatefuse.{call.operator} has no gradient"):
+        with pytest.raises(error, match=words):
             result = getattr(gatefuse, call.operator)(**arguments)
             (result[-1] if isinstance(result, tuple) else result).sum().backward()
         with torch.no_grad():
