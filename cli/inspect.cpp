@@ -90,7 +90,7 @@ void print_overview(const gguf::File& file, const MoeSurvey& survey) {
                                   count_text(std::ssize(file.tensors()), "tensor")));
   print_field("MoE layers", survey.layers.empty() ? "none" : models::ranges_text(survey.layers));
   if (!survey.usable.empty()) print_layers(survey.usable);
-  if (!survey.problem.empty()) print_field("cannot run", survey.problem);
+  if (!survey.problem.empty()) print_field("one layer", "cannot run alone: " + survey.problem);
   const Prospects prospects = prospects_of(file);
   if (!prospects.problem.empty()) print_field("whole model", "cannot run: " + prospects.problem);
   for (const auto& [name, fits, text] : prospects.devices)
