@@ -68,7 +68,7 @@ GgmlModel::GgmlModel(const cli::Chain& chain, ggml_backend_dev_t device, int thr
   }
   for (const weights::MoeBlock& block : chain.blocks) {
     cli::show_progress("placing ggml's weights", blocks_.size(), chain.blocks.size());
-    const auto& [router, router_bias, routing, experts, shared] = block.weights;
+    const auto& [router, router_bias, routing, experts, shared, folds] = block.weights;
     blocks_.push_back({&block, copy(block.norm_weight), copy(router), copy(router_bias), copy(routing.bias),
                        copy(experts.gate_up.gate), copy(experts.gate_up.up), copy(experts.down),
                        copy(experts.gate_up.gate_bias), copy(experts.gate_up.up_bias),

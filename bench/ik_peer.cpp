@@ -33,7 +33,7 @@ struct Block {
 };
 
 void require_plain(const weights::MoeBlock& block) {
-  const auto& [router, router_bias, routing, experts, shared] = block.weights;
+  const auto& [router, router_bias, routing, experts, shared, folds] = block.weights;
   const GateUp& gate_up = experts.gate_up;
   if (router_bias || routing.bias || routing.score != Score::softmax || !routing.normalize ||
       routing.groups != 1 || routing.scale != 1 || block.residual_scale != 1 || shared.gate ||
