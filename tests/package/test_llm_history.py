@@ -8,6 +8,7 @@ from vocabularies import vocabulary_with
 from gatefuse.llm import Tokenizer
 
 MARKERS = {"<tool_call>": 4, "</tool_call>": 4, "<tool_response>": 4, "<|tool_call|>": 3, "[TOOL_CALLS]": 3}
+MARKERS["\uff5cDSML\uff5c"] = 4
 TURNS = "{% for m in messages %}<|start|>{{ m.role }}:{{ m.content }}CALLS<|stop|>{% endfor %}"
 
 

@@ -96,7 +96,7 @@ def test_a_forced_call_fits_its_schema(path, form, has_tokens):
     # The instructions would only cost time, with these weights.
     model.tokenizer._history._shows_tools, model.tokenizer._history._own_format = True, FORMATS[form]
     # It does not think, and with "required" it may go on calling until it is cut.
-    dislikes = biases(model, **{"a" if form == "gpt-oss" else "<think>": -100})
+    dislikes = biases(model, a=-100 * (form == "gpt-oss"))  # of "analysis"
     choice = NAMED if has_tokens else "required"
     reply = model.stream(
         "Hi", tools=TOOLS, tool_choice=choice, seed=1, max_tokens=230, logit_bias=dislikes
@@ -135,12 +135,17 @@ def test_a_schema_binds_once_the_thinking_ends(path, opening):
     assert (json.loads(reply.text), reply.ending) == ([1], "end_token")
 
 
+def test_a_schema_still_binds_after_a_chat_has_made_room(path):
+    chat = Chat(Model(path, chat_template=PLAIN, device="cpu", context=96))
+    chat.messages += [{"role": "user", "content": "x" * 40}, {"role": "assistant", "content": "y"}]
+    assert json.loads(chat.send("Hi", json_schema={"const": "z" * 40}).wait().text) == "z" * 40
+    assert len(chat.messages) == 2
+
+
 def test_a_schema_with_tools_gives_one_or_the_other(model):
     options = {"tools": TOOLS, "json_schema": {"const": 7}, "parallel_tool_calls": False, "seed": 1}
     for bias, ending in ((100, "tool_calls"), (-100, "end_token")):
-        reply = model.stream(
-            "Hi", logit_bias=biases(model, **{"<tool_call>": bias, "<think>": -100}), **options
-        ).wait()
+        reply = model.stream("Hi", logit_bias=biases(model, **{"<tool_call>": bias}), **options).wait()
         assert (reply.ending, reply.text) == (ending, "7" * (bias < 0))
 
 

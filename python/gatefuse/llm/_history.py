@@ -38,7 +38,7 @@ def _decoded_call(call: Any) -> dict[str, Any]:
         raise ValueError(f"tool_calls: expected arguments in JSON: {error}") from None
     if not isinstance(arguments, Mapping):
         raise ValueError(f"tool_calls: expected an object as the arguments, got {type(arguments).__name__}")
-    if not isinstance(call.get("id", ""), str):
+    if not isinstance(call.get("id"), str | None):
         raise ValueError("tool_calls: expected a string as the id")
     return {**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 

@@ -24,7 +24,7 @@ from gatefuse.llm._tools import Tool, Toolset
 _SLICE, _LONGEST_SLICE = 1 << 13, 1 << 17
 # No vocabulary joins a letter or a digit to one of these signs after it.
 _LAST_SEAM = re.compile(r'.*[^\W_](?=[ \n",\u3002\uff0c])', re.DOTALL)
-_BRACKETED = re.compile(r"[<\[◁].+[>\]▷]", re.DOTALL)
+_BRACKETED = re.compile(r"[<\[◁].+[>\]▷]|\uff5c.+\uff5c", re.DOTALL)
 # Those that Gemma has tokens for.
 _HTML_TAG = re.compile(
     "</?(a|b|bbox|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|s|span|strong|sub|sup"
