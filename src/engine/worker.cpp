@@ -108,7 +108,9 @@ Results Worker::queue(const Batch& batch) {
     // A mask depends on the token before, and is made while the device computes the logits.
     finish_queued();
     deliver();
+    const Guide::Clock::time_point start = Guide::Clock::now();
     upload_masks(batch);
+    step_start_ += Guide::Clock::now() - start;
   }
   return runner_.queue_draws(batch.step);
 }
@@ -139,9 +141,7 @@ void Worker::finish_queued() {
   if (!queued_) return;
   queued_->results.ready();
   const Guide::Clock::time_point now = Guide::Clock::now();
-  // It grows only slowly, so that the waits for a slow guide do not pass for the device's time.
-  step_duration_ = std::min(now - std::exchange(step_end_, now),
-                            step_duration_ + step_duration_ / 8 + std::chrono::microseconds(1));
+  step_duration_ = now - std::exchange(step_start_, now);
   runner_.check_file();
   const Queued done = std::move(*queued_);
   queued_.reset();

@@ -39,8 +39,8 @@ class Worker {
   std::vector<News> news_;
   std::vector<uint32_t> masks_;
   int64_t generated_tokens_ = 0;
-  Guide::Clock::time_point step_end_;
-  Guide::Clock::duration step_duration_ = std::chrono::seconds(1);
+  Guide::Clock::time_point step_start_;
+  Guide::Clock::duration step_duration_{};  // of the last one, without the wait for masks
 };
 
 }  // namespace gatefuse::engine

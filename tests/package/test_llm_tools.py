@@ -157,6 +157,7 @@ def nested(depth):
     ("options", "cause"),
     [
         ({"json_schema": {"type": "colour"}}, "json_schema: the schema cannot be compiled: .*colour"),
+        ({"json_schema": {"type": "string", "pattern": "("}}, "a pattern is invalid: unclosed group"),
         ({"json_schema": {"$ref": "#/missing"}}, "cannot be compiled"),
         ({"json_schema": {"not": {"const": 1}, "x-guidance": {"lenient": True}}}, "cannot be compiled"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be compiled"),

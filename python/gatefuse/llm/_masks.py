@@ -61,6 +61,7 @@ class Masks:
 def _cause(error: str) -> str:
     """Without the lines of the grammar that llguidance quotes, or the place in them."""
     error = error.replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf")
+    error = re.sub(r"regex parse error:\n.*?\nerror:", "a pattern is invalid:", error, flags=re.DOTALL)
     return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error).partition("\n")[0][:500]
 
 
