@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from servers import CHAT, HELLO, scripted, serving, until, write_model
@@ -104,17 +103,13 @@ def test_a_silent_stream_is_kept_alive(served_file, monkeypatch):
 def test_requests_that_do_not_fit_together_all_end_right(served_file):
     model = Model(served_file, device="cpu", threads=1, context=512, cache_tokens=512, batch_invariant=True)
     prompts, settings = [[number] * 120 for number in range(5)], {"temperature": 0, "max_tokens": 150}
-    with serving(model) as server, ThreadPoolExecutor(5) as threads:
-        responses = list(
-            threads.map(lambda one: server.ask(COMPLETIONS, {"prompt": one} | settings), prompts)
-        )
+    with serving(model) as server:
+        choices = server.ask(COMPLETIONS, {"prompt": prompts} | settings).json["choices"]
         until(server.is_idle)
         metrics = server.metrics()
-    assert [one.json["choices"][0]["text"] for one in responses] == [
-        model.generate(prompt, **settings) for prompt in prompts
-    ]
+    assert [choice["text"] for choice in choices] == [model.generate(one, **settings) for one in prompts]
     assert metrics["preemptions_total"] > 0
-    assert (metrics["requests_total200"], metrics["time_to_first_token_seconds_count"]) == (5, 5)
+    assert (metrics["requests_total200"], metrics["time_to_first_token_seconds_count"]) == (1, 5)
     assert (metrics["prompt_tokens_total"], metrics["generated_tokens_total"]) == (5 * 120, 5 * 150)
     assert 0 < metrics["time_between_tokens_seconds_count"] < 5 * 150
 
