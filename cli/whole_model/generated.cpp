@@ -25,6 +25,8 @@ void add_vocabulary(gguf::Writer& writer, int64_t vocabulary) {
   const std::string space = tokens[' '];
   tokens.push_back(space + "w");
   while (std::ssize(tokens) < vocabulary) tokens.push_back(join_text(space, "w", tokens.size()));
+  tokens.back() = "<|endoftext|>";  // an answer that is held to a schema must be able to end
+  writer.set("tokenizer.ggml.eos_token_id", static_cast<uint32_t>(vocabulary - 1));
   writer.set("tokenizer.ggml.model", "gpt2");
   writer.set("tokenizer.ggml.pre", "qwen2");
   writer.set("tokenizer.ggml.tokens", tokens);
