@@ -2,6 +2,7 @@
 
 import gc
 import ipaddress
+import resource
 import signal
 import socket
 import sys
@@ -13,6 +14,7 @@ from gatefuse._advice import AdvisedError
 from gatefuse.llm._settings import as_count
 
 KEY_VARIABLE = "GATEFUSE_API_KEY"
+_OPEN_FILES = 8192  # the usual 1024 are fewer than the connections of a full queue
 _GRACE_SECONDS = 600  # for the running requests, after SIGTERM
 _IDLE_SECONDS = 75  # clients and proxies keep a connection for less, so none reuses one that is closing
 
@@ -53,6 +55,8 @@ def server_for(app: ASGIApp) -> uvicorn.Server:
 
 def run(app: ASGIApp, listener: socket.socket) -> None:
     """Until a signal has come, and the running requests have ended."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     gc.freeze()  # or each full collection walks the vocabulary, while all streams wait
     sys.setswitchinterval(0.0005)  # the loop would wait 5 ms for a thread that prepares a prompt
     # uvicorn raises the signal again when it is done.

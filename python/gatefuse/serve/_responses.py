@@ -45,14 +45,15 @@ class _Result(Fields):
     output: Text
 
 
-def _typed_items(given: object) -> object:
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    if not isinstance(items, list):
-        return items
-    return [{"type": "message", **item} if isinstance(item, dict) else item for item in items]
-
-
-_Input = Annotated[_Message | _Reasoning | _Call | _Result, Field(discriminator="type")]
+_InputItem = Annotated[
+    _Message | _Reasoning | _Call | _Result,
+    Field(discriminator="type"),
+    BeforeValidator(lambda item: {"type": "message", **item} if isinstance(item, dict) else item),
+]
+_Input = Annotated[
+    Items[_InputItem],
+    BeforeValidator(lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given),
+]
 
 
 class _Tool(Fields):
@@ -83,7 +84,7 @@ class _ReasoningOptions(Fields):
 
 
 class ResponseQuery(Query):
-    input: Annotated[Items[_Input], BeforeValidator(_typed_items)]
+    input: _Input
     instructions: str | None = None
     max_output_tokens: int | None = None
     reasoning: _ReasoningOptions = _ReasoningOptions()
