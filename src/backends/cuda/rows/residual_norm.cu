@@ -43,7 +43,11 @@ __global__ __launch_bounds__(most_threads,
   const int token = blockIdx.x;
   const uint32_t count = arguments.x.columns;
   const uint32_t span = 4 * quads * blockDim.x;
-  if constexpr (form == Form::few) prefetch_row(arguments.weight, 0);
+  if constexpr (form == Form::few) {
+    // A norm alone is short, so the matmul that follows loads its weights while the one before still runs.
+    if (arguments.y.data == nullptr) release_next_kernel();
+    prefetch_row(arguments.weight, 0);
+  }
   await_previous_kernel(clock);
   if (form == Form::many && arguments.lead < arguments.tokens - token) {
     prefetch_row(arguments.x, token + arguments.lead);
