@@ -20,7 +20,9 @@ class Architectures : public testing::TestWithParam<std::tuple<std::string, std:
   std::unique_ptr<Device> device_;
 };
 
-TEST_P(Architectures, StepsAndPrefillMatchTheReference) {
+class Blocks : public Architectures {};
+
+TEST_P(Blocks, StepsAndPrefillMatchTheReference) {
   const Ids ids = text_of(40);
   const std::unique_ptr<Device> reference = open_device("reference");
   Decoder oracle(loaded_.model, *reference, {});
@@ -200,18 +202,23 @@ std::string case_name(const testing::TestParamInfo<Architectures::ParamType>& in
   return name;
 }
 
-INSTANTIATE_TEST_SUITE_P(Decoder, Architectures,
-                         testing::Combine(testing::Values("cpu", "cuda"),
-                                          testing::Values("deepseek2", "gemma3", "gemma4", "glm4moe",
-                                                          "gpt-oss", "granitemoe", "lfm2moe", "llama",
-                                                          "olmoe", "qwen2moe", "qwen3", "qwen35", "qwen35moe",
-                                                          "qwen3moe", "qwen4exp")),
-                         case_name);
-// A software device takes long to compile its pipelines, and these have every kind of block.
-INSTANTIATE_TEST_SUITE_P(Vulkan, Architectures,
+auto all_natively() {
+  return testing::Combine(
+      testing::Values("cpu", "cuda"),
+      testing::Values("deepseek2", "gemma3", "gemma4", "glm4moe", "gpt-oss", "granitemoe", "lfm2moe", "llama",
+                      "olmoe", "qwen2moe", "qwen3", "qwen35", "qwen35moe", "qwen3moe", "qwen4exp"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Decoder, Blocks, all_natively(), case_name);
+INSTANTIATE_TEST_SUITE_P(Decoder, Architectures, all_natively(), case_name);
+// A software device takes seconds to compile the pipelines of each test. These have every kind of block.
+INSTANTIATE_TEST_SUITE_P(Vulkan, Blocks,
                          testing::Combine(testing::Values("vulkan"),
                                           testing::Values("deepseek2", "gemma4", "lfm2moe", "qwen35",
                                                           "qwen4exp")),
+                         case_name);
+INSTANTIATE_TEST_SUITE_P(Vulkan, Architectures,
+                         testing::Combine(testing::Values("vulkan"), testing::Values("qwen35", "qwen4exp")),
                          case_name);
 
 }  // namespace
