@@ -170,6 +170,13 @@ def test_a_marker_with_a_token_begins_a_call_only_as_that_token():
     assert read("hermes", *SAMPLES["hermes"]) == ("", SAMPLES["hermes"], [])
 
 
+def test_granite_may_spell_another_marker():
+    spelled = SAMPLES["granite"].replace("<|tool_call|>", "<tool_call>")
+    assert read("granite", *spelled) == read("granite", SAMPLES["granite"])
+    assert len(read("granite", *spelled)[2]) == 2
+    assert read("granite", "[1] is a note") == ("", "[1] is a note", [])
+
+
 def test_within_a_call_markers_are_text():
     [(_, arguments, _)] = read("hermes", SAMPLES["hermes"].replace("Oslo", "</tool_call><think>"))[2][:1]
     assert json.loads(arguments)["city"] == "</tool_call><think>"

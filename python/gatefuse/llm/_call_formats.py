@@ -108,10 +108,10 @@ def _dsml(group: str, space: str = "") -> CallFormat:
     )
 
 
-def _json_list(marker: str, call_id: str = "") -> CallFormat:
+def _json_list(sign: str, *opening: Step, call_id: str = "") -> CallFormat:
     return CallFormat(
-        signs=(marker,),
-        opening=(marker, "["),
+        signs=(sign,),
+        opening=(*opening, "["),
         call=(OBJECT,),
         separator=", ",
         closing=("]",),
@@ -209,8 +209,9 @@ FORMATS = {
         call=("[TOOL_CALLS]", NAME, Maybe("[CALL_ID]", ID, is_usual=False), "[ARGS]", ARGUMENTS),
         call_id="{number:09}",
     ),
-    "mistral-list": _json_list("[TOOL_CALLS]", "{number:09}"),
-    "granite": _json_list("<|tool_call|>"),
+    "mistral-list": _json_list("[TOOL_CALLS]", "[TOOL_CALLS]", call_id="{number:09}"),
+    # Granite 3.1 spells another marker than the one that its template asks for.
+    "granite": _json_list("<|tool_call|>", Maybe("<|tool_call|>"), Maybe("<tool_call>", is_usual=False)),
     "lfm2": _python_list("List of tools: ", "<|tool_call_start|>", "<|tool_call_end|>"),
     "llama-json": CallFormat(
         signs=("ipython<|", '"parameters"'),
