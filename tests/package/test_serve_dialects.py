@@ -21,6 +21,8 @@ CALLS = "\n".join(
 ANSWER = f"<think>Hm…</think>I look.{CALLS}"
 STEPS = pytest.mark.parametrize("step", [1, 7, 10000])
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says the client of /v1/completions
+
 
 @pytest.fixture(scope="module")
 def server(served_file):

@@ -17,6 +17,8 @@ SCHEMA = {
 }
 SIDES = [{"side": "left"}, {"side": "right"}]
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says the client of /v1/completions
+
 
 @pytest.fixture(scope="module")
 def server(served_file):
