@@ -171,13 +171,20 @@ void print_as_table(const std::vector<Comparison>& results) {
 
 int compare(const Settings& settings) {
   std::vector<Comparison> results;
+  int exit_code = succeeded;
   for (const std::optional<Type> format : settings.formats()) {
-    Contest contest(settings, format, results.empty());
-    for (const int64_t tokens : settings.tokens) results.push_back(contest.compare(tokens));
+    try {
+      Contest contest(settings, format, results.empty());
+      for (const int64_t tokens : settings.tokens) results.push_back(contest.compare(tokens));
+    } catch (const Error& error) {
+      // The peer lacks some formats on some devices, which is no reason to lose the others' results.
+      if (!format || error.status() != Status::unsupported) throw;
+      print_error(join_text(*format, ": ", error.what()));
+      exit_code = failed;
+    }
   }
 
   (settings.json ? print_as_json : print_as_table)(results);
-  int exit_code = succeeded;
   for (const Comparison& result : results) {
     if (result.problem.empty()) continue;
     print_error(

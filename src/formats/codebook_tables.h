@@ -1,21 +1,26 @@
 // A codebook in the forms that decoders look entries up in, each with a word for an entry.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 namespace gatefuse::formats {
 
+// An entry of four values has their levels as bytes, and one of eight their levels' numbers as nibbles.
 enum class TableForm {
-  // Nibble i is the number of value i's level, which is how a GPU's byte permute selects.
-  selectors,
-  // Byte i belongs to value i, and to value i + 4 if there is one. With four values it is the level, and with
-  // eight it holds the numbers of both levels, the first in the low nibble.
-  bytes,
+  words,  // nibbles in order, which is how a GPU's byte permute selects; bytes plus `level_limit`
+  bytes,  // the nibbles of values i and i + 4 in byte i, the first in the low one
 };
+
+// The power of two above the last of eight levels.
+template <class Codebook>
+inline constexpr uint32_t level_limit = std::bit_ceil(static_cast<uint32_t>(Codebook::levels >> 56) + 1);
 
 template <class Codebook>
 struct CodebookTable {
+  uint32_t before[8];  // An entry may be read as any lane of a vector.
   uint32_t words[Codebook::entries];
+  uint32_t after[8];
 };
 
 template <class Codebook>
@@ -30,12 +35,11 @@ constexpr CodebookTable<Codebook> make_table(TableForm form) {
     ++digit;
     for (int i = 0; i < Codebook::entry_values; ++i, entry >>= bits) {
       const uint32_t number = entry & ((1U << bits) - 1);
-      if (form == TableForm::selectors) {
-        word |= number << 4 * i;
-      } else if (Codebook::entry_values == 8) {
-        word |= number << (i % 4 * 8 + i / 4 * 4);
+      if (Codebook::entry_values == 8) {
+        word |= number << (form == TableForm::words ? 4 * i : i % 4 * 8 + i / 4 * 4);
       } else {
-        word |= static_cast<uint32_t>(Codebook::levels >> 8 * number & 255) << 8 * i;
+        const auto level = static_cast<uint32_t>(Codebook::levels >> 8 * number & 255);
+        word |= (form == TableForm::words ? level + level_limit<Codebook> : level) << 8 * i;
       }
     }
   }
@@ -48,7 +52,7 @@ inline constexpr CodebookTable<Codebook> host_table = make_table<Codebook>(form)
 #ifdef __CUDACC__
 template <class Codebook>
 alignas(128) static const __device__ CodebookTable<Codebook> device_table =
-    make_table<Codebook>(TableForm::selectors);
+    make_table<Codebook>(TableForm::words);
 #endif
 
 }  // namespace gatefuse::formats

@@ -19,8 +19,14 @@
 //
 //   block.pair(offset), block.word(offset)   16 and 32 bits at an even offset
 //   Block::widen(bits)                       the f16 in the low 16 bits
-//   Block::entry<Codebook>(index, part)      the levels of an entry's first or second four values, as bytes
-//   Block::with_signs(word, bits, part, zero)  zero plus or minus each byte, by the low or high 4 of 8 bits
+//   Block::ternary_digits(word, place)       of each byte, read as a fraction of 256
+//   Block::join(four words)                  the back end's Codes
+//
+// Formats with a codebook look their codes up; see Entrywise. An entry has the form that suits the back end:
+//
+//   Block::entry<Format>(block, group, index)                the one that starts at that word of the group
+//   Block::levels<Format>(entry, part)                       of its first or second four values, as bytes
+//   Block::signed_levels<Format>(entry, part, signs, byte)   zero plus or minus those, by 4 bits of that byte
 #pragma once
 
 #include <initializer_list>
@@ -79,7 +85,24 @@ template <class Format>
 struct Wordwise : Quantized {
   template <class Block>
   GATEFUSE_INLINE static auto codes(const Block& block, int group) {
-    return block.template words<Format>(group);
+    return Block::join(Format::word(block, group, 0), Format::word(block, group, 1),
+                       Format::word(block, group, 2), Format::word(block, group, 3));
+  }
+};
+
+// For a format that has a `Codebook`, `number(block, group, index)` of the entry that starts at word `index`,
+// and `word(block, group, index, entry)`.
+template <class Format>
+struct Entrywise : Quantized {
+  template <class Block>
+  GATEFUSE_INLINE static auto codes(const Block& block, int group) {
+    constexpr bool has_halves = Format::Codebook::entry_values == 8;
+    const auto first = Block::template entry<Format>(block, group, 0);
+    const auto second = has_halves ? first : Block::template entry<Format>(block, group, 1);
+    const auto third = Block::template entry<Format>(block, group, 2);
+    const auto fourth = has_halves ? third : Block::template entry<Format>(block, group, 3);
+    return Block::join(Format::word(block, group, 0, first), Format::word(block, group, 1, second),
+                       Format::word(block, group, 2, third), Format::word(block, group, 3, fourth));
   }
 };
 

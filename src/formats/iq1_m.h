@@ -7,7 +7,7 @@
 
 namespace gatefuse::formats {
 
-struct IQ1_M : Wordwise<IQ1_M> {
+struct IQ1_M : Entrywise<IQ1_M> {
   static constexpr Type type = Type::iq1_m;
   static constexpr int block_values = 256;
   static constexpr int block_bytes = 56;
@@ -18,11 +18,14 @@ struct IQ1_M : Wordwise<IQ1_M> {
   using Codebook = codebooks::Iq1;
 
   template <class Block>
-  GATEFUSE_INLINE static auto word(const Block& block, int group, int index) {
+  GATEFUSE_INLINE static auto number(const Block& block, int group, int index) {
     const int half = index >> 1;
-    const auto nibble = block.byte(32 + group) >> (half * 4);
-    return IQ1_S::shifted<Block>(block.byte(group * 2 + half) | ((nibble & 7U) << 8), index,
-                                 (nibble >> 3) & 1U);
+    return block.byte(group * 2 + half) | ((block.byte(32 + group) << (8 - half * 4)) & 0x700U);
+  }
+
+  template <class Block, class Word>
+  GATEFUSE_INLINE static Word word(const Block& block, int group, int index, Word entry) {
+    return IQ1_S::shifted<Block>(entry, index, (block.byte(32 + group) >> (index < 2 ? 3 : 7)) & 1U);
   }
 
   template <class Block>

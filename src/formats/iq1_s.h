@@ -7,7 +7,7 @@
 
 namespace gatefuse::formats {
 
-struct IQ1_S : Wordwise<IQ1_S> {
+struct IQ1_S : Entrywise<IQ1_S> {
   static constexpr Type type = Type::iq1_s;
   static constexpr int block_values = 256;
   static constexpr int block_bytes = 50;
@@ -19,15 +19,19 @@ struct IQ1_S : Wordwise<IQ1_S> {
   // Codes count eighths. `lowered` is 1 where one is subtracted, and else 0.
   template <class Block, class Word>
   GATEFUSE_INLINE static Word shifted(Word entry, int index, Word lowered) {
-    return Block::template entry<Codebook>(entry, index & 1) | ((lowered - 1U) & 0x02020202U);
+    return Block::template levels<IQ1_S>(entry, index & 1) | ((lowered - 1U) & 0x02020202U);
   }
 
   template <class Block>
-  GATEFUSE_INLINE static auto word(const Block& block, int group, int index) {
+  GATEFUSE_INLINE static auto number(const Block& block, int group, int index) {
     const int half = index >> 1;
-    const auto shared = block.pair(34 + (group >> 1) * 2);
-    const auto top = ((shared << 8) >> ((group & 1) * 6 + half * 3)) & 0x700U;
-    return shifted<Block>(block.byte(2 + group * 2 + half) | top, index, shared >> 15);
+    const auto top = ((block.pair(34 + (group >> 1) * 2) << 8) >> ((group & 1) * 6 + half * 3)) & 0x700U;
+    return block.byte(2 + group * 2 + half) | top;
+  }
+
+  template <class Block, class Word>
+  GATEFUSE_INLINE static Word word(const Block& block, int group, int index, Word entry) {
+    return shifted<Block>(entry, index, block.pair(34 + (group >> 1) * 2) >> 15);
   }
 
   template <class Block>

@@ -6,7 +6,7 @@
 
 namespace gatefuse::formats {
 
-struct IQ2_S : Wordwise<IQ2_S> {
+struct IQ2_S : Entrywise<IQ2_S> {
   static constexpr Type type = Type::iq2_s;
   static constexpr int block_values = 256;
   static constexpr int block_bytes = 82;
@@ -17,12 +17,14 @@ struct IQ2_S : Wordwise<IQ2_S> {
   using Codebook = codebooks::Iq2S;
 
   template <class Block>
-  GATEFUSE_INLINE static auto word(const Block& block, int group, int index) {
-    const int half = index >> 1;
-    const auto top = (block.byte(66 + (group >> 1)) << (8 - (group & 1) * 4 - half * 2)) & 0x300U;
-    const auto entry = block.byte(2 + group * 2 + half) | top;
-    return Block::with_signs(Block::template entry<Codebook>(entry, index & 1),
-                             block.pair(34 + group * 2) >> (half * 8), index & 1, zero);
+  GATEFUSE_INLINE static auto number(const Block& block, int group, int index) {
+    const auto top = (block.byte(66 + (group >> 1)) << (8 - (group & 1) * 4 - index)) & 0x300U;
+    return block.byte(2 + group * 2 + (index >> 1)) | top;
+  }
+
+  template <class Block, class Word>
+  GATEFUSE_INLINE static Word word(const Block& block, int group, int index, Word entry) {
+    return Block::template signed_levels<IQ2_S>(entry, index & 1, block.pair(34 + group * 2), index >> 1);
   }
 
   template <class Block>

@@ -6,7 +6,7 @@
 
 namespace gatefuse::formats {
 
-struct IQ2_XS : Wordwise<IQ2_XS> {
+struct IQ2_XS : Entrywise<IQ2_XS> {
   static constexpr Type type = Type::iq2_xs;
   static constexpr int block_values = 256;
   static constexpr int block_bytes = 74;
@@ -17,12 +17,14 @@ struct IQ2_XS : Wordwise<IQ2_XS> {
   using Codebook = codebooks::Iq2Xs;
 
   template <class Block>
-  GATEFUSE_INLINE static auto word(const Block& block, int group, int index) {
-    const auto both = block.word(2 + group * 4);
-    const auto signs = IQ2_XXS::with_parities((both >> 9) & 0x007F007FU);
-    const int shift = (index & 2) * 8;
-    return Block::with_signs(Block::template entry<Codebook>((both >> shift) & 511U, index & 1),
-                             signs >> shift, index & 1, zero);
+  GATEFUSE_INLINE static auto number(const Block& block, int group, int index) {
+    return (block.word(2 + group * 4) >> ((index & 2) * 8)) & 511U;
+  }
+
+  template <class Block, class Word>
+  GATEFUSE_INLINE static Word word(const Block& block, int group, int index, Word entry) {
+    const auto signs = IQ2_XXS::with_parities((block.word(2 + group * 4) >> 9) & 0x007F007FU);
+    return Block::template signed_levels<IQ2_XS>(entry, index & 1, signs, index & 2);
   }
 
   template <class Block>

@@ -6,7 +6,7 @@
 
 namespace gatefuse::formats {
 
-struct IQ2_XXS : Wordwise<IQ2_XXS> {
+struct IQ2_XXS : Entrywise<IQ2_XXS> {
   static constexpr Type type = Type::iq2_xxs;
   static constexpr int block_values = 256;
   static constexpr int block_bytes = 66;
@@ -15,28 +15,31 @@ struct IQ2_XXS : Wordwise<IQ2_XXS> {
   static constexpr int fraction_bits = 3;
   using Codebook = codebooks::Iq2Xxs;
 
-  // Of two fields of 7 bits, at bits 0 and 16: an eighth above each, which makes its count of ones even.
+  // Of fields of 7 bits, one to a byte: an eighth above each, which makes its count of ones even.
   template <class Word>
   GATEFUSE_INLINE static Word with_parities(Word fields) {
     Word sums = fields ^ (fields << 1);
     sums ^= sums << 2;
     sums ^= sums << 4;
-    return fields | (sums & 0x00800080U);
+    return fields | (sums & 0x80808080U);
   }
 
-  // The signs of a group's halves at bits 0 and 16, from the word that its 32 values share.
+  // A byte of signs for each 8 values, from the word that 32 share.
   template <class Word>
-  GATEFUSE_INLINE static Word signs(Word shared, int group) {
-    const Word own = shared >> ((group & 1) * 14);
-    return with_parities((own & 0x7FU) | ((own << 9) & 0x7F0000U));
+  GATEFUSE_INLINE static Word signs(Word shared) {
+    const Word halves = (shared & 0x3FFFU) | ((shared << 2) & 0x3FFF0000U);
+    return with_parities(halves + (halves & 0x3F803F80U));
   }
 
   template <class Block>
-  GATEFUSE_INLINE static auto word(const Block& block, int group, int index) {
-    const int start = 2 + (group >> 1) * 8;
-    const auto entry = block.byte(start + (group & 1) * 2 + (index >> 1));
-    return Block::with_signs(Block::template entry<Codebook>(entry, index & 1),
-                             signs(block.word(start + 4), group) >> ((index & 2) * 8), index & 1, zero);
+  GATEFUSE_INLINE static auto number(const Block& block, int group, int index) {
+    return block.byte(2 + (group >> 1) * 8 + (group & 1) * 2 + (index >> 1));
+  }
+
+  template <class Block, class Word>
+  GATEFUSE_INLINE static Word word(const Block& block, int group, int index, Word entry) {
+    const auto own = signs(block.word(6 + (group >> 1) * 8));
+    return Block::template signed_levels<IQ2_XXS>(entry, index & 1, own, (group & 1) * 2 + (index >> 1));
   }
 
   template <class Block>

@@ -6,20 +6,23 @@
 
 namespace gatefuse::formats {
 
-struct IQ3_S : Wordwise<IQ3_S> {
+struct IQ3_S : Entrywise<IQ3_S> {
   static constexpr Type type = Type::iq3_s;
   static constexpr int block_values = 256;
   static constexpr int block_bytes = 110;
-  static constexpr int largest_code = 30;
-  static constexpr int zero = 15;
+  static constexpr int largest_code = 31;
+  static constexpr int zero = 16;
   using Codebook = codebooks::Iq3S;
 
   template <class Block>
-  GATEFUSE_INLINE static auto word(const Block& block, int group, int index) {
+  GATEFUSE_INLINE static auto number(const Block& block, int group, int index) {
     const auto top = (block.byte(66 + (group >> 1)) << (8 - (group & 1) * 4 - index)) & 0x100U;
-    const auto entry = block.byte(2 + group * 4 + index) | top;
-    return Block::with_signs(Block::template entry<Codebook>(entry, 0),
-                             block.pair(74 + group * 2) >> ((index & 2) * 4), index & 1, zero);
+    return block.byte(2 + group * 4 + index) | top;
+  }
+
+  template <class Block, class Word>
+  GATEFUSE_INLINE static Word word(const Block& block, int group, int index, Word entry) {
+    return Block::template signed_levels<IQ3_S>(entry, index & 1, block.pair(74 + group * 2), index >> 1);
   }
 
   template <class Block>

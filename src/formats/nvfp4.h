@@ -6,7 +6,7 @@
 
 namespace gatefuse::formats {
 
-struct NVFP4 : Quantized {
+struct NVFP4 : Wordwise<NVFP4> {
   static constexpr Type type = Type::nvfp4;
   static constexpr int block_values = 64;
   static constexpr int block_bytes = 36;
@@ -22,7 +22,7 @@ struct NVFP4 : Quantized {
 
   template <class Block>
   GATEFUSE_INLINE static auto codes(const Block& block, int group) {
-    return MXFP4::levels(block.template words<NVFP4>(group));
+    return MXFP4::levels(Wordwise::codes(block, group));
   }
 
   // Halved, since the levels are doubled. As in GGUF's own decoder, the NaN 127 is read as 0.

@@ -83,39 +83,78 @@ struct WordCodes {
 
 // The part of the interface that any reader of 32-bit words has.
 struct WordReader {
-  template <class Format, class Block>
-  GATEFUSE_INLINE static WordCodes four_words(const Block& block, int group) {
-    return {{Format::word(block, group, 0), Format::word(block, group, 1), Format::word(block, group, 2),
-             Format::word(block, group, 3)}};
+  GATEFUSE_INLINE static WordCodes join(uint32_t first, uint32_t second, uint32_t third, uint32_t fourth) {
+    return {{first, second, third, fourth}};
   }
 
-  template <class Codebook>
-  GATEFUSE_INLINE static uint32_t entry(uint32_t index, int part) {
-    uint32_t levels = 0;
+  GATEFUSE_INLINE static uint32_t ternary_digits(uint32_t bytes, int place) {
+    constexpr uint64_t powers = level_bytes({1, 3, 9, 27, 81});
+    const auto power = static_cast<uint32_t>(powers >> (place * 8)) & 255U;
+    const uint32_t even = (((bytes & 0x00FF00FFU) * power) & 0x00FF00FFU) * 3U;
+    const uint32_t odd = ((((bytes >> 8) & 0x00FF00FFU) * power) & 0x00FF00FFU) * 3U;
+    return ((even >> 8) & 0x00030003U) | (odd & 0x03000300U);
+  }
+
+  // In the form `words`.
+  template <class Format, class Block>
+  GATEFUSE_INLINE static uint32_t entry(const Block& block, int group, int index) {
+    const uint32_t number = Format::number(block, group, index);
+#ifdef __CUDA_ARCH__
+    return __ldg(device_table<typename Format::Codebook>.words + number);  // or each half would be a load
+#else
+    return host_table<typename Format::Codebook, TableForm::words>.words[number];
+#endif
+  }
+
+  template <class Format>
+  GATEFUSE_INLINE static uint32_t levels(uint32_t entry, int part) {
+    static_assert(Format::Codebook::entry_values == 8);
+    return select_bytes(Format::Codebook::levels, entry >> 16 * part);
+  }
+
+  template <class Format>
+  GATEFUSE_INLINE static uint32_t signed_levels(uint32_t entry, int part, uint32_t word, int byte) {
+    const uint32_t signs = word >> 8 * byte;
+    using Codebook = typename Format::Codebook;
+    constexpr uint32_t zeros = Format::zero * 0x01010101U;
+    if constexpr (Codebook::entry_values == 8) {
+      // There are three levels, so a selector's third bit is free for the sign. The products put bit i at 4i
+      // + 2.
+      constexpr auto magnitudes = static_cast<uint32_t>(Codebook::levels);
+      constexpr uint64_t table = (zeros + magnitudes) | uint64_t{zeros - magnitudes} << 32;
+      const uint32_t even = ((signs & 0x55U) * 0x00104104U) & 0x04040404U;
+      const uint32_t odd = ((signs & 0xAAU) * 0x00820820U) & 0x40404040U;
+      return select_bytes(table, (entry | even | odd) >> 16 * part);
+    } else {
+      // Each of the four bits goes to the top of a byte, and from there to all of it.
+      const uint32_t negative = spread_tops((signs & 15U << 4 * part) * (0x10204080U >> 4 * part));
+      static_assert(Format::zero == level_limit<Codebook>);
+      return entry - 2 * (entry & negative & ~zeros);
+    }
+  }
+
+ private:
+  // The bytes of the table that four nibbles below 8 name.
+  GATEFUSE_INLINE static uint32_t select_bytes(uint64_t table, uint32_t nibbles) {
+    uint32_t bytes = 0;
 #ifdef __CUDA_ARCH__
     asm("prmt.b32 %0, %1, %2, %3;"
-        : "=r"(levels)
-        : "r"(static_cast<uint32_t>(Codebook::levels)), "r"(static_cast<uint32_t>(Codebook::levels >> 32)),
-          "r"(device_table<Codebook>.words[index] >> 16 * part));
+        : "=r"(bytes)
+        : "r"(static_cast<uint32_t>(table)), "r"(static_cast<uint32_t>(table >> 32)), "r"(nibbles));
 #else
-    const uint32_t numbers = host_table<Codebook, TableForm::selectors>.words[index] >> 16 * part;
     for (int i = 0; i < 4; ++i)
-      levels |= static_cast<uint32_t>(Codebook::levels >> (numbers >> 4 * i & 7U) * 8 & 255) << 8 * i;
+      bytes |= static_cast<uint32_t>(table >> (nibbles >> 4 * i & 7U) * 8 & 255) << 8 * i;
 #endif
-    return levels;
+    return bytes;
   }
 
-  GATEFUSE_INLINE static uint32_t with_signs(uint32_t magnitudes, uint32_t bits, int part, uint32_t zero) {
-    // Each of the four bits goes to the top of a byte, and from there to all of it.
-    const uint32_t tops = (bits & 15U << 4 * part) * (0x10204080U >> 4 * part);
-    uint32_t negative = 0;
+  GATEFUSE_INLINE static uint32_t spread_tops(uint32_t bytes) {
 #ifdef __CUDA_ARCH__
-    asm("prmt.b32 %0, %1, 0, 0xBA98;" : "=r"(negative) : "r"(tops));
+    asm("prmt.b32 %0, %0, 0, 0xBA98;" : "+r"(bytes));
+    return bytes;
 #else
-    negative = (tops >> 7 & 0x01010101U) * 255;
+    return (bytes >> 7 & 0x01010101U) * 255;
 #endif
-    const uint32_t zeros = zero * 0x01010101U;
-    return ((zeros - magnitudes) & negative) | ((zeros + magnitudes) & ~negative);
   }
 };
 
@@ -124,10 +163,6 @@ class PlainBlock : public WordReader {
  public:
   GATEFUSE_INLINE explicit PlainBlock(const uint8_t* data) : data_(data) {}
 
-  template <class Format>
-  GATEFUSE_INLINE WordCodes words(int group) const {
-    return four_words<Format>(*this, group);
-  }
   GATEFUSE_INLINE uint32_t pair(int offset) const { return read<uint16_t>(offset); }
   GATEFUSE_INLINE uint32_t word(int offset) const { return read<uint32_t>(offset); }
   GATEFUSE_INLINE static float widen(uint32_t half) { return half_to_float(static_cast<uint16_t>(half)); }

@@ -13,17 +13,12 @@ struct TQ1_0 : Wordwise<TQ1_0> {
   static constexpr int block_bytes = 54;
   static constexpr int largest_code = 2;
   static constexpr int zero = 1;
-  static constexpr uint64_t powers = level_bytes({1, 3, 9, 27, 81});
 
   template <class Block>
   GATEFUSE_INLINE static auto word(const Block& block, int group, int index) {
     const int offset = group < 10 ? (group & 1) * 16 + index * 4 : group < 15 ? 32 + index * 4 : 48;
     const int digit = group < 10 ? group >> 1 : group < 15 ? group - 10 : index;
-    const auto power = static_cast<uint32_t>(powers >> (digit * 8)) & 255U;
-    const auto bytes = block.word(offset);
-    const auto even = (((bytes & 0x00FF00FFU) * power) & 0x00FF00FFU) * 3U;
-    const auto odd = ((((bytes >> 8) & 0x00FF00FFU) * power) & 0x00FF00FFU) * 3U;
-    return ((even >> 8) & 0x00030003U) | (odd & 0x03000300U);
+    return Block::ternary_digits(block.word(offset), digit);
   }
 
   template <class Block>

@@ -66,4 +66,17 @@ void multiply_one_token(const Panel& panel, const std::byte* input, float* sums)
   }
 }
 
+template <class Format>
+void multiply_by_dots(const Panel& panel, const std::byte* const* inputs, int tokens, float* sums) {
+  // A codebook's lookups are quicker in a loop of their own.
+  if constexpr (!formats::has_codebook<Format>) {
+    if (tokens == 1) return multiply_one_token<Format>(panel, inputs[0], sums);
+  }
+  multiply_in_passes<DotLoopOf<Format>>(panel, inputs, tokens, sums);
+}
+
+template <class Format>
+inline constexpr Matmul dot_matmul{"int8 panels", &DotLoopOf<Format>::template encoding<Format::zero>,
+                                   multiply_by_dots<Format>};
+
 }  // namespace gatefuse::cpu::GATEFUSE_SET

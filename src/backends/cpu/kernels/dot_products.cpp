@@ -7,21 +7,8 @@ namespace gatefuse::cpu::GATEFUSE_SET {
 namespace {
 
 template <class Format>
-void multiply(const Panel& panel, const std::byte* const* inputs, int tokens, float* sums) {
-  // Beside looking entries up, a trip through the tile costs little.
-  if constexpr (!formats::has_codebook<Format>) {
-    if (tokens == 1) return multiply_one_token<Format>(panel, inputs[0], sums);
-  }
-  multiply_in_passes<DotLoopOf<Format>>(panel, inputs, tokens, sums);
-}
-
-template <class Format>
 const Matmul* matmul_of() {
-  if constexpr (Format::quantized) {
-    using Loop = DotLoopOf<Format>;
-    static constexpr Matmul matmul{"int8 panels", &Loop::template encoding<Format::zero>, multiply<Format>};
-    return &matmul;
-  }
+  if constexpr (Format::quantized) return &dot_matmul<Format>;
   return nullptr;
 }
 

@@ -1,5 +1,6 @@
 // The main loop in f32, for exact precision and for float weights. Each group of 16 columns is summed by
-// itself, which keeps rounding errors small and chains of dependent instructions short.
+// itself, and so is each stretch, which keeps rounding errors small and chains of dependent instructions
+// short.
 #pragma once
 
 #include "backends/cpu/kernels/panel.h"
@@ -14,6 +15,7 @@ struct FloatLoop {
   __attribute__((noinline)) static void pass(Stretch<Tile>& stretch, const std::byte* const* inputs,
                                              Floats* __restrict sums) {
     const Tile& tile = stretch.tile;
+    Floats totals[tokens * panel_vectors] = {};
 #pragma GCC unroll 1
     for (int index = 0; index < stretch.count / formats::group_values; ++index) {
       stretch.pacer.advance(formats::group_values * tokens);
@@ -31,8 +33,9 @@ struct FloatLoop {
         }
       }
 #pragma GCC unroll 16
-      for (int i = 0; i < tokens * panel_vectors; ++i) sums[i] += partial[i];
+      for (int i = 0; i < tokens * panel_vectors; ++i) totals[i] += partial[i];
     }
+    for (int i = 0; i < tokens * panel_vectors; ++i) sums[i] += totals[i];
   }
 };
 

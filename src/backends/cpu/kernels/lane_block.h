@@ -9,12 +9,6 @@ namespace gatefuse::cpu::GATEFUSE_SET {
 struct LaneCodes {
   Words words[4];
 
-  template <class Format, class Block>
-  GATEFUSE_INLINE static LaneCodes by_words(const Block& block, int group) {
-    return {{Format::word(block, group, 0), Format::word(block, group, 1), Format::word(block, group, 2),
-             Format::word(block, group, 3)}};
-  }
-
   template <class Function>
   GATEFUSE_INLINE LaneCodes map(Function function) const {
     return {{function(words[0]), function(words[1]), function(words[2]), function(words[3])}};
@@ -44,6 +38,11 @@ struct LaneCodes {
   }
 };
 
+// Each byte keeps one of the low or high 4 bits of a byte, in its place.
+GATEFUSE_INLINE Bytes own_bits(Words bits, int byte, int part) {
+  return reinterpret_cast<Bytes>(byte_four_times(bits, byte) & (0x08040201U << (4 * part)));
+}
+
 // Offsets are constants once a decoder is inlined, so the compiler transposes each 16 bytes only once.
 template <class Format>
 struct LaneBlock {
@@ -65,15 +64,30 @@ struct LaneBlock {
     return place(offset) % 4 == 0 ? word_with(offset) : field(offset) | (field(offset + 2) << 16);
   }
 
-  template <class Same>
-  GATEFUSE_INLINE LaneCodes words(int group) const {
-    return LaneCodes::by_words<Same>(*this, group);
+  GATEFUSE_INLINE static LaneCodes join(Words first, Words second, Words third, Words fourth) {
+    return {{first, second, third, fourth}};
+  }
+
+  // Multiplying by 3 drops a digit, and the first one is the count of the thirds that a byte passes.
+  GATEFUSE_INLINE static Words ternary_digits(Words word, int place) {
+    using Signed = int8_t __attribute__((vector_size(sizeof(Words))));
+    auto bytes = reinterpret_cast<Bytes>(word ^ 0x80808080U);
+#pragma GCC unroll 4
+    for (int i = 0; i < place; ++i) {
+      Bytes twice = bytes + bytes;
+      pin(twice);  // or the compiler would multiply, which no instruction does to bytes
+      bytes += twice;
+    }
+    const auto fractions = reinterpret_cast<Signed>(bytes);
+    return reinterpret_cast<Words>(-(fractions > int8_t{85 - 128}) - (fractions > int8_t{170 - 128}));
   }
 
   GATEFUSE_INLINE LaneCodes bits(int offset, int to) const {
     const Words all = field(offset);
-    return LaneCodes{{all, all >> 4, all >> 8, all >> 12}}.map(
-        [=](Words nibble) { return (((nibble & 15U) * 0x00204081U) & 0x01010101U) << to; });
+    const auto spread = [=](int byte, int part) {
+      return ~reinterpret_cast<Words>(own_bits(all, byte, part) == 0) & (0x01010101U << to);
+    };
+    return {{spread(0, 0), spread(0, 1), spread(1, 0), spread(1, 1)}};
   }
 
   // Where a byte lies among the 16 that are read with it, which are all inside the block.

@@ -28,13 +28,16 @@ void unpack_codes(const uint8_t* const* __restrict rows, int64_t first, int coun
     const int64_t index = part / panel_vectors;
     const int64_t vector = part % panel_vectors;
     const Block block{rows + vector * lanes, (first / Format::block_values + index) * Format::block_bytes};
+    // Computed here, since the compiler would do it for every store.
+    Floats* const own_scales = &tile.scales[0][0] + (index * groups / span_groups * panel_vectors + vector);
+    Words* const own_codes = &tile.codes[0][0] + (index * groups * 4 * panel_vectors + vector);
 #pragma GCC unroll 16
     for (int group = 0; group < groups; group += span_groups) {
       const auto scales = Format::scales(block, group);
-      const int64_t span = (index * groups + group) / span_groups;
-      tile.scales[span][vector] = scales.scale * __builtin_convertvector(scales.multiplier, Floats);
+      own_scales[group / span_groups * panel_vectors] =
+          scales.scale * __builtin_convertvector(scales.multiplier, Floats);
       if constexpr (Format::has_minimum)
-        tile.minimums[span][vector] =
+        tile.minimums[(index * groups + group) / span_groups][vector] =
             scales.minimum * __builtin_convertvector(scales.minimum_multiplier, Floats);
     }
 #pragma GCC unroll 16
@@ -43,7 +46,7 @@ void unpack_codes(const uint8_t* const* __restrict rows, int64_t first, int coun
         pacer.advance(paced_groups * formats::group_values * Pacer::unpacking_cost / panel_vectors);
       const LaneCodes codes = Format::codes(block, group);
 #pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i) tile.codes[(index * groups + group) * 4 + i][vector] = codes.words[i];
+      for (int i = 0; i < 4; ++i) own_codes[(group * 4 + i) * panel_vectors] = codes.words[i];
     }
   }
   shared_pacer = pacer;

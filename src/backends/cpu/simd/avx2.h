@@ -46,12 +46,22 @@ GATEFUSE_INLINE Words look_up_bytes(Words codes, formats::CodeTable table) {
   return as_words(_mm256_shuffle_epi8(_mm256_set_epi64x(high, low, high, low), native(codes)));
 }
 
-GATEFUSE_INLINE Words gather(const uint32_t* table, Words indices) {
-  return as_words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), native(indices), 4));
+// The gather instruction is microcoded on many of these CPUs, and takes half as long again as these loads.
+// They reach three words past each end of the table.
+GATEFUSE_INLINE Words gather(const uint32_t* table, const Words& indices) {
+  const auto around = [&](int lane) {
+    return _mm_loadu_si128(reinterpret_cast<const __m128i*>(table - lane % 4 + indices[lane]));
+  };
+  const auto four = [&](int lane) {
+    const __m128i two = _mm_blend_epi32(_mm_loadu_si32(table + indices[lane]), around(lane + 1), 2);
+    return _mm_blend_epi32(_mm_blend_epi32(two, around(lane + 2), 4), around(lane + 3), 8);
+  };
+  return as_words(_mm256_set_m128i(four(4), four(0)));
 }
 
-GATEFUSE_INLINE Words low_byte_four_times(Words words) {
-  return as_words(_mm256_shuffle_epi8(native(words), native(Words{0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101U)));
+GATEFUSE_INLINE Words byte_four_times(Words words, int index) {
+  return as_words(_mm256_shuffle_epi8(
+      native(words), native((Words{0, 4, 8, 12, 0, 4, 8, 12} + static_cast<uint32_t>(index)) * 0x01010101U)));
 }
 
 GATEFUSE_INLINE Words byte_of(Words words, int index) {

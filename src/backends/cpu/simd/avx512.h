@@ -64,8 +64,9 @@ GATEFUSE_INLINE Words gather(const uint32_t* table, Words indices) {
   return as_words(_mm512_i32gather_epi32(native(indices), table, 4));
 }
 
-GATEFUSE_INLINE Words low_byte_four_times(Words words) {
-  return as_words(_mm512_shuffle_epi8(native(words), native(lane_starts * 0x01010101U)));
+GATEFUSE_INLINE Words byte_four_times(Words words, int index) {
+  return as_words(
+      _mm512_shuffle_epi8(native(words), native((lane_starts + static_cast<uint32_t>(index)) * 0x01010101U)));
 }
 
 GATEFUSE_INLINE Words byte_of(Words words, int index) {

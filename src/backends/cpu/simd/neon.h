@@ -41,7 +41,9 @@ GATEFUSE_INLINE Words gather(const uint32_t* table, Words indices) {
   return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 }
 
-GATEFUSE_INLINE Words low_byte_four_times(Words words) { return (words & 0xFFU) * 0x01010101U; }
+GATEFUSE_INLINE Words byte_four_times(Words words, int index) {
+  return ((words >> (8 * index)) & 0xFFU) * 0x01010101U;
+}
 
 GATEFUSE_INLINE Words byte_of(Words words, int index) {
   const Words selector = Words{0, 4, 8, 12} + (0x80808000U + static_cast<uint32_t>(index));

@@ -28,10 +28,6 @@ template <bool aligned>
 struct SharedBlock : formats::WordReader {
   uint32_t address;
 
-  template <class Format>
-  __device__ __forceinline__ formats::WordCodes words(int group) const {
-    return four_words<Format>(*this, group);
-  }
   __device__ __forceinline__ uint32_t pair(int offset) const { return read_shared_16(address + offset); }
   __device__ __forceinline__ uint32_t word(int offset) const {
     return read_unaligned(address + (offset & 3), offset & ~3, 0).words[0];

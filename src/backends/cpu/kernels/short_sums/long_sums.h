@@ -12,13 +12,4 @@ GATEFUSE_INLINE Words add_products(Words sums, Words codes, Words inputs) {
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET
 
-#include "backends/cpu/kernels/dot_loop.h"
-
-namespace gatefuse::cpu::GATEFUSE_SET {
-
-template <class Format>
-requires(Format::largest_code <= 127) inline constexpr Matmul long_sums{
-    "int8 panels", &DotLoopOf<Format>::template encoding<Format::zero>,
-    multiply_in_passes<DotLoopOf<Format>>};
-
-}  // namespace gatefuse::cpu::GATEFUSE_SET
+#include "backends/cpu/kernels/dot_one_token.h"

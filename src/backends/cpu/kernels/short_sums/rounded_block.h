@@ -11,7 +11,7 @@ template <class Format>
 struct RoundedBlock {
   static constexpr int values = Format::block_values;
   // With 256, one large value in a short row could take a gated product past its tolerance.
-  static constexpr int section_values = lesser(Format::block_values, 128);
+  static constexpr int section_values = Format::block_values == 256 ? 128 : 32;
   static constexpr int sections = values / section_values;
   static constexpr int largest_weight = greater(Format::zero, Format::largest_code - Format::zero);
   // A run is the values whose products are summed in a lane's two shorts, half in each.

@@ -20,7 +20,10 @@ constexpr bool takes_long_sums() {
 
 template <class Format>
 const Matmul* long_sums_of() {
-  if constexpr (takes_long_sums<Format>()) return &long_sums<Format>;
+  if constexpr (takes_long_sums<Format>()) {
+    static_assert(Format::largest_code <= 127);
+    return &dot_matmul<Format>;
+  }
   return nullptr;
 }
 
