@@ -19,10 +19,11 @@ def select_blocks(
     page_table: AnyArray | None = None,
     device: Device | None = None,
 ) -> SameArray:
-    """Chooses the blocks of `block_tokens` neighbouring keys that each token of q [T, heads, size] attends to.
+    """Chooses the blocks of `block_tokens` keys that each token of q [T, heads, size] attends to.
 
-    The cache has one head, of float16 or Q8_0. It, `slots`, `positions` and `page_table` are as in `kv_append`,
-    with int32 only. A block's key is the row at its last position, and its score is `relu(q @ key).sum()`.
+    The cache has one head, of float16 or Q8_0. It, `slots`, `positions` and `page_table` are as in
+    `kv_append`, with int32 only. A block's key is the row at its last position, and its score is
+    `relu(q @ key).sum()`.
 
     Gives int32 [T, top_k + 1]: the best `top_k` whole blocks in rising order, then the token's own block if
     that is not whole, and then -1.

@@ -55,9 +55,9 @@ def stream_norm(
 ) -> SameArray:
     """Gives `rms(x) * weight * out_scale` for float32 residual streams x [T, S, H] and `weight` [S, H].
 
-    With y [T, H], each stream first gains `y_scale * share * y` in place, or with `overwrite` becomes that. The
-    share is `sigmoid(gate)`, of `gate` [T, S]. With `query` and `key`, shaped as x, it is the sigmoid of the
-    signed square root of their dot product over sqrt(H). With neither it is 1.
+    With y [T, H], each stream first gains `y_scale * share * y` in place, or with `overwrite` becomes that.
+    The share is `sigmoid(gate)`, of `gate` [T, S]. With `query` and `key`, shaped as x, it is the sigmoid of
+    the signed square root of their dot product over sqrt(H). With neither it is 1.
     """
 
 

@@ -17,12 +17,8 @@ struct NVFP4 : Wordwise<NVFP4> {
 
   template <class Block>
   GATEFUSE_INLINE static auto word(const Block& block, int group, int index) {
-    return (block.word(4 + group * 8 + (index & 1) * 4) >> ((index & 2) * 2)) & 0x0F0F0F0FU;
-  }
-
-  template <class Block>
-  GATEFUSE_INLINE static auto codes(const Block& block, int group) {
-    return MXFP4::levels(Wordwise::codes(block, group));
+    const auto nibbles = (block.word(4 + group * 8 + (index & 1) * 4) >> ((index & 2) * 2)) & 0x0F0F0F0FU;
+    return MXFP4::levels(Block::join(nibbles, nibbles, nibbles, nibbles)).words[0];
   }
 
   // Halved, since the levels are doubled. As in GGUF's own decoder, the NaN 127 is read as 0.

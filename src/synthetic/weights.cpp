@@ -211,6 +211,8 @@ void fill_float_bytes(const Tensor& tensor, Random& random, float deviation) {
     const uint16_t half = float_to_half(value / Format::half_unit);
     stock.push_back(std::min<int>(((half & 0x7FFF) + 0x40) >> 7, largest) | (half >> 8 & 0x80));
   }
+  // With each value's opposite, the stock's own mean is 0.
+  for (size_t i = 0, count = stock.size(); i < count; ++i) stock.push_back(stock[i] ^ 0x80);
   for (int64_t row = 0; row < tensor.rows(); ++row) {
     for (int64_t first = 0, count = 0; first < tensor.columns(); first += count) {
       count = std::min({tensor.columns() - first, int64_t{16}, std::ssize(stock)});

@@ -134,6 +134,8 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
   tile.kernel.constants[plain_constant] = merge.constants[plain_constant] =
       (cache_type(k, v) == Type::f16 || k.type == Type::q8_0) &&
       is_plain({arguments.q, arguments.latent_q, arguments.result}, {arguments.sinks});
+  constexpr size_t paged_constant = 11;
+  tile.kernel.constants[paged_constant] = static_cast<bool>(page_table);
   // A cache's list leaves room for a partial tile of each sequence, and of the tokens before them.
   arguments.tiles = narrow(arguments.cached != 0 ? rows / tile.rows + arguments.sequences + 1
                                                  : divide_up<int64_t>(rows, tile.rows));

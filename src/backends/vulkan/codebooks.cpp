@@ -35,9 +35,9 @@ const Codebooks& codebooks() {
 
 std::span<const uint32_t> codebook_words() { return codebooks().words; }
 
-uint32_t codebook_offset(Type type) {
+std::optional<uint32_t> codebook_offset(Type type) {
   const auto found = codebooks().offsets.find(type);
-  return found != codebooks().offsets.end() ? found->second : 0;
+  return found != codebooks().offsets.end() ? std::optional(found->second) : std::nullopt;
 }
 
 }  // namespace gatefuse::vulkan

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "base/type.h"
@@ -9,7 +10,7 @@
 namespace gatefuse::vulkan {
 
 std::span<const uint32_t> codebook_words();
-// In bytes; 0 for a format without a codebook.
-uint32_t codebook_offset(Type type);
+// In bytes, if the format has a codebook.
+std::optional<uint32_t> codebook_offset(Type type);
 
 }  // namespace gatefuse::vulkan

@@ -21,7 +21,10 @@ class Launcher {
       : capabilities(device), set(kernel_set), arena(memory), inspector_(std::move(inspector)) {}
 
   View view(const Tensor& tensor) const;
-  Wide codebook_of(Type type) const { return codebooks + codebook_offset(type); }
+  Wide codebook_of(Type type) const {
+    const std::optional<uint32_t> offset = codebook_offset(type);
+    return offset && codebooks ? codebooks() + *offset : 0;
+  }
   void begin_stage(const char* name) { stage_ = name; }
   // The next launch may run at the same time as the last one.
   void alongside() { waits_ = false; }
@@ -38,7 +41,7 @@ class Launcher {
   const Capabilities& capabilities;
   const KernelSet set;
   Arena arena;
-  Wide codebooks = 0;  // the address of codebook_words()
+  std::function<Wide()> codebooks;  // gives the address of codebook_words(); a plan needs none
   std::vector<Launch> launches;
 
  private:

@@ -148,7 +148,7 @@ class VulkanDevice final : public Device {
       }
     };
     Launcher launcher(hardware_.capabilities, set_, Arena(execution.workspace), inspect);
-    launcher.codebooks = context_->codebooks;
+    launcher.codebooks = [&] { return context_->codebooks(); };
     queue_any(launcher, operation);
     if (const size_t bytes = launcher.arena.bytes(); bytes != 0)
       inspect(Tensor::dense(execution.workspace, Type::i8, {static_cast<int64_t>(bytes)}));
@@ -173,11 +173,18 @@ class VulkanDevice final : public Device {
 
 }  // namespace
 
-Context::Context(Connection opened) : connection(std::move(opened)) {
+VkDeviceAddress Context::codebooks() {
+  const std::lock_guard lock(codebook_mutex_);
+  if (codebooks_ != 0) return codebooks_;
   const std::span<const std::byte> bytes = std::as_bytes(codebook_words());
-  if (bytes.empty()) return;
-  codebooks = memory.allocate(bytes.size());
-  memory.upload(codebooks, bytes.data(), bytes.size());
+  const VkDeviceAddress address = memory.allocate(bytes.size());
+  try {
+    memory.upload(address, bytes.data(), bytes.size());
+  } catch (...) {
+    memory.release(address);
+    throw;
+  }
+  return codebooks_ = address;
 }
 
 std::unique_ptr<Device> make_device(std::shared_ptr<Context> context, std::string name,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <mutex>
+
 #include "backends/vulkan/memory.h"
 #include "device/backend.h"
 
@@ -7,13 +9,19 @@ namespace gatefuse::vulkan {
 
 // All that belongs to one logical device. Devices with different kernel sets share it, and so their memory.
 struct Context {
-  explicit Context(Connection opened);
+  explicit Context(Connection opened) : connection(std::move(opened)) {}
+
+  // The address of codebook_words(), which the first call uploads.
+  VkDeviceAddress codebooks();
 
   Connection connection;
   Pipelines pipelines{connection};
   Queue queue{connection, pipelines};
   Memory memory{connection, queue};
-  VkDeviceAddress codebooks = 0;
+
+ private:
+  std::mutex codebook_mutex_;
+  VkDeviceAddress codebooks_ = 0;
 };
 
 std::unique_ptr<Device> make_device(std::shared_ptr<Context> context, std::string name,

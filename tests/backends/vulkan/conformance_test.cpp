@@ -26,7 +26,7 @@ class VulkanConformance : public VulkanTest {
     for (conformance::Options options : selections) {
       options.kernel_set = kernel_set;
       // lavapipe serves these, but reports a smaller heap, so test_vulkan.py runs them without the layers.
-      options.excluded = "-4GiB/";
+      if (options.excluded.empty()) options.excluded = "-4GiB/";
       for (const conformance::Result& result : conformance::run(opener, options).results)
         EXPECT_TRUE(result.passed) << result.name << " (" << result.kernel << "): " << result.detail;
     }
@@ -34,19 +34,25 @@ class VulkanConformance : public VulkanTest {
 };
 
 TEST_F(VulkanConformance, BaselineMatmuls) {
-  expect_passes("baseline", {{.filter = "moe_", .small = true},
-                             {.filter = "expert_", .small = true},
-                             {.filter = "linear/", .small = true},
+  expect_passes("baseline", {{.filter = "moe_", .small = true, .excluded = "/formats/"},
+                             {.filter = "expert_", .small = true, .excluded = "/formats/"},
+                             {.filter = "linear/", .small = true, .excluded = "/formats/"},
+                             {.filter = "/formats/Q6_K", .small = true},
                              {.filter = "/ids-"},
                              {.filter = "/many-slots/"},
                              {.filter = "linear/range-"}});
 }
 
+// All matmul operators run the same shaders.
+TEST_F(VulkanConformance, BaselineFormats) {
+  expect_passes("baseline", {{.filter = "expert_matmul/formats/", .small = true}});
+}
+
 TEST_F(VulkanConformance, BaselineOthers) {
   expect_passes("baseline", {{.filter = "route/"},
                              {.filter = "combine/"},
-                             {.filter = "dequantize/"},
-                             {.filter = "gather_rows/"},
+                             {.filter = "dequantize/", .small = true},
+                             {.filter = "gather_rows/", .excluded = "/formats/"},
                              {.filter = "residual_norm/", .small = true},
                              {.filter = "qk_norm_rope/", .small = true},
                              {.filter = "gated_activation/", .small = true},

@@ -67,8 +67,9 @@ const char* queue(Launcher& launcher, const Linear& operation) {
                         .norm_weight = view_of(fusion.norm_weight),
                         .eps = fusion.eps,
                         .combination = combination};
-  const bool as_vector =
-      takes_vector(operation.arithmetic, x) && suits_vector(launcher.gpu(), products, call);
+  const bool as_vector = takes_vector(operation.arithmetic, x) &&
+                         (fusion.settled || x.columns() <= longest_vector_row) &&
+                         suits_vector(launcher.gpu(), products, call);
   if (as_vector && launcher.launches()) {
     launch_vector_matmul(launcher, products, call);
     return "vector";

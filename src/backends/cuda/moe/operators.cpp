@@ -228,6 +228,7 @@ MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, RoutedMatmu
 bool queue_one_token(Launcher& launcher, const MoeLayer& layer, const Routed& routed) {
   if (!takes_vector(layer.arithmetic, layer.x)) return false;
   const Experts& experts = layer.weights.experts;
+  if (experts.ffn_size() > longest_vector_row) return false;
   const SharedExpert& shared = layer.weights.shared;
   // The token kernel is quicker if it needs no more launches, unless a model's vector launches lie around it.
   const Way way = choose_way(launcher.gpu(), layer.arithmetic, 1, layer.weights.routing.top_k,

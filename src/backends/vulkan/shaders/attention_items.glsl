@@ -8,6 +8,8 @@
 #include "cache_blocks.glsl"
 #include "paging.glsl"
 
+layout(constant_id = 11) const bool paged = true;  // or a slot is one long page
+
 // Finite, since a device need not keep infinities. A hidden score is far below the peak of no keys.
 const float no_peak = -1e38;
 const float hidden_score = -3e38;
@@ -96,9 +98,10 @@ uint first_seen(Item item) {
 // A key that no query sees may be NaN, which a weight of 0 would not hide. The nearest seen one stands in for it.
 uint nearest_seen(Item item, uint key) { return min(max(key, first_seen(item)), item.keys - 1); }
 
-uint page_of(Item item, uint key) { return page_of(arguments.paging, item.slot, key); }
+uint page_of(Item item, uint key) { return paged ? page_of(arguments.paging, item.slot, key) : item.slot; }
 
 Wide key_row(View cache, Item item, uint page, uint key) {
+  if (!paged) return row_of(cache, item.slot, key, item.kv_head);
   return row_in_page(cache, arguments.paging, page < arguments.paging.pool_pages ? page : 0, key, item.kv_head);
 }
 

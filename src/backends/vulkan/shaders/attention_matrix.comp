@@ -107,7 +107,7 @@ void start_loading(View view, Item item, uint block, uint page) {
   const uint entry = min(thread_index() % row_entries, view.columns / 8 - 1);
   const uint begin = block * block_keys;
   const uint first_key = begin + thread_index() / row_entries;
-  const bool in_one_page = block_keys <= 1u << arguments.paging.page_shift;
+  const bool in_one_page = !paged || block_keys <= 1u << arguments.paging.page_shift;
   if (in_one_page && begin >= first_seen(item) && begin + block_keys <= item.keys) {
     Wide address = entry_in(key_row(view, item, page, first_key), entry);
     const Wide step = advance(Wide(0), view.stride1, pass_keys);

@@ -16,8 +16,15 @@ struct WordOfBlock : SharedBlock<aligned> {
   int index;
 
   template <class Format>
-  __device__ __forceinline__ formats::WordCodes words(int group) const {
-    return {Format::word(*this, group, index)};
+  __device__ __forceinline__ uint32_t codes(int group) const {
+    if constexpr (formats::has_codebook<Format>) {
+      const int first = index & -(Format::Codebook::entry_values / 4);
+      return Format::word(*this, group, index, formats::WordReader::entry<Format>(*this, group, first));
+    } else if constexpr (std::is_base_of_v<formats::Wordwise<Format>, Format>) {
+      return Format::word(*this, group, index);
+    } else {
+      return Format::codes(*this, group).words[0];
+    }
   }
 
   __device__ __forceinline__ formats::WordCodes bits(int offset, int to) const {
@@ -102,7 +109,7 @@ class ByteRows {
     for (int group = 0; group < groups; ++group) {
       const WordOfBlock<Chunk<Format>::aligned> block{
           {{}, address + group / block_groups * Format::block_bytes}, static_cast<int>(threadIdx.x % 4)};
-      const uint32_t word = Format::codes(block, group % block_groups).words[0];
+      const uint32_t word = block.template codes<Format>(group % block_groups);
       codes_[group][side] = (word + (128 - middle) * 0x01010101U) ^ 0x80808080U;
     }
   }

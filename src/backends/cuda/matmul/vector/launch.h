@@ -21,6 +21,11 @@ struct VectorProduct {
 inline bool takes_vector(const Arithmetic& arithmetic, const Tensor& x) {
   return x.shape[0] == 1 && !arithmetic.batch_invariant;
 }
+
+// Each block stages the whole input, which for longer rows takes the room of its ring. The stream kernel is
+// then quicker, unless a model's vector launches lie around a dense matrix.
+inline constexpr int64_t longest_vector_row = 8192;
+
 // Whether it can serve depends on addresses.
 bool suits_vector(const Gpu& gpu, std::span<const VectorProduct> products, const VectorCall& call);
 
