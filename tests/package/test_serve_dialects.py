@@ -1,11 +1,16 @@
 """Each dialect through its official client, with an engine that says what the test wants."""
 
 import json
+import threading
 
 import anthropic
 import openai
 import pytest
 from servers import CHAT, HELLO, scripted
+
+from gatefuse.llm._prompts import Question
+from gatefuse.llm._template import ChatTemplate
+from gatefuse.serve._openai import ChoicesWriter
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Of a city.", "parameters": CITY}
@@ -109,6 +114,83 @@ def test_a_call_that_is_cut_is_never_given_as_whole(server, script):
     *_, last = client.responses.create(model="any", input="hello", tools=RESPONSE_TOOLS, stream=True)
     calls = [item.status for item in last.response.output if item.type == "function_call"]
     assert (last.type, calls) == ("response.incomplete", ["completed", "incomplete"])
+
+
+def test_a_conversation_goes_on_after_a_call_that_was_cut(server, script):
+    script.say(CALLS[:-30], ending="max_tokens")
+    client = server.openai()
+    *_, last = client.responses.create(model="any", input="hello", tools=RESPONSE_TOOLS, stream=True)
+    cut = last.response.output[1]
+    call = {"id": "a", "function": {"name": cut.name, "arguments": cut.arguments}}
+    for path, body in (
+        ("/v1/responses", {"input": [*HELLO, cut.model_dump(), *HELLO]}),
+        (CHAT, {"messages": [*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO]}),
+    ):
+        assert server.ask(path, body).status == 200
+        assert json.dumps({"invalid_json": cut.arguments}) in script.prompt
+
+
+def test_only_allowed_tools_are_offered(server, script):
+    client, clock = server.openai(), {"type": "function", "name": "clock"}
+
+    def chat(name):
+        allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": name}}]}
+        tools = [*CHAT_TOOLS, {"type": "function", "function": {"name": "clock"}}]
+        choice = {"type": "allowed_tools", "allowed_tools": allowed}
+        client.chat.completions.create(model="any", messages=HELLO, tools=tools, tool_choice=choice)
+
+    def respond(name):
+        choice = {"type": "allowed_tools", "mode": "auto", "tools": [clock | {"name": name}]}
+        client.responses.create(model="any", input="hi", tools=[*RESPONSE_TOOLS, clock], tool_choice=choice)
+
+    for ask in (chat, respond):
+        ask("clock")
+        assert ("clock" in script.prompt, "weather" in script.prompt) == (True, False)
+        with pytest.raises(openai.BadRequestError, match="got 'other'"):
+            ask("other")
+
+
+def test_a_tools_examples_reach_the_model(server, script):
+    tools = [MESSAGE_TOOLS[0] | {"input_examples": [{"city": "Tromsø"}]}]
+    server.anthropic().messages.create(model="any", messages=HELLO, tools=tools, max_tokens=9)
+    assert "Tromsø" in script.prompt
+
+
+def test_llama_servers_name_for_the_most_tokens_is_taken(server, script):
+    for path, body in ((CHAT, {"messages": HELLO}), ("/v1/completions", {"prompt": "x"})):
+        server.ask(path, body | {"n_predict": 7})
+        assert script.requests[-1].max_tokens == 7
+
+
+def test_a_prompt_is_tokenized_once_for_all_its_answers(server, script, monkeypatch):
+    asked, ids = [], Question.ids
+    monkeypatch.setattr(Question, "ids", lambda question: asked.append(question) or ids(question))
+    assert (len(server.ask(CHAT, {"messages": HELLO, "n": 5}).json["choices"]), len(asked)) == (5, 1)
+
+
+def test_log_probabilities_are_written_outside_the_event_loop(server, script, monkeypatch):
+    monkeypatch.setattr(ChoicesWriter, "whole", lambda _: {"thread": threading.get_ident()})
+    loop, other = (server.ask(CHAT, {"messages": HELLO, "logprobs": on}).json for on in (False, True))
+    assert loop["thread"] != other["thread"]
+
+
+def test_one_requests_options_do_not_spoil_the_template(server, script, monkeypatch):
+    source = "{% for one in messages if one.role != hide %}{{ one.content }}{% endfor %}"
+    monkeypatch.setattr(server.model.tokenizer, "_template", ChatTemplate(source, {}))
+    body = {"messages": [{"role": "system", "content": "Be brief."}, *HELLO]}
+    asked = [server.ask(CHAT, body | {"chat_template_kwargs": {"hide": role}}) for role in ("system", "")]
+    assert [response.status for response in asked] == [400, 200]
+
+
+def test_a_model_with_channels_gets_an_effort_that_it_knows(server, script, monkeypatch):
+    tokenizer = server.model.tokenizer
+    template = ChatTemplate("{{ messages[0].content }} {{ reasoning_effort }}", {})
+    monkeypatch.setattr(tokenizer, "_template", template)
+    for markers, expected in (([], "none max medium"), ([tokenizer.bos], "low high medium")):
+        monkeypatch.setattr(tokenizer._vocabulary, "channel_markers", markers)
+        for effort, word in zip(("none", "max", "medium"), expected.split(), strict=True):
+            server.ask(CHAT, {"messages": HELLO, "reasoning_effort": effort})
+            assert script.prompt.endswith(f"hello {word}")
 
 
 def test_all_dialects_make_the_same_prompt_of_a_history(server, script):

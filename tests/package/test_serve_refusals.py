@@ -83,6 +83,13 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
         (CHAT, {"web_search_options": {}}, "web_search_options"),
         (CHAT, {"functions": [{"name": "x"}]}, "functions"),
         (CHAT, {"grammar": 'root ::= "a"'}, "grammar"),
+        (CHAT, {"stop_token_ids": [1]}, "stop_token_ids"),
+        (CHAT, {"documents": [{"text": "x"}]}, "documents"),
+        (CHAT, {"messages": [HELLO[0] | {"images": ["AA=="]}]}, "images"),
+        (RESPONSES, schema({"type": "object"}), "response_format"),
+        (RESPONSES, {"n": 2}, "n: "),
+        (MESSAGES, {"stop": ["x"]}, "stop: "),
+        (MESSAGES, {"messages": [*HELLO, *user()]}, "needs a content"),
         (CHAT, {"temperature": -1}, "temperature"),
         (CHAT, {"temperature": "1"}, "temperature"),
         (CHAT, {"max_tokens": 1 << 70}, "max_tokens"),
@@ -229,6 +236,16 @@ def test_a_body_that_does_not_come_gives_its_place_back(server, monkeypatch):
     until(server.is_idle)
     monkeypatch.setattr(_bodies, "BODY_SECONDS", 0.01)
     assert "did not arrive" in message_of(server.ask(CHAT, b"{", {"content-length": "9"}), CHAT, 408)
+
+
+def test_all_bodies_together_have_a_limit(server, monkeypatch):
+    monkeypatch.setattr(_bodies, "ALL_BODIES_BYTES", 1000)
+    body = GOOD["/tokenize"] | {"padding": "x" * 600}
+    with contextlib.closing(server.send(CHAT, b" " * 600, {"content-length": "700"})):
+        until(lambda: server.metrics()["open_answers"] == 1)
+        assert "bodies" in message_of(server.ask("/tokenize", body), CHAT, 429)
+    until(server.is_idle)
+    assert [server.ask("/tokenize", body).status for _ in range(2)] == [200, 200]
 
 
 def test_unknown_paths_and_methods_get_the_dialects_shape(server):

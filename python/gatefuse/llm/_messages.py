@@ -10,6 +10,8 @@ TemplateOptions: TypeAlias = Mapping[str, Any]
 PROMPT_BYTES = 8 << 20  # about two million tokens
 _DEEPEST = 64
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# gpt-oss reads the word in its prompt, and was trained on only three.
+_IN_CHANNELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 _RESERVED = ("messages", "add_generation_prompt", "bos_token", "eos_token")
 
 
@@ -43,13 +45,16 @@ def with_texts(fields: Mapping[str, Any], change: Callable[[str], str]) -> dict[
     return {checked_text(name, "a key"): changed(value, name, 0) for name, value in fields.items()}
 
 
-def with_effort(options: TemplateOptions | None, effort: str | None) -> TemplateOptions | None:
+def with_effort(
+    options: TemplateOptions | None, effort: str | None, has_channels: bool
+) -> TemplateOptions | None:
     """Each family's template has its own variable for how much the model thinks."""
     if effort is None or not isinstance(options, Mapping | None):
         return options
     if effort not in _EFFORTS:
         raise ValueError(f"reasoning_effort: expected one of {', '.join(_EFFORTS)}")
     thinks = effort != "none"
+    effort = _IN_CHANNELS.get(effort, effort) if has_channels else effort
     return {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks, **(options or {})}
 
 

@@ -150,12 +150,32 @@ class Model:
             ignore_eos=False             goes on past the tokens that end an answer
             cache_group=0                only requests of one group share cached prefixes
         """
+        arguments = raw, system, template_options, reasoning_effort, tools, tool_choice, parallel_tool_calls
+        return next(self._streams(prompt, *arguments, **settings))
+
+    def _streams(
+        self,
+        prompt: Prompt,
+        raw: bool = False,
+        system: str | None = None,
+        template_options: TemplateOptions | None = None,
+        reasoning_effort: str | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
+        **settings: Any,
+    ) -> Iterator[Reply]:
+        """Any number of answers, with seeds that follow each other. The prompt is tokenized once."""
         chosen = self._settings(settings)
-        options = with_effort(template_options, reasoning_effort)
+        options = self._with_effort(template_options, reasoning_effort)
         question = Question(
             self.tokenizer, prompt, raw, system, options, Toolset(tools, tool_choice, parallel_tool_calls)
         )
-        return self._reply(question, self._room.fitting(question.ids()), chosen, _MOST_UNREAD)
+        ids = self._room.fitting(question.ids())
+        while True:
+            yield self._reply(question, ids, chosen, _MOST_UNREAD)
+            if chosen.seed is not None:
+                chosen = replace(chosen, seed=(chosen.seed + 1) % 2**64)
 
     def encode(
         self,
@@ -172,7 +192,7 @@ class Model:
     ) -> list[int]:
         """The ids that `stream` would give the model for the same arguments, however many they are."""
         self._settings(settings)
-        options = with_effort(template_options, reasoning_effort)
+        options = self._with_effort(template_options, reasoning_effort)
         offer = Toolset(tools, tool_choice, parallel_tool_calls)
         return list(Question(self.tokenizer, prompt, raw, system, options, offer).ids())
 
@@ -191,7 +211,7 @@ class Model:
     ) -> list[Reply]:
         """Runs prompts together to their ends, and gives the `Reply` of each. The options are `stream`'s."""
         chosen = self._settings(settings)
-        options = with_effort(template_options, reasoning_effort)
+        options = self._with_effort(template_options, reasoning_effort)
         offer = Toolset(tools, tool_choice, parallel_tool_calls)
         questions = [
             Question(self.tokenizer, one, raw, system, options, offer) for one in as_prompts(prompts)[0]
@@ -253,6 +273,9 @@ class Model:
             )
             self._loaded = same.load(self._file)
         return self._loaded
+
+    def _with_effort(self, options: TemplateOptions | None, effort: str | None) -> TemplateOptions | None:
+        return with_effort(options, effort, bool(self.tokenizer._vocabulary.channel_markers))
 
     def _settings(self, given: dict[str, Any]) -> Settings:
         chosen = replace(self._defaults, **given)

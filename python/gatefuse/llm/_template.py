@@ -81,7 +81,7 @@ os.register_at_fork(after_in_child=_worker.forget)
 class ChatTemplate:
     def __init__(self, source: str, names: Mapping[str, str]) -> None:
         self._names = names
-        self._is_kept: dict[str, bool] = {}
+        self._kept_roles = set[str]()
         try:
             self._source = as_jinja(source)
         except ValueError as error:
@@ -100,12 +100,12 @@ class ChatTemplate:
         return text
 
     def _keeps(self, role: str, options: TemplateOptions) -> bool:
-        if role not in self._is_kept:
+        # Only a yes is remembered, or one caller's options could have the role refused for all.
+        if role not in self._kept_roles:
             question = [{"role": "user", "content": "Hello"}] if role == "system" else []
-            self._is_kept[role] = _PROBE in self._rendered(
-                [{"role": role, "content": _PROBE}, *question], True, options
-            )
-        return self._is_kept[role]
+            if _PROBE in self._rendered([{"role": role, "content": _PROBE}, *question], True, options):
+                self._kept_roles.add(role)
+        return role in self._kept_roles
 
     def _rendered(self, messages: Sequence[Message], opens_answer: bool, options: TemplateOptions) -> str:
         names = {**options, **self._names, "messages": messages, "add_generation_prompt": opens_answer}

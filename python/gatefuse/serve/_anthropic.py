@@ -13,7 +13,7 @@ from gatefuse.serve._dialect import (
     Choice,
     Effort,
     Generation,
-    Query,
+    SingleQuery,
     Stops,
     Writer,
     call,
@@ -66,6 +66,8 @@ class _Message(Fields):
 
     def translated(self) -> Iterator[Json]:
         """Each result is a message of its own."""
+        if not self.content and self.role != "assistant":
+            raise ValueError(f"messages: one of the role {self.role} needs a content")
         texts, thoughts, calls, is_answer = [], [], [], self.role == "assistant"
         for block in self.content:
             if isinstance(block, _TextBlock):
@@ -91,6 +93,11 @@ class _Tool(Fields):
     name: str
     description: str | None = None
     input_schema: Json
+    input_examples: Items[Json] = Field(default_factory=list)
+
+    def translated(self) -> Json:
+        examples = [f"Example input: {json.dumps(one, ensure_ascii=False)}" for one in self.input_examples]
+        return function(self.name, "\n".join(filter(None, (self.description, *examples))), self.input_schema)
 
 
 class _ToolChoice(Fields):
@@ -119,7 +126,7 @@ class _OutputOptions(Fields):
     format: _Format | None = None
 
 
-class CountQuery(Query):
+class CountQuery(SingleQuery):
     messages: Items[_Message]
     system: Text = ""
     max_tokens: int | None = None
@@ -146,7 +153,7 @@ class CountQuery(Query):
             reasoning_effort=self.output_config.effort if thinks else "none",
             template_options=switches | (self.chat_template_kwargs or {}),
             json_schema=form and form.definition,
-            tools=[function(tool.name, tool.description, tool.input_schema) for tool in self.tools],
+            tools=[tool.translated() for tool in self.tools],
             tool_choice=self.tool_choice.translated(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
         )

@@ -1,6 +1,7 @@
 """Reads a request's body within the limits, and has the kinds of field that all dialects share."""
 
 import asyncio
+import contextlib
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -10,6 +11,7 @@ from starlette.requests import Request
 from gatefuse.serve._wire import Refusal
 
 BODY_BYTES = 16 << 20
+ALL_BODIES_BYTES = 1 << 30
 BODY_SECONDS = 60
 _MOST_ITEMS = 4096
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -61,23 +63,41 @@ Items: TypeAlias = Annotated[list[Item], Field(fail_fast=True, max_length=_MOST_
 Unsupported: TypeAlias = Annotated[Any, only(False, "", [])]
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = Refusal(413, f"the body is larger than {BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > BODY_BYTES:
-        raise too_large
+class Bodies:
+    """Counts the bytes of all open requests, since a queue full of the largest would take 16 GiB."""
 
-    async def read() -> bytes:
-        data = bytearray()
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > BODY_BYTES:
-                raise too_large
-        return bytes(data)
+    def __init__(self) -> None:
+        self._bytes = 0
 
-    try:
-        return await asyncio.wait_for(read(), BODY_SECONDS)
-    except asyncio.TimeoutError:
-        raise Refusal(408, f"the body did not arrive within {BODY_SECONDS} s") from None
+    async def read(self, request: Request, held: contextlib.ExitStack) -> bytes:
+        """The bytes count until `held` is closed."""
+        too_large = Refusal(413, f"the body is larger than {BODY_BYTES} bytes")
+        if int(request.headers.get("content-length", 0)) > BODY_BYTES:
+            raise too_large
+        size = 0
+
+        @held.callback
+        def give_back() -> None:
+            self._bytes -= size
+
+        async def read() -> bytes:
+            nonlocal size
+            data = bytearray()
+            async for chunk in request.stream():
+                size += len(chunk)
+                self._bytes += len(chunk)
+                if size > BODY_BYTES:
+                    raise too_large
+                if self._bytes > ALL_BODIES_BYTES:
+                    problem = f"the bodies of the open requests have more than {ALL_BODIES_BYTES} bytes"
+                    raise Refusal(429, problem, code="rate_limit_exceeded")
+                data += chunk
+            return bytes(data)
+
+        try:
+            return await asyncio.wait_for(read(), BODY_SECONDS)
+        except asyncio.TimeoutError:
+            raise Refusal(408, f"the body did not arrive within {BODY_SECONDS} s") from None
 
 
 def parsed(kind: type[Body], data: bytes) -> Body:

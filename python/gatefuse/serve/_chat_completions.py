@@ -8,8 +8,8 @@ from pydantic import AliasChoices, Field
 from gatefuse.llm import CallPiece, LogProbability, Tokenizer
 from gatefuse.llm._reader import AnyPiece
 from gatefuse.serve._bodies import Fields, Items, Text, Unsupported, only
-from gatefuse.serve._dialect import Choice, Effort, Generation, call, conversation, function
-from gatefuse.serve._openai import ChoicesQuery, ChoicesWriter, token_entries
+from gatefuse.serve._dialect import Choice, Effort, Generation, call, conversation, earlier_call, function
+from gatefuse.serve._openai import AllowedTools, ChoicesQuery, ChoicesWriter, token_entries
 from gatefuse.serve._wire import Json
 
 
@@ -34,6 +34,7 @@ class _Message(Fields):
     tool_calls: Items[_Call] = Field(default_factory=list)
     tool_call_id: str | None = None
     audio: Unsupported = None
+    images: Unsupported = None  # where Ollama's clients put them
     function_call: Unsupported = None
 
     def translated(self) -> Json:
@@ -47,7 +48,7 @@ class _Message(Fields):
             "name": self.name,
             "reasoning_content": self.reasoning_content,
             "tool_calls": [
-                call(one.id, one.function.name, one.function.arguments) for one in self.tool_calls
+                earlier_call(one.id, one.function.name, one.function.arguments) for one in self.tool_calls
             ],
             "tool_call_id": self.tool_call_id,
         }
@@ -70,16 +71,22 @@ class _Tool(Fields):
         return function(self.function.name, self.function.description, self.function.parameters)
 
 
+class _Allowing(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class ChatQuery(ChoicesQuery):
     messages: Items[_Message]
     max_tokens: int | None = Field(
-        default=None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
+        default=None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
     )
     logprobs: bool = False
     top_logprobs: int = 0
     reasoning_effort: Effort | None = None
     tools: Items[_Tool] = Field(default_factory=list)
-    tool_choice: Any = None  # the model checks it
+    # The model checks the other kinds.
+    tool_choice: _Allowing | Json | str | None = Field(default=None, union_mode="left_to_right")
     parallel_tool_calls: bool | None = None
 
     modalities: Annotated[Any, only(["text"])] = None
@@ -94,12 +101,15 @@ class ChatQuery(ChoicesQuery):
     def generation(self) -> Generation:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs: it needs logprobs to be true")
+        tools, choice = [tool.translated() for tool in self.tools], self.tool_choice
+        if isinstance(choice, _Allowing):
+            tools, choice = choice.allowed_tools.among(tools), choice.allowed_tools.mode
         options = self.options(
             max_tokens=None if self.max_tokens == -1 else self.max_tokens,
             log_probabilities=self.top_logprobs if self.logprobs else None,
             reasoning_effort=self.reasoning_effort,
-            tools=[tool.translated() for tool in self.tools],
-            tool_choice=self.tool_choice,
+            tools=tools,
+            tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls,
         )
         return Generation([conversation(message.translated() for message in self.messages)], options, self.n)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
+from pydantic import AliasChoices, Field
+
 from gatefuse.llm import LogProbability, Tokenizer
 from gatefuse.llm._reader import AnyPiece
 from gatefuse.serve._bodies import Unsupported, only
@@ -17,7 +19,7 @@ def _is_prompt(given: object) -> bool:
 
 class CompletionQuery(ChoicesQuery):
     prompt: Any
-    max_tokens: int = 16
+    max_tokens: int = Field(default=16, validation_alias=AliasChoices("max_tokens", "n_predict"))
     logprobs: int | None = None
 
     best_of: Annotated[Any, only(1)] = None

@@ -48,6 +48,8 @@ class Delivery:
 
     async def whole(self, writer: Writer) -> Json:
         await self._read_all(writer)
+        if writer.choices[0].reply.log_probabilities:  # dozens of entries a token would hold up all streams
+            return await asyncio.to_thread(writer.whole)
         return writer.whole()
 
     async def stream(self, writer: Writer) -> None:

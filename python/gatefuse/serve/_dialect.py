@@ -1,5 +1,6 @@
 """What a dialect is: a `Query` that translates to a `Generation`, and a `Writer` that translates back."""
 
+import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -11,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from gatefuse.llm import CallPiece, LogProbability, Piece, Reply, Tokenizer
 from gatefuse.llm._prompts import Prompt
 from gatefuse.llm._reader import AnyPiece
-from gatefuse.serve._bodies import Fields, Unsupported
+from gatefuse.serve._bodies import Fields, Unsupported, only
 from gatefuse.serve._wire import Json, Refusal
 
 MOST_CHOICES = 64
@@ -103,7 +104,14 @@ class Query(Fields):
     ignore_eos: bool | None = None
     chat_template_kwargs: Json | None = None
 
-    # Other servers' ways to constrain an answer or to keep it private, which must not pass unnoticed.
+    # Other servers' ways to shape a prompt or an answer, or to keep it private. None may pass unnoticed.
+    allowed_token_ids: Unsupported = None
+    bad_words: Unsupported = None
+    stop_token_ids: Unsupported = None
+    chat_template: Unsupported = None
+    documents: Unsupported = None
+    lora: Unsupported = None
+    prompt_logprobs: Unsupported = None
     grammar: Unsupported = None
     json_schema: Unsupported = None
     structured_outputs: Unsupported = None
@@ -137,6 +145,14 @@ class Query(Fields):
         return {name: value for name, value in (options | more).items() if value is not None}
 
 
+class SingleQuery(Query):
+    """Of a dialect with one answer. Whoever comes from chat completions may still send these."""
+
+    n: Annotated[Any, only(1)] = None
+    response_format: Annotated[Any, only({"type": "text"})] = None
+    stop: Unsupported = None
+
+
 def function(name: str, description: str | None, parameters: Json | None) -> Json:
     """A tool, as templates expect it."""
     fields = {"name": name, "description": description, "parameters": parameters}
@@ -148,6 +164,15 @@ def function(name: str, description: str | None, parameters: Json | None) -> Jso
 
 def call(call_id: str, name: str, arguments: Any) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def earlier_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    """A client sends back what was streamed of a broken call. Refusing that would end its conversation."""
+    try:
+        value = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (RecursionError, ValueError):
+        value = None
+    return call(call_id, name, value if isinstance(value, dict) else {"invalid_json": arguments})
 
 
 def conversation(messages: Iterable[Json]) -> list[Json]:

@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gatefuse.llm import LogProbability, Tokenizer
-from gatefuse.serve._bodies import Fields
+from gatefuse.llm._tools import function_of
+from gatefuse.serve._bodies import Fields, Items
 from gatefuse.serve._dialect import MOST_CHOICES, Choice, Query, Stops, Writer
 from gatefuse.serve._wire import Json, Refusal, event, new_id
 
@@ -36,6 +37,17 @@ def schema_of(kind: str, schema: Json | None) -> Json | None:
     if kind == "json_object" and schema is None:
         return {"type": "object"}
     return None if kind == "text" else schema
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: Items[Json]
+
+    def among(self, tools: Sequence[Json]) -> list[Json]:
+        names = {function_of(tool, "tool_choice")["name"] for tool in self.tools}
+        if unknown := names - {tool["function"]["name"] for tool in tools}:
+            raise ValueError(f"tool_choice: expected some of the tools, got {min(unknown)!r}")
+        return [tool for tool in tools if tool["function"]["name"] in names]
 
 
 class _NamedSchema(Fields):

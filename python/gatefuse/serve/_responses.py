@@ -11,8 +11,17 @@ from pydantic import BeforeValidator, Field
 from gatefuse.llm import CallPiece, Tokenizer
 from gatefuse.llm._reader import AnyPiece
 from gatefuse.serve._bodies import Fields, Items, Text, Unsupported
-from gatefuse.serve._dialect import Choice, Effort, Generation, Query, Writer, call, conversation, function
-from gatefuse.serve._openai import schema_of, token_entries
+from gatefuse.serve._dialect import (
+    Choice,
+    Effort,
+    Generation,
+    SingleQuery,
+    Writer,
+    conversation,
+    earlier_call,
+    function,
+)
+from gatefuse.serve._openai import AllowedTools, schema_of, token_entries
 from gatefuse.serve._wire import Json, Refusal, named_event, new_id
 
 
@@ -69,6 +78,10 @@ class _NamedTool(Fields):
     name: str
 
 
+class _Allowing(AllowedTools):
+    type: Literal["allowed_tools"]
+
+
 class _Format(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
@@ -83,14 +96,14 @@ class _ReasoningOptions(Fields):
     effort: Effort | None = None
 
 
-class ResponseQuery(Query):
+class ResponseQuery(SingleQuery):
     input: _Input
     instructions: str | None = None
     max_output_tokens: int | None = None
     reasoning: _ReasoningOptions = _ReasoningOptions()
     text: _TextOptions = _TextOptions()
     tools: Items[_Tool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | _NamedTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _NamedTool | _Allowing = "auto"
     parallel_tool_calls: bool = True
     include: Items[str] = Field(default_factory=list)
     top_logprobs: int = 0
@@ -104,14 +117,17 @@ class ResponseQuery(Query):
     prompt: Unsupported = None
 
     def generation(self) -> Generation:
+        tools = [function(tool.name, tool.description, tool.parameters) for tool in self.tools]
         choice = self.tool_choice
+        if isinstance(choice, _Allowing):
+            tools, choice = choice.among(tools), choice.mode
         has_probabilities = self.top_logprobs or "message.output_text.logprobs" in self.include
         options = self.options(
             max_tokens=self.max_output_tokens,
             log_probabilities=self.top_logprobs if has_probabilities else None,
             reasoning_effort=self.reasoning.effort,
             json_schema=schema_of(self.text.format.type, self.text.format.definition),
-            tools=[function(tool.name, tool.description, tool.parameters) for tool in self.tools],
+            tools=tools,
             tool_choice=choice if isinstance(choice, str) else function(choice.name, None, None),
             parallel_tool_calls=self.parallel_tool_calls,
         )
@@ -126,24 +142,30 @@ class ResponseQuery(Query):
         def answer() -> Json:
             """The items of one turn of the assistant make one message."""
             if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": ""})
+                messages.append({"role": "assistant", "content": []})
             return messages[-1]
 
         def add(key: str, text: str) -> None:
-            answer()[key] = "\n\n".join(filter(None, (answer().get(key), text)))
+            answer().setdefault(key, []).append(text)
 
         for item in self.input:
             if isinstance(item, _Reasoning):
                 if thoughts := item.content or item.summary:
                     add("reasoning_content", "\n\n".join(thought.text for thought in thoughts))
             elif isinstance(item, _Call):
-                answer().setdefault("tool_calls", []).append(call(item.call_id, item.name, item.arguments))
+                answer().setdefault("tool_calls", []).append(
+                    earlier_call(item.call_id, item.name, item.arguments)
+                )
             elif isinstance(item, _Result):
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
             elif item.role == "assistant":
                 add("content", item.content)
             else:
                 messages.append({"role": item.role, "content": item.content})
+        for message in messages:
+            for key in message.keys() & {"content", "reasoning_content"}:
+                if isinstance(message[key], list):
+                    message[key] = "\n\n".join(filter(None, message[key]))
         return messages
 
 

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -14,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from gatefuse._advice import Advised
 from gatefuse.llm import Model, Reply
 from gatefuse.llm._prompts import PromptTooLong
-from gatefuse.serve._bodies import Body, parsed, read_body
+from gatefuse.serve._bodies import Bodies, Body, parsed
 from gatefuse.serve._delivery import Delivery
 from gatefuse.serve._dialect import Choice, Generation, Query
 from gatefuse.serve._guard import Keys
@@ -60,6 +61,7 @@ class Service:
         self.model, self.name, self.keys = model, name, keys
         self.metrics = Metrics(lambda: model.statistics() | {"open": self._open})
         self._open, self._most_open = 0, model.sequences + queue
+        self.bodies = Bodies()
         self._threads = ThreadPoolExecutor(_THREADS, "gatefuse-prepare")
 
     async def in_thread(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -92,13 +94,11 @@ class Service:
         return None
 
     def _start(self, generation: Generation, cache_group: int) -> list[Reply]:
-        replies, options = [], generation.options
+        replies, options = list[Reply](), generation.options
         with contextlib.ExitStack() as started:
             for prompt in generation.prompts:
-                for copy in range(generation.copies):
-                    seed = {"seed": (options["seed"] + copy) % 2**64} if "seed" in options else {}
-                    reply = self.model.stream(prompt, cache_group=cache_group, **options | seed)
-                    replies.append(started.enter_context(reply))
+                streams = self.model._streams(prompt, cache_group=cache_group, **options)
+                replies += map(started.enter_context, islice(streams, generation.copies))
             started.pop_all()
         return replies
 
@@ -118,7 +118,7 @@ class Endpoint(Generic[Body]):
             with contextlib.ExitStack() as held:
                 exchange = Exchange(service.keys.cache_group(request.headers), delivery, held)
                 held.enter_context(service.places(1))
-                body = await self._unless_left(await read_body(request), exchange, receive)
+                body = await self._unless_left(await service.bodies.read(request, held), exchange, receive)
             if body is not None:
                 await json_response(body)(scope, receive, send)
             status = 200
