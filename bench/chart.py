@@ -43,7 +43,7 @@ def draw_models() -> None:
     header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table.splitlines())
     colours = {"gatefuse": STYLES["gatefuse"][0], "llama.cpp": STYLES["ggml"][0], "limit": "#c8c8c8"}
     shapes = [row[0] for row in rows if row[0]]
-    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    figure = Figure(figsize=(10, 5.4), layout="constrained")
     for column, axes in enumerate(figure.subplots(1, len(header) - 2, sharey=True), start=2):
         for place, (name, colour) in enumerate(colours.items()):
             cells = [row[column] for row in rows if row[1] == name]
