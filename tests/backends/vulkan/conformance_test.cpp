@@ -52,7 +52,7 @@ TEST_F(VulkanConformance, BaselineOthers) {
   expect_passes("baseline", {{.filter = "route/"},
                              {.filter = "combine/"},
                              {.filter = "dequantize/", .small = true},
-                             {.filter = "gather_rows/", .excluded = "/formats/"},
+                             {.filter = "gather_rows/", .small = true},
                              {.filter = "residual_norm/", .small = true},
                              {.filter = "qk_norm_rope/", .small = true},
                              {.filter = "gated_activation/", .small = true},
