@@ -82,7 +82,7 @@ struct Quantized {
 
 // For a format that has `word(block, group, index)`, codes 4 index to 4 index + 3, in the place of `codes`.
 template <class Format>
-struct Wordwise : Quantized {
+struct Wordwise : Quantized {  // NOLINT(bugprone-crtp-constructor-accessibility): it has no data
   template <class Block>
   GATEFUSE_INLINE static auto codes(const Block& block, int group) {
     return Block::join(Format::word(block, group, 0), Format::word(block, group, 1),
@@ -93,7 +93,7 @@ struct Wordwise : Quantized {
 // For a format that has a `Codebook`, `number(block, group, index)` of the entry that starts at word `index`,
 // and `word(block, group, index, entry)`.
 template <class Format>
-struct Entrywise : Quantized {
+struct Entrywise : Quantized {  // NOLINT(bugprone-crtp-constructor-accessibility): it has no data
   template <class Block>
   GATEFUSE_INLINE static auto codes(const Block& block, int group) {
     constexpr bool has_halves = Format::Codebook::entry_values == 8;

@@ -125,6 +125,15 @@ def test_a_key_or_tensor_that_is_not_applied_is_refused_in_advance(name, added, 
     assert json.loads(command("inspect", path, "--json").stdout)["model_problem"] == str(refusal.value)
 
 
+@pytest.mark.parametrize("name", ["deepseek2 v3"])
+def test_groups_that_were_trained_with_another_ranking_are_refused(name, converted, tmp_path):
+    def edit(keys, tensors):
+        keys["deepseek2.expert_gating_func"] = 1
+
+    with pytest.raises(UnsupportedError, match="DeepSeek-V2's routing by groups"):
+        Model(rewrite(converted[name][0], tmp_path / "model.gguf", edit))
+
+
 # conda-forge's llama.cpp is too old for qwen35's joined tensors. test_llama_cpp.py has them apart.
 # llama.cpp takes queries without a low rank only at the real models' depths, or as in the joined variant.
 # It has no qwen4exp either.

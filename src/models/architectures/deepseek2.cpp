@@ -1,4 +1,5 @@
-// DeepSeek-V2 and V3, Kimi K2 and GLM-4.7-Flash: latent attention, and experts after the first dense layers.
+// DeepSeek-V2-Lite and V3, Kimi K2 and GLM-4.7-Flash: latent attention, and experts after the first dense
+// layers.
 #include <cmath>
 
 #include "models/architecture.h"
@@ -18,8 +19,18 @@ constexpr blocks::ExpertStyle experts{.normalize = false,
                                       .implies_sigmoid = is_early_glm_flash,
                                       .shared = blocks::Shared::optional};
 
+// The large DeepSeek-V2 ranks a group by its best score, and Routing by its two best.
+void refuse_other_groups(const weights::Reader& keys) {
+  constexpr int sigmoid = 2;
+  if (keys.integer("expert_gating_func", 0, sigmoid, 0) == sigmoid) return;
+  const int groups = keys.integer("expert_group_count", 0, INT32_MAX, 1);
+  keys.require_neutral("expert_group_used_count", "DeepSeek-V2's routing by groups",
+                       [&](const gguf::Value& value) { return groups <= 1 || value.integer() == groups; });
+}
+
 void compose(Composer& model) {
   const weights::Reader& keys = model.keys();
+  refuse_other_groups(keys);
   // With this key, YaRN's correction goes to the whole score, and not only to its rotated part.
   const double multiplier = keys.number("rope.scaling.yarn_log_multiplier", 0);
   const blocks::RopeKeys stretch = blocks::read_rope_keys(keys);
