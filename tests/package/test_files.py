@@ -81,8 +81,8 @@ def test_bad_files(tmp_path, layer_file):
     for layer in (2, -1, 2**40, "0"):
         with pytest.raises(ValueError, match="layer: expected"):
             gatefuse.MoE.from_gguf(layer_file, layer)
-    with pytest.raises(gatefuse.UnsupportedError, match=r"ffn_gate_exps.*TQ2_0"):
-        gatefuse.MoE.from_gguf(write_model(tmp_path / "odd.gguf", Recipe("llama", ("TQ2_0", "Q4_K", "Q4_K"))))
+    with pytest.raises(gatefuse.UnsupportedError, match=r"ffn_gate_exps.*Q8_K"):
+        gatefuse.MoE.from_gguf(write_model(tmp_path / "odd.gguf", Recipe("llama", ("Q8_K", "Q4_K", "Q4_K"))))
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
