@@ -17,9 +17,6 @@
 namespace gatefuse {
 namespace {
 
-// Long enough to span the gaps between a model's operators.
-constexpr std::chrono::microseconds spin_time{200};
-
 uint32_t forks_so_far() {
   static std::atomic<uint32_t> forks{0};
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
@@ -38,7 +35,7 @@ void relax() {
 class WaitingRoom {
  public:
   template <class Condition>
-  void wait(const Condition& holds) {
+  void wait(const Condition& holds, std::chrono::microseconds spin_time) {
     const auto deadline = std::chrono::steady_clock::now() + spin_time;
     do {
       for (int spin = 0; spin < 256; ++spin) {
@@ -98,7 +95,7 @@ struct ForeignLoop {
 // descheduled delays nobody. Only a thread that holds a claim reads the loop, which is then still alive.
 class ThreadPool::Workers {
  public:
-  explicit Workers(int threads) : count_(threads) {
+  Workers(int threads, std::chrono::microseconds spin_time) : count_(threads), spin_time_(spin_time) {
     threads_.reserve(threads - 1);
     try {
       for (int i = 1; i < threads; ++i) threads_.emplace_back([this] { serve(); });
@@ -128,14 +125,14 @@ class ThreadPool::Workers {
     idle_.wake();
     uint64_t region = region_;
     work(region);
-    finished_.wait([this] { return unfinished_ == 0; });
+    finished_.wait([this] { return unfinished_ == 0; }, spin_time_);
   }
 
  private:
   void serve() {
     uint64_t region = 0;
     while (!stopping_) {
-      idle_.wait([this] { return unclaimed_ > 0 || stopping_; });
+      idle_.wait([this] { return unclaimed_ > 0 || stopping_; }, spin_time_);
       work(region);
     }
   }
@@ -169,18 +166,19 @@ class ThreadPool::Workers {
   alignas(64) std::atomic<bool> stopping_{false};
   const uint32_t forks_ = forks_so_far();
   const int count_;
+  const std::chrono::microseconds spin_time_;
   std::vector<std::thread> threads_;
   WaitingRoom idle_;
   WaitingRoom finished_;
   std::mutex turn_;
 };
 
-ThreadPool::ThreadPool(int threads, ForeignThreads foreign)
-    : threads_(threads), foreign_(foreign), workers_(nullptr) {
+ThreadPool::ThreadPool(int threads, ForeignThreads foreign, std::chrono::microseconds spin_time)
+    : threads_(threads), foreign_(foreign), spin_time_(spin_time), workers_(nullptr) {
   if (threads < 1 || threads > most_threads) {
     fail(Status::invalid_argument, "threads: expected 1 to ", most_threads, ", got ", threads);
   }
-  if (threads > 1 && foreign.run == nullptr) workers_ = new Workers(threads);
+  if (threads > 1 && foreign.run == nullptr) workers_ = new Workers(threads, spin_time);
 }
 
 // Workers lost in a fork are abandoned: their threads cannot be joined, and their locks may be held.
@@ -192,7 +190,7 @@ ThreadPool::~ThreadPool() {
 ThreadPool::Workers& ThreadPool::workers() {
   Workers* current = workers_;
   if (!current->lost_in_fork()) return *current;
-  auto fresh = std::make_unique<Workers>(threads_);
+  auto fresh = std::make_unique<Workers>(threads_, spin_time_);
   return workers_.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <mutex>
 
@@ -12,9 +13,12 @@ namespace gatefuse {
 class ThreadPool {
  public:
   static constexpr int most_threads = 4096;
+  // Long enough to span the gaps between a model's operators.
+  static constexpr std::chrono::microseconds usual_spin_time{200};
 
   // The count includes the calling thread, which always takes part. With foreign threads it starts none.
-  explicit ThreadPool(int threads, ForeignThreads foreign = {});
+  explicit ThreadPool(int threads, ForeignThreads foreign = {},
+                      std::chrono::microseconds spin_time = usual_spin_time);
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
@@ -30,6 +34,7 @@ class ThreadPool {
 
   int threads_;
   ForeignThreads foreign_;
+  std::chrono::microseconds spin_time_;
   std::atomic<Workers*> workers_;
 };
 

@@ -29,6 +29,7 @@ struct DeviceInfo {
   bool fuses = false;        // whether it takes the fused forms of Linear, ResidualNorm and QkNormRope
   bool fuses_gates = false;  // and that of CachedAttention; see plain_forms.h
   bool fuses_delta = false;  // and that of GatedDelta
+  bool relays = false;       // whether operators reach staging memory, and a MoeLayer may have a Relay
   int threads = 0;
   size_t memory_bytes = 0;
   size_t largest_allocation = SIZE_MAX;  // where the driver limits it apart from the memory
@@ -100,6 +101,9 @@ class Device {
   virtual Handle reserve(size_t bytes);
   // Host memory that copies reach at their full speed.
   virtual Handle allocate_staging(size_t bytes) { return Device::allocate(bytes); }
+  // Lets the device read this host memory as if it were staging memory, at the address that the handle gives.
+  // Null if it cannot.
+  virtual Handle pin(std::span<const std::byte> /*memory*/) { return {}; }
   // Copies are ordered on the stream, and complete on return.
   virtual void upload(void* device_memory, const void* host_memory, size_t bytes, void* stream);
   virtual void download(void* host_memory, const void* device_memory, size_t bytes, void* stream);
@@ -107,7 +111,9 @@ class Device {
   // until a later event. No copy of a call may write what another reads or writes.
   virtual void queue_copies(Direction direction, std::span<const Copy> copies, void* stream);
   virtual Event mark(void* stream);
-  virtual Handle create_stream();
+  // What is queued on `stream` from now on waits for all that is queued on `other` so far.
+  virtual void queue_wait(void* /*stream*/, void* /*other*/) {}
+  virtual Handle create_stream();  // null where all work runs in the order of the calls
   virtual void synchronize(void* stream);
   // Runs nothing. The execution's stream must come from create_stream().
   virtual Replay record(std::span<const Operation> operations, const Execution& execution);
@@ -117,6 +123,9 @@ class Device {
   virtual Limits measure_limits();
   // What could be allocated now, as far as the device tells.
   virtual size_t free_memory() const { return info().memory_bytes; }
+
+  // Further GPUs that were opened with this one, and take a share of a whole model's layers.
+  std::vector<std::unique_ptr<Device>> companions;
 
  protected:
   // These get checked arguments with at least one output value, and a workspace of the planned size.

@@ -2,13 +2,14 @@
 
 namespace gatefuse {
 
-void MoeWeights::check(Checker& checker) const {
+void MoeWeights::check(Checker& checker, bool is_cached) const {
   experts.check(checker);
   const int64_t hidden = experts.hidden_size();
   checker.packed("router", router, {Checker::any, hidden});
   const int64_t routed = router.shape[0];
-  checker.require(experts.first_expert + experts.count() <= routed, "router", "expected a row for each of ",
-                  experts.first_expert + experts.count(), " experts, got ", router);
+  checker.require(is_cached || experts.first_expert + experts.count() <= routed, "router",
+                  "expected a row for each of ", experts.first_expert + experts.count(), " experts, got ",
+                  router);
   checker.optional_floats("router_bias", router_bias, {routed});
   routing.check(checker, routed);
   if (!shared.gate && !shared.up && !shared.down && !shared.router && !shared.gate_scale &&
@@ -31,7 +32,7 @@ bool MoeLayer::is_dense() const {
 }
 
 void MoeLayer::check(Checker& checker) const {
-  weights.check(checker);
+  weights.check(checker, is_cached());
   const int64_t hidden = weights.experts.hidden_size();
   checker.floats("x", x, {Checker::any, hidden});
   const int64_t tokens = x.shape[0];
@@ -47,8 +48,9 @@ void MoeLayer::check(Checker& checker) const {
   if (chosen_weights) checker.typed("chosen_weights", chosen_weights, Type::f32, {tokens, top_k});
   checker.writes(chosen_ids);
   checker.writes(chosen_weights);
-  const bool may_fold =
-      is_block() && same_view(out, x) && residual_scale == 1 && !chosen_ids && !chosen_weights;
+  if (is_cached()) checker.typed("places", cached.places, Type::i32, {tokens, top_k});
+  const bool may_fold = is_block() && !is_cached() && same_view(out, x) && residual_scale == 1 &&
+                        !chosen_ids && !chosen_weights;
   checker.require(may_fold || !weights.folds, "folds",
                   "expected them only in a plain block that works in place");
 }

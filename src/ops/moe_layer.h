@@ -6,6 +6,8 @@
 
 namespace gatefuse {
 
+struct Relay;
+
 // A dense expert that every token takes, with the routed experts' activation.
 struct SharedExpert {
   Tensor gate;        // packed [S, H]; left out, with the rest, if there is no shared expert
@@ -48,7 +50,7 @@ struct MoeWeights {
             0,
             shared.down_scale};
   }
-  void check(Checker& checker) const;
+  void check(Checker& checker, bool is_cached = false) const;
 
   template <class Visit>
   constexpr void fields(Visit& visit) {
@@ -86,7 +88,20 @@ struct MoeLayer {
   Tensor chosen_weights;  // optional output, f32 [T, k]
 
   bool settled = false;  // no operation that may still run writes the weights
+  int index = -1;        // among a model's feed-forward layers, for the host that runs it
+  int next_index = -1;   // of the one that the host runs next, if that has the same tokens
 
+  // The banks may be those of an expert cache, which holds experts of many layers in any order. A layer then
+  // runs twice, first only to route, and the host fills `places` in between. With a relay it runs once.
+  struct Cached {
+    Tensor places;             // dense i32 [T, k]: where each chosen expert lies in the banks, or -1
+    bool only_routes = false;  // it writes chosen_ids and chosen_weights, and leaves out as it is
+    const Relay* relay = nullptr;
+  };
+  Cached cached;
+
+  bool is_cached() const { return static_cast<bool>(cached.places); }
+  const Tensor& ids_in_banks(const Tensor& chosen) const { return is_cached() ? cached.places : chosen; }
   bool is_block() const { return static_cast<bool>(norm_weight); }
   // Whether it is a plain feed-forward layer: one expert, whose weight is 1 whatever the router holds.
   bool is_dense() const;

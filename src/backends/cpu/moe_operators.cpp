@@ -215,14 +215,16 @@ void execute(Context& context, const MoeLayer& operation) {
   execute(context, route);
   copy_if_wanted(route.ids, operation.chosen_ids);
   copy_if_wanted(route.weights, operation.chosen_weights);
-  schedule.sort(route.ids);
+  if (operation.cached.only_routes) return;
+  const Tensor& ids = operation.ids_in_banks(route.ids);
+  schedule.sort(ids);
   context.end_stage("top-k, sort");
   experts.run(context);
   if (shared) shared->run(context);
   const float scale = operation.is_block() ? operation.residual_scale : 1;
   context.for_rows(tokens, top_k * operation.out.columns(), [&](int64_t token) {
     WeightedSum sum;
-    experts.add_slots(context, sum, route.ids, route.weights, token, scale);
+    experts.add_slots(context, sum, ids, route.weights, token, scale);
     if (shared) shared->add(sum, token, scale);
     if (operation.is_block()) sum.add(operation.x, operation.x.at(token), 1);
     sum.write(context, operation.out, operation.out.at(token));

@@ -35,6 +35,7 @@ class CudaDevice final : public Device {
                                   properties.multiProcessorCount, " multiprocessors");
     info_.host_memory = false;
     info_.fuses = info_.fuses_gates = info_.fuses_delta = true;
+    info_.relays = properties.unifiedAddressing != 0;
     info_.memory_bytes = properties.totalGlobalMem;
     info_.cache_bytes = properties.l2CacheSize;
     info_.kernel_sets = {"general", "int8", "token"};
@@ -72,6 +73,22 @@ class CudaDevice final : public Device {
     return {memory, [](void* pointer) { cudaFreeHost(pointer); }};
   }
 
+  Handle pin(std::span<const std::byte> memory) override {
+    const CurrentGpu current(index_);
+    auto* start = const_cast<std::byte*>(memory.data());
+    if (cudaHostRegister(start, memory.size(), cudaHostRegisterMapped | cudaHostRegisterReadOnly) !=
+        cudaSuccess) {
+      cudaGetLastError();
+      return {};
+    }
+    void* address = nullptr;
+    if (cudaHostGetDevicePointer(&address, start, 0) == cudaSuccess)
+      return {address, [start](void* /*address*/) { cudaHostUnregister(start); }};
+    cudaHostUnregister(start);
+    cudaGetLastError();
+    return {};
+  }
+
   void upload(void* device_memory, const void* host_memory, size_t bytes, void* stream) override {
     copy(device_memory, host_memory, bytes, cudaMemcpyHostToDevice, stream);
   }
@@ -88,11 +105,14 @@ class CudaDevice final : public Device {
 
   Event mark(void* stream) override {
     const CurrentGpu current(index_);
-    cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-    const std::shared_ptr<CUevent_st> owner(event, cudaEventDestroy);
-    check(cudaEventRecord(event, static_cast<cudaStream_t>(stream)), "queue an event");
-    return [owner] { check(cudaEventSynchronize(owner.get()), "finish the queued work"); };
+    return
+        [event = queue_event(stream)] { check(cudaEventSynchronize(event.get()), "finish the queued work"); };
+  }
+
+  void queue_wait(void* stream, void* other) override {
+    const CurrentGpu current(index_);
+    check(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), queue_event(other).get(), 0),
+          "queue a wait");
   }
 
   Handle create_stream() override {
@@ -168,6 +188,14 @@ class CudaDevice final : public Device {
   static const char* queue_any(Launcher& launcher, const Operation& operation) {
     launcher.begin_stage(operation_name(operation));
     return std::visit([&](const auto& arguments) { return queue(launcher, arguments); }, operation);
+  }
+
+  static std::shared_ptr<CUevent_st> queue_event(void* stream) {
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+    std::shared_ptr<CUevent_st> owner(event, cudaEventDestroy);
+    check(cudaEventRecord(event, static_cast<cudaStream_t>(stream)), "queue an event");
+    return owner;
   }
 
   void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, void* stream) {

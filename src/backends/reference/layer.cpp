@@ -26,7 +26,8 @@ RoutedTokens route_tokens(const MoeLayer& call) {
 
 Matrix evaluate(const MoeLayer& call, const RoutedTokens& tokens) {
   const MoeWeights& weights = call.weights;
-  Matrix out = mix_experts(tokens.input, weights.experts, tokens.choice);
+  const Choice choice{call.is_cached() ? load(call.cached.places) : tokens.choice.ids, tokens.choice.weights};
+  Matrix out = mix_experts(tokens.input, weights.experts, choice);
   if (weights.shared.gate)
     add_shared_expert(out, tokens.input, weights.shared, weights.experts.gate_up.activation);
   return call.is_block() ? add_residual(tokens.x, call.residual_scale, out) : out;

@@ -19,7 +19,7 @@ void compute(const Route& call) {
 
 void compute(const MoeLayer& call) {
   const RoutedTokens tokens = route_tokens(call);
-  store(evaluate(call, tokens), call.out);
+  if (!call.cached.only_routes) store(evaluate(call, tokens), call.out);
   store(tokens.choice.ids, call.chosen_ids);
   store(tokens.choice.weights, call.chosen_weights);
 }

@@ -177,8 +177,11 @@ const char* queue(Launcher& launcher, const MoeLayer& call) {
   const Tensor ids = call.chosen_ids ? call.chosen_ids : launcher.arena.take(Type::i32, {tokens, top_k});
   const Tensor weights =
       call.chosen_weights ? call.chosen_weights : launcher.arena.take(Type::f32, {tokens, top_k});
-  const bool tiles = Matmul::needs_tiles(call.arithmetic, tokens, top_k, experts.down);
-  Matmul matmul(launcher, tiles, call.arithmetic, tokens, ids, experts.count(), experts.first_expert);
+  // A cache's banks hold more experts than the layer's tokens spread over.
+  const Tensor spread = experts.down.slice(0, 0, std::min(experts.count(), layer.router.shape[0]));
+  const bool tiles = Matmul::needs_tiles(call.arithmetic, tokens, top_k, spread);
+  Matmul matmul(launcher, tiles, call.arithmetic, tokens, call.ids_in_banks(ids), experts.count(),
+                experts.first_expert);
 
   Activations input(call.x, call.norm_weight, call.eps);
   const bool router_tiles = call.arithmetic.batch_invariant || tokens > 32;
@@ -194,12 +197,13 @@ const char* queue(Launcher& launcher, const MoeLayer& call) {
   Combination combination{.weights = launcher.view(weights), .scale = 1};
   Matmul dense(launcher, tiles, call.arithmetic, tokens);
   Tensor shared_products;
-  if (layer.shared.gate) {
+  if (layer.shared.gate && !call.cached.only_routes) {
     if (tiles == router_tiles) launcher.alongside();  // or else its input is made beside the router
     shared_products = queue_shared_gate_up(launcher, call, dense, input, combination);
   }
   launcher.begin_stage("top-k");
   launch_route(launcher, {logits, layer.routing, ids, weights}, layer.router_bias);
+  if (call.cached.only_routes) return "route";
   if (layer.shared.gate) {
     launcher.alongside();
     combination.shared_rows =

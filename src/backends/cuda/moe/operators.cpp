@@ -6,6 +6,7 @@
 
 #include "backends/cuda/matmul/vector/launch.h"
 #include "backends/cuda/moe/dense.h"
+#include "backends/cuda/moe/relay.h"
 #include "backends/cuda/moe/routed_matmul.h"
 
 namespace gatefuse::cuda {
@@ -183,7 +184,7 @@ RoutingArguments queue_token_routing(Launcher& launcher, const MoeLayer& layer, 
                        view_of(layer.weights.shared.router), routing.logits, column_of(routed.shared_logit),
                        layer.is_block() ? view_of(normed) : View{}, rehearses},
                       tokens);
-  if (tokens <= 2 && routing.has_few_experts()) return routing;
+  if (tokens <= 2 && routing.has_few_experts() && !layer.is_cached()) return routing;
   launcher.begin_stage("top-k");
   launch_route(launcher, routing, tokens);
   return {};
@@ -234,7 +235,7 @@ bool queue_one_token(Launcher& launcher, const MoeLayer& layer, const Routed& ro
   const Way way = choose_way(launcher.gpu(), layer.arithmetic, 1, layer.weights.routing.top_k,
                              {experts.gate_up.gate, experts.down});
   if (!layer.settled && way == Way::token && (!shared.gate || has_experts_form(layer.weights))) return false;
-  const Slots slots = slots_of(routed.ids, experts.count(), experts.first_expert);
+  const Slots slots = slots_of(layer.ids_in_banks(routed.ids), experts.count(), experts.first_expert);
   Arena arena = launcher.arena();
   const Tensor normed = take_normed(arena, layer);
   const Tensor hidden = arena.take(Type::f32, {1, slots.top_k, experts.ffn_size()});
@@ -259,10 +260,13 @@ bool queue_one_token(Launcher& launcher, const MoeLayer& layer, const Routed& ro
 
   launcher.arena() = arena;
   first.routing = second.routing = queue_token_routing(launcher, layer, routed, normed, true);
+  if (layer.cached.only_routes) return true;
+  launch_question(launcher, layer, routed.ids, routed.weights);
   launcher.begin_stage("gate/up");
   const int held = launch_vector_matmul(launcher, gate_up, first);
   launcher.begin_stage("down");
   launch_vector_matmul(launcher, down, second, held);
+  launch_collection(launcher, layer);
   return true;
 }
 
@@ -323,18 +327,21 @@ const char* queue(Launcher& launcher, const MoeLayer& operation) {
   const Way way =
       choose_way(launcher.gpu(), operation.arithmetic, tokens, top_k, {experts.gate_up.gate, experts.down});
   const Type type = intermediate_type(operation.arithmetic, way);
-  Slots slots = slots_of(routed.ids, experts.count(), experts.first_expert);
+  Slots slots = slots_of(operation.ids_in_banks(routed.ids), experts.count(), experts.first_expert);
   slots.with_shared = shares_launches(launcher, operation, way);
   slots.top_k += slots.with_shared ? 1 : 0;
   const ExpertBanks banks = banks_of(experts, slots.with_shared ? shared : SharedExpert{});
   RoutedMatmul matmul(launcher, way, operation.arithmetic.precision, slots, true);
   MatmulInput input = queue_routing(launcher, operation, matmul, routed);
+  if (operation.cached.only_routes) return "route";
+  launch_question(launcher, operation, routed.ids, routed.weights);
   MatmulInput hidden = queue_gate_up(launcher, matmul, input, banks, type);
   Combination combination = routed.combination(operation);
   if (shared.gate && !slots.with_shared)
     combination.shared = view_of(queue_shared_expert(launcher, operation, way, input));
   launcher.begin_stage("down");
   matmul.multiply_and_combine(hidden, banks.down, combination, type, operation.out);
+  launch_collection(launcher, operation);
   return as_vector ? "vector" : matmul.kernel_name();
 }
 
