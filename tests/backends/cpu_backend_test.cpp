@@ -86,6 +86,38 @@ TEST(CpuDevice, ATokensBitsDependOnNeitherThreadsNorBatch) {
   }
 }
 
+// Inputs of one size, each with the sign of a row's weight, make that row's integer sums as large as can be.
+TEST(CpuDevice, NoFormatsSumsOverflow) {
+  constexpr int64_t rows = 64;
+  constexpr int64_t columns = 1024;
+  synthetic::Random random(9);
+  const auto run = [](Device& device, const Operation& call) {
+    std::vector<std::byte> workspace(device.plan(call).workspace_bytes);
+    device.run(call, {nullptr, workspace.data(), workspace.size()});
+  };
+  const std::unique_ptr<Device> reference = open_device("reference");
+  const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
+  for (const Type format : formats::decodable_types) {
+    const HostTensor weight = synthetic::weights(format, {rows, columns}, random, 0.02F);
+    HostTensor signs(Type::f32, {rows, columns});
+    run(*reference, Dequantize{weight.view(), signs.view()});
+    std::vector<double> expected(rows);
+    for (int64_t i = 0; i < rows * columns; ++i) {
+      float& value = signs.data<float>()[i];
+      expected[i / columns] += std::abs(value);
+      value = std::copysign(1.0F, value);
+    }
+    for (const std::string& kernel_set : kernel_sets) {
+      HostTensor out(Type::f32, {rows, rows});
+      run(*open_device("cpu", {1, kernel_set}), Linear{signs.view(), weight.view(), {}, out.view()});
+      for (int64_t row = 0; row < rows; ++row) {
+        ASSERT_NEAR(out.data<float>()[row * rows + row] / expected[row], 1, 0.01)
+            << kernel_set << ", " << type_info(format).name;
+      }
+    }
+  }
+}
+
 // One token has a loop of its own, and many threads take fewer rows at a time.
 TEST(CpuDevice, OneTokenHasItsBitsOfABatchInEveryFormat) {
   constexpr int64_t rows = 70;

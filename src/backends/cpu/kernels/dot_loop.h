@@ -12,7 +12,6 @@ namespace gatefuse::cpu::GATEFUSE_SET {
 
 template <int span_values, bool has_minimum>
 struct DotLoop {
-  using Tile = CodeTile;
   static constexpr int section_values = 32;
   static constexpr int spans = section_values / span_values;
   static constexpr int steps = span_values / 4;
@@ -43,30 +42,16 @@ struct DotLoop {
   template <int zero>
   static constexpr Encoding encoding{section_values, sizeof(Section), encode<zero>};
 
-  // Vectors of sums are [token, vector of rows].
   template <int tokens>
-  __attribute__((noinline)) static void pass(Stretch<Tile>& stretch, const std::byte* const* rows,
-                                             Floats* __restrict sums) {
-    const Section* inputs[tokens];
-#pragma GCC unroll 8
-    for (int token = 0; token < tokens; ++token)
-      inputs[token] = reinterpret_cast<const Section*>(rows[token]) + stretch.first / section_values;
-    Floats totals[tokens * panel_vectors];
-    memcpy(totals, sums, sizeof(totals));
-    Pacer pacer = stretch.pacer;
-#pragma GCC unroll 1
-    for (int64_t section = 0; section < stretch.count / section_values; ++section) {
-      pacer.advance(section_values * tokens);
+  GATEFUSE_INLINE static void add_section(const CodeTile& tile, const Section* (&inputs)[tokens],
+                                          int64_t section, Floats* totals) {
 #pragma GCC unroll 2
-      for (int64_t span = 0; span < spans; ++span) add_span(stretch.tile, inputs, section, span, totals);
-    }
-    stretch.pacer = pacer;
-    memcpy(sums, totals, sizeof(totals));
+    for (int64_t span = 0; span < spans; ++span) add_span(tile, inputs, section, span, totals);
   }
 
   template <int tokens>
-  GATEFUSE_INLINE static void add_span(const Tile& tile, const Section* (&inputs)[tokens], int64_t section,
-                                       int64_t span, Floats* totals) {
+  GATEFUSE_INLINE static void add_span(const CodeTile& tile, const Section* (&inputs)[tokens],
+                                       int64_t section, int64_t span, Floats* totals) {
     const int64_t place = section * spans + span;
     Words partial[tokens * panel_vectors];
 #pragma GCC unroll 16

@@ -72,7 +72,7 @@ void multiply_by_dots(const Panel& panel, const std::byte* const* inputs, int to
   if constexpr (!formats::has_codebook<Format>) {
     if (tokens == 1) return multiply_one_token<Format>(panel, inputs[0], sums);
   }
-  multiply_in_passes<DotLoopOf<Format>>(panel, inputs, tokens, sums);
+  multiply_in_passes<SectionPasses<DotLoopOf<Format>>>(panel, inputs, tokens, sums);
 }
 
 template <class Format>

@@ -88,6 +88,34 @@ GATEFUSE_INLINE void for_passes(int tokens, const Body& body) {
   }
 }
 
+// The passes of a loop whose inputs are rounded in sections.
+template <class Loop>
+struct SectionPasses {
+  using Tile = CodeTile;
+  using Section = typename Loop::Section;
+  static constexpr int section_values = Loop::section_values;
+
+  // Vectors of sums are [token, vector of rows].
+  template <int tokens>
+  __attribute__((noinline)) static void pass(Stretch<Tile>& stretch, const std::byte* const* rows,
+                                             Floats* __restrict sums) {
+    const Section* inputs[tokens];
+#pragma GCC unroll 8
+    for (int token = 0; token < tokens; ++token)
+      inputs[token] = reinterpret_cast<const Section*>(rows[token]) + stretch.first / section_values;
+    Floats totals[tokens * panel_vectors];
+    memcpy(totals, sums, sizeof(totals));
+    Pacer pacer = stretch.pacer;
+#pragma GCC unroll 1
+    for (int64_t section = 0; section < stretch.count / section_values; ++section) {
+      pacer.advance(section_values * tokens);
+      Loop::add_section(stretch.tile, inputs, section, totals);
+    }
+    stretch.pacer = pacer;
+    memcpy(sums, totals, sizeof(totals));
+  }
+};
+
 // A Matmul's function. Each Loop::pass<tokens> is a function of its own, and so has all the registers.
 template <class Loop>
 void multiply_in_passes(const Panel& panel, const std::byte* const* inputs, int tokens, float* sums) {

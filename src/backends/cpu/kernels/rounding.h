@@ -7,14 +7,14 @@ namespace gatefuse::cpu::GATEFUSE_SET {
 
 inline constexpr int largest_input = 127;
 
-// Returns the scale.
+// Returns the scale. The codes span the largest magnitude, or `least_range` if that is larger.
 template <int values>
-GATEFUSE_INLINE float round_section(const float* inputs, uint32_t* codes) {
+GATEFUSE_INLINE float round_section(const float* inputs, uint32_t* codes, float least_range = 0) {
   // Compared as integers, NaN is the largest magnitude, and so reaches the result through the scale.
   Integers magnitudes{};
   for (int i = 0; i < values; i += lanes)
     magnitudes = greater(magnitudes, load<Integers>(inputs + i) & INT32_MAX);
-  int32_t largest_bits = 0;
+  auto largest_bits = bit_cast<int32_t>(least_range);
   for (int lane = 0; lane < lanes; ++lane) largest_bits = greater<int32_t>(largest_bits, magnitudes[lane]);
   const auto largest = bit_cast<float>(largest_bits);
   const Floats inverse = broadcast(largest > 0x1p-120F ? largest_input / largest : 0.0F);
@@ -39,6 +39,14 @@ GATEFUSE_INLINE uint32_t biased_sums(const uint32_t* codes, int count) {
     sums += (biased & 0x00FF00FFU) + ((biased >> 8) & 0x00FF00FFU);
   }
   return sums;
+}
+
+// What two shorts start from, if they are to sum (code - zero) * input: -zero times the sum of their inputs.
+// They may wrap on the way, as long as what they end with fits.
+GATEFUSE_INLINE uint32_t short_starts(const uint32_t* codes, int count, int zero) {
+  const auto start = [=](uint32_t biased) { return ((64U * count - biased) * zero) & 0xFFFFU; };
+  const uint32_t sums = biased_sums(codes, count);
+  return start(sums) | (start(sums >> 16) << 16);
 }
 
 GATEFUSE_INLINE int sum_of_codes(const uint32_t* codes, int count) {

@@ -27,8 +27,6 @@ struct RoundedBlock {
 
   uint32_t codes[values / 4];
   uint32_t magnitudes[has_magnitudes ? values / 4 : 1];
-  // What a run's two shorts start from: -zero times the sum of their inputs. They may wrap on the way,
-  // since what they end with fits.
   uint32_t starts[has_starts ? runs : 1];
   uint32_t span_sums[Format::has_minimum ? span_pairs : 1];  // paired as the minimum's multipliers are
   float scales[sections];
@@ -52,13 +50,8 @@ struct RoundedBlock {
  private:
   GATEFUSE_INLINE void sum() {
     if constexpr (has_starts) {
-      const auto start = [](uint32_t biased) {
-        return ((64U * run_values - biased) * Format::zero) & 0xFFFFU;
-      };
-      for (int run = 0; run < runs; ++run) {
-        const uint32_t sums = biased_sums(codes + run * run_values / 4, run_values);
-        starts[run] = start(sums) | (start(sums >> 16) << 16);
-      }
+      for (int run = 0; run < runs; ++run)
+        starts[run] = short_starts(codes + run * run_values / 4, run_values, Format::zero);
     }
     if constexpr (Format::has_minimum) {
       for (int span = 0; span < LaneScales<Format>::spans; ++span) {

@@ -1,5 +1,6 @@
 // The table of this folder's kernels.
 #include "backends/cpu/kernels/peak.h"
+#include "backends/cpu/kernels/short_sums/codebook_loop.h"
 #include "backends/cpu/kernels/short_sums/long_sums.h"
 #include "formats/list.h"
 
@@ -10,30 +11,26 @@ GATEFUSE_FOR_EACH_FORMAT(GATEFUSE_DECLARE_MATMUL)
 
 namespace {
 
-// A codebook's products hardly fit shorts, and float scales are no multipliers. Neither has a unit of its
-// own.
-template <class Format>
-constexpr bool takes_long_sums() {
-  if constexpr (Format::quantized) return formats::has_codebook<Format> || Format::float_scales;
-  return false;
-}
-
-template <class Format>
-const Matmul* long_sums_of() {
-  if constexpr (takes_long_sums<Format>()) {
+// Formats with a codebook or with float scales share their main loops. CMake compiles `own` for each other
+// one.
+template <class Format, const Matmul* own>
+const Matmul* matmul_of() {
+  if constexpr (!Format::quantized) {
+    return nullptr;
+  } else if constexpr (formats::has_codebook<Format>) {
+    static_assert(Format::largest_code <= lesser(2 * Format::zero, 127));
+    return &codebook_matmul<Format>;
+  } else if constexpr (Format::float_scales) {
     static_assert(Format::largest_code <= 127);
     return &dot_matmul<Format>;
+  } else {
+    return own;
   }
-  return nullptr;
 }
 
 const Matmul* find_matmul(Type type) {
-#define GATEFUSE_MATCH_MATMUL(Format)                                          \
-  if constexpr (takes_long_sums<formats::Format>()) {                          \
-    if (type == formats::Format::type) return long_sums_of<formats::Format>(); \
-  } else if constexpr (formats::Format::quantized) {                           \
-    if (type == formats::Format::type) return &matmul_##Format;                \
-  }
+#define GATEFUSE_MATCH_MATMUL(Format) \
+  if (type == formats::Format::type) return matmul_of<formats::Format, &matmul_##Format>();
   GATEFUSE_FOR_EACH_FORMAT(GATEFUSE_MATCH_MATMUL)
   return nullptr;
 }
