@@ -111,7 +111,8 @@ enum {
   GF_OP_LATENT_ATTENTION = 21,
   GF_OP_STREAM_NORM = 22,
   GF_OP_SELECT_BLOCKS = 23,
-  GF_OP_SPARSE_ATTENTION = 24
+  GF_OP_SPARSE_ATTENTION = 24,
+  GF_OP_TRANSPOSED_MATMUL = 25
 };
 
 /* The start of every operator's struct. */
@@ -206,6 +207,18 @@ typedef struct gf_expert_matmul {
   gf_tensor weight_scale; /* optional F32 [E]: a factor on all of an expert's weights */
 } gf_expert_matmul;
 #define GF_EXPERT_MATMUL_INIT GF_OPERATOR_INIT(gf_expert_matmul, GF_OP_EXPERT_MATMUL)
+
+/* out[t] = x[t] weight, or with ids out[t, s] = x weight[ids[t, s]]. This is the gradient of the input of
+ * gf_linear and gf_expert_matmul, if x is that of their output. */
+typedef struct gf_transposed_matmul {
+  gf_operator op;
+  gf_tensor x;            /* floats [T, N], or with ids also [T, k, N] */
+  gf_tensor weight;       /* packed [N, K], or with ids [E, N, K] */
+  gf_tensor ids;          /* optional ids [T, k] */
+  gf_tensor out;          /* floats [T, K], or with ids [T, k, K] */
+  gf_tensor weight_scale; /* optional F32 [1] or [E] */
+} gf_transposed_matmul;
+#define GF_TRANSPOSED_MATMUL_INIT GF_OPERATOR_INIT(gf_transposed_matmul, GF_OP_TRANSPOSED_MATMUL)
 
 /* out[t, s] = activation(gate[id] x + gate_bias[id], up[id] x + up_bias[id]), with id = ids[t, s]. */
 typedef struct gf_expert_gate_up {
@@ -309,6 +322,8 @@ typedef struct gf_residual_norm {
   gf_tensor rows;               /* optional ids [T]; without it, every token takes row 0 */
   gf_tensor gate, scale, shift; /* optional floats [R, H] */
   gf_tensor bias, layer_scale;  /* optional floats [H] */
+  int32_t centered;             /* if not 0, the norm first takes the mean off x, as a LayerNorm does */
+  int32_t reserved;             /* must be 0 */
 } gf_residual_norm;
 #define GF_RESIDUAL_NORM_INIT GF_OPERATOR_INIT(gf_residual_norm, GF_OP_RESIDUAL_NORM)
 

@@ -7,7 +7,7 @@ The operators take NumPy arrays and any DLPack array without a copy, and give th
 from gatefuse._array import Array
 from gatefuse._devices import devices, set_threads, to_device
 from gatefuse._gguf import GGUFFile, open_gguf
-from gatefuse._matmul import dequantize, gather_rows, linear
+from gatefuse._matmul import dequantize, gather_rows, linear, transposed_matmul
 from gatefuse._moe import combine, expert_gate_up, expert_matmul, moe_experts, route
 from gatefuse._moe_layer import MoE
 from gatefuse._native import VERSION as _VERSION
@@ -68,4 +68,5 @@ __all__ = [
     "split_qkv",
     "stream_norm",
     "to_device",
+    "transposed_matmul",
 ]

@@ -73,3 +73,21 @@ def linear(
         out, out_dtype   the array to write, or the type of a new one; by default, the input's type
         device           where to run, with host arrays copied in and out; by default, where the arrays live
     """
+
+
+@operator(first="x")
+def transposed_matmul(
+    x: SameArray,
+    w: Packed | AnyArray,
+    ids: AnyArray | None = None,
+    *,
+    weight_scale: AnyArray | None = None,
+    out: SameArray | None = None,
+    out_dtype: DType | None = None,
+    device: Device | None = None,
+) -> SameArray:
+    """`x @ w`, from x [T, N] and w [N, K] to [T, K], which takes a gradient back through `linear`.
+
+    With `ids` [T, k] it does so for `expert_matmul`: w is [E, N, K], x is [T, N] or [T, k, N], and the result
+    is [T, k, K].
+    """

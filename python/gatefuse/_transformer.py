@@ -24,6 +24,7 @@ def residual_norm(
     bias: AnyArray | None = None,
     layer_scale: AnyArray | None = None,
     out_scale: float = 1.0,
+    centered: bool = False,
     out: SameArray | None = None,
     out_dtype: DType | None = None,
     device: Device | None = None,
@@ -33,6 +34,7 @@ def residual_norm(
     With `y`: `x += layer_scale * (y + bias)` if either of those is given, and otherwise `x += gate[r] * y`.
     With `norm`, it gives `(rms(x) * weight * (1 + scale[r]) + shift[r]) * out_scale`, and otherwise None.
     `gate`, `scale` and `shift` are tables [R, H], and r is `rows[t]` or 0. A row outside them gives NaN.
+    `centered` takes the mean off x before the norm, which makes it a LayerNorm.
     """
 
 

@@ -59,6 +59,11 @@ void finish(Arguments& given, ExpertMatmul& call) {
   given.output(call.out, call.x.type, {call.ids.shape[0], call.ids.shape[1], call.weight.shape[1]});
 }
 
+void finish(Arguments& given, TransposedMatmul& call) {
+  if (!call.ids) return given.output(call.out, call.x.type, {call.x.shape[0], call.weight.shape[1]});
+  given.output(call.out, call.x.type, {call.ids.shape[0], call.ids.shape[1], call.weight.shape[2]});
+}
+
 void finish(Arguments& given, ExpertGateUp& call) {
   given.output(call.out, call.x.type, {call.ids.shape[0], call.ids.shape[1], call.gate_up.gate.shape[1]});
 }

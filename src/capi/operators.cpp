@@ -150,6 +150,8 @@ Operation import_call(const gf_operator* call, Sources& sources) {
       return import_as<gf_select_blocks, SelectBlocks>(given, sources);
     case GF_OP_SPARSE_ATTENTION:
       return import_as<gf_sparse_attention, SparseAttention>(given, sources);
+    case GF_OP_TRANSPOSED_MATMUL:
+      return import_as<gf_transposed_matmul, TransposedMatmul>(given, sources);
     default:
       if (given.kind > 0)
         fail(Status::unsupported, "call: gatefuse ", gf_version(), " has no operator of kind ", given.kind);

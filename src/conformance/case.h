@@ -47,6 +47,7 @@ void add_recurrence_cases(Cases& cases);
 void add_sample_cases(Cases& cases);
 void add_stream_norm_cases(Cases& cases);
 void add_sparse_attention_cases(Cases& cases);
+void add_transposed_matmul_cases(Cases& cases);
 
 inline constexpr std::array case_lists{
     add_moe_layer_cases,        add_moe_experts_cases,      add_expert_gate_up_cases,
@@ -56,6 +57,6 @@ inline constexpr std::array case_lists{
     add_split_qkv_cases,        add_kv_append_cases,        add_attention_cases,
     add_cached_attention_cases, add_latent_attention_cases, add_recurrence_cases,
     add_sample_cases,           add_hadamard_cases,         add_stream_norm_cases,
-    add_sparse_attention_cases};
+    add_sparse_attention_cases, add_transposed_matmul_cases};
 
 }  // namespace gatefuse::conformance

@@ -23,13 +23,14 @@ struct DeviceOptions {
 };
 
 struct DeviceInfo {
-  std::string name;          // "cpu", "cuda:0", "vulkan:0" or "reference"
-  std::string description;   // the hardware
-  bool host_memory = true;   // whether operators take ordinary host pointers
-  bool fuses = false;        // whether it takes the fused forms of Linear, ResidualNorm and QkNormRope
-  bool fuses_gates = false;  // and that of CachedAttention; see plain_forms.h
-  bool fuses_delta = false;  // and that of GatedDelta
-  bool relays = false;       // whether operators reach staging memory, and a MoeLayer may have a Relay
+  std::string name;             // "cpu", "cuda:0", "vulkan:0" or "reference"
+  std::string description;      // the hardware
+  bool host_memory = true;      // whether operators take ordinary host pointers
+  bool fuses = false;           // whether it takes the fused forms of Linear, ResidualNorm and QkNormRope
+  bool fuses_gates = false;     // and that of CachedAttention; see plain_forms.h
+  bool fuses_delta = false;     // and that of GatedDelta
+  bool fuses_adapters = false;  // and a small Adapter in Linear
+  bool relays = false;          // whether operators reach staging memory, and a MoeLayer may have a Relay
   int threads = 0;
   size_t memory_bytes = 0;
   size_t largest_allocation = SIZE_MAX;  // where the driver limits it apart from the memory

@@ -65,21 +65,42 @@ void add_gating(const Steps& steps, ActivationKind kind, const Tensor& gate, con
   }
 }
 
-// The residual stays: it is the epilogue of every back end's matmul.
-void add_plain_form(Steps& steps, const Linear& call) {
-  const Linear::Fusion& fusion = call.fusion;
-  Tensor x = call.x;
-  if (fusion.norm_weight) {
-    x = steps.temporary({call.x.shape[0], call.x.columns()});
-    steps.add(ResidualNorm{.x = call.x, .out = x, .weight = fusion.norm_weight, .eps = fusion.eps});
-  }
+void add_projections(const Steps& steps, const Linear& call, const Tensor& x) {
   int64_t first = 0;
   for (const Projection& projection : call.projections()) {
     if (!projection.weight) continue;
     const int64_t rows = projection.weight.shape[0];
-    steps.add(linear_of(x, projection, call.out.slice(1, first, rows), call.arithmetic));
+    steps.add(linear_of(x, projection, call.out.slice(1, first, rows), call.arithmetic,
+                        {.residual = call.fusion.residual, .scale = call.fusion.scale}));
     first += rows;
   }
+}
+
+// The residual stays: it is the epilogue of every back end's matmul.
+void add_plain_form(Steps& steps, const Linear& call) {
+  const Linear::Fusion& fusion = call.fusion;
+  const Adapter& adapter = fusion.adapter;
+  const bool fuses = steps.device().fuses;
+  const Tensor inner = adapter ? steps.temporary({call.x.shape[0], adapter.down.shape[0]}) : Tensor{};
+  Tensor x = call.x;
+  if (fusion.norm_weight && !fuses) {
+    x = steps.temporary({call.x.shape[0], call.x.columns()});
+    steps.add(ResidualNorm{.x = call.x, .out = x, .weight = fusion.norm_weight, .eps = fusion.eps});
+  }
+  if (fuses) {
+    Linear main = call;
+    main.fusion.adapter = {};
+    steps.add(main);
+  } else {
+    add_projections(steps, call, x);
+  }
+  if (!adapter) return;
+  steps.add(linear_of(
+      x, {adapter.down}, inner, call.arithmetic,
+      {.norm_weight = fuses ? fusion.norm_weight : Tensor{}, .eps = fusion.eps, .settled = fusion.settled}));
+  steps.add(linear_of(
+      inner, {adapter.up}, call.out, call.arithmetic,
+      {.residual = call.out, .scale = fusion.residual ? fusion.scale : 1, .settled = fusion.settled}));
 }
 
 void add_plain_form(Steps& steps, const ResidualNorm& call) {
@@ -179,11 +200,7 @@ void add_dense_expert(Steps& steps, const MoeLayer& call, const DenseExpert& exp
                       const Tensor& panel, const Tensor& out, const Tensor& residual) {
   const Linear pair =
       linear_of(x, expert.gate, panel, call.arithmetic, {.settled = call.settled, .others = {expert.up}});
-  if (steps.device().fuses) {
-    steps.add(pair);
-  } else {
-    add_plain_form(steps, pair);
-  }
+  add_plain_form(steps, pair);
   const int64_t ffn = panel.columns() / 2;
   const Tensor gate = panel.slice(1, 0, ffn);
   steps.add(GatedActivation{.gate = gate,
@@ -265,8 +282,12 @@ void add_plain_form(Steps& steps, const MoeLayer& call) {
 }
 
 bool takes_plain_form(const DeviceInfo& device, const Operation& operation) {
-  if (const auto* call = std::get_if<Linear>(&operation))
+  if (const auto* call = std::get_if<Linear>(&operation)) {
+    if (const Adapter& adapter = call->fusion.adapter)
+      return !device.fuses_adapters || call->arithmetic.batch_invariant ||
+             !adapter.is_small(call->x.shape[0]);
     return call->is_fused() && !call->fusion.residual && !device.fuses;
+  }
   if (const auto* call = std::get_if<ResidualNorm>(&operation))
     return call->is_fused() && (!device.fuses || call->x.columns() > ResidualNorm::Fusion::longest_row);
   if (const auto* call = std::get_if<QkNormRope>(&operation)) return call->is_fused() && !device.fuses;

@@ -28,6 +28,16 @@ void Linear::check(Checker& checker) const {
     rows += other.weight.shape[0];
   }
   checker.floats("out", out, {x.shape[0], rows});
+  if (const auto& [down, up] = fusion.adapter; down) {
+    checker.typed("adapter_down", down, Type::f16, {Checker::any, weight.columns()});
+    checker.typed("adapter_up", up, Type::f16, {rows, down.shape[0]});
+    checker.require(down.shape[0] > 0 && down.shape[0] % Adapter::rank_step == 0, "adapter_down",
+                    "expected a rank that is a multiple of ", Adapter::rank_step, ", got ", down);
+    const uintptr_t address_bits = reinterpret_cast<uintptr_t>(down.data) |
+                                   reinterpret_cast<uintptr_t>(up.data) |
+                                   (down.strides[0] - down.row_bytes()) | up.strides[0];
+    checker.require(address_bits % 16 == 0, "adapter_down", "expected rows that are aligned to 16 bytes");
+  }
   checker.optional_floats("norm_weight", fusion.norm_weight, {weight.columns()});
   checker.optional_floats("residual", fusion.residual, {x.shape[0], weight.shape[0]});
   checker.require(!fusion.norm_weight || !fusion.residual, "residual", "expected it or a norm, got both");

@@ -11,6 +11,25 @@ struct Projection {
   Tensor scale;   // optional f32 [1]: a factor on all weights, as NVFP4 and F8_E4M3 come with
 };
 
+// A side product of low rank, as LoRA trains it. Both matrices are f16, in aligned rows.
+struct Adapter {
+  static constexpr int rank_step = 8;
+  // What the shared memory of a kernel for decoding holds.
+  static constexpr int most_small_ranks = 128;
+  static constexpr int64_t most_small_values = int64_t{1} << 19;
+  static constexpr int64_t most_small_columns = 32768;
+  static constexpr int64_t most_small_tokens = 8;
+
+  Tensor down;  // [R, K]
+  Tensor up;    // [N, R], for all the projections of a call
+
+  explicit operator bool() const { return static_cast<bool>(down); }
+  bool is_small(int64_t tokens) const {
+    return tokens <= most_small_tokens && down.rows() <= most_small_ranks && down.columns() % 8 == 0 &&
+           down.columns() <= most_small_columns && down.rows() * down.columns() <= most_small_values;
+  }
+};
+
 // out[t] = weight x[t] + bias.
 struct Linear {
   static constexpr const char* name = "linear";
@@ -29,6 +48,7 @@ struct Linear {
     bool settled = false;  // no operation that may still run writes the weights
     // Optional, without a residual: other projections of x, whose results follow the first's in out.
     std::array<Projection, 3> others;
+    Adapter adapter;  // optional: adds up (down x) to the products
   };
   Fusion fusion;
   Tensor weight_scale;  // as a Projection's

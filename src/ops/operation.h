@@ -26,13 +26,14 @@
 #include "ops/sparse_attention.h"
 #include "ops/split_qkv.h"
 #include "ops/stream_norm.h"
+#include "ops/transposed_matmul.h"
 
 namespace gatefuse {
 
 using Operation = std::variant<Dequantize, GatherRows, Linear, Route, ExpertMatmul, ExpertGateUp, Combine,
                                MoeExperts, MoeLayer, ResidualNorm, QkNormRope, GatedActivation, SplitQkv,
                                KvAppend, Attention, CachedAttention, LatentAttention, CausalConv, GatedDelta,
-                               Sample, Hadamard, StreamNorm, SelectBlocks, SparseAttention>;
+                               Sample, Hadamard, StreamNorm, SelectBlocks, SparseAttention, TransposedMatmul>;
 
 inline const char* operation_name(const Operation& operation) {
   return std::visit([](const auto& arguments) { return arguments.name; }, operation);

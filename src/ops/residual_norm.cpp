@@ -6,8 +6,8 @@ namespace {
 void check_fusion(Checker& checker, const ResidualNorm& call) {
   const ResidualNorm::Fusion& fusion = call.fusion;
   const int64_t hidden = call.x.columns();
-  checker.require(call.y && !call.out && !call.bias && !call.layer_scale && !call.gate, "y_weight",
-                  "expected it with x and y alone");
+  checker.require(call.y && !call.out && !call.bias && !call.layer_scale && !call.gate && !call.centered,
+                  "y_weight", "expected it with x and y alone");
   checker.floats("y_weight", fusion.y_weight, {hidden});
   checker.finite("y_scale", fusion.y_scale);
   checker.optional_floats("x_scale", fusion.x_scale, {1});

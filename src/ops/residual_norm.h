@@ -39,6 +39,7 @@ struct ResidualNorm {
     static constexpr int longest_row = 8192;  // that kernels hold in registers; others take the plain form
   };
   Fusion fusion;
+  bool centered = false;  // the norm first takes the mean off x, which makes it a LayerNorm
 
   bool is_fused() const { return static_cast<bool>(fusion.y_weight); }
   bool uses_gate() const { return gate && !bias && !layer_scale; }
@@ -58,6 +59,7 @@ struct ResidualNorm {
     GATEFUSE_FIELD(layer_scale, Field::optional);
     GATEFUSE_FIELD(eps);
     GATEFUSE_FIELD(out_scale);
+    GATEFUSE_FIELD(centered);
     GATEFUSE_FIELD(out, Field::output);
   }
 };

@@ -91,6 +91,8 @@ def matrix_calls():
     yield Call("gather_rows", {"w": w, "ids": ids}, [values[ids % F] * (ids % F == ids)[:, None]])
     options = {"out_dtype": "float16", **EXACT}
     yield Call("linear", {"x": x, "w": w, "bias": bias, **options}, [x @ values.T + bias])
+    back = {"x": floats(T, F), "w": w, "weight_scale": np.float32([0.5])}
+    yield Call("transposed_matmul", back, [back["x"] @ values / 2])
 
     others = {"w2": weights("Q8_0", 32, H), "w3": weights("Q6_K", 8, H), "w4": weights("Q4_K", 24, H)}
     biases = {"bias2": floats(32), "bias3": floats(8), "bias4": floats(24)}
@@ -132,6 +134,8 @@ def expert_calls():
     pair = {"x": x, "gate": gate, "up": up, "ids": ids, "activation": activation, **biases, **EXACT}
     single = {"x": x, "w": gate, "ids": ids, "bias": biases["gate_bias"], **EXACT}
     yield Call("expert_matmul", single, [gate_values * filled])
+    back = {"x": floats(T, K, F), "w": gate, "ids": ids}
+    yield Call("transposed_matmul", back, [np.einsum("tsn,tsnk->tsk", back["x"], gates[ids % E]) * filled])
     yield Call("expert_gate_up", pair, [gated * filled])
 
     down_bias = floats(E, H)
@@ -157,6 +161,8 @@ def residual_calls():
     updated = x + gate[rows] * y
     yield Call("residual_norm", {"x": x, "y": y, "gate": gate, **norm}, [normed(updated)], {"x": updated})
     yield Call("residual_norm", {"x": x, **norm}, [normed(x)])
+    shifted = {"x": x + 3, "centered": True}
+    yield Call("residual_norm", shifted | norm, [normed(x - x.mean(axis=1, keepdims=True))])
     scaled = {"x": x, "y": y, "norm": False, "bias": gate[0], "layer_scale": weight}
     yield Call("residual_norm", scaled, [], {"x": x + weight * (y + gate[0])})
 

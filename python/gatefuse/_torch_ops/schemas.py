@@ -127,6 +127,12 @@ RESULTS: dict[str, Callable[[Arguments], Any]] = {
         for dtype in (torch.int32, torch.float32)
     ),
     "expert_matmul": lambda given: _result(given, "x", *given["ids"].shape, given["w"].shape[1]),
+    "transposed_matmul": lambda given: _result(
+        given,
+        "x",
+        *(given["x"].shape[:1] if given.get("ids") is None else given["ids"].shape),
+        _columns(given, "w"),
+    ),
     "expert_gate_up": lambda given: _result(given, "x", *given["ids"].shape, given["gate"].shape[1]),
     "combine": lambda given: _result(given, "slots", given["slots"].shape[0], given["slots"].shape[2]),
     "moe_experts": lambda given: _result(given, "x"),

@@ -8,7 +8,7 @@ from gatefuse import _extras
 
 _extras.require("gatefuse.torch", "torch")
 
-from gatefuse._matmul import dequantize, gather_rows, linear
+from gatefuse._matmul import dequantize, gather_rows, linear, transposed_matmul
 from gatefuse._moe import combine, expert_gate_up, expert_matmul, moe_experts, route
 from gatefuse._recurrence import causal_conv, gated_delta
 from gatefuse._sampling import sample
@@ -61,4 +61,5 @@ __all__ = [
     "sparse_attention",
     "split_qkv",
     "stream_norm",
+    "transposed_matmul",
 ]

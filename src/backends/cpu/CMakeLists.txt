@@ -13,7 +13,7 @@ function(gatefuse_kernels name header)
 endfunction()
 
 set(whole_set kernels/set.cpp kernels/formats.cpp kernels/rows.cpp kernels/heads.cpp kernels/attention.cpp
-              kernels/sample.cpp kernels/hadamard.cpp)
+              kernels/sample.cpp kernels/hadamard.cpp kernels/transposed.cpp)
 gatefuse_kernels(portable portable SOURCES ${whole_set} kernels/dot_products.cpp)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")

@@ -45,6 +45,9 @@ void execute(Context& context, const Linear& operation);
 void execute(Context& context, const ExpertMatmul& operation);
 void execute(Context& context, const ExpertGateUp& operation);
 
+// transposed_matmul.cpp
+void execute(Context& context, const TransposedMatmul& operation);
+
 // moe_operators.cpp
 void execute(Context& context, const MoeExperts& operation);
 void execute(Context& context, const MoeLayer& operation);

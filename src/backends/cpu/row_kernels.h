@@ -24,6 +24,7 @@ struct NormRows {
   float eps;
   float y_scale;  // 1, or NaN for a row outside the tables
   float out_scale;
+  bool centered;
 };
 
 // One token's heads of q, k or v.
@@ -79,6 +80,17 @@ struct DeltaSteps {
   float eps;
 };
 
+// sums += inputs weights. The pitches keep the rows from competing for the same cache sets.
+struct alignas(64) TransposedPanel {
+  static constexpr int slot_step = 6;
+  static constexpr int most_slots = 192;
+  static constexpr int most_rows = 96;
+  static constexpr int most_columns = 256;
+  float weights[most_rows][most_columns + 16];
+  float inputs[most_slots][most_rows + 16];
+  float sums[most_slots][most_columns + 16];
+};
+
 struct SampleKernels;
 
 struct RowKernels {
@@ -91,6 +103,8 @@ struct RowKernels {
   void (*advance_state)(const DeltaSteps& steps);
   void (*hadamard)(const HadamardRows& rows);
   const SampleKernels* sample;
+  // May go beyond the counts, to a whole step of slots and to whole vectors.
+  void (*multiply_transposed)(TransposedPanel& panel, int slots, int rows, int columns);
 };
 
 }  // namespace gatefuse::cpu

@@ -78,7 +78,8 @@ void execute(Context& context, const ResidualNorm& operation) {
          .columns = x.columns(),
          .eps = operation.eps,
          .y_scale = gated && !exists ? NAN : 1,
-         .out_scale = modulated && !exists ? NAN : operation.out_scale});
+         .out_scale = modulated && !exists ? NAN : operation.out_scale,
+         .centered = operation.centered});
   });
 }
 

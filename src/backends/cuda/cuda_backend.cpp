@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/adapter.h"
 #include "backends/cuda/operators.h"
 #include "backends/cuda/probes.h"
 #include "base/host.h"
@@ -51,6 +52,7 @@ class CudaDevice final : public Device {
     check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, index), "query the device");
     gpu_.bytes_a_nanosecond = 2e-6 * kilohertz * properties.memoryBusWidth / 8;
     gpu_.warpgroups = code.warpgroups && !is_general;
+    info_.fuses_adapters = gpu_.warpgroups;
     gpu_.dependent_launch = code.dependent_launch && (gpu_.warpgroups || !code.warpgroups);
     gpu_.shared_bytes = gpu_.warpgroups ? properties.sharedMemPerBlockOptin : general_shared_bytes;
     if (info_.kernel_set == "token") gpu_.preference = Preference::token;
@@ -187,7 +189,11 @@ class CudaDevice final : public Device {
  private:
   static const char* queue_any(Launcher& launcher, const Operation& operation) {
     launcher.begin_stage(operation_name(operation));
-    return std::visit([&](const auto& arguments) { return queue(launcher, arguments); }, operation);
+    const char* kernel =
+        std::visit([&](const auto& arguments) { return queue(launcher, arguments); }, operation);
+    if (const auto* call = std::get_if<Linear>(&operation); call != nullptr && call->fusion.adapter)
+      launch_adapter(launcher, *call);
+    return kernel;
   }
 
   static std::shared_ptr<CUevent_st> queue_event(void* stream) {

@@ -29,5 +29,6 @@ const char* queue(Launcher& launcher, const Sample& operation);
 const char* queue(Launcher& launcher, const StreamNorm& operation);
 const char* queue(Launcher& launcher, const SelectBlocks& operation);
 const char* queue(Launcher& launcher, const SparseAttention& operation);
+const char* queue(Launcher& launcher, const TransposedMatmul& operation);
 
 }  // namespace gatefuse::cuda

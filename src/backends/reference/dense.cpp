@@ -53,6 +53,31 @@ Matrix project(const Matrix& x, const Tensor& weight, const Tensor& bias, const 
   return out;
 }
 
+Matrix project_transposed(const Matrix& x, const Tensor& weight, const Tensor& scale) {
+  const int64_t columns = weight.columns();
+  const int64_t rows = weight.rows();
+  std::vector<double> transposed(rows * columns);
+  std::vector<double> decoded(columns);
+  for (int64_t row = 0; row < rows; ++row) {
+    decode_row(weight, row, decoded.data());
+    for (int64_t column = 0; column < columns; ++column) transposed[column * rows + row] = decoded[column];
+  }
+  for (int64_t column = 0; column < columns; ++column)
+    decoded[column] = dot(&transposed[column * rows], &transposed[column * rows], rows);
+  const double factor = scale ? load(scale)[0][0].value : 1;
+  Matrix out(x.rows(), columns);
+  std::vector<double> inputs(rows);
+  for (int64_t token = 0; token < x.rows(); ++token) {
+    std::ranges::transform(x[token], inputs.begin(), &Number::value);
+    const double mean_square = dot(inputs.data(), inputs.data(), rows) / static_cast<double>(rows);
+    for (int64_t column = 0; column < columns; ++column) {
+      out[token][column] = {factor * dot(&transposed[column * rows], inputs.data(), rows),
+                            std::abs(factor) * std::sqrt(decoded[column] * mean_square)};
+    }
+  }
+  return out;
+}
+
 Matrix normalize(Matrix x, const Matrix& weight, double eps) {
   for (int64_t token = 0; token < x.rows(); ++token) {
     double squares = 0;
@@ -104,6 +129,10 @@ Matrix evaluate(const Linear& call) {
     for (int64_t token = 0; token < x.rows(); ++token)
       std::ranges::copy(own[token], out[token].begin() + first);
     first += own.columns();
+  }
+  if (fusion.adapter) {
+    const Matrix side = project(project(x, fusion.adapter.down), fusion.adapter.up);
+    for (int64_t token = 0; token < x.rows(); ++token) accumulate(out[token], 1, side[token]);
   }
   return fusion.residual ? add_residual(load(fusion.residual), fusion.scale, out) : out;
 }

@@ -39,9 +39,9 @@ Matrix gate_up_expert(const Matrix& x, const GateUp& banks, int64_t expert) {
 
 // One row a slot, from compute(inputs, expert).
 template <class Call, class Compute>
-Matrix fill_slots(const Call& call, const Tensor& bank, Compute compute) {
+Matrix fill_slots(const Call& call, const Tensor& bank, int64_t width, Compute compute) {
   const Matrix x = load(call.x);
-  Matrix out(call.ids.shape[0] * call.ids.shape[1], bank.shape[1]);
+  Matrix out(call.ids.shape[0] * call.ids.shape[1], width);
   for (const auto& [expert, users] : users_of(load(call.ids), bank.shape[0])) {
     const Matrix rows = compute(x.select(call.x.rank == 3 ? users.slots : users.tokens), expert);
     for (int64_t i = 0; i < rows.rows(); ++i) out.set_row(users.slots[i], rows[i]);
@@ -52,13 +52,21 @@ Matrix fill_slots(const Call& call, const Tensor& bank, Compute compute) {
 }  // namespace
 
 Matrix evaluate(const ExpertMatmul& call) {
-  return fill_slots(call, call.weight, [&](const Matrix& x, int64_t expert) {
+  return fill_slots(call, call.weight, call.weight.shape[1], [&](const Matrix& x, int64_t expert) {
     return project_expert(x, call.weight, call.bias, call.weight_scale, expert);
   });
 }
 
+Matrix evaluate(const TransposedMatmul& call) {
+  const Tensor& scale = call.weight_scale;
+  if (!call.ids) return project_transposed(load(call.x), call.weight, scale);
+  return fill_slots(call, call.weight, call.weight.columns(), [&](const Matrix& x, int64_t expert) {
+    return project_transposed(x, call.weight.select(0, expert), scale ? scale.slice(0, expert, 1) : Tensor{});
+  });
+}
+
 Matrix evaluate(const ExpertGateUp& call) {
-  return fill_slots(call, call.gate_up.gate,
+  return fill_slots(call, call.gate_up.gate, call.gate_up.gate.shape[1],
                     [&](const Matrix& x, int64_t expert) { return gate_up_expert(x, call.gate_up, expert); });
 }
 

@@ -19,6 +19,7 @@ Matrix evaluate(const GatherRows& call);
 Matrix evaluate(const Linear& call);
 Choice evaluate(const Route& call);
 Matrix evaluate(const ExpertMatmul& call);
+Matrix evaluate(const TransposedMatmul& call);
 Matrix evaluate(const ExpertGateUp& call);
 Matrix evaluate(const Combine& call);
 Matrix evaluate(const MoeExperts& call);
@@ -66,6 +67,7 @@ double dot(const double* first, const double* second, int64_t count);
 // sum += weight * term. Sizes add as independent errors do.
 void accumulate(std::span<Number> sum, double weight, std::span<const Number> term);
 Matrix project(const Matrix& x, const Tensor& weight, const Tensor& bias = {}, const Tensor& scale = {});
+Matrix project_transposed(const Matrix& x, const Tensor& weight, const Tensor& scale);
 Matrix normalize(Matrix x, const Matrix& weight, double eps);  // rms(x) weight
 Matrix add_residual(const Matrix& residual, double scale, Matrix term);
 Matrix activate(const Activation& activation, const Matrix& gate, const Matrix& up);

@@ -28,6 +28,13 @@ void normalize(std::span<Number> row, double eps) {
   for (Number& number : row) number = number * inverse;
 }
 
+void center(std::span<Number> row) {
+  double sum = 0;
+  for (const Number& number : row) sum += number.value;
+  const double mean = sum / static_cast<double>(row.size());
+  for (Number& number : row) number = number + Number{-mean, std::abs(mean)};
+}
+
 Matrix with_bias(const Tensor& values, const Tensor& bias) {
   Matrix sums = load(values);
   const Matrix biases = load(bias);
@@ -124,6 +131,7 @@ NormedRows evaluate(const ResidualNorm& call) {
     }
     result.out.set_row(token, x);
     const std::span<Number> out = result.out[token];
+    if (call.centered) center(out);
     normalize(out, call.eps);
     for (int64_t i = 0; i < std::ssize(out); ++i) {
       const double factor = entry(weight, 0, i, 1).value * (1 + entry(scale, row, i, 0).value);

@@ -30,5 +30,6 @@ const char* queue(Launcher& launcher, const Sample& call);
 const char* queue(Launcher& launcher, const StreamNorm& call);
 const char* queue(Launcher& launcher, const SelectBlocks& call);
 const char* queue(Launcher& launcher, const SparseAttention& call);
+const char* queue(Launcher& launcher, const TransposedMatmul& call);
 
 }  // namespace gatefuse::vulkan

@@ -154,7 +154,7 @@ const char* queue(Launcher& launcher, const ResidualNorm& call) {
                                 .out_scale = call.out_scale};
   const uint32_t threads = launcher.threads_for(quads_of(call.x) / 2, 512);
   const uint32_t kept_quads = std::min(threads * 4, launcher.capabilities.shared_bytes / 32);
-  launcher.launch(make_kernel("norm", threads, {kept_quads}), arguments, call.x.rows(),
+  launcher.launch(make_kernel("norm", threads, {kept_quads, call.centered}), arguments, call.x.rows(),
                   4 * value_work * arguments.x.columns);
   return "norm";
 }

@@ -105,6 +105,49 @@ void add_with_residual(Cases& cases, const Setting& setting, float scale) {
   });
 }
 
+// Beside a norm and a second projection, or else beside a residual.
+void add_adapted(Cases& cases, const Setting& setting, int64_t rank, bool norm) {
+  add_fused(cases, setting, join_text(",rank-", rank, norm ? ",norm" : ",residual"),
+            [=](Problem& problem, const Setting& same) {
+              Linear& call = start(problem, same);
+              Linear::Fusion& fusion = call.fusion;
+              fusion = {.eps = 0.5F, .scale = 0.25F, .settled = same.tokens != 3};
+              const int64_t rows = norm ? same.rows + 24 : same.rows;
+              if (norm) {
+                problem.constant(fusion.norm_weight,
+                                 synthetic::gaussian(same.side, {same.columns}, problem.random, 0.2F, 1));
+                add_weights(problem, fusion.others[0].weight, same, Type::q8_0, {24, same.columns}, 0);
+                problem.output(call.out, same.output, {same.tokens, rows});
+              } else {
+                problem.input(fusion.residual,
+                              synthetic::gaussian(same.output, {same.tokens, rows}, problem.random, 0.1F));
+                problem.in_place(call.out, fusion.residual);
+              }
+              add_weights(problem, fusion.adapter.down, same, Type::f16, {rank, same.columns}, 0);
+              add_weights(problem, fusion.adapter.up, same, Type::f16, {rows, rank}, 0);
+              finish(problem, call);
+            });
+}
+
+void add_adapter_cases(Cases& cases) {
+  for (const int64_t tokens : {1, 3, 70}) {
+    for (const auto& [rank, rows, columns] :
+         {std::array<int64_t, 3>{8, 300, 96}, {48, 2100, 512}, {128, 260, 4096}, {16, 256, 14336}}) {
+      for (const bool norm : {false, true}) {
+        add_adapted(cases,
+                    {.label = "adapter",
+                     .tokens = tokens,
+                     .rows = rows,
+                     .columns = columns,
+                     .format = Type::q8_0,
+                     .arithmetic = {Precision::exact},
+                     .small = rank == 8},
+                    rank, norm);
+      }
+    }
+  }
+}
+
 void add_fused_cases(Cases& cases) {
   for (const int64_t tokens : {1, 3, 11, 70}) {
     const auto setting = [&](Type format, int64_t rows, int64_t columns) {
@@ -205,6 +248,7 @@ void add_linear_cases(Cases& cases) {
             build);
   add_cases(cases, Linear::name, Uses::matrix, {nan_settings()}, build_with_nan);
   add_fused_cases(cases);
+  add_adapter_cases(cases);
 }
 
 }  // namespace gatefuse::conformance

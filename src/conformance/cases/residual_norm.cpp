@@ -17,9 +17,10 @@ enum : Mode {
   layer_scale = 256,
   in_place = 512,
   constants = 1024,  // eps and out_scale
+  centered = 2048,
 };
-constexpr std::array mode_names{"y",     "out",  "weight",      "rows",     "gate",     "scale",
-                                "shift", "bias", "layer_scale", "in-place", "constants"};
+constexpr std::array mode_names{"y",     "out",  "weight",      "rows",     "gate",      "scale",
+                                "shift", "bias", "layer_scale", "in-place", "constants", "centered"};
 
 constexpr Mode diffusion = y | out | weight | rows | gate | scale | shift;
 constexpr Mode vision = y | out | weight | bias | layer_scale | constants;
@@ -62,9 +63,10 @@ void build(Problem& problem, const Setting& setting, Mode mode) {
                      synthetic::gaussian(setting.side, {setting.columns}, problem.random, 0.2F, mean));
   };
   if (mode & weight) add_vector(call.weight, 1);
-  if (mode & bias) add_vector(call.bias, 0);
+  if (mode & bias) add_vector(call.bias, mode & centered ? 30 : 0);
   if (mode & layer_scale) add_vector(call.layer_scale, 0.1F);
   add_tables(problem, call, setting, mode);
+  call.centered = (mode & centered) != 0;
   if (mode & constants) {
     call.eps = 0.03F;
     call.out_scale = -0.37F;
@@ -123,8 +125,10 @@ void add_residual_norm_cases(Cases& cases) {
   for (const Setting& setting : row_settings()) {
     add(cases, setting, diffusion);
     add(cases, setting, setting.ids == Ids::outside ? y | out | rows | shift : vision);
+    add(cases, setting, (setting.tokens % 2 == 0 ? diffusion : vision) | centered);
     if (setting.label != "columns") continue;
-    for (const Mode mode : std::array<Mode, 3>{y, y | out | in_place, out | weight | in_place})
+    for (const Mode mode : std::array<Mode, 4>{y, y | out | in_place, out | weight | in_place,
+                                               out | shift | in_place | centered})
       add(cases, setting, mode);
   }
   for (const Mode update : std::array<Mode, 7>{0, y, y | gate, y | bias, y | layer_scale, y | bias | gate,

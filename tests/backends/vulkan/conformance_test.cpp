@@ -62,6 +62,8 @@ TEST_F(VulkanConformance, BaselineOthers) {
                              {.filter = "causal_conv/", .small = true},
                              {.filter = "gated_delta/", .small = true},
                              {.filter = "stream_norm/", .small = true},
+                             {.filter = "transposed_matmul/rows/", .small = true},
+                             {.filter = "transposed_matmul/ids-outside/", .small = true},
                              {.filter = "select_blocks/", .small = true},
                              {.filter = "sample/", .small = true},
                              {.filter = "sample/wide,no-tables/"},

@@ -9,6 +9,7 @@ namespace gatefuse::cpu::GATEFUSE_SET {
 
 void prepare_heads(const HeadRows& rows);
 void hadamard(const HadamardRows& rows);
+void multiply_transposed(TransposedPanel& panel, int slot_count, int rows, int columns);
 extern const SampleKernels sample_kernels;
 
 namespace {
@@ -172,8 +173,50 @@ void residual_norm_as(const NormRows& rows, Run* kept) {
   finish_output(rows.out);
 }
 
+// The updated x less its mean, with zeros past the end.
+Floats center(const NormRows& rows, int64_t begin, float mean, Run* kept) {
+  Run squares{};
+  for_steps<run_values>(begin, lesser(begin + kept_values, rows.columns),
+                        [&](int64_t /*first*/, int count) GATEFUSE_LAMBDA {
+                          *kept = map([mean](Floats values) { return values - mean; }, *kept);
+                          memset(reinterpret_cast<std::byte*>(kept) + count * sizeof(float), 0,
+                                 (run_values - count) * sizeof(float));
+                          squares = multiply_add_runs(*kept, *kept, squares);
+                          ++kept;
+                        });
+  return (squares.vectors[0] + squares.vectors[1]) + (squares.vectors[2] + squares.vectors[3]);
+}
+
+// The variance takes a pass of its own, since a large mean would cancel the squares.
+void residual_layer_norm(const NormRows& rows, Run* kept) {
+  const bool is_long = rows.columns > kept_values;
+  Run sums{};
+  for (int64_t begin = 0; begin < rows.columns; begin += kept_values) {
+    update<>(rows, begin, !is_long, kept);
+    for (int64_t run = 0; run * run_values < lesser(kept_values, rows.columns - begin); ++run)
+      sums = sums + kept[run];
+  }
+  const float mean = sum_of_lanes((sums.vectors[0] + sums.vectors[1]) + (sums.vectors[2] + sums.vectors[3])) /
+                     static_cast<float>(rows.columns);
+  Floats squares{};
+  for (int64_t begin = 0; begin < rows.columns; begin += kept_values) {
+    if (is_long) update<>(rows, begin, false, kept);
+    squares += center(rows, begin, mean, kept);
+  }
+  const float inverse = inverse_rms(squares, rows.columns, rows.eps);
+  for (int64_t begin = 0; begin < rows.columns; begin += kept_values) {
+    if (is_long) {
+      update<>(rows, begin, true, kept);
+      center(rows, begin, mean, kept);
+    }
+    normalize<>(rows, begin, inverse, kept);
+  }
+  finish_output(rows.out);
+}
+
 void residual_norm(const NormRows& rows) {
   Run kept[kept_values / run_values];
+  if (rows.centered && rows.out.data != nullptr) return residual_layer_norm(rows, kept);
   if (have_type(Type::f32, rows.bias, rows.multiplier, rows.weight, rows.scale, rows.shift)) {
     if (have_type(Type::f16, rows.x, rows.y, rows.out)) return residual_norm_as<Type::f16>(rows, kept);
     if (have_type(Type::bf16, rows.x, rows.y, rows.out)) return residual_norm_as<Type::bf16>(rows, kept);
@@ -326,7 +369,8 @@ void round_to_q8_0(Row from, std::byte* to, int64_t columns) {
 
 }  // namespace
 
-extern const RowKernels row_kernels{residual_norm, prepare_heads, activate, copy,           round_to_q8_0,
-                                    add_products,  advance_state, hadamard, &sample_kernels};
+extern const RowKernels row_kernels{residual_norm,   prepare_heads,      activate,      copy,
+                                    round_to_q8_0,   add_products,       advance_state, hadamard,
+                                    &sample_kernels, multiply_transposed};
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET

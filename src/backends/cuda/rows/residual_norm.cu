@@ -18,6 +18,7 @@ struct NormArguments {
   int tokens;
   int lead;  // how many tokens ahead a block prefetches
   float inverse_columns, eps, out_scale;
+  bool centered;  // only in the kernels for long rows
 };
 
 // A thread's quads of a span. Those past the end read the row's last again, and count for nothing.
@@ -99,10 +100,38 @@ __global__ __launch_bounds__(most_threads,
   };
 
   const bool normalizes = arguments.out.data != nullptr;
+  __shared__ float of_warps[32];
+  // The mean takes a pass of its own, since a large one would cancel the squares.
+  float mean = 0;
+  if (long_rows && arguments.centered) {
+    for (uint32_t first = 0; first <= start; first += span) {
+      columns = {first, count};
+      update();
+#pragma unroll
+      for (int i = 0; i < quads; ++i) {
+        if (columns.exist[i]) mean = add_dot(mean, values[i], {1, 1, 1, 1});
+      }
+    }
+    mean = warp_sum(mean);
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = mean;
+    __syncthreads();
+    mean = warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? of_warps[threadIdx.x % 32] : 0.0F) *
+           arguments.inverse_columns;
+    __syncthreads();
+  }
+  const auto center = [&] {
+#pragma unroll
+    for (int i = 0; i < quads; ++i) {
+      const auto less = [&](uint32_t place) { return columns.firsts[i] + place < count ? -mean : 0.0F; };
+      values[i] = plus(values[i], {-mean, less(1), less(2), less(3)});
+    }
+  };
+
   float squares = 0;
   for (;; columns = {start -= span, count}) {
     update();
     if (arguments.y.data != nullptr && (start == 0 || !normalizes)) write(arguments.x);
+    if (long_rows && arguments.centered) center();
 #pragma unroll
     for (int i = 0; i < quads; ++i) {
       if (columns.exist[i]) squares = add_dot(squares, values[i], values[i]);
@@ -116,7 +145,6 @@ __global__ __launch_bounds__(most_threads,
     apply(arguments.weight, 0, [](float4 value, float4 weight) { return times(value, weight); });
     apply(arguments.scale, row, [](float4 value, float4 scale) { return multiply_add(value, scale, value); });
   };
-  __shared__ float of_warps[32];
   squares = warp_sum(squares);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = squares;
   weigh();
@@ -137,6 +165,7 @@ __global__ __launch_bounds__(most_threads,
     columns = {start, count};
     update();
     if (arguments.y.data != nullptr) write(arguments.x);
+    if (long_rows && arguments.centered) center();
     weigh();
   }
 }
@@ -166,7 +195,8 @@ const char* queue(Launcher& launcher, const ResidualNorm& operation) {
       .lead = 2 * launcher.gpu().multiprocessors,
       .inverse_columns = 1.0F / static_cast<float>(columns),
       .eps = operation.eps,
-      .out_scale = operation.out_scale};
+      .out_scale = operation.out_scale,
+      .centered = operation.centered && operation.out};
   const bool aligned = all_aligned({arguments.x, arguments.y, arguments.bias, arguments.multiplier,
                                     arguments.weight, arguments.scale, arguments.shift, arguments.out});
   const int64_t threads = round_up(divide_up(columns, 4 * quads), 32);
@@ -181,7 +211,7 @@ const char* queue(Launcher& launcher, const ResidualNorm& operation) {
     };
     if constexpr (form == Form::unaligned) {
       launch(residual_norm_kernel<form, true>, false);
-    } else if (threads > most_threads) {
+    } else if (threads > most_threads || arguments.centered) {
       launch(residual_norm_kernel<Form::many, true>, true);
     } else {
       launch(residual_norm_kernel<form, false>, form == Form::many);

@@ -136,6 +136,19 @@ STRUCT DecodeArguments {
   uint row_blocks;
 };
 
+STRUCT TransposedArguments {
+  View x;       // [T, k, N]
+  View weight;  // [E, N, K]
+  View ids;     // optional
+  View scales;  // optional
+  View result;  // [T, k, K]
+  Wide codebook;
+  uint top_k;
+  uint experts;
+  uint row_bytes;
+  uint row_blocks;
+};
+
 // How slots and positions map to a cache's first two axes. Without a table, a slot is one long page.
 STRUCT Paging {
   View table;
