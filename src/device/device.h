@@ -111,6 +111,10 @@ class Device {
   // These are ordered too, but only queued. Their host memory comes from allocate_staging(), and is in use
   // until a later event. No copy of a call may write what another reads or writes.
   virtual void queue_copies(Direction direction, std::span<const Copy> copies, void* stream);
+  // Queued uploads of many pieces, for a device that has nothing else to do meanwhile.
+  virtual void queue_gather(std::span<const Copy> copies, void* stream) {
+    queue_copies(Direction::upload, copies, stream);
+  }
   virtual Event mark(void* stream);
   // What is queued on `stream` from now on waits for all that is queued on `other` so far.
   virtual void queue_wait(void* /*stream*/, void* /*other*/) {}

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cuda/adapter.h"
+#include "backends/cuda/moe/relay.h"
 #include "backends/cuda/operators.h"
 #include "backends/cuda/probes.h"
 #include "base/host.h"
@@ -103,6 +104,13 @@ class CudaDevice final : public Device {
     const CurrentGpu current(index_);
     for (const auto& [to, from, bytes] : copies)
       check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)), "copy");
+  }
+
+  void queue_gather(std::span<const Copy> copies, void* stream) override {
+    if (!info_.relays) return Device::queue_gather(copies, stream);
+    const CurrentGpu current(index_);
+    Launcher launcher(gpu_, {stream}, nullptr);
+    launch_gather(launcher, copies);
   }
 
   Event mark(void* stream) override {

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "backends/cuda/moe/relay.h"
 #include "backends/cuda/ptx/dependency.cuh"
 #include "device/relay.h"
@@ -99,6 +101,29 @@ __device__ __forceinline__ void copy_units(uint64_t to, uint64_t from, uint64_t 
   }
 }
 
+__device__ __forceinline__ void copy_piece(uint64_t to, uint64_t from, uint64_t bytes) {
+  if ((to | from | bytes) % sizeof(uint4) == 0) {
+    copy_units<uint4>(to, from, bytes);
+  } else {
+    copy_units<uint8_t>(to, from, bytes);
+  }
+}
+
+struct GatherArguments {
+  static constexpr int most_copies = 160;  // that fit the 4 KB of a kernel's arguments
+  Copy copies[most_copies];
+  int count;
+};
+
+__global__ __launch_bounds__(threads) void gather_kernel(const __grid_constant__ GatherArguments arguments,
+                                                         uint64_t* clock) {
+  await_previous_kernel(clock);
+  for (int index = 0; index < arguments.count; ++index) {
+    const Copy& copy = arguments.copies[index];
+    copy_piece(reinterpret_cast<uint64_t>(copy.to), reinterpret_cast<uint64_t>(copy.from), copy.bytes);
+  }
+}
+
 __global__ __launch_bounds__(threads) void fetch_kernel(const __grid_constant__ RelayArguments arguments,
                                                         uint64_t* clock) {
   // Before it waits, the next kernel reads at most the shared expert's weights.
@@ -111,11 +136,7 @@ __global__ __launch_bounds__(threads) void fetch_kernel(const __grid_constant__ 
     const uint64_t to = __ldcg(words + offsetof(Copy, to) / sizeof(uint64_t));
     const uint64_t from = __ldcg(words + offsetof(Copy, from) / sizeof(uint64_t));
     const uint64_t bytes = __ldcg(words + offsetof(Copy, bytes) / sizeof(uint64_t));
-    if ((to | from | bytes) % sizeof(uint4) == 0) {
-      copy_units<uint4>(to, from, bytes);
-    } else {
-      copy_units<uint8_t>(to, from, bytes);
-    }
+    copy_piece(to, from, bytes);
   }
 }
 
@@ -175,6 +196,14 @@ void launch_collection(Launcher& launcher, const MoeLayer& layer) {
   launcher.launch(collect_kernel,
                   {blocks_of(std::min(divide_up(arguments.quads, threads), most_blocks)), threads},
                   arguments);
+}
+
+void launch_gather(Launcher& launcher, std::span<const Copy> copies) {
+  for (GatherArguments arguments{}; !copies.empty(); copies = copies.subspan(arguments.count)) {
+    arguments.count = static_cast<int>(std::min<size_t>(copies.size(), GatherArguments::most_copies));
+    std::copy_n(copies.begin(), arguments.count, arguments.copies);
+    launcher.launch(gather_kernel, {blocks_of(fetching_blocks), threads}, arguments);
+  }
 }
 
 }  // namespace gatefuse::cuda
