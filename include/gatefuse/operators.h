@@ -112,7 +112,8 @@ enum {
   GF_OP_STREAM_NORM = 22,
   GF_OP_SELECT_BLOCKS = 23,
   GF_OP_SPARSE_ATTENTION = 24,
-  GF_OP_TRANSPOSED_MATMUL = 25
+  GF_OP_TRANSPOSED_MATMUL = 25,
+  GF_OP_ACCEPT_DRAFTS = 26
 };
 
 /* The start of every operator's struct. */
@@ -459,6 +460,10 @@ typedef struct gf_causal_conv {
   int32_t silu;      /* if not 0, each sum y becomes y s(y) */
   int32_t
       dilation; /* 0 means 1: the taps lie this many tokens apart, and the state has as many times the rows */
+  /* Optional I32 [T]: the state after each token goes to this slot, so that tokens can be taken back. One
+   * outside the state stands for the sequence's own, which only its last token may name. Name no other twice.
+   */
+  gf_tensor token_slots;
 } gf_causal_conv;
 #define GF_CAUSAL_CONV_INIT GF_OPERATOR_INIT(gf_causal_conv, GF_OP_CAUSAL_CONV)
 
@@ -489,6 +494,7 @@ typedef struct gf_gated_delta {
   gf_tensor counters;
   int32_t batch_invariant; /* a call without counters always is */
   int32_t logistic_gate;   /* if not 0, the gate's factor is s(gate) alone */
+  gf_tensor token_slots;   /* as in gf_causal_conv */
 } gf_gated_delta;
 #define GF_GATED_DELTA_INIT GF_OPERATOR_INIT(gf_gated_delta, GF_OP_GATED_DELTA)
 
@@ -571,6 +577,10 @@ typedef struct gf_sample {
   gf_tensor log_probabilities;     /* F32 [R], of the drawn tokens */
   gf_tensor top_tokens;            /* I32 [R, N], the likeliest first; N is at most V and 32 */
   gf_tensor top_log_probabilities; /* with top_tokens, F32 [R, N] */
+
+  /* With counts, I32 [R] each: row r takes the last depths[r] of drafts[0] to drafts[r] as drawn too. No draw
+   * is then counted, so rows may share their counts. */
+  gf_tensor drafts, depths;
 } gf_sample;
 #define GF_SAMPLE_INIT GF_OPERATOR_INIT(gf_sample, GF_OP_SAMPLE)
 
@@ -578,5 +588,20 @@ enum {
   GF_SAMPLE_UNUSABLE_LOGITS = -1, /* a logit is NaN, or the largest is not finite */
   GF_SAMPLE_NOTHING_ALLOWED = -2  /* the mask and the bias leave no token */
 };
+
+/* Finds how far the drafts of each of S sequences were right. A sequence's first token is kept, and each
+ * further one if the token before it is kept and drew it. A negative draw matches nothing. */
+typedef struct gf_accept_drafts {
+  gf_operator op;
+  gf_tensor tokens, draws; /* I32 [T] */
+  gf_tensor starts;        /* I32 [S], ascending; the last sequence ends at T */
+  /* Outputs, I32 [S]: the last token that is kept, and its draw. Both are -1 for a sequence without tokens.
+   */
+  gf_tensor rows, next_tokens;
+  gf_tensor table, chosen; /* optional I32 [N, T], and the output [N, S]: table[n, rows[s]], or -1 */
+  /* Optional, as in gf_sample, with I32 [S]: the draws of the tokens that are kept are counted. */
+  gf_tensor counts, count_rows;
+} gf_accept_drafts;
+#define GF_ACCEPT_DRAFTS_INIT GF_OPERATOR_INIT(gf_accept_drafts, GF_OP_ACCEPT_DRAFTS)
 
 #endif

@@ -15,7 +15,7 @@ from gatefuse._native import UnsupportedError
 from gatefuse._options import Activation, Routing
 from gatefuse._packed import Packed, packed
 from gatefuse._recurrence import causal_conv, gated_delta
-from gatefuse._sampling import sample
+from gatefuse._sampling import accept_drafts, sample
 from gatefuse._sparse import select_blocks, sparse_attention
 from gatefuse._transformer import (
     attention,
@@ -40,6 +40,7 @@ __all__ = [
     "Packed",
     "Routing",
     "UnsupportedError",
+    "accept_drafts",
     "attention",
     "cached_attention",
     "causal_conv",

@@ -17,6 +17,7 @@ def causal_conv(
     lengths: AnyArray | None = None,
     silu: bool = False,
     dilation: int = 1,
+    token_slots: AnyArray | None = None,
     out: SameArray | None = None,
     out_dtype: DType | None = None,
     device: Device | None = None,
@@ -28,6 +29,9 @@ def causal_conv(
     counts this call's tokens too, and a sequence that has no others starts from zeros.
 
     The taps lie `dilation` tokens apart, and the state then has that many times the rows.
+
+    With int32 `token_slots` [T], the state after each token goes to that slot, so that tokens can be taken
+    back. -1 stands for the sequence's own slot, which only its last token may name.
     """
 
 
@@ -54,6 +58,7 @@ def gated_delta(
     counters: AnyArray | None = None,
     batch_invariant: bool = False,
     logistic_gate: bool = False,
+    token_slots: AnyArray | None = None,
     out: SameArray | None = None,
     out_dtype: DType | None = None,
     device: Device | None = None,

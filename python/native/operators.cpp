@@ -131,6 +131,11 @@ void finish(Arguments& given, Sample& call) {
   given.result("tokens", call.tokens, Type::i32, {call.logits.shape[0]});
 }
 
+void finish(Arguments& given, AcceptDrafts& call) {
+  given.result("rows", call.rows, Type::i32, {call.starts.shape[0]});
+  given.result("next_tokens", call.next_tokens, Type::i32, {call.starts.shape[0]});
+}
+
 // Calls visit(field, member).
 template <class Visit>
 void for_fields(Operation& operation, const Visit& visit) {

@@ -144,6 +144,8 @@ Operation import_call(const gf_operator* call, Sources& sources) {
       return import_as<gf_gated_delta, GatedDelta>(given, sources);
     case GF_OP_SAMPLE:
       return import_as<gf_sample, Sample>(given, sources);
+    case GF_OP_ACCEPT_DRAFTS:
+      return import_as<gf_accept_drafts, AcceptDrafts>(given, sources);
     case GF_OP_STREAM_NORM:
       return import_as<gf_stream_norm, StreamNorm>(given, sources);
     case GF_OP_SELECT_BLOCKS:

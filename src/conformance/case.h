@@ -45,18 +45,34 @@ void add_split_qkv_cases(Cases& cases);
 void add_kv_append_cases(Cases& cases);
 void add_recurrence_cases(Cases& cases);
 void add_sample_cases(Cases& cases);
+void add_accept_drafts_cases(Cases& cases);
 void add_stream_norm_cases(Cases& cases);
 void add_sparse_attention_cases(Cases& cases);
 void add_transposed_matmul_cases(Cases& cases);
 
-inline constexpr std::array case_lists{
-    add_moe_layer_cases,        add_moe_experts_cases,      add_expert_gate_up_cases,
-    add_expert_matmul_cases,    add_linear_cases,           add_route_cases,
-    add_combine_cases,          add_dequantize_cases,       add_gather_rows_cases,
-    add_residual_norm_cases,    add_qk_norm_rope_cases,     add_gated_activation_cases,
-    add_split_qkv_cases,        add_kv_append_cases,        add_attention_cases,
-    add_cached_attention_cases, add_latent_attention_cases, add_recurrence_cases,
-    add_sample_cases,           add_hadamard_cases,         add_stream_norm_cases,
-    add_sparse_attention_cases, add_transposed_matmul_cases};
+inline constexpr std::array case_lists{add_moe_layer_cases,
+                                       add_moe_experts_cases,
+                                       add_expert_gate_up_cases,
+                                       add_expert_matmul_cases,
+                                       add_linear_cases,
+                                       add_route_cases,
+                                       add_combine_cases,
+                                       add_dequantize_cases,
+                                       add_gather_rows_cases,
+                                       add_residual_norm_cases,
+                                       add_qk_norm_rope_cases,
+                                       add_gated_activation_cases,
+                                       add_split_qkv_cases,
+                                       add_kv_append_cases,
+                                       add_attention_cases,
+                                       add_cached_attention_cases,
+                                       add_latent_attention_cases,
+                                       add_recurrence_cases,
+                                       add_sample_cases,
+                                       add_hadamard_cases,
+                                       add_stream_norm_cases,
+                                       add_sparse_attention_cases,
+                                       add_transposed_matmul_cases,
+                                       add_accept_drafts_cases};
 
 }  // namespace gatefuse::conformance

@@ -293,9 +293,12 @@ bool takes_plain_form(const DeviceInfo& device, const Operation& operation) {
   if (const auto* call = std::get_if<QkNormRope>(&operation)) return call->is_fused() && !device.fuses;
   if (const auto* call = std::get_if<CachedAttention>(&operation))
     return call->is_fused() && !device.fuses_gates;
-  // The fused kernels round a prompt in another way than single tokens.
-  if (const auto* call = std::get_if<GatedDelta>(&operation))
-    return call->is_fused() && (!device.fuses_delta || !call->fusion.counters || call->batch_invariant);
+  // The fused kernels round a prompt in another way than single tokens. Those for unusual sizes work on
+  // chunks, and never have the state after each token.
+  if (const auto* call = std::get_if<GatedDelta>(&operation)) {
+    return call->is_fused() && (!device.fuses_delta || !call->fusion.counters || call->batch_invariant ||
+                                (call->sequences.token_slots && !call->has_usual_sizes()));
+  }
   if (const auto* call = std::get_if<MoeLayer>(&operation)) return static_cast<bool>(call->weights.folds);
   return false;
 }

@@ -32,6 +32,7 @@ struct CausalConv {
     sequences.fields(visit);
     GATEFUSE_FIELD(silu);
     GATEFUSE_FIELD(dilation);
+    GATEFUSE_FIELD_AS(token_slots, sequences.token_slots, Field::optional);
     GATEFUSE_FIELD(out, Field::output);
   }
 };

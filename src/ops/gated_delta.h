@@ -6,6 +6,9 @@ namespace gatefuse {
 
 inline constexpr int largest_delta_head = 256;
 inline constexpr int delta_head_step = 16;
+// Nearly all models keep to these.
+inline constexpr int usual_delta_head = 128;
+inline constexpr int usual_convolution = 4;
 
 // The gated delta rule. Each head has a state S [key size, value size], and token by token:
 //   k /= sqrt(|k|^2 + eps);  q /= sqrt((|q|^2 + eps) key size)
@@ -44,6 +47,10 @@ struct GatedDelta {
   bool batch_invariant = false;  // with the fusion too, a token's bits do not depend on its batch
 
   bool is_fused() const { return static_cast<bool>(fusion.convolution); }
+  bool has_usual_sizes() const {
+    return q.columns() <= usual_delta_head && v.columns() <= usual_delta_head &&
+           fusion.convolution.columns() <= usual_convolution;
+  }
   int64_t channels() const { return 2 * q.shape[1] * q.columns() + v.shape[1] * v.columns(); }
   int64_t key_head(int64_t head) const {
     return tiled_heads ? head % q.shape[1] : head / (v.shape[1] / q.shape[1]);
@@ -71,6 +78,7 @@ struct GatedDelta {
     GATEFUSE_FIELD_AS(counters, fusion.counters, Field::optional | Field::updated);
     GATEFUSE_FIELD(batch_invariant);
     GATEFUSE_FIELD_AS(logistic_gate, fusion.logistic_gate);
+    GATEFUSE_FIELD_AS(token_slots, sequences.token_slots, Field::optional);
     GATEFUSE_FIELD(out, Field::output);
   }
 };

@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "ops/accept_drafts.h"
 #include "ops/attention.h"
 #include "ops/cached_attention.h"
 #include "ops/causal_conv.h"
@@ -30,10 +31,11 @@
 
 namespace gatefuse {
 
-using Operation = std::variant<Dequantize, GatherRows, Linear, Route, ExpertMatmul, ExpertGateUp, Combine,
-                               MoeExperts, MoeLayer, ResidualNorm, QkNormRope, GatedActivation, SplitQkv,
-                               KvAppend, Attention, CachedAttention, LatentAttention, CausalConv, GatedDelta,
-                               Sample, Hadamard, StreamNorm, SelectBlocks, SparseAttention, TransposedMatmul>;
+using Operation =
+    std::variant<Dequantize, GatherRows, Linear, Route, ExpertMatmul, ExpertGateUp, Combine, MoeExperts,
+                 MoeLayer, ResidualNorm, QkNormRope, GatedActivation, SplitQkv, KvAppend, Attention,
+                 CachedAttention, LatentAttention, CausalConv, GatedDelta, Sample, Hadamard, StreamNorm,
+                 SelectBlocks, SparseAttention, TransposedMatmul, AcceptDrafts>;
 
 inline const char* operation_name(const Operation& operation) {
   return std::visit([](const auto& arguments) { return arguments.name; }, operation);

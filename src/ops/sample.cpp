@@ -41,6 +41,11 @@ void Sample::check(Checker& checker) const {
     checker.typed("penalties", penalties, Type::f32, {rows, 3});
     if (rows != 0) checker.writes(counts);
   }
+  if (drafts || depths) {
+    checker.typed("drafts", drafts, Type::i32, {rows});
+    checker.typed("depths", depths, Type::i32, {rows});
+    if (!counts) checker.absent_without("counts", "drafts", drafts);
+  }
 
   setting("log_probabilities", log_probabilities, Type::f32);
   if (log_probabilities) checker.writes(log_probabilities);

@@ -49,6 +49,12 @@ struct Sample {
   Tensor top_tokens;             // i32 [R, N], the likeliest first and of equals the lowest; N <= min(V, 32)
   Tensor top_log_probabilities;  // with top_tokens, f32 [R, N]
 
+  // Optional with counts, i32 [R] each, for logits that follow tokens that may yet be taken back. Row r takes
+  // the last depths[r] of drafts[0] to drafts[r] as drawn too. No draw is then counted, so rows may share
+  // counts.
+  Tensor drafts;
+  Tensor depths;
+
   void check(Checker& checker) const;
 
   template <class Visit>
@@ -71,6 +77,8 @@ struct Sample {
     GATEFUSE_FIELD(log_probabilities, Field::optional | Field::output);
     GATEFUSE_FIELD(top_tokens, Field::optional | Field::output);
     GATEFUSE_FIELD(top_log_probabilities, Field::optional | Field::output);
+    GATEFUSE_FIELD(drafts, Field::optional);
+    GATEFUSE_FIELD(depths, Field::optional);
   }
 };
 

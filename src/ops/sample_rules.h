@@ -22,16 +22,23 @@ struct SettingArrays {
   const float* min_p;
   const int64_t* seeds;
   const int32_t* positions;
+  const int32_t* drafts;
+  const int32_t* depths;
+
+  // A row takes the drafts from this one up to its own as drawn.
+  GATEFUSE_INLINE int64_t first_draft(int64_t row) const {
+    const int64_t depth = depths != nullptr && depths[row] > 0 ? depths[row] : 0;
+    return depth <= row ? row + 1 - depth : 0;
+  }
 
   template <class Call>
   static SettingArrays of(const Call& call) {
     const auto data = [](const auto& tensor) { return tensor ? tensor.data : nullptr; };
-    return {static_cast<const float*>(data(call.temperatures)),
-            static_cast<const int32_t*>(data(call.top_k)),
-            static_cast<const float*>(data(call.top_p)),
-            static_cast<const float*>(data(call.min_p)),
-            static_cast<const int64_t*>(data(call.seeds)),
-            static_cast<const int32_t*>(data(call.positions))};
+    return {
+        static_cast<const float*>(data(call.temperatures)), static_cast<const int32_t*>(data(call.top_k)),
+        static_cast<const float*>(data(call.top_p)),        static_cast<const float*>(data(call.min_p)),
+        static_cast<const int64_t*>(data(call.seeds)),      static_cast<const int32_t*>(data(call.positions)),
+        static_cast<const int32_t*>(data(call.drafts)),     static_cast<const int32_t*>(data(call.depths))};
   }
 };
 

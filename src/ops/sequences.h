@@ -22,6 +22,16 @@ struct StretchList {
   int sequences = 0;
   int tokens = 0;
   int slot_count = 0;
+  const int32_t* token_slots = nullptr;
+
+  // The first of a stretch's tokens after which the state is stored, and where it goes.
+  GATEFUSE_INLINE int first_stored(const Stretch& stretch) const {
+    return token_slots != nullptr ? stretch.first : stretch.end - 1;
+  }
+  GATEFUSE_INLINE int slot_after(const Stretch& stretch, int token) const {
+    const int slot = token_slots != nullptr ? token_slots[token] : -1;
+    return slot >= 0 && slot < slot_count ? slot : stretch.slot;
+  }
 
   // The first stretch holds the tokens before the first sequence, so that all tokens are covered.
   GATEFUSE_INLINE int size() const { return sequences + 1; }
@@ -45,6 +55,10 @@ struct Sequences {
   Tensor starts;   // i32 [S]
   Tensor slots;    // i32 [S]
   Tensor lengths;  // optional i32 [S], with this call's tokens: a sequence with no others starts from zeros
+  // Optional i32 [T]: the state after each token goes to this slot, so that tokens can be taken back. One
+  // outside the state stands for the sequence's own, which only its last token may name. No other may be
+  // named twice.
+  Tensor token_slots;
 
   StretchList stretches(int64_t tokens, int64_t slot_count) const;
   void check(Checker& checker, int64_t tokens, int64_t slot_count) const;

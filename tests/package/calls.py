@@ -372,6 +372,16 @@ def sample_call():
     return Call("sample", {"logits": logits, **settings, **tables, **outputs}, [tokens], changed)
 
 
+def accept_call():
+    """The first sequence keeps one of its two drafts, and the second both."""
+    arguments = {"tokens": np.int32([5, 1, 2, 5, 3, 3]), "draws": np.int32([1, 0, 4, 3, 3, 2])}
+    arguments |= {"starts": np.int32([0, 3]), "table": np.int32([[10, 11, 12, 13, 14, 15]])}
+    arguments |= {"counts": np.zeros((1, 6), np.int32), "count_rows": np.int32([-1, 0])}
+    arguments["chosen"] = np.zeros((1, 2), np.int32)
+    changed = {"chosen": np.int32([[11, 15]]), "counts": np.int32([[0, 0, 2, 4, 0, 0]])}
+    return Call("accept_drafts", arguments, [np.int32([1, 5]), np.int32([0, 2])], changed)
+
+
 CALLS = [
     *matrix_calls(),
     route_call(),
@@ -384,6 +394,7 @@ CALLS = [
     *stream_calls(),
     *sparse_calls(),
     sample_call(),
+    accept_call(),
 ]
 NAMES = [call.operator for call in CALLS]
 BY_NAME = {call.operator: call for call in reversed(CALLS)}

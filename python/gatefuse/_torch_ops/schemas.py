@@ -164,5 +164,6 @@ RESULTS: dict[str, Callable[[Arguments], Any]] = {
         given, "q", given["q"].shape[0], given["top_k"] + 1, dtype=torch.int32
     ),
     "sparse_attention": lambda given: _result(given, "q"),
+    "accept_drafts": lambda given: tuple(_result(given, "starts", dtype=torch.int32) for _ in range(2)),
     "sample": lambda given: _result(given, "logits", given["logits"].shape[0], dtype=torch.int32),
 }

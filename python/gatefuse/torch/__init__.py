@@ -11,7 +11,7 @@ _extras.require("gatefuse.torch", "torch")
 from gatefuse._matmul import dequantize, gather_rows, linear, transposed_matmul
 from gatefuse._moe import combine, expert_gate_up, expert_matmul, moe_experts, route
 from gatefuse._recurrence import causal_conv, gated_delta
-from gatefuse._sampling import sample
+from gatefuse._sampling import accept_drafts, sample
 from gatefuse._sparse import select_blocks, sparse_attention
 from gatefuse._torch_ops.custom_ops import fused_moe
 from gatefuse._transformer import (
@@ -36,6 +36,7 @@ __all__ = [
     "PackedExperts",
     "PackedLinear",
     "PackedMoE",
+    "accept_drafts",
     "attention",
     "cached_attention",
     "causal_conv",

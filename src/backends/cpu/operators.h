@@ -36,6 +36,7 @@ void execute(Context& context, const GatedDelta& operation);
 
 // sample.cpp
 void execute(Context& context, const Sample& operation);
+void execute(Context& context, const AcceptDrafts& operation);
 
 // route.cpp
 void execute(Context& context, const Route& operation);

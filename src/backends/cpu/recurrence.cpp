@@ -57,9 +57,12 @@ void convolve(const Context& context, const CausalConv& call, const Stretch& str
     }
   }
   // Oldest first, so that no row is written before it is read.
-  for (int row = 0; row < call.kept(); ++row)
-    fetch(stretch.end - call.kept() + row,
-          reinterpret_cast<float*>(call.state.at(stretch.slot, row)) + first);
+  const StretchList stretches = call.stretches();
+  for (int token = stretches.first_stored(stretch); token < stretch.end; ++token) {
+    const int slot = stretches.slot_after(stretch, token);
+    for (int row = 0; row < call.kept(); ++row)
+      fetch(token + 1 - call.kept() + row, reinterpret_cast<float*>(call.state.at(slot, row)) + first);
+  }
 }
 
 void advance(const Context& context, const GatedDelta& call, const Stretch& stretch, int64_t head) {
@@ -97,6 +100,18 @@ void advance(const Context& context, const GatedDelta& call, const Stretch& stre
   }
 }
 
+// Each token advances a copy, while that is still in the cache.
+void advance_in_copies(const Context& context, const GatedDelta& call, const Stretch& stretch, int64_t head) {
+  const StretchList stretches = call.stretches();
+  for (int token = stretch.first, before = stretch.slot; token < stretch.end; ++token) {
+    const int slot = stretches.slot_after(stretch, token);
+    for (int64_t row = 0; slot != before && row < call.q.columns(); ++row)
+      std::memcpy(call.state.at(slot, head, row), call.state.at(before, head, row), call.state.row_bytes());
+    advance(context, call, {token, token + 1, slot, stretch.fresh && token == stretch.first}, head);
+    before = slot;
+  }
+}
+
 void clear(const Tensor& rows, const Stretch& stretch) {
   for (int token = stretch.first; token < stretch.end; ++token)
     std::memset(rows.at(token), 0, rows.row_bytes());
@@ -120,7 +135,7 @@ void execute(Context& context, const GatedDelta& operation) {
   if (context.planning()) return;
   for_parts(context, operation.stretches(), operation.v.shape[1], [&](const Stretch& stretch, int64_t head) {
     if (stretch.slot < 0) return clear(operation.out.select(1, head), stretch);
-    advance(context, operation, stretch, head);
+    (operation.sequences.token_slots ? advance_in_copies : advance)(context, operation, stretch, head);
   });
 }
 

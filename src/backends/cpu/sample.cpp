@@ -54,8 +54,19 @@ void report(const Sample& call, int64_t row, const TiledLogits& given, int32_t t
   std::ranges::transform(top, values_of<float>(call.top_log_probabilities, row), log_probability);
 }
 
+// Gives the copy.
+const int32_t* with_drafts(std::span<const int32_t> counts, const Sample& call, int64_t row, int32_t* copy) {
+  const auto arrays = sampling::SettingArrays::of(call);
+  std::ranges::copy(counts, copy);
+  for (int64_t index = arrays.first_draft(row); index <= row; ++index) {
+    const int32_t draft = arrays.drafts[index];
+    if (draft >= 0 && draft < std::ssize(counts)) copy[draft] = sampling::with_another_draw(copy[draft]);
+  }
+  return copy;
+}
+
 void sample_row(const SampleKernels& kernels, const Sample& call, int64_t row, float* room_to_adjust,
-                float* weights) {
+                float* weights, int32_t* room_to_count) {
   const auto vocabulary = static_cast<int>(call.logits.columns());
   const std::span<const float> logits(values_of<float>(call.logits, row), vocabulary);
   const sampling::Settings settings =
@@ -65,6 +76,8 @@ void sample_row(const SampleKernels& kernels, const Sample& call, int64_t row, f
                           table_row<uint32_t>(call.mask, call.mask_rows, row), counts};
   if (counts != nullptr)
     adjustments.penalties = sampling::penalties_of(values_of<float>(call.penalties, row));
+  if (counts != nullptr && call.drafts)
+    adjustments.counts = with_drafts({counts, logits.size()}, call, row, room_to_count);
 
   TiledLogits given(kernels, logits);
   int32_t token = unusable_logits;
@@ -77,7 +90,8 @@ void sample_row(const SampleKernels& kernels, const Sample& call, int64_t row, f
     }
   }
   values_of<int32_t>(call.tokens)[row] = token;
-  if (token >= 0 && counts != nullptr) counts[token] = sampling::with_another_draw(counts[token]);
+  if (token >= 0 && counts != nullptr && !call.drafts)
+    counts[token] = sampling::with_another_draw(counts[token]);
   if (call.log_probabilities || !call.top_tokens.empty()) report(call, row, given, token);
 }
 
@@ -90,15 +104,22 @@ void execute(Context& context, const Sample& operation) {
   const int64_t padded = round_up(operation.logits.columns(), tile_tokens);
   const Tensor adjusted = context.arena.take(Type::f32, {workers, adjusts ? padded : 0});
   const Tensor weights = context.arena.take(Type::f32, {workers, operation.top_p ? padded : 0});
+  const Tensor counts = context.arena.take(Type::i32, {workers, operation.drafts ? padded : 0});
   context.kernel_name = "tiles";
   if (context.planning()) return;
   std::atomic<int64_t> next = 0;
   context.for_rows(workers, padded * rows / workers, [&](int64_t worker) {
     for (int64_t row = next++; row < rows; row = next++) {
       sample_row(*context.kernels.rows->sample, operation, row, values_of<float>(adjusted, worker),
-                 values_of<float>(weights, worker));
+                 values_of<float>(weights, worker), values_of<int32_t>(counts, worker));
     }
   });
+}
+
+void execute(Context& context, const AcceptDrafts& operation) {
+  if (context.planning()) return;
+  const Acceptance acceptance(operation);
+  for (int sequence = 0; sequence < acceptance.sequences(); ++sequence) acceptance.settle(sequence);
 }
 
 }  // namespace gatefuse::cpu

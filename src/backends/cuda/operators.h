@@ -26,6 +26,7 @@ const char* queue(Launcher& launcher, const LatentAttention& operation);
 const char* queue(Launcher& launcher, const CausalConv& operation);
 const char* queue(Launcher& launcher, const GatedDelta& operation);
 const char* queue(Launcher& launcher, const Sample& operation);
+const char* queue(Launcher& launcher, const AcceptDrafts& operation);
 const char* queue(Launcher& launcher, const StreamNorm& operation);
 const char* queue(Launcher& launcher, const SelectBlocks& operation);
 const char* queue(Launcher& launcher, const SparseAttention& operation);

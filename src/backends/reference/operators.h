@@ -42,6 +42,7 @@ Matrix evaluate(const Hadamard& call);
 void perform(const SplitQkv& call);
 void perform(const KvAppend& call);
 void perform(const Sample& call);
+void perform(const AcceptDrafts& call);
 
 struct Advanced {
   Matrix out;

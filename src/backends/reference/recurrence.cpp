@@ -10,6 +10,12 @@ void clear_rows(Matrix& matrix, int64_t first, int64_t count) {
   for (int64_t row = first; row < first + count; ++row) std::ranges::fill(matrix[row], Number{});
 }
 
+// Gives the first row of the copy.
+int64_t copy_rows(Matrix& matrix, int64_t from, int64_t to, int64_t count) {
+  for (int64_t row = 0; from != to && row < count; ++row) matrix.set_row(to + row, matrix[from + row]);
+  return to;
+}
+
 std::vector<double> normalized(std::span<const Number> head, double eps, double scale) {
   double squares = eps;
   for (const Number& number : head) squares += number.value * number.value;
@@ -66,9 +72,10 @@ Advanced evaluate(const CausalConv& call) {
   for (int index = 0; index < stretches.size(); ++index) {
     const Stretch stretch = stretches[index];
     if (stretch.slot < 0 || stretch.first == stretch.end) continue;
-    const int64_t oldest = stretch.slot * kept;
-    if (stretch.fresh) clear_rows(result.state, oldest, kept);
-    for (int64_t token = stretch.first; token < stretch.end; ++token) {
+    int64_t oldest = stretch.slot * kept;
+    for (int token = stretch.first; token < stretch.end; ++token) {
+      oldest = copy_rows(result.state, oldest, stretches.slot_after(stretch, token) * kept, kept);
+      if (stretch.fresh && token == stretch.first) clear_rows(result.state, oldest, kept);
       for (int64_t channel = 0; channel < x.columns(); ++channel) {
         Number& sum = result.out[token][channel];
         for (int64_t tap = 0; tap < call.width(); ++tap) {
@@ -124,9 +131,13 @@ Advanced evaluate(const GatedDelta& call) {
     const Stretch stretch = stretches[index];
     if (stretch.slot < 0 || stretch.first == stretch.end) continue;
     for (int64_t head = 0; head < heads; ++head) {
-      const int64_t first_row = (stretch.slot * heads + head) * size;
-      if (stretch.fresh) clear_rows(result.state, first_row, size);
-      for (int64_t token = stretch.first; token < stretch.end; ++token) advance(token, head, first_row);
+      const auto row_of = [&](int slot) { return (slot * heads + head) * size; };
+      int64_t first_row = row_of(stretch.slot);
+      for (int token = stretch.first; token < stretch.end; ++token) {
+        first_row = copy_rows(result.state, first_row, row_of(stretches.slot_after(stretch, token)), size);
+        if (stretch.fresh && token == stretch.first) clear_rows(result.state, first_row, size);
+        advance(token, head, first_row);
+      }
     }
   }
   if (call.is_fused()) normalize_and_gate(call, result.out);

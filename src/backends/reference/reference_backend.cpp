@@ -44,6 +44,7 @@ void compute(const QkNormRope& call) {
 void compute(const SplitQkv& call) { perform(call); }
 void compute(const KvAppend& call) { perform(call); }
 void compute(const Sample& call) { perform(call); }
+void compute(const AcceptDrafts& call) { perform(call); }
 
 void store_advanced(const auto& call) {
   const Advanced result = evaluate(call);

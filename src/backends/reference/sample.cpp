@@ -38,10 +38,18 @@ SampledRow::SampledRow(const Sample& call, int64_t row)
   const auto* mask = table_row<uint32_t>(call.mask, call.mask_rows, row);
   const auto penalties = counts_ != nullptr ? sampling::penalties_of(values_of<float>(call.penalties, row))
                                             : sampling::Penalties{};
+  std::vector<int32_t> seen(counts_, counts_ + (counts_ != nullptr ? adjusted_.size() : 0));
+  if (call.drafts) {
+    counts_ = nullptr;
+    for (int64_t back = 0; back <= row && back < values_of<int32_t>(call.depths)[row]; ++back) {
+      const int32_t draft = values_of<int32_t>(call.drafts)[row - back];
+      if (draft >= 0 && draft < std::ssize(seen)) seen[draft] = sampling::with_another_draw(seen[draft]);
+    }
+  }
   for (size_t token = 0; token < adjusted_.size(); ++token) {
     double& logit = adjusted_[token];
     if (bias != nullptr) logit += bias[token];
-    if (counts_ != nullptr) logit = sampling::penalized(logit, counts_[token], penalties);
+    if (!seen.empty()) logit = sampling::penalized(logit, seen[token], penalties);
     if (mask != nullptr && ((mask[token / 32] >> (token % 32)) & 1U) == 0) logit = -INFINITY;
     if (std::abs(logit) > FLT_MAX) logit *= INFINITY;
   }

@@ -13,8 +13,8 @@ class SampledRow {
   SampledRow(const Sample& call, int64_t row);
 
   const sampling::Settings& settings() const { return settings_; }
-  int32_t fault() const { return fault_; }  // what stands in place of a token, or 0
-  int32_t* counts() const { return counts_; }
+  int32_t fault() const { return fault_; }     // what stands in place of a token, or 0
+  int32_t* counts() const { return counts_; }  // where its draw is counted, if anywhere
 
   // These four are for a row without a fault.
   double adjusted(int32_t token) const { return adjusted_[token]; }

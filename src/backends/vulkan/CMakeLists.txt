@@ -22,9 +22,9 @@ function(gatefuse_shader_set extension)
   endif()
 endfunction()
 
-set(shaders attention_float attention_merge block_choice block_scores combine convolution copy decode delta gated
-            hadamard norm normed_residual prepare probe_float probe_memory rope route sample_finish sample_scan sort
-            sparse_attention sparse_merge stream_norm tile_float token transposed)
+set(shaders accept_drafts attention_float attention_merge block_choice block_scores combine convolution copy decode
+            delta gated hadamard norm normed_residual prepare probe_float probe_memory rope route
+            sample_finish sample_scan sort sparse_attention sparse_merge stream_norm tile_float token transposed)
 list(TRANSFORM shaders REPLACE ".+" "${generated}/\\0.spv" OUTPUT_VARIABLE baseline)
 set_property(GLOBAL PROPERTY GATEFUSE_BASELINE_SHADERS ${baseline})
 gatefuse_shader_set(GL_EXT_integer_dot_product probe_dot tile_dot)

@@ -27,6 +27,7 @@ const char* queue(Launcher& launcher, const LatentAttention& call);
 const char* queue(Launcher& launcher, const CausalConv& call);
 const char* queue(Launcher& launcher, const GatedDelta& call);
 const char* queue(Launcher& launcher, const Sample& call);
+const char* queue(Launcher& launcher, const AcceptDrafts& call);
 const char* queue(Launcher& launcher, const StreamNorm& call);
 const char* queue(Launcher& launcher, const SelectBlocks& call);
 const char* queue(Launcher& launcher, const SparseAttention& call);

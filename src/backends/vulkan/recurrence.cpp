@@ -12,6 +12,7 @@ Stretches stretches_of(const Launcher& launcher, const Sequences& sequences, con
   return {launcher.view(sequences.starts).data,
           launcher.view(sequences.slots).data,
           launcher.view(sequences.lengths).data,
+          launcher.view(sequences.token_slots).data,
           narrow(list.sequences),
           narrow(list.tokens),
           narrow(list.slot_count)};
@@ -76,9 +77,11 @@ void apply_rule(Launcher& launcher, const GatedDelta& call) {
   // Within the 16 KB of shared memory that every device has.
   const uint32_t batch = std::max(size, columns) <= 128 ? 8 : 4;
   const double tokens = static_cast<double>(list.tokens) / list.size();
-  launcher.launch(make_kernel("delta", columns, {size / 4, batch, call.is_fused() ? 1U : 0U}), arguments,
-                  int64_t{list.size()} * arguments.heads * arguments.column_blocks,
-                  tokens * columns * size * 8);
+  launcher.launch(
+      make_kernel("delta", columns,
+                  {size / 4, batch, call.is_fused() ? 1U : 0U, call.sequences.token_slots ? 1U : 0U}),
+      arguments, int64_t{list.size()} * arguments.heads * arguments.column_blocks,
+      tokens * columns * size * 8);
 }
 
 }  // namespace

@@ -39,6 +39,8 @@ const char* queue(Launcher& launcher, const Sample& call) {
       .tokens = launcher.view(call.tokens).data,
       .log_probabilities = launcher.view(call.log_probabilities).data,
       .tiles = address_of(launcher.arena.take<uint32_t>(rows * tiles * tile_words)),
+      .drafts = launcher.view(call.drafts).data,
+      .depths = launcher.view(call.depths).data,
       .row_tiles = narrow(tiles)};
   launcher.launch(make_kernel("sample_scan", 32), arguments, rows * tiles, 4 * tile_logits * value_work);
   const uint32_t threads = launcher.threads_for(tiles > 16 ? 1024 : 64, 1024);
@@ -49,6 +51,24 @@ const char* queue(Launcher& launcher, const Sample& call) {
     launcher.launch(make_kernel("sample_finish", threads, {1}), arguments, rows, row_work);
   }
   return "tiles";
+}
+
+const char* queue(Launcher& launcher, const AcceptDrafts& call) {
+  constexpr uint32_t threads = 32;
+  const AcceptArguments arguments{.table = launcher.view(call.table),
+                                  .chosen = launcher.view(call.chosen),
+                                  .counts = table_of(launcher, call.counts, call.count_rows),
+                                  .tokens = launcher.view(call.tokens).data,
+                                  .draws = launcher.view(call.draws).data,
+                                  .starts = launcher.view(call.starts).data,
+                                  .rows = launcher.view(call.rows).data,
+                                  .next_tokens = launcher.view(call.next_tokens).data,
+                                  .token_count = narrow(call.tokens.shape[0]),
+                                  .sequences = narrow(call.starts.shape[0]),
+                                  .table_rows = narrow(call.table.shape[0])};
+  launcher.launch(make_kernel("accept_drafts", threads), arguments, divide_up(arguments.sequences, threads),
+                  threads * 16 * value_work);
+  return "accept";
 }
 
 }  // namespace gatefuse::vulkan

@@ -28,9 +28,10 @@ struct Mode {
   Packing packing = Packing::apart;
   int32_t dilation = 1;
   bool logistic_gate = false;
+  bool token_slots = false;  // every other sequence's last token names its own slot, or none
 
   int64_t tokens() const { return std::accumulate(counts.begin(), counts.end(), leading); }
-  int64_t slot_count() const { return std::ssize(counts) + 1; }
+  int64_t slot_count() const { return std::ssize(counts) + 1 + (token_slots ? tokens() : 0); }
   int32_t slot(int32_t index) const { return static_cast<int32_t>(slot_count() - 1 - index); }
   bool is_fresh(int32_t index) const { return lengths && index % 3 == 1 && counts[index] != 0 && !outside; }
 };
@@ -64,6 +65,14 @@ void add_sequences(Problem& problem, const Mode& mode, Sequences& sequences) {
   problem.constant(sequences.starts, list_of(starts));
   problem.constant(sequences.slots, list_of(slots));
   if (mode.lengths) problem.constant(sequences.lengths, list_of(lengths));
+  if (!mode.token_slots) return;
+  std::vector<int32_t> token_slots(mode.tokens());
+  std::iota(token_slots.begin(), token_slots.end(), 0);
+  for (int32_t index = 0; index < std::ssize(mode.counts); index += 2) {
+    if (mode.counts[index] != 0)
+      token_slots[starts[index] + mode.counts[index] - 1] = index % 4 == 0 ? mode.slot(index) : -1;
+  }
+  problem.input(sequences.token_slots, list_of(token_slots));
 }
 
 template <class Call>
@@ -229,6 +238,24 @@ void add_fused_cases(Cases& cases) {
   }
 }
 
+void add_token_slot_cases(Cases& cases) {
+  const Mode mode{.counts = {4, 3, 1, 0, 19}, .token_slots = true};
+  add(cases, {.label = "token-slots", .columns = 300, .small = true}, mode);
+  add(cases, {.label = "token-slots-replay", .property = Property::replay}, mode);
+  add(cases, {.label = "token-slots-long", .columns = 40},
+      {.counts = {150, 2}, .width = 8, .key_heads = 1, .heads = 1, .token_slots = true});
+  add_named_case(
+      cases, join_text(CausalConv::name, "/token-slots-dilated"), {.columns = 45, .small = true},
+      [](Problem& problem, const Setting& same) {
+        build_convolution(problem, same, {.counts = {4, 12, 1}, .dilation = 3, .token_slots = true});
+      });
+  add_fused(cases, {.label = "token-slots", .small = true}, mode);
+  add_fused(cases, {.label = "token-slots-qwen3.5"},
+            {.counts = {4, 2}, .heads = 6, .key_size = 128, .value_size = 128, .token_slots = true});
+  add_fused(cases, {.label = "token-slots-unusual"},
+            {.counts = {4, 2}, .width = 5, .key_size = 144, .token_slots = true});
+}
+
 }  // namespace
 
 void add_recurrence_cases(Cases& cases) {
@@ -275,6 +302,7 @@ void add_recurrence_cases(Cases& cases) {
          .variant = index % 5 < 3});
   }
   add_fused_cases(cases);
+  add_token_slot_cases(cases);
 }
 
 }  // namespace gatefuse::conformance

@@ -27,6 +27,7 @@ struct Shape {
   int top = 20;        // -1 for no log-probabilities at all
   Layout layout = Layout::dense;
   bool out_of_range = false;
+  bool drafts = false;
 };
 
 float pick(synthetic::Random& random, std::initializer_list<float> choices) {
@@ -128,6 +129,15 @@ void add_counts(Problem& problem, Sample& call, const Shape& shape) {
                 }));
 }
 
+void add_drafts(Problem& problem, Sample& call, const Shape& shape) {
+  const auto some = [&](int64_t least, int64_t end) {
+    return filled<int32_t>(Type::i32, {shape.rows},
+                           [&](int64_t) { return least + problem.random.below(end - least); });
+  };
+  problem.input(call.drafts, some(-1, shape.vocabulary + 1));
+  problem.input(call.depths, some(-1, 40));
+}
+
 void build(Problem& problem, const Shape& shape) {
   auto& call = problem.start<Sample>();
   problem.layout = shape.layout;
@@ -138,6 +148,7 @@ void build(Problem& problem, const Shape& shape) {
   if (shape.settings) add_settings(problem, call, shape);
   if (shape.tables) add_tables(problem, call, shape);
   if (shape.tables && shape.counts) add_counts(problem, call, shape);
+  if (shape.drafts) add_drafts(problem, call, shape);
   if (shape.top >= 0) problem.output(call.log_probabilities, Type::f32, {shape.rows});
   if (shape.top > 0) {
     const int64_t top = std::min<int64_t>(shape.top, shape.vocabulary);
@@ -182,6 +193,9 @@ void add_sample_cases(Cases& cases) {
       true);
   add(cases, "greedy,tables", {.rows = 20, .vocabulary = 3000, .settings = false, .top = 0});
   add(cases, "out-of-range", {.rows = 100, .vocabulary = 300, .top = -1, .out_of_range = true}, true);
+  add(cases, "drafts", {.rows = 150, .vocabulary = 13, .drafts = true}, true);
+  add(cases, "drafts",
+      {.rows = 300, .vocabulary = 300, .logits = Logits::flat, .settings = false, .drafts = true});
   add(cases, "empty", {.rows = 0, .vocabulary = 300});
   add(cases, "flat", {.rows = 5, .vocabulary = 151936, .logits = Logits::flat});
   add(cases, "wide", {.rows = 3, .vocabulary = 262400});

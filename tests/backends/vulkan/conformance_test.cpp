@@ -65,6 +65,7 @@ TEST_F(VulkanConformance, BaselineOthers) {
                              {.filter = "transposed_matmul/rows/", .small = true},
                              {.filter = "transposed_matmul/ids-outside/", .small = true},
                              {.filter = "select_blocks/", .small = true},
+                             {.filter = "accept_drafts/"},
                              {.filter = "sample/", .small = true},
                              {.filter = "sample/wide,no-tables/"},
                              {.filter = "attention/", .small = true}});

@@ -43,12 +43,12 @@ __global__ __launch_bounds__(threads) void convolution_kernel(
 
   // A narrower convolution uses the ends of these arrays.
   const int unused = widest_convolution - arguments.weight.columns;
-  const auto kept = [&](int i) -> float& {
-    return reinterpret_cast<float*>(arguments.state.row(stretch.slot, i - unused))[channel];
+  const auto kept = [&](int slot, int i) -> float& {
+    return reinterpret_cast<float*>(arguments.state.row(slot, i - unused))[channel];
   };
   const auto input = [&](int token) {
     if (token >= stretch.first) return load(x.row(token), x.type, channel);
-    return stretch.fresh ? 0.0F : kept(most_kept + token - stretch.first);
+    return stretch.fresh ? 0.0F : kept(stretch.slot, most_kept + token - stretch.first);
   };
   float taps[widest_convolution];
   float inputs[most_kept + batch];
@@ -79,10 +79,18 @@ __global__ __launch_bounds__(threads) void convolution_kernel(
 #pragma unroll
     for (int i = 0; i < most_kept; ++i) inputs[i] = inputs[batch + i];
   }
+  if (blockIdx.y != 0) return;
+  const auto store_state = [&](int token, const auto& value_of) {
+    const int slot = arguments.stretches.slot_after(stretch, token);
 #pragma unroll
-  for (int i = 0; i < most_kept; ++i) {
-    if (i >= unused && blockIdx.y == 0) kept(i) = last_inputs[i];
-  }
+    for (int i = 0; i < most_kept; ++i) {
+      if (i >= unused) kept(slot, i) = value_of(i);
+    }
+  };
+#pragma unroll 1
+  for (int token = arguments.stretches.first_stored(stretch); token + 1 < stretch.end; ++token)
+    store_state(token, [&](int i) { return input(token + 1 - most_kept + i); });
+  store_state(stretch.end - 1, [&](int i) { return last_inputs[i]; });
 }
 
 // No two neighbouring tokens share an input, so each is read again for every tap, from the cache.
@@ -98,12 +106,12 @@ __global__ __launch_bounds__(threads) void dilated_kernel(
   const int first = stretch.first + blockIdx.y * piece;
   const int end = min(first + piece, stretch.end);
   if (first >= end || channel >= x.columns) return;
-  const auto cell = [&](int row) -> float& {
-    return reinterpret_cast<float*>(arguments.state.row(stretch.slot, row))[channel];
+  const auto cell = [&](int slot, int row) -> float& {
+    return reinterpret_cast<float*>(arguments.state.row(slot, row))[channel];
   };
   const auto input = [&](int token) {
     if (token >= stretch.first) return load(x.row(token), x.type, channel);
-    return stretch.fresh ? 0.0F : cell(kept + token - stretch.first);
+    return stretch.fresh ? 0.0F : cell(stretch.slot, kept + token - stretch.first);
   };
   float taps[widest_convolution];
 #pragma unroll
@@ -121,7 +129,10 @@ __global__ __launch_bounds__(threads) void dilated_kernel(
   }
   if (blockIdx.y != 0 || stretch.slot < 0) return;
   // Oldest first, so that no row is written before it is read.
-  for (int row = 0; row < kept; ++row) cell(row) = input(stretch.end - kept + row);
+  for (int token = arguments.stretches.first_stored(stretch); token < stretch.end; ++token) {
+    const int slot = arguments.stretches.slot_after(stretch, token);
+    for (int row = 0; row < kept; ++row) cell(slot, row) = input(token + 1 - kept + row);
+  }
 }
 
 }  // namespace

@@ -77,7 +77,7 @@ __device__ __forceinline__ float4 add_products(float4 sums, float4 a, float4 b) 
   return {fmaf(a.x, b.x, sums.x), fmaf(a.y, b.y, sums.y), fmaf(a.z, b.z, sums.z), fmaf(a.w, b.w, sums.w)};
 }
 
-template <int size>
+template <int size, bool stores_each>
 __global__ __launch_bounds__(threads) void delta_kernel(const __grid_constant__ DeltaArguments arguments,
                                                         uint64_t* clock) {
   __shared__ Batch<size> staged;
@@ -99,16 +99,22 @@ __global__ __launch_bounds__(threads) void delta_kernel(const __grid_constant__ 
 
   constexpr int quads = size / 4 / column_lanes;
   float4 state[quads];
-  const auto for_cells = [&](auto body) {
+  const auto for_cells = [&](int slot, auto body) {
 #pragma unroll
     for (int i = 0; i < 4 * quads; ++i) {
       const int row = 4 * (i / 4 * column_lanes + part) + i % 4;
-      char* cells = arguments.state.row(head, row) + stretch.slot * arguments.slot_stride;
+      char* cells = arguments.state.row(head, row) + slot * arguments.slot_stride;
       body(reinterpret_cast<float*>(state)[i], row < arguments.q.columns,
            reinterpret_cast<float*>(cells) + first_column + column);
     }
   };
-  for_cells([&](float& own, bool exists, const float* cell) { own = exists && !stretch.fresh ? *cell : 0; });
+  for_cells(stretch.slot,
+            [&](float& own, bool exists, const float* cell) { own = exists && !stretch.fresh ? *cell : 0; });
+  const auto store_state = [&](int slot) {
+    for_cells(slot, [](float own, bool exists, float* cell) {
+      if (exists) *cell = own;
+    });
+  };
 
   const auto scalar = [&](const View& view, int token) { return load(view.row(token), view.type, head); };
   for (int first = stretch.first; first < stretch.end; first += batch) {
@@ -149,15 +155,19 @@ __global__ __launch_bounds__(threads) void delta_kernel(const __grid_constant__ 
       const float result = column_sum(sums);
       __syncwarp();
       if (part == 0) staged.values[token][column] = result;
+      if constexpr (stores_each) store_state(arguments.stretches.slot_after(stretch, first + token));
     }
     __syncthreads();
     for (int token = threadIdx.x / columns; token < count; token += column_lanes)
       store(out.row(first + token, head), out.type, first_column + own_column,
             staged.values[token][own_column]);
   }
-  for_cells([](float own, bool exists, float* cell) {
-    if (exists) *cell = own;
-  });
+  if constexpr (!stores_each) store_state(stretch.slot);
+}
+
+template <int size>
+auto kernel_for(const GatedDelta& operation) {
+  return operation.sequences.token_slots ? delta_kernel<size, true> : delta_kernel<size, false>;
 }
 
 }  // namespace
@@ -181,8 +191,9 @@ const char* queue(Launcher& launcher, const GatedDelta& operation) {
                                  operation.eps};
   const dim3 blocks =
       blocks_of(int64_t{arguments.stretches.size()} * arguments.heads, operation.v.columns() / columns);
-  launcher.launch(operation.q.columns() <= 128 ? delta_kernel<128> : delta_kernel<largest_delta_head>,
-                  {blocks, threads}, arguments);
+  launcher.launch(
+      operation.q.columns() <= 128 ? kernel_for<128>(operation) : kernel_for<largest_delta_head>(operation),
+      {blocks, threads}, arguments);
   return "delta rule";
 }
 

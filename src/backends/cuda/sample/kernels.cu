@@ -74,7 +74,8 @@ __device__ __forceinline__ void finish(const Arguments& arguments, uint64_t* clo
   if (threadIdx.x != 0 || !leads) return;
   arguments.tokens[index] = token;
   if (arguments.log_probabilities != nullptr) arguments.log_probabilities[index] = log_probability(token);
-  if (token >= 0 && row.counts != nullptr) row.counts[token] = sampling::with_another_draw(row.counts[token]);
+  if (token >= 0 && row.counts != nullptr && row.drafts == nullptr)
+    row.counts[token] = sampling::with_another_draw(row.counts[token]);
 }
 
 __global__ __launch_bounds__(block_threads) void finish_kernel(const __grid_constant__ Arguments arguments,

@@ -73,6 +73,9 @@ struct Row {
   float* adjusted;  // null without tables
   Tile* tiles;
   sampling::Settings settings;
+  const int32_t* drafts;  // null if the draw is counted
+  int first_draft;
+  int last_draft;
 
   __device__ __forceinline__ Row(const Arguments& arguments, int row)
       : vocabulary(arguments.logits.columns),
@@ -85,7 +88,10 @@ struct Row {
                      ? arguments.adjusted + int64_t{row} * tile_count * tile_tokens
                      : nullptr),
         tiles(arguments.tiles + int64_t{row} * tile_count),
-        settings(sampling::settings_of(arguments.settings, row, vocabulary)) {}
+        settings(sampling::settings_of(arguments.settings, row, vocabulary)),
+        drafts(arguments.settings.drafts),
+        first_draft(static_cast<int>(arguments.settings.first_draft(row))),
+        last_draft(row) {}
 
   // A lane's values of the tile in which it has the token `first`.
   template <class Value>

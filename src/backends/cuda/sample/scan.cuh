@@ -26,6 +26,14 @@ __device__ __forceinline__ void adjust(const Row& row, const sampling::Penalties
   const uint32_t allowed = row.mask != nullptr && 32 * word < row.vocabulary ? row.mask[word] : all_lanes;
   if (row.bias != nullptr) row.read(row.bias, first, 0.0F, bias);
   if (row.counts != nullptr) row.read<int32_t>(row.counts, first, 0, counts);
+#pragma unroll 1
+  for (int index = row.first_draft; row.counts != nullptr && index <= row.last_draft; ++index) {
+    const int draft = row.drafts[index];
+#pragma unroll
+    for (int i = 0; i < lane_tokens; ++i) {
+      if (draft == first + 32 * i) counts[i] = sampling::with_another_draw(counts[i]);
+    }
+  }
 #pragma unroll
   for (int i = 0; i < lane_tokens; ++i) {
     logits[i] = sampling::penalized(logits[i] + bias[i], counts[i], penalties);

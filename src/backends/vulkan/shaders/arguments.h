@@ -292,6 +292,7 @@ STRUCT Stretches {
   Wide starts;
   Wide slots;
   Wide lengths;
+  Wide token_slots;
   uint sequences;
   uint tokens;
   uint slot_count;
@@ -410,7 +411,23 @@ STRUCT SampleArguments {
   Wide tokens;
   Wide log_probabilities;
   Wide tiles;
+  Wide drafts;
+  Wide depths;
   uint row_tiles;
+};
+
+STRUCT AcceptArguments {
+  View table;
+  View chosen;
+  SampleTable counts;
+  Wide tokens;
+  Wide draws;
+  Wide starts;
+  Wide rows;
+  Wide next_tokens;
+  uint token_count;
+  uint sequences;
+  uint table_rows;
 };
 
 #undef STRUCT

@@ -58,8 +58,9 @@ void main() {
   }
   if (first != stretch.first || !stretch.has_state) return;
   // Oldest first, so that no row is written before it is read.
-  for (uint row = hidden_zero; row < kept; ++row) {
-    const vec4 last = input_before(stretch.end, kept - row);
-    store_quad(arguments.state, row_of(arguments.state, stretch.slot, row), quad, last);
+  for (uint token = given(arguments.stretches.token_slots) ? first : stretch.end - 1; token < stretch.end; ++token) {
+    const uint slot = slot_after(arguments.stretches, stretch, token);
+    for (uint row = hidden_zero; row < kept; ++row)
+      store_quad(arguments.state, row_of(arguments.state, slot, row), quad, input_before(token + 1, kept - row));
   }
 }

@@ -12,6 +12,7 @@
 layout(constant_id = 2) const uint quads = 32;  // of a key
 layout(constant_id = 3) const uint batch = 8;
 layout(constant_id = 4) const bool normalizes = false;
+layout(constant_id = 5) const bool stores_each = false;  // the state after each token
 
 // A driver may flush f32 subnormals, which the norm would have enlarged. So the state and the results are kept
 // this much larger than they are.
@@ -115,8 +116,14 @@ void main() {
   if (stretch.first == stretch.end) return;
   const bool owns_state = stretch.has_state && first_column + thread_index() < arguments.v.columns;
   const uint column = min(first_column + thread_index(), arguments.v.columns - 1);
-  const Wide cells = advance(row_of(arguments.state, stretch.slot, head), 4 * column);
+  Wide cells = advance(row_of(arguments.state, stretch.slot, head), 4 * column);
 #define CELL(row) Words(advance(cells, arguments.state.stride2, row)).at[0]
+// As a function, it would copy the state out of the registers.
+#define STORE_STATE                                                      \
+  [[unroll]] for (uint i = hidden_zero; i < quads; ++i) {                \
+    const uvec4 bits = lowered(state[i]);                                \
+    [[unroll]] for (uint j = 0; j < 4; ++j) CELL(4 * i + j) = bits[j];   \
+  }
 
   vec4 state[quads];
   [[unroll]] for (uint i = hidden_zero; i < quads; ++i) {
@@ -141,6 +148,11 @@ void main() {
         sums = fma(state[i], heads[key + quads + i], sums);
       }
       values[token * threads + thread_index()] = owns_state ? factors[2 * token + 1] * sum_of(sums) : 0;
+      if (stores_each && owns_state) {
+        const uint slot = slot_after(arguments.stretches, stretch, first + token);
+        cells = advance(row_of(arguments.state, slot, head), 4 * column);
+        STORE_STATE
+      }
     }
     barrier();
     if (normalizes) sum_squares(count);
@@ -151,9 +163,6 @@ void main() {
     }
     barrier();
   }
-  if (!owns_state) return;
-  [[unroll]] for (uint i = hidden_zero; i < quads; ++i) {
-    const uvec4 bits = lowered(state[i]);
-    [[unroll]] for (uint j = 0; j < 4; ++j) CELL(4 * i + j) = bits[j];
-  }
+  if (stores_each || !owns_state) return;
+  STORE_STATE
 }

@@ -54,7 +54,7 @@ void main() {
   if (thread_index() != 0) return;
   Words(arguments.tokens).at[row] = token;
   if (given(arguments.log_probabilities)) Words(arguments.log_probabilities).at[row] = log_probability_bits(token);
-  if (int(token) < 0) return;
+  if (int(token) < 0 || given(arguments.drafts)) return;
   const int count = int(word_or(0x7FFFFFFF, counts, token));
   if (count < 0x7FFFFFFE) Words(counts).at[token] = count + 2;
 }

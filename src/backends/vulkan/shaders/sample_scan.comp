@@ -36,6 +36,13 @@ void adjust() {
     seen[i] = int(word_or(0, counts, token));
     allowed[i] = word_or(~0u, mask, token / 32);
   }
+  const int depth = given(counts) ? min(int(word_or(0, arguments.depths, row)), int(row) + 1) : 0;
+  for (int back = 0; back < depth; ++back) {
+    const uint draft = word_or(~0u, arguments.drafts, row - back);
+    [[unroll]] for (uint i = 0; i < lane_tokens; ++i) {
+      if (draft == first + 32 * i && seen[i] < 0x7FFFFFFE) seen[i] += 2;
+    }
+  }
   [[unroll]] for (uint i = 0; i < lane_tokens; ++i) {
     precise float logit = value_at(levels[i]) + uintBitsToFloat(biases[i]);
     if (seen[i] > 0) logit = logit > 0 ? logit / repetition : logit * repetition;

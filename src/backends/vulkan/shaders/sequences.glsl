@@ -21,3 +21,10 @@ Stretch stretch_of(Stretches list, uint index) {
   if (given(list.lengths)) stretch.fresh = int(InputWords(list.lengths).at[index - 1]) <= int(stretch.end - stretch.first);
   return stretch;
 }
+
+// Where the state after this token goes. It always reads a valid address, since newer lavapipe runs a load that all
+// threads share even under a false test.
+uint slot_after(Stretches list, Stretch stretch, uint token) {
+  const uint slot = InputWords(given(list.token_slots) ? advance(list.token_slots, 4 * token) : list.slots).at[0];
+  return given(list.token_slots) && slot < list.slot_count ? slot : stretch.slot;
+}

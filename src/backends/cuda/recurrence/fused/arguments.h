@@ -6,9 +6,9 @@
 
 namespace gatefuse::cuda::delta {
 
-// Nearly all models keep to these, and get kernels that hold less.
-inline constexpr int usual_size = 128;
-inline constexpr int usual_width = 4;
+// Models that keep to these get kernels that hold less.
+inline constexpr int usual_size = usual_delta_head;
+inline constexpr int usual_width = usual_convolution;
 
 struct Arguments {
   View q, k, v, decay, decay_bias, decay_scale, strength, out;

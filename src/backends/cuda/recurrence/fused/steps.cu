@@ -84,6 +84,17 @@ __device__ __forceinline__ void prefetch_state(const Arguments& arguments, uint3
     prefetch_to_l2(cells + offset);
 }
 
+// What a thread reads of one token.
+struct Inputs {
+  float key = 1;
+  float value = 1;
+  float decay = 1;
+  float strength = 1;
+  float gate = 1;
+  int slot = 0;
+};
+
+template <bool stores_each>
 __global__ __launch_bounds__(threads,
                              blocks_at_once) void step_kernel(const __grid_constant__ StepArguments arguments,
                                                               uint64_t* clock) {
@@ -110,11 +121,11 @@ __global__ __launch_bounds__(threads,
   const int part = threadIdx.x % 32 / 4;
   const bool has_quad = 4 * quad < arguments.v.columns;
   float4 state[own_rows];
-  const auto cells = [&](bool wanted) {
-    return Column(arguments.state_row(stretch.slot, head, 4 * part), arguments.state.strides[1], 4 * quad,
+  const auto cells = [&](int slot, bool wanted) {
+    return Column(arguments.state_row(slot, head, 4 * part), arguments.state.strides[1], 4 * quad,
                   has_quad && wanted ? arguments.q.columns - 4 * part : 0);
   };
-  const Column old_cells = cells(!stretch.fresh);
+  const Column old_cells = cells(stretch.slot, !stretch.fresh);
 #pragma unroll
   for (int i = 0; i < own_rows; ++i) state[i] = old_cells.load<float4>(i / 4 * 4 * parts + i % 4);
   if (has_key) key.load_taps(arguments, key_channel);
@@ -127,20 +138,36 @@ __global__ __launch_bounds__(threads,
 
   prefetch_state(arguments, blockIdx.x + arguments.resident_blocks);
 
+  const auto inputs_of = [&](int token, bool is_real) {
+    const auto input = [&](bool exists, char* row, int at) {
+      return exists && is_real ? *floats_at(row, at) : 1;
+    };
+    return Inputs{input(has_key, (has_k ? arguments.k : arguments.q).row(token, key_head), index),
+                  input(has_value, arguments.v.row(token, head), index),
+                  input(true, arguments.decay.row(token), head),
+                  input(true, arguments.strength.row(token), head),
+                  input(writes, arguments.gate.row(token, head), column),
+                  stores_each && is_real ? arguments.stretches.token_slots[token] : 0};
+  };
+  const auto store_state = [&](int slot) {
+    const Column new_cells = cells(slot, true);
+#pragma unroll
+    for (int i = 0; i < own_rows; ++i) new_cells.store(i / 4 * 4 * parts + i % 4, state[i]);
+    if (has_key && shared.is_last) key.store_past(arguments, slot, key_channel);
+    if (has_value) value.store_past(arguments, slot, value_channel);
+  };
+
+  Inputs next;
   // A rehearsal is a token that keeps all of the state and adds nothing.
   const int first = stretch.first - unforeseen(arguments.rehearses);
 #pragma unroll 1
   for (int token = first; token < stretch.end; ++token) {
     const bool is_real = token >= stretch.first;
     if (token == stretch.first) await_previous_kernel(clock);
-    const auto input = [&](bool exists, char* row, int at) {
-      return exists && is_real ? *floats_at(row, at) : 1;
-    };
-    const float key_input = input(has_key, (has_k ? arguments.k : arguments.q).row(token, key_head), index);
-    const float value_input = input(has_value, arguments.v.row(token, head), index);
-    const float decay_logit = input(true, arguments.decay.row(token), head);
-    const float strength_logit = input(true, arguments.strength.row(token), head);
-    const float gate = input(writes, arguments.gate.row(token, head), column);
+    // With drafts, a token's inputs come while the one before it is computed.
+    if (!stores_each || token == stretch.first) next = inputs_of(token, is_real);
+    const auto [key_input, value_input, decay_logit, strength_logit, gate, slot] = next;
+    if (stores_each) next = inputs_of(token + 1, is_real && token + 1 < stretch.end);
     reinterpret_cast<float*>(shared.q_and_k)[threadIdx.x] = key.output(key_input);
     if (has_k) reinterpret_cast<float*>(shared.v)[index] = value.output(value_input);
     if (is_real) {
@@ -168,12 +195,10 @@ __global__ __launch_bounds__(threads,
     const float factor = rsqrtf(__fdividef(squares, arguments.v.columns) + arguments.eps);
     const float gated = element(result, part) * factor * weight * output_gate(arguments, gate);
     if (writes && is_real) *floats_at(arguments.out.row(token, head), column) = gated;
+    if (stores_each && is_real)
+      store_state(slot >= 0 && slot < arguments.stretches.slot_count ? slot : stretch.slot);
   }
-  const Column new_cells = cells(true);
-#pragma unroll
-  for (int i = 0; i < own_rows; ++i) new_cells.store(i / 4 * 4 * parts + i % 4, state[i]);
-  if (has_key && shared.is_last) key.store_past(arguments, stretch.slot, key_channel);
-  if (has_value) value.store_past(arguments, stretch.slot, value_channel);
+  if (!stores_each) store_state(stretch.slot);
 }
 
 }  // namespace
@@ -182,7 +207,8 @@ void launch_steps(Launcher& launcher, const Arguments& arguments) {
   const int64_t blocks = int64_t{arguments.stretches.sequences} * arguments.heads;
   const Gpu& gpu = launcher.gpu();
   const int resident = blocks_at_once * gpu.multiprocessors;
-  launcher.launch(step_kernel, {blocks_of(blocks), threads},
+  launcher.launch(arguments.stretches.token_slots != nullptr ? step_kernel<true> : step_kernel<false>,
+                  {blocks_of(blocks), threads},
                   {arguments, gpu.dependent_launch && blocks <= resident, resident});
 }
 
