@@ -11,6 +11,13 @@ import gatefuse
 import gatefuse.torch
 
 each_call = pytest.mark.parametrize("call", CALLS, ids=NAMES)
+# test_gradients.py has these.
+WITH_GRADIENTS = {
+    "linear": ("x", "residual", "bias", "bias2", "bias3", "bias4"),
+    "expert_matmul": ("x",),
+    "moe_experts": ("x", "weights"),
+    "route": ("logits",),
+}
 
 
 def tensors(call, device):
@@ -132,6 +139,8 @@ def test_a_gradient_is_an_error(call, as_op):
         error, words = RuntimeError, "does not require grad"
     for name, value in call.arguments.items():
         if not isinstance(value, np.ndarray) or value.dtype != np.float32:
+            continue
+        if name in WITH_GRADIENTS.get(call.operator, ()):
             continue
         arguments = tensors(call, "cpu")
         arguments[name].requires_grad_()

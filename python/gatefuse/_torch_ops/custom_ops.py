@@ -9,7 +9,8 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from gatefuse import _native
 from gatefuse._call import Arguments
 from gatefuse._options import Activation
-from gatefuse._torch_ops.eager import execute, is_observed, without_gradient
+from gatefuse._torch_ops.eager import execute, is_observed
+from gatefuse._torch_ops.gradients import with_gradient
 from gatefuse._torch_ops.schemas import ARGUMENT_NAMES, RESULTS, SCHEMAS, WRITTEN_NAMES
 
 _LIBRARY = torch.library.Library("gatefuse", "DEF")  # type: ignore[no-untyped-call]
@@ -78,31 +79,35 @@ def _register(name: str, schema: str) -> None:
     operator = "residual_norm" if name == "norm" else name
     in_place = bool(WRITTEN_NAMES[name])
 
-    def run(*arguments: Any, **given: Any) -> Any:
+    def by_name(*arguments: Any, **given: Any) -> Arguments:
         given.update(zip(names, arguments, strict=False))
-        if name == "fused_moe":
-            return _run_fused_moe(given)
         for weights, number in packed:
             if given.get(weights) is not None:
                 given[weights] = given[weights], given.get(number)
         if given.get("constants") is not None:
             given[activation] = _with_constants(given.get(activation, "swiglu"), given["constants"])
+        return given
+
+    def run(*arguments: Any, **options: Any) -> Any:
+        given = by_name(*arguments, **options)
+        if name == "fused_moe":
+            return _run_fused_moe(given)
         result = execute(_native.Call(operator, given), arguments[0], given)
         return RESULTS[name](given) if result is None else result
 
     def shapes(*arguments: Any, **given: Any) -> Any:
         return RESULTS[name]({**given, **dict(zip(names, arguments, strict=False))})
 
-    def refuse_gradient(*arguments: Any, **given: Any) -> Any:
+    def differentiate(*arguments: Any, **given: Any) -> Any:
         def compute() -> Any:
             if not is_observed(arguments[0]):
                 return run(*arguments, **given)  # a second dispatch would end there too
             with torch._C._AutoDispatchBelowAutograd():
                 return op(*arguments, **given)
 
-        return without_gradient(operator, compute, arguments, in_place)
+        return with_gradient(operator, compute, by_name(*arguments, **given), in_place)
 
-    for kernel, key in ((run, "CompositeExplicitAutograd"), (refuse_gradient, "Autograd")):
+    for kernel, key in ((run, "CompositeExplicitAutograd"), (differentiate, "Autograd")):
         _LIBRARY.impl(name, kernel, key)  # type: ignore[no-untyped-call]
     torch.library.register_fake(op, shapes, lib=_LIBRARY)
     if in_place:

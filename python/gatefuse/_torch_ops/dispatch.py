@@ -11,7 +11,8 @@ from gatefuse._call import Arguments, runners
 from gatefuse._options import Activation
 from gatefuse._packed import Packed
 from gatefuse._torch_ops import custom_ops  # noqa: F401 (importing it registers the ops)
-from gatefuse._torch_ops.eager import DTYPES, execute, is_observed, without_gradient
+from gatefuse._torch_ops.eager import DTYPES, execute, is_observed
+from gatefuse._torch_ops.gradients import with_gradient
 from gatefuse._torch_ops.schemas import ARGUMENT_NAMES
 
 
@@ -57,9 +58,7 @@ def run(name: str, first: torch.Tensor, arguments: Arguments) -> Any:
     call = _native.Call(name, arguments)
     if not (call.requires_gradient and torch.is_grad_enabled()):
         return execute(call, first, arguments)
-    return without_gradient(
-        name, lambda: execute(call, first, arguments), arguments.values(), bool(call.written)
-    )
+    return with_gradient(name, lambda: execute(call, first, arguments), arguments, bool(call.written))
 
 
 runners[torch.Tensor] = run

@@ -1,6 +1,6 @@
 """Runs an operator on real tensors, and refuses gradients."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -35,46 +35,52 @@ def execute(call: _native.Call, first: torch.Tensor, arguments: Arguments) -> An
     call.run(results)
     for name in call.written:
         # Autograd then notices if it had saved the old values for another operator's gradient.
-        if isinstance(data := _data(arguments[name]), torch.Tensor):
+        if isinstance(data := data_of(arguments[name]), torch.Tensor):
             torch.autograd.graph.increment_version(data)
     return returned(results, arguments)
 
 
-def _data(value: object) -> object:
+def data_of(value: object) -> object:
     return value.data if isinstance(value, Packed) else value[0] if type(value) is tuple else value
 
 
 def _tensors(values: Iterable[object]) -> list[torch.Tensor]:
-    return [data for data in map(_data, values) if isinstance(data, torch.Tensor)]
+    return [data for data in map(data_of, values) if isinstance(data, torch.Tensor)]
 
 
-def _no_gradient(name: str) -> NotImplementedError:
+def _no_gradient(name: str, lacking: str = "") -> NotImplementedError:
     return NotImplementedError(
-        f"gatefuse.{name} has no gradient; call it under torch.no_grad(), or on detached tensors"
+        f"gatefuse.{name} has no gradient{lacking and f' for {lacking}'}; "
+        "call it under torch.no_grad(), or on detached tensors"
     )
 
 
 class _NoGradient(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, operator: str, compute: Callable[[], Any], *inputs: torch.Tensor) -> Any:
-        context.operator = operator
+    def forward(context: Any, error: Exception, compute: Callable[[], Any], *inputs: torch.Tensor) -> Any:
+        context.error = error
         return compute()
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> Any:
-        raise _no_gradient(context.operator)
+        raise context.error
 
 
-def without_gradient(name: str, compute: Callable[[], Any], values: Iterable[object], in_place: bool) -> Any:
-    """Computes results that fail in a backward pass. A call that could not be marked so fails at once."""
+def refuse_tangents(name: str, values: Iterable[object]) -> None:
     if forward_ad._current_level >= 0:
-        values = _tensors(values)
-        duals = map(forward_ad.unpack_dual, values)
+        duals = map(forward_ad.unpack_dual, _tensors(values))
         if any(dual.tangent is not None for dual in duals):
-            raise _no_gradient(name)
+            raise _no_gradient(name, "the forward mode")
+
+
+def without_gradient(
+    name: str, compute: Callable[[], Any], values: Collection[object], in_place: bool, lacking: str = ""
+) -> Any:
+    """Computes results that fail in a backward pass. A call that could not be marked so fails at once."""
+    refuse_tangents(name, values)
     tracked = torch.is_grad_enabled() and [tensor for tensor in _tensors(values) if tensor.requires_grad]
     if not tracked:
         return compute()
     if in_place:
-        raise _no_gradient(name)
-    return _NoGradient.apply(name, compute, *tracked)  # type: ignore[no-untyped-call]
+        raise _no_gradient(name, lacking)
+    return _NoGradient.apply(_no_gradient(name, lacking), compute, *tracked)  # type: ignore[no-untyped-call]
