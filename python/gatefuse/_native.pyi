@@ -46,6 +46,7 @@ class RoutingFacts(TypedDict):
     experts: int
     top_k: int
     normalize: bool
+    sigmoid: bool
     shared_size: int
 
 class ModelFacts(TypedDict):
@@ -66,7 +67,8 @@ class ModelFacts(TypedDict):
     attention_scale: float
     rope: dict[str, Any]  # transformers' rope_parameters, always with an attention_factor
     ffn_size: int  # of an expert, if there are any
-    routing: RoutingFacts | None
+    dense_size: int  # of the first layer's plain network, or 0
+    routing: RoutingFacts | None  # also None for experts that do not run as layers of their own
 
 class File:
     def __init__(self, path: bytes, /) -> None: ...

@@ -1,5 +1,6 @@
 #include "model_facts.h"
 
+#include <algorithm>
 #include <climits>
 #include <cmath>
 
@@ -30,7 +31,8 @@ nb::dict rope_facts(const weights::Reader& reader) {
 
 void add_attention(nb::dict& facts, const blocks::Layer& layer) {
   const weights::Reader& keys = layer.reader;
-  const int size = keys.head_size();
+  const int size =
+      keys.find("attention.kv_lora_rank") != nullptr ? blocks::latent_head_size(keys) : keys.head_size();
   const int heads = keys.integer("attention.head_count", 1, INT16_MAX);
   const int kv_heads = keys.integer("attention.head_count_kv", 1, heads, heads);
   layer.require_groups("attention.head_count_kv", kv_heads, heads);
@@ -45,8 +47,13 @@ void add_attention(nb::dict& facts, const blocks::Layer& layer) {
 
 void add_feed_forward(nb::dict& facts, blocks::Layer& layer) {
   const gguf::File& file = layer.reader.file();
-  if (models::moe_layers(file).empty()) {
-    facts["ffn_size"] = layer.reader.packed("ffn_down.weight", {layer.hidden_size, Checker::any}).columns();
+  const bool has_experts = !models::moe_layers(file).empty();
+  const Tensor dense = layer.reader.packed("ffn_down.weight", {layer.hidden_size, Checker::any},
+                                           has_experts ? weights::Need::optional : weights::Need::required);
+  const int64_t dense_size = dense ? dense.columns() : 0;
+  facts["dense_size"] = dense_size;
+  if (!has_experts || !models::architecture_of(file, models::Use::whole).experts) {
+    facts["ffn_size"] = dense_size;
     facts["routing"] = nb::none();
     return;
   }
@@ -55,6 +62,7 @@ void add_feed_forward(nb::dict& facts, blocks::Layer& layer) {
   routing["experts"] = weights.experts.count();
   routing["top_k"] = weights.routing.top_k;
   routing["normalize"] = weights.routing.normalize;
+  routing["sigmoid"] = weights.routing.score == Score::sigmoid;
   routing["shared_size"] = weights.shared.down ? weights.shared.down.columns() : 0;
   facts["ffn_size"] = weights.experts.ffn_size();
   facts["routing"] = routing;
@@ -78,7 +86,10 @@ nb::dict model_facts(const gguf::File& file) {
   facts["embedding_scale"] = whole.multiplier("embedding_scale");
   facts["residual_scale"] = first.residual_scale;
   facts["logit_scale"] = whole.multiplier("logit_scale");
-  add_attention(facts, first);
+  const auto attends = std::ranges::find_if(composer.layers(), [](const blocks::Layer& layer) {
+    return layer.reader.integer("attention.head_count_kv", 0, INT_MAX, 1) != 0;
+  });
+  add_attention(facts, attends != composer.layers().end() ? *attends : first);
   add_feed_forward(facts, first);
   return facts;
 }

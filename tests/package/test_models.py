@@ -88,9 +88,35 @@ def test_a_model_round_trips_moves_and_compiles(tmp_path, torch_device):
     assert torch.equal(compiled(ids).logits, first.to(torch_device)(ids).logits)
 
 
-def test_every_counterpart_is_of_an_architecture_in_the_registry():
-    assert set(COUNTERPARTS) <= set(_native.architectures())
-    assert set(COUNTERPARTS) == {recipe.architecture for recipe in RECIPES.values()}  # so each is compared
+def test_every_architecture_has_a_counterpart():
+    """tests/peers compares each with transformers, from what llama.cpp's converter writes."""
+    assert set(COUNTERPARTS) == set(_native.architectures())
+
+
+def test_parameters_are_counted_as_decoded(model_pair):
+    path, dense = model_pair
+    model = load_gguf(path)[0]
+    assert model.num_parameters() == dense.num_parameters()
+    assert model.num_parameters(exclude_embeddings=True) == dense.num_parameters(exclude_embeddings=True)
+    assert model.num_parameters(only_trainable=True) == 0
+
+
+def test_the_options_of_transformers_work_or_say_why_not(tmp_path):
+    dense = write_whole_model(tmp_path / "model.gguf", RECIPES["qwen2moe"])
+    model = load_gguf(tmp_path / "model.gguf", precision="exact", attn_implementation="eager")[0]
+    found, expected = (
+        model(IDS, output_router_logits=True, output_attentions=True),
+        dense(IDS, output_router_logits=True),
+    )
+    assert len(found.attentions) == 2
+    assert_close(*(torch.stack(one.router_logits).flatten(1).numpy() for one in (found, expected)), 1e-2)
+    assert torch.isclose(found.aux_loss, expected.aux_loss, rtol=1e-2)
+    with pytest.raises(NotImplementedError, match="transformers cannot load packed weights"):
+        model.save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+    write_whole_model(tmp_path / "granite.gguf", RECIPES["granitemoe"])
+    with pytest.raises(NotImplementedError, match="transformers records none in GraniteMoeForCausalLM"):
+        load_gguf(tmp_path / "granite.gguf")[0](IDS, output_router_logits=True)
 
 
 def test_heads_may_have_a_size_that_the_engine_refuses(tmp_path):
@@ -129,7 +155,7 @@ def tensor_with(name, shape, kind=Type.F32):
     ("edit", "message"),
     [
         (keys_with(general__architecture="mamba"), "architectures .*got 'mamba'$"),
-        (keys_with(general__architecture="gemma3"), "got 'gemma3'; run the file with gatefuse.llm"),
+        (keys_with(general__architecture="clip"), "got the image or sound encoder of a language model"),
         (keys_with(llama__rope__scaling__type="longrope"), "scaling.type': .*got 'longrope'"),
         (keys_with(llama__rope__dimension_count=32), "dimension_count: expected 64, got 32"),
         (keys_with(llama__attention__head_count=0), "head_count': expected an integer from 1 .*got 0"),

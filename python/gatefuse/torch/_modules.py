@@ -2,6 +2,7 @@
 
 # mypy: no-warn-return-any
 
+import math
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,10 @@ from gatefuse._packed import FLOAT_FORMATS, FORMATS, Packed
 from gatefuse._torch_ops.dispatch import run
 
 _FLOAT_TYPES = {name: getattr(torch, dtype) for dtype, name in FLOAT_FORMATS.items()}
-_SCALES = ("weight_scale", *SCALES, *SHARED_SCALES)
+_SCALES = ("weight_scale", "weight_scale2", *SCALES, *SHARED_SCALES)
+_TENSORS = ("weight", "w2", "bias2", *_SCALES, *ARRAYS)
 # The arguments that take any format, with their number of axes. All others are floats.
-_MATRICES = {"weight": 2, "router": 2, "gate": 3, "up": 3, "down": 3}
+_MATRICES = {"weight": 2, "w2": 2, "router": 2, "gate": 3, "up": 3, "down": 3}
 _MATRICES |= {"shared_gate": 2, "shared_up": 2, "shared_down": 2}
 
 
@@ -50,11 +52,11 @@ class PackedModule(nn.Module):
     """Holds an operator's arguments. Packed weights are uint8 parameters, which no cast of floats touches."""
 
     def __init__(self, arguments: Arguments) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # and not that of nn.Linear, which would make dense weights
         self._types: dict[str, int] = {}
         self._options: Arguments = {}
         for name, value in arguments.items():
-            if name not in ("weight", "weight_scale", *ARRAYS):
+            if name not in _TENSORS:
                 self._options[name] = value
             elif value is not None or name in ("weight", "gate", "up", "down"):
                 self.register_parameter(name, nn.Parameter(self._hold(name, value), requires_grad=False))
@@ -90,7 +92,7 @@ class PackedModule(nn.Module):
         return arguments
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        tensor = getattr(self, name)
+        tensor: Any = self._parameters[name]
         return Packed(tensor, self._types[name]).shape if name in self._types else tuple(tensor.shape)
 
     def get_extra_state(self) -> torch.Tensor:
@@ -130,8 +132,11 @@ def _like_rows(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return result if x.dim() == 2 else result.view(*x.shape[:-1], result.shape[1])
 
 
-class PackedLinear(PackedModule):
-    """`nn.Linear` on packed weights [N, K], from [..., K] to [..., N]. `weight_scale` [1] multiplies them."""
+class PackedLinear(PackedModule, nn.Linear):
+    """`nn.Linear` on packed weights [N, K], from [..., K] to [..., N]. `weight_scale` [1] multiplies them.
+
+    It is an `nn.Linear` so that PEFT adapts it, but its `weight` holds bytes.
+    """
 
     def __init__(
         self,
@@ -143,7 +148,10 @@ class PackedLinear(PackedModule):
         batch_invariant: bool = False,
     ) -> None:
         options = {"precision": precision, "batch_invariant": batch_invariant}
-        super().__init__({"weight": weight, "bias": bias, "weight_scale": weight_scale, **options})
+        self._set_up({"weight": weight, "bias": bias, "weight_scale": weight_scale, **options})
+
+    def _set_up(self, arguments: Arguments) -> None:
+        super().__init__(arguments)
         self.out_features, self.in_features = self._shape("weight")
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -236,3 +244,28 @@ def usable(device: Device) -> torch.device:
         raise ValueError(f"device: expected cpu or cuda, got '{device}'")
     open_device(device)
     return torch.device(device)
+
+
+def checked_options(
+    subject: str, device: Device, dtype: torch.dtype | None, precision: Precision
+) -> tuple[torch.device, torch.dtype]:
+    """A loader's device, and the type of its activations."""
+    place = usable(device)
+    if dtype is None:
+        dtype = torch.float32 if place.type == "cpu" else torch.bfloat16
+    if dtype not in _FLOAT_TYPES.values():
+        raise ValueError(f"{subject}: dtype: expected torch.float32, float16 or bfloat16, got {dtype!r}")
+    if precision not in ("fast", "exact"):
+        raise ValueError(f"{subject}: precision: expected 'fast' or 'exact', got {precision!r}")
+    return place, dtype
+
+
+def count_values(model: nn.Module, only_trainable: bool, left_out: tuple[type, ...]) -> int:
+    """Of a model's parameters once they are decoded, but for those of some kinds of module."""
+    counts: dict[int, int] = {}
+    for module in model.modules():
+        for name, tensor in module.named_parameters(recurse=False):
+            shape = module._shape(name) if isinstance(module, PackedModule) else tensor.shape
+            is_counted = not isinstance(module, left_out) and (tensor.requires_grad or not only_trainable)
+            counts.setdefault(id(tensor), math.prod(shape) * is_counted)
+    return sum(counts.values())
