@@ -1,6 +1,7 @@
 #include "gguf/header.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/text.h"
 #include "gguf/cursor.h"
@@ -47,17 +48,21 @@ void read_entry(Cursor& cursor, Header& header) {
   cursor.enter(nullptr);
 }
 
+// Video models have convolutions of five axes. One of those has a single entry, and is left out.
 void read_shape(Cursor& cursor, TensorInfo& tensor) {
   const auto rank = cursor.read<uint32_t>();
-  if (rank > max_rank) cursor.refuse("expected at most ", max_rank, " axes, got ", rank);
-  tensor.rank = std::max(static_cast<int>(rank), 1);
+  if (rank > max_rank + 1) cursor.refuse("expected at most ", max_rank, " axes, got ", rank);
+  tensor.rank = std::clamp(static_cast<int>(rank), 1, max_rank);
   tensor.sizes[0] = 1;  // a scalar has no axes
   uint64_t values = 1;
-  for (uint32_t axis = rank; axis-- > 0;) {
+  bool has_spare = rank > max_rank;
+  for (uint32_t left = rank, axis = tensor.rank; left > 0; --left) {
     const auto size = cursor.read<uint64_t>();
     if (size > most_values / values) cursor.refuse("its shape is past the limit of 2^56 values");
     values *= std::max<uint64_t>(size, 1);
-    tensor.sizes[axis] = static_cast<int64_t>(size);
+    if (size == 1 && std::exchange(has_spare, false)) continue;
+    if (axis == 0) cursor.refuse("expected at most ", max_rank, " axes, got ", rank);
+    tensor.sizes[--axis] = static_cast<int64_t>(size);
   }
 }
 

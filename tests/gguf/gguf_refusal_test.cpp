@@ -116,7 +116,9 @@ TEST(GgufRefusal, NamesTheTensorThatIsWrong) {
   const std::string first = tensor("t", 16, 1, Type::f32, 0);
   expect_bad_tensors(1, tensor("t\r", 288, 1, Type::q4_k, 0),
                      "'t\\r': expected rows that are a multiple of Q4_K's block size 256");
-  expect_bad_tensors(1, text("t") + u32(5), "'t': expected at most 4 axes, got 5");
+  expect_bad_tensors(1, text("t") + u32(6), "'t': expected at most 4 axes, got 6");
+  expect_bad_tensors(1, text("t") + u32(5) + u64(2) + u64(2) + u64(2) + u64(2) + u64(2),
+                     "'t': expected at most 4 axes, got 5");
   expect_bad_tensors(1, tensor("t", 1ULL << 32, 1ULL << 32, Type::f32, 0), "past the limit of 2^56 values");
   expect_bad_tensors(1, tensor("t", 0, UINT64_MAX, Type::f32, 0), "past the limit of 2^56 values");
   expect_bad_tensors(1, tensor("t", 1, 1, Type::f32, 4), "a multiple of 32, got 4");

@@ -50,6 +50,14 @@ def test_the_guide_names_all_that_is_public():
         ("bench/versus_torch_linear.py --shapes 64 256 --megabytes 0 --tokens 3 --seconds 0", r" 256 +3 +\d"),
         ("bench/python_model.py --random 1 --experts 8 --vocabulary 64 --tokens 2", r"\d times the file's"),
         ("bench/python_overhead.py --rounds 1 LIBRARY", r"moe_experts: C .*PyTorch \+"),
+        (
+            "bench/versus_diffusers_block.py --shape 256 2 256 --tokens 9 --seconds 0 --eager-only",
+            r"\n +9 +\d",
+        ),
+        (
+            "bench/versus_transformers_training.py --layers 2 --experts 8 --vocabulary 64 --tokens 4 --seconds 0",
+            r"transformers .* ms a step",
+        ),
     ],
 )
 def test_a_program_runs(command, expected, torch_device, monkeypatch, capsys):
