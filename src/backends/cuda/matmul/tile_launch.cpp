@@ -7,6 +7,7 @@
 
 #include "backends/cuda/matmul/load.h"
 #include "backends/cuda/matmul/matmul.h"
+#include "backends/cuda/matmul/wide/arguments.h"
 #include "backends/cuda/tensor_map.h"
 
 namespace gatefuse::cuda {
@@ -130,6 +131,7 @@ void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& 
   arguments.part_spans = divide_up(tiles.weights.spans, parts);
   arguments.part_bytes = parts == 1 ? 0 : round_up(banks.rows(), 4) * static_cast<int>(sizeof(float));
   arguments.tiles.row_blocks = parts * divide_up(arguments.row_groups, HopperTile::groups);
+  if (launch_wide_matmul(launcher, banks.first.type, kernels.pitch, all)) return;
 
   // Small tiles wait for the weights, and large ones for the activations.
   const int room = static_cast<int>(gpu.shared_bytes) - HopperTile::fixed_bytes;

@@ -1,0 +1,36 @@
+// How the wide kernel divides its threads and its shared memory, and what it takes.
+#pragma once
+
+#include "backends/cuda/launcher.h"
+#include "backends/cuda/matmul/hopper/arguments.h"
+
+namespace gatefuse::cuda {
+
+struct WideTile {
+  static constexpr int groups = 2;  // warpgroups that multiply
+  static constexpr int rows = groups * HopperTile::group_rows;
+  static constexpr int threads = 128 * (1 + groups);
+  static constexpr int most_stages = 8;  // of activations
+  static constexpr int weight_stages = 2;
+  static constexpr int barrier_bytes = (most_stages + weight_stages) * 16;
+  // With room to align the rings, and to read a word past their end.
+  static constexpr int fixed_bytes = barrier_bytes + 1024 + 16;
+};
+
+struct WideArguments {
+  CUtensorMap weights;  // as in HopperArguments
+  CUtensorMap tokens;   // [1, tokens, values]
+  Boxes boxes;
+  TileArguments tiles;  // `row_blocks` counts those of a whole cluster as one
+  int token_blocks;
+  int band;  // the blocks of tokens that pass through all rows together, so that they stay in L2
+};
+
+using WideKernel = void (*)(WideArguments, uint64_t*);
+// Null for a format that has none.
+WideKernel wide_kernel(Type format, int tokens, int cluster_blocks);
+
+// Takes a launch of the Hopper tile kernel over, and returns true, if it would be faster.
+bool launch_wide_matmul(Launcher& launcher, Type format, int pitch, const HopperArguments& arguments);
+
+}  // namespace gatefuse::cuda
