@@ -1,6 +1,10 @@
 if(NOT TARGET gatefuse_cli_common)
   message(FATAL_ERROR "GATEFUSE_BENCH needs GATEFUSE_CLI=ON")
 endif()
+add_executable(gatefuse_expert_policy expert_policy.cpp)
+target_link_libraries(gatefuse_expert_policy PRIVATE gatefuse_cli_common gatefuse_npy)
+set_target_properties(gatefuse_expert_policy PROPERTIES OUTPUT_NAME gatefuse-expert-policy)
+
 # Give the prefix that ggml or llama.cpp was installed to in CMAKE_PREFIX_PATH.
 find_package(ggml REQUIRED)
 find_package(llama QUIET)

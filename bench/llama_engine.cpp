@@ -6,9 +6,32 @@
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
 namespace gatefuse::bench {
+namespace {
+
+// These two also compile with a llama.cpp from before its expert cache.
+template <class Parameters>
+void read_without_mapping(Parameters& parameters) {
+  if constexpr (requires { parameters.load_mode; }) {
+    parameters.load_mode = decltype(parameters.load_mode)::LLAMA_LOAD_MODE_NONE;
+  } else {
+    parameters.use_mmap = false;
+  }
+}
+
+template <class Parameters>
+void ask_for_cache(Parameters& parameters, size_t bytes, float cpu_share) {
+  if constexpr (requires { parameters.moe_cache_cpu_share; }) {
+    parameters.moe_cache_size = bytes;
+    parameters.moe_cache_cpu_share = cpu_share;
+  } else if (bytes != 0) {
+    fail(Status::unsupported, "this llama.cpp has no expert cache; take a newer one, or give --cpu-experts");
+  }
+}
+
+}  // namespace
 
 LlamaEngine::LlamaEngine(const std::string& path, const DeviceInfo& ours, int threads, size_t host_layers,
-                         int micro_batch, Type kv_type)
+                         int micro_batch, Type kv_type, bool pins)
     : threads_(threads), micro_batch_(micro_batch), kv_type_(kv_type) {
   std::array<ggml_backend_dev_t, 2> devices{find_ggml_device(ours)};
   if (ours.host_memory) devices[0] = nullptr;
@@ -27,8 +50,14 @@ LlamaEngine::LlamaEngine(const std::string& path, const DeviceInfo& ours, int th
   parameters.devices = devices.data();
   parameters.n_gpu_layers = ours.host_memory ? 0 : INT16_MAX;
   if (host_layers != 0) parameters.tensor_buft_overrides = overrides.data();
+  if (pins) read_without_mapping(parameters);
   model_.reset(llama_model_load_from_file(path.c_str(), parameters));
   if (!model_) fail(Status::bad_file, "llama.cpp cannot load ", path);
+}
+
+void LlamaEngine::set_expert_cache(size_t bytes, float cpu_share) {
+  cache_bytes_ = bytes;
+  cpu_share_ = cpu_share;
 }
 
 void LlamaEngine::reserve(int context, int sequences) {
@@ -40,6 +69,7 @@ void LlamaEngine::reserve(int context, int sequences) {
   parameters.n_threads = parameters.n_threads_batch = threads_;
   parameters.type_k = parameters.type_v = static_cast<ggml_type>(kv_type_);
   parameters.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+  ask_for_cache(parameters, cache_bytes_, cpu_share_);
   context_.reset();
   context_.reset(llama_init_from_model(model_.get(), parameters));
   if (!context_)

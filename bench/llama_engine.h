@@ -10,9 +10,13 @@ namespace gatefuse::bench {
 class LlamaEngine final : public cli::Engine {
  public:
   // On the same hardware as `ours`, with flash attention. The first `host_layers` keep their experts on the
-  // CPU, as with its --n-cpu-moe.
+  // CPU, as with its --n-cpu-moe. With `pins`, they are read into pinned memory, which its cache needs to be
+  // fast.
   LlamaEngine(const std::string& path, const DeviceInfo& ours, int threads, size_t host_layers,
-              int micro_batch, Type kv_type);
+              int micro_batch, Type kv_type, bool pins);
+
+  // Its --moe-cache-mib and --moe-cache-cpu-share, from the next reserve() on.
+  void set_expert_cache(size_t bytes, float cpu_share);
 
   void reserve(int context, int sequences) override;
   bool rewind(int length) override;
@@ -24,6 +28,8 @@ class LlamaEngine final : public cli::Engine {
   int threads_;
   int micro_batch_;
   Type kv_type_;
+  size_t cache_bytes_ = 0;
+  float cpu_share_ = 0;
   std::vector<int> lengths_;
   std::vector<float> logits_;
 };

@@ -6,8 +6,10 @@
 namespace gatefuse::cli {
 
 void DeviceChoice::declare(std::vector<Option>& options) {
-  options.push_back(
-      {"--device", "DEVICE", "cpu, cuda[:N], vulkan[:N] or reference (default: the best one)", &name});
+  options.push_back({"--device", "DEVICE",
+                     "cpu, cuda[:N], vulkan[:N] or reference; a whole model takes several GPUs with commas "
+                     "(default: the best one)",
+                     &name});
   options.push_back({"--threads", "N", "CPU threads (default: all that are allowed)", &threads, 0, 1024});
 }
 

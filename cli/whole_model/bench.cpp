@@ -23,9 +23,12 @@ void measure(const Settings& settings, OwnEngine& engine, const Workload& worklo
              const std::optional<TimeLimit>& limit, const Json& context, Report& report) {
   WorkloadRun run(engine, workload, engine.vocabulary());
   const TimedRun contender = [&] { return run.time_once(); };
+  const ExpertTally tally(engine);
   const Timing timing = time_in_turns({&contender, 1}, settings.seconds, workload.name()).front();
   Json stages = Json::object();
   std::vector<std::string> parts;
+  const weights::CacheCounts experts = tally.counts();
+  if (const std::string text = tally.text(); !text.empty()) parts.push_back(text);
   for (const auto& [name, seconds] :
        settings.stages ? engine.decoder().runner().profile_last_pass() : std::vector<StageTime>{}) {
     stages[name] = seconds * 1e6;
@@ -51,13 +54,16 @@ void measure(const Settings& settings, OwnEngine& engine, const Workload& worklo
                          {"steps", workload.steps},
                          {"step_tokens", workload.step_tokens},
                          {"stages_us", stages},
+                         {"expert_hits", experts.hits},
+                         {"experts_copied", experts.copied},
+                         {"experts_on_cpu", experts.computed},
                          {"passed", passed},
                          {"difference", difference}});
   report.list.back().update(context);
 }
 
 int bench_model(const Settings& settings) {
-  const engine::Options options = settings.engine_options();
+  const std::vector<engine::Options> all_options = settings.options_for_each_cache();
   const std::vector<std::unique_ptr<Device>> devices = settings.open_devices();
   const std::shared_ptr<const gguf::File> file = settings.open();
   const models::Model model = models::read_model(*file);
@@ -71,15 +77,17 @@ int bench_model(const Settings& settings) {
   report.table.add({"test", "kernels", "tokens/s", "ms a step", "limit", "share", "bound by", "difference",
                     "check", settings.stages ? "stages, µs a step" : ""});
   for (const std::unique_ptr<Device>& device : devices) {
-    OwnEngine engine(model, *device, options);
-    for (const std::vector<Workload>& group : settings.workloads()) {
-      reserve_for(engine, group);
-      const engine::Setup& setup = engine.decoder().setup();
-      if (!settings.json) print_field("memory", setup.text);
-      const Json context = result_context(*file, model, setup, device->info());
-      for (const Workload& workload : group)
-        measure(settings, engine, workload, workload_limit(engine.decoder(), workload, limits), context,
-                report);
+    for (const engine::Options& options : all_options) {
+      OwnEngine engine(model, *device, options);
+      for (const std::vector<Workload>& group : settings.workloads()) {
+        reserve_for(engine, group);
+        const engine::Setup& setup = engine.decoder().setup();
+        if (!settings.json) print_field("memory", setup.text);
+        const Json context = result_context(*file, model, setup, device->info());
+        for (const Workload& workload : group)
+          measure(settings, engine, workload, workload_limit(engine.decoder(), workload, limits), context,
+                  report);
+      }
     }
   }
   if (settings.json) {

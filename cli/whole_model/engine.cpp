@@ -1,5 +1,7 @@
 #include "whole_model/engine.h"
 
+#include "text.h"
+
 namespace gatefuse::cli {
 
 void OwnEngine::reserve(int context, int sequences) {
@@ -30,6 +32,19 @@ std::span<const float> OwnEngine::step(std::span<const int32_t> ids, int sequenc
         {sequence, ids.subspan(sequence * share, share), logit_rows, logits_.data() + sequence * values});
   decoder_->step(feeds);
   return logits_;
+}
+
+weights::CacheCounts ExpertTally::counts() const {
+  const weights::CacheCounts now = runner_.expert_counts();
+  return {now.hits - before_.hits, now.copied - before_.copied, now.computed - before_.computed};
+}
+
+std::string ExpertTally::text() const {
+  const auto [hits, copied, computed] = counts();
+  const auto all = static_cast<double>(hits + copied + computed);
+  if (all == 0) return "";
+  const auto share = [all](int64_t count) { return share_text(static_cast<double>(count) / all); };
+  return join_text(share(hits), " hits, ", share(copied), " copied, ", share(computed), " on the CPU");
 }
 
 }  // namespace gatefuse::cli

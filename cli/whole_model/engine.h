@@ -43,4 +43,18 @@ class OwnEngine final : public Engine {
   std::vector<float> logits_;
 };
 
+// How an engine's expert cache has served it from now on.
+class ExpertTally {
+ public:
+  explicit ExpertTally(OwnEngine& engine)
+      : runner_(engine.decoder().runner()), before_(runner_.expert_counts()) {}
+
+  weights::CacheCounts counts() const;
+  std::string text() const;  // empty without a cache
+
+ private:
+  const engine::Runner& runner_;
+  weights::CacheCounts before_;
+};
+
 }  // namespace gatefuse::cli

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <map>
 
 #include "base/cpu_allowance.h"
 #include "base/host.h"
@@ -30,6 +31,17 @@ void write_to_memory(const gguf::Writer& writer, std::byte* memory) {
   });
 }
 
+size_t gpu_bytes_of(const std::string& text) {
+  const std::map<std::string_view, double> units{{"MB", 1e6}, {"GB", 1e9}, {"MiB", 0x1p20}, {"GiB", 0x1p30}};
+  char* stop = nullptr;
+  const double count = std::strtod(text.c_str(), &stop);
+  const auto unit = units.find(stop);
+  if (unit == units.end() || !(count * unit->second >= 1 && count * unit->second < 0x1p60))
+    fail(Status::invalid_argument, "--gpu-memory: expected a size in MB, GB, MiB or GiB, such as 12GB, got '",
+         text, "'");
+  return static_cast<size_t>(count * unit->second);
+}
+
 }  // namespace
 
 std::vector<Option> ModelChoice::options_with(const std::vector<Option>& own) {
@@ -44,6 +56,8 @@ std::vector<Option> ModelChoice::options_with(const std::vector<Option>& own) {
       {"--save", "PATH", "Keep the generated model as a GGUF file", &saved_path, 0, 0, {}, "FILE"},
       {"--kernels", "NAME,...", "Kernel sets to time in turn (see `gatefuse devices`)", &kernel_sets},
       {"--cpu-experts", "N|all|auto", "The layers whose experts stay on the CPU", &cpu_experts},
+      {"--gpu-memory", "SIZE", "The most to use of each GPU, such as 12GB (default: what is free)",
+       &gpu_memory},
       {"--kv-type", "TYPE", "Of the KV cache: f16 (default) or q8_0", &kv_type, 0, 0, {"f16", "q8_0"}}};
   all.insert(all.end(), own.begin(), own.end());
   all.push_back({"--seconds", "S", "Time spent on each measurement", &seconds, 0, 3600});
@@ -84,6 +98,7 @@ engine::Options ModelChoice::engine_options() const {
       .threads = static_cast<int>(device.threads),
       .arithmetic = arithmetic.arithmetic(),
       .progress = [](size_t done, size_t total) { show_progress("loading the model", done, total); }};
+  if (gpu_memory) options.gpu_budget = gpu_bytes_of(*gpu_memory);
   if (cpu_experts == "auto") return options;
   int count = INT32_MAX;
   const char* end = cpu_experts.data() + cpu_experts.size();

@@ -16,6 +16,7 @@ struct ModelChoice {
   std::vector<std::string> kernel_sets{""};
   ArithmeticChoice arithmetic;
   std::string cpu_experts = "auto";
+  std::optional<std::string> gpu_memory;
   std::string kv_type = "f16";
   double seconds = 1;
   bool json = false;

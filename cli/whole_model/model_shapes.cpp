@@ -6,10 +6,11 @@
 
 namespace gatefuse::cli {
 
-extern const ModelShape qwen3_30b_a3b, qwen35_35b_a3b, qwen35_27b, gpt_oss_20b, gemma4_26b_a4b, glm_47_flash;
+extern const ModelShape qwen3_30b_a3b, qwen35_35b_a3b, qwen35_27b, qwen38_flash_next, gpt_oss_20b,
+    gemma4_26b_a4b, glm_47_flash;
 
 std::span<const ModelShape* const> model_shapes() {
-  static constexpr std::array all{&qwen3_30b_a3b, &qwen35_35b_a3b, &qwen35_27b,
+  static constexpr std::array all{&qwen3_30b_a3b, &qwen35_35b_a3b, &qwen35_27b,  &qwen38_flash_next,
                                   &gpt_oss_20b,   &gemma4_26b_a4b, &glm_47_flash};
   return all;
 }

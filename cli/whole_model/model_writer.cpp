@@ -54,7 +54,7 @@ void ModelWriter::ends() {
   // Either way, the logits have a deviation of about 1.
   if (shape_.tied_head)
     return norm("output_norm", hidden, 1 / (walk_deviation * std::sqrt(static_cast<float>(hidden))));
-  norm("output_norm", hidden);
+  if (shape_.has_output_norm) norm("output_norm", hidden);
   matrix("output", {shape_.vocabulary, hidden});
 }
 

@@ -12,6 +12,7 @@ inline Json result_context(const gguf::File& file, const models::Model& model, c
   return {{"model", file.label()},
           {"layers", model.layers},
           {"cpu_expert_layers", setup.placement.host_layers},
+          {"expert_cache_bytes", setup.placement.own.cache.bytes()},
           {"kv_type", type_info(setup.kv_type).name},
           {"device_bytes", setup.device_bytes()},
           {"device", device.name},

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "synthetic/random.h"
 #include "whole_model/walk.h"
 
 namespace gatefuse::cli {
@@ -19,7 +20,17 @@ std::vector<Option> WorkloadChoice::options() {
       {{"--steps", "N", "Of decoding", &steps, 1, longest},
        {"--sequences", "N,...", "Decode this many at once; 0 for none", &sequences, 0, 4096},
        {"--depth", "N,...", "Also decode after this many tokens; 0 for none", &depths, 0, longest},
-       {"--prefill", "N,...", "The lengths of prompts; 0 for none", &prompts, 0, longest}});
+       {"--prefill", "N,...", "The lengths of prompts; 0 for none", &prompts, 0, longest},
+       {"--expert-cache", "MIB,...", "Time with an expert cache of each size, even if the model fits",
+        &cache_mebibytes, 0, 1 << 24},
+       {"--random-ids", "", "Feed ids that have no locality, in place of the walk", &random_ids}});
+}
+
+std::vector<engine::Options> WorkloadChoice::options_for_each_cache() const {
+  std::vector<engine::Options> all;
+  for (const int64_t mebibytes : cache_mebibytes)
+    all.emplace_back(engine_options()).expert_cache_bytes = static_cast<size_t>(mebibytes) << 20;
+  return all;
 }
 
 std::vector<std::vector<Workload>> WorkloadChoice::workloads() const {
@@ -34,6 +45,9 @@ std::vector<std::vector<Workload>> WorkloadChoice::workloads() const {
   for (const int64_t tokens : prompts) {
     if (tokens != 0) groups[0].push_back({.step_tokens = static_cast<int>(tokens)});
   }
+  for (std::vector<Workload>& group : groups) {
+    for (Workload& workload : group) workload.walks = !random_ids;
+  }
   std::erase_if(groups, [](const auto& group) { return group.empty(); });
   return groups;
 }
@@ -47,7 +61,9 @@ WorkloadRun::WorkloadRun(Engine& engine, Workload workload, int64_t vocabulary)
     : engine_(engine), workload_(workload), vocabulary_(vocabulary) {
   // The sequences start as far apart as they can, since real ones have little in common.
   const int64_t rows = std::min(walk_rows, vocabulary);
+  synthetic::Random random(4);
   const auto id = [&](int sequence, int position) {
+    if (!workload.walks) return static_cast<int32_t>(random.below(vocabulary));
     return static_cast<int32_t>((sequence * rows / workload.sequences + position) % rows);
   };
   for (int position = 0; position < workload.depth; ++position) prefix_.push_back(id(0, position));

@@ -13,6 +13,7 @@ struct Workload {
   int depth = 0;
   int steps = 1;
   int step_tokens = 1;
+  bool walks = true;  // or else a token is unlike those before it
 
   int length() const { return depth + steps * step_tokens; }
   double timed_tokens() const { return static_cast<double>(sequences) * steps * step_tokens; }
@@ -24,8 +25,11 @@ struct WorkloadChoice : ModelChoice {
   std::vector<int64_t> depths{8192};
   std::vector<int64_t> sequences{1, 8, 32};
   std::vector<int64_t> prompts{512, 4096};
+  std::vector<int64_t> cache_mebibytes{0};
+  bool random_ids = false;
 
   std::vector<Option> options();  // the model's too
+  std::vector<engine::Options> options_for_each_cache() const;
   // In groups that share one reservation, since many long sequences would not fit.
   std::vector<std::vector<Workload>> workloads() const;
 };

@@ -66,7 +66,7 @@ void add(Work& /*work*/, const auto& /*call*/, const Workload& /*workload*/) {}
 
 std::optional<TimeLimit> workload_limit(engine::Decoder& decoder, const Workload& workload,
                                         const std::optional<Limits>& limits) {
-  if (!limits || decoder.setup().placement.host_layers != 0) return {};
+  if (!limits || decoder.setup().placement.needs_host()) return {};
   Work work;
   const engine::StepShape shape{workload.sequences * workload.step_tokens, workload.sequences,
                                 workload.sequences};

@@ -137,6 +137,10 @@ typedef struct gf_statistics {
   int64_t prompt_tokens;
   int64_t cached_tokens; /* among those, the ones that did not have to be computed */
   int64_t generated_tokens;
+  /* With an expert cache. An expert counts once in each step that uses it, as one of these. */
+  int64_t expert_hits;
+  int64_t experts_copied;
+  int64_t experts_on_cpu;
 } gf_statistics;
 
 GF_API gf_status gf_engine_statistics(const gf_engine* engine, gf_statistics* statistics);

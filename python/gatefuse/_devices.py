@@ -46,7 +46,7 @@ def _rebuild_command(backend: str) -> str:
 
 def left_out_refusal(device: Device) -> str | None:
     """What to say if this build lacks the device's back end. The native module asks before it opens one."""
-    backend = str(device).partition(":")[0]
+    backend = str(device).partition(",")[0].partition(":")[0]
     if backend not in _LEFT_OUT:
         return None
     return (

@@ -60,12 +60,18 @@ class _AddEntry(argparse.Action):
 def _add_model(parser: argparse.ArgumentParser, context_help: str, context: int | None = None) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a GGUF file, hf:OWNER/REPO[:QUANT] or hf:OWNER/REPO/FILE")
-    add("--device", metavar="D", default="auto", help="cpu, cuda or vulkan (default: the best one present)")
+    add("--device", metavar="D", default="auto",
+        help="cpu, cuda, vulkan or GPUs such as cuda:0,cuda:1 (default: the best one present)")  # fmt: skip
     add("--context", metavar="N", type=int, default=context, help=context_help)
     add("--kv-type", choices=["f16", "q8_0"], default="f16",
         help="of the KV cache; q8_0 nearly halves its memory (default: f16)")  # fmt: skip
     add("--cpu-experts", metavar="N|all|auto", type=_cpu_experts, default="auto",
         help="the layers whose experts stay on the CPU (default: as few as need be)")  # fmt: skip
+    add(
+        "--gpu-memory",
+        metavar="SIZE",
+        help="the most to use of each GPU, such as 12GB (default: what is free)",
+    )
     add("--threads", metavar="N", type=int, default=0, help="of the CPU (default: all that may be used)")
     add("--precision", choices=["fast", "exact"], default="fast", help="of the matmuls (default: fast)")
     add("--encoding", metavar="E",

@@ -94,6 +94,7 @@ class EngineOptions:
         cache_tokens: int = 0,
         kv_type: str = "f16",
         host_layers: int | None = None,
+        gpu_bytes: int = 0,
         threads: int = 0,
         exact: bool = False,
         batch_invariant: bool = False,

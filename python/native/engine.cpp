@@ -191,6 +191,10 @@ class Engine {
     counts["prompt_tokens"] = counted.prompt_tokens;
     counts["cached_tokens"] = counted.cached_tokens;
     counts["generated_tokens"] = counted.generated_tokens;
+    counts["expert_hits"] = counted.expert_hits;
+    counts["experts_copied"] = counted.experts_copied;
+    counts["experts_on_cpu"] = counted.experts_on_cpu;
+    counts["expert_slots"] = loaded_->engine.setup().placement.cache_slots();
     return counts;
   }
 
@@ -240,8 +244,8 @@ void define_options(nb::module_& module) {
       .def(
           "__init__",
           [](engine::Options* self, int context, int sequences, int64_t cache_tokens,
-             const std::string& kv_type, std::optional<int> host_layers, int threads, bool exact,
-             bool batch_invariant) {
+             const std::string& kv_type, std::optional<int> host_layers, size_t gpu_bytes, int threads,
+             bool exact, bool batch_invariant) {
             const TypeInfo* type = find_type(kv_type);
             if (type == nullptr) fail(Status::invalid_argument, "kv_type: expected the name of a type");
             new (self)
@@ -251,10 +255,12 @@ void define_options(nb::module_& module) {
                                 .kv_type = type->type,
                                 .host_layers = host_layers,
                                 .threads = threads,
-                                .arithmetic = {exact ? Precision::exact : Precision::fast, batch_invariant}};
+                                .arithmetic = {exact ? Precision::exact : Precision::fast, batch_invariant},
+                                .gpu_budget = gpu_bytes};
           },
           "context"_a = 0, "sequences"_a = 0, "cache_tokens"_a = 0, "kv_type"_a = "f16",
-          "host_layers"_a = nb::none(), "threads"_a = 0, "exact"_a = false, "batch_invariant"_a = false);
+          "host_layers"_a = nb::none(), "gpu_bytes"_a = 0, "threads"_a = 0, "exact"_a = false,
+          "batch_invariant"_a = false);
   nb::class_<engine::Sampling>(module, "Sampling")
       .def(
           "__init__",

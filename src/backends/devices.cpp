@@ -49,6 +49,20 @@ int device_index(std::string_view name) {
   return index;
 }
 
+std::unique_ptr<Device> open_several(std::string_view names, const DeviceOptions& options) {
+  std::unique_ptr<Device> first;
+  for (size_t start = 0, end = 0; start <= names.size(); start = end + 1) {
+    end = std::min(names.find(',', start), names.size());
+    const std::string_view name = names.substr(start, end - start);
+    std::unique_ptr<Device> device = name.empty() || name == "auto" ? nullptr : open_device(name, options);
+    if (!device || device->info().host_memory)
+      fail(Status::invalid_argument, "device: expected a list of GPUs, such as cuda:0,cuda:1, got '", names,
+           "'");
+    (first ? first->companions.emplace_back() : first) = std::move(device);
+  }
+  return first;
+}
+
 }  // namespace
 
 std::vector<BackendCensus> survey_backends() {
@@ -86,6 +100,7 @@ std::unique_ptr<Device> open_best_device(std::span<const Backend> candidates, De
 }
 
 std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options) {
+  if (name.find(',') != std::string_view::npos) return open_several(name, options);
   const auto all = backends();
   // The reference is last, and only for checking.
   if (name.empty() || name == "auto") return open_best_device(std::span(all).first(all.size() - 1), options);

@@ -18,6 +18,7 @@ std::vector<BackendCensus> survey_backends();
 
 // `name` is a back end with an optional index: "cpu", "cuda", "cuda:1", "vulkan" or "reference".
 // "auto" or an empty name opens the best device that can be opened, which is never a GPU in software.
+// A list of GPUs, such as "cuda:0,cuda:1", opens the first with the others as its companions.
 std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options = {});
 
 // The first device that opens, with DeviceInfo::passed_over set. The last back end is the last resort, and

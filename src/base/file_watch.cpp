@@ -152,4 +152,17 @@ void Sources::check() const {
   }
 }
 
+std::shared_ptr<const std::byte> map_for_pinning(std::span<const std::byte> range) {
+  const WatchedFile* file = file_at(range.data());
+  if (file == nullptr) return {range.data(), [](const std::byte* /*start*/) {}};
+  const size_t offset = distance(file->begin, range.data());
+  const size_t before = offset % page_bytes;
+  const size_t bytes = before + range.size();
+  void* memory =
+      mmap(nullptr, bytes, PROT_READ, MAP_SHARED, file->descriptor, static_cast<off_t>(offset - before));
+  if (memory == MAP_FAILED) return {};
+  return {static_cast<const std::byte*>(memory) + before,
+          [memory, bytes](const std::byte* /*start*/) { munmap(memory, bytes); }};
+}
+
 }  // namespace gatefuse

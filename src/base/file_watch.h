@@ -34,4 +34,8 @@ class Sources {
   size_t count_ = 0;
 };
 
+// Linux copies the pages of a private mapping when they are pinned. So for a range of a mapped file this
+// gives a second, shared mapping of it, or null if that fails. Any other range is given back as it is.
+std::shared_ptr<const std::byte> map_for_pinning(std::span<const std::byte> range);
+
 }  // namespace gatefuse

@@ -6,13 +6,22 @@
 namespace gatefuse::blocks {
 namespace {
 
-void add_where_it_lies(const Pass& pass, MoeLayer layer, bool is_on_host) {
-  layer.settled = !is_on_host;
-  if (layer.settled) {
-    pass.program.add(layer);
-  } else {
-    pass.program.add_on_host(layer);
+using BlockId = weights::Id<weights::MoeBlock>;
+
+// Weights that are no feed-forward block of the catalog lie on the device.
+void add_where_it_lies(const Pass& pass, MoeLayer layer, std::optional<BlockId> id) {
+  const weights::Home home = id ? pass.weights.home_of(*id) : weights::Home::device;
+  const weights::RelayAccess& access = pass.weights.relay;
+  const int64_t tokens = layer.x.shape[0];
+  layer.index = id ? static_cast<int>(id->index) : -1;
+  layer.settled = home != weights::Home::away;
+  if (home == weights::Home::cache && tokens <= access.most_tokens) {
+    layer.cached = {.places = Tensor::dense(access.places, Type::i32, {tokens, layer.weights.routing.top_k}),
+                    .relay = access.relay};
+  } else if (home != weights::Home::device) {
+    return pass.program.add_on_host(layer);
   }
+  pass.program.add(layer);
 }
 
 // One operator does it all, from the norm to the residual.
@@ -24,8 +33,7 @@ class FeedForward final : public Block {
   }
 
   void emit(const Pass& pass, const Tensor& x) const override {
-    add_where_it_lies(pass, pass.weights[weights_].block(x, x, pass.arithmetic),
-                      pass.weights.is_on_host(weights_));
+    add_where_it_lies(pass, pass.weights[weights_].block(x, x, pass.arithmetic), weights_);
   }
   bool has_state() const override { return false; }
 
@@ -33,12 +41,18 @@ class FeedForward final : public Block {
   weights::Id<weights::MoeBlock> weights_;
 };
 
+// The catalog holds a block in the form in which it runs, since the host may compute a part of it.
+weights::MoeBlock without_norm(weights::MoeBlock block) {
+  block.norm_weight = {};
+  return block;
+}
+
 // The block's result for rms(x) norm, without the residual.
 Tensor emit_branch(const Pass& pass, const weights::MoeBlock& block, const Tensor& norm, const Tensor& x,
-                   bool is_on_host) {
+                   std::optional<BlockId> id) {
   const Tensor values = pass.program.value(x.shape[0], x.columns());
   pass.program.add(ResidualNorm{.x = x, .out = values, .weight = norm, .eps = block.eps});
-  add_where_it_lies(pass, block.layer(values, values, pass.arithmetic), is_on_host);
+  add_where_it_lies(pass, block.layer(values, values, pass.arithmetic), id);
   return values;
 }
 
@@ -46,14 +60,11 @@ class FeedForwardBetweenNorms final : public Block {
  public:
   FeedForwardBetweenNorms(Layer& layer, const weights::MoeBlock& block, const FeedForwardStyle& style)
       : norm_(layer.weights.add(block.norm_weight)),
-        weights_(layer.weights.add(block)),
+        weights_(layer.weights.add(without_norm(block))),
         residual_(layer, style.norm_after, style.ends_layer) {}
 
   void emit(const Pass& pass, const Tensor& x) const override {
-    residual_.emit(
-        pass,
-        emit_branch(pass, pass.weights[weights_], pass.weights[norm_], x, pass.weights.is_on_host(weights_)),
-        x);
+    residual_.emit(pass, emit_branch(pass, pass.weights[weights_], pass.weights[norm_], x, weights_), x);
   }
   bool has_state() const override { return false; }
 
@@ -93,16 +104,16 @@ Dense read_dense(Layer& layer, const FeedForwardStyle& style) {
 
 class FeedForwardBesideExperts final : public Block {
  public:
-  FeedForwardBesideExperts(Layer& layer, const Dense& dense, const FeedForwardStyle& style)
+  FeedForwardBesideExperts(Layer& layer, const Dense& dense, const weights::MoeBlock& experts,
+                           const FeedForwardStyle& style)
       : activation_(style.activation),
         eps_(layer.eps),
         gate_(layer.weights.add(weights::Projections{dense.gate})),
         up_(layer.weights.add(weights::Projections{dense.up})),
         down_(layer.weights.add(weights::Projections{dense.down})),
         norm_(layer.weights.add(dense.norm)),
-        experts_(layer.weights.add(read_experts_with_router_norm(
-            layer, {.norm = "pre_ffw_norm_2", .activation = style.activation}))),
-        experts_norm_(layer.weights.add(layer.weights[experts_].norm_weight)),
+        experts_(layer.weights.add(without_norm(experts))),
+        experts_norm_(layer.weights.add(experts.norm_weight)),
         after_dense_(layer.floats("post_ffw_norm_1.weight", {layer.hidden_size})),
         after_experts_(layer.floats("post_ffw_norm_2.weight", {layer.hidden_size})),
         residual_(layer, style.norm_after, style.ends_layer) {}
@@ -110,9 +121,8 @@ class FeedForwardBesideExperts final : public Block {
   void emit(const Pass& pass, const Tensor& x) const override {
     const weights::Catalog& weights = pass.weights;
     const Dense dense{weights[gate_].front(), weights[up_].front(), weights[down_].front(), weights[norm_]};
-    const Tensor first = emit_branch(pass, dense.block(activation_, eps_), dense.norm, x, false);
-    const Tensor second =
-        emit_branch(pass, weights[experts_], weights[experts_norm_], x, weights.is_on_host(experts_));
+    const Tensor first = emit_branch(pass, dense.block(activation_, eps_), dense.norm, x, std::nullopt);
+    const Tensor second = emit_branch(pass, weights[experts_], weights[experts_norm_], x, experts_);
     residual_.emit(pass, {first, after_dense_}, {second, after_experts_}, x);
   }
   bool has_state() const override { return false; }
@@ -141,7 +151,11 @@ BlockPointer feed_forward(Layer& layer, const FeedForwardStyle& style) {
 }
 
 BlockPointer feed_forward_beside_experts(Layer& layer, const FeedForwardStyle& style) {
-  return std::make_shared<FeedForwardBesideExperts>(layer, read_dense(layer, style), style);
+  const Dense dense = read_dense(layer, style);
+  return std::make_shared<FeedForwardBesideExperts>(
+      layer, dense,
+      read_experts_with_router_norm(layer, {.norm = "pre_ffw_norm_2", .activation = style.activation}),
+      style);
 }
 
 BlockPointer experts(Layer& layer, const ExpertStyle& style) {

@@ -148,10 +148,10 @@ gf_status gf_engine_statistics(const gf_engine* engine, gf_statistics* statistic
   return guard([&] {
     const engine::Statistics own = required(engine, "engine").engine.statistics();
     const uint64_t size = required(statistics, "statistics").size;
-    write_sized(
-        statistics,
-        {size, own.running, own.waiting, own.pages, own.used_pages, own.cached_pages, own.steps,
-         own.replayed_steps, own.preemptions, own.prompt_tokens, own.cached_tokens, own.generated_tokens},
-        size, "statistics");
+    write_sized(statistics,
+                {size, own.running, own.waiting, own.pages, own.used_pages, own.cached_pages, own.steps,
+                 own.replayed_steps, own.preemptions, own.prompt_tokens, own.cached_tokens,
+                 own.generated_tokens, own.expert_hits, own.experts_copied, own.experts_on_cpu},
+                size, "statistics");
   });
 }

@@ -6,6 +6,15 @@
 #include "engine/buffers.h"
 
 namespace gatefuse::engine {
+namespace {
+
+std::string cache_text(const weights::CacheLayout& cache) {
+  return cache ? join_text(size_text(cache.bytes()), " for ", cache.slots(), " of ", cache.experts,
+                           " experts, ")
+               : "";
+}
+
+}  // namespace
 
 void plan_working_memory(const models::Model& model, const Device& device, Setup& setup) {
   const auto nothing = [](size_t) { return nullptr; };
@@ -64,12 +73,23 @@ std::string size_text(size_t bytes) {
   return join_text(hundredths / 100, ".", hundredths / 10 % 10, hundredths % 10, large ? " GB" : " MB");
 }
 
-std::string setup_text(const models::Model& model, const DeviceInfo& device, const Setup& setup) {
+std::string setup_text(const models::Model& model, const Device& main, const Setup& setup) {
+  const DeviceInfo& device = main.info();
   const weights::Placement& placement = setup.placement;
-  std::string text =
-      join_text(device.name, ": ", size_text(placement.device_weight_bytes), " of weights, ",
-                device.host_memory ? "up to " : "", size_text(setup.state_bytes), " of cache and ",
-                size_text(setup.working_bytes + placement.visit_bytes), " of working memory");
+  std::string text = join_text(
+      device.name, ": ", size_text(placement.device_weight_bytes), " of weights, ",
+      cache_text(placement.own.cache), device.host_memory ? "up to " : "", size_text(setup.state_bytes),
+      " of cache and ", size_text(setup.working_bytes + placement.own.working_bytes + placement.visit_bytes),
+      " of working memory");
+  for (size_t index = 0; index < placement.companions.size(); ++index) {
+    const weights::Share& share = placement.companions[index];
+    text += join_text("; ", main.companions[index]->info().name, ": the feed-forward parts of ",
+                      share.end_layer - share.first_layer, " of ", model.layers, " layers, with ",
+                      size_text(share.weight_bytes), " of weights, ", cache_text(share.cache), "and ",
+                      size_text(share.working_bytes), " of working memory");
+  }
+  if (const size_t bytes = placement.cached_file_bytes(); bytes != 0)
+    text += join_text("; in the file: ", size_text(bytes), " of experts");
   if (placement.host_layers != 0) {
     text += join_text("; cpu: the experts of ", placement.host_layers, " of ", model.layers, " layers, ",
                       size_text(placement.host_weight_bytes));

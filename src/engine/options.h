@@ -19,12 +19,15 @@ struct Options {
   int64_t cache_tokens = 0;
   int chunk_tokens = 0;  // the most in one step
   Type kv_type = Type::f16;
-  std::optional<int> host_layers;  // whose experts stay on the CPU; by default, as few as make the rest fit
-  size_t device_budget = 0;        // the free memory
-  int threads = 0;                 // for the experts on the host, and for copying logits
+  // Whose experts stay on the CPU. By default, a cache holds the experts of a model that does not fit.
+  std::optional<int> host_layers;
+  size_t device_budget = 0;  // of each GPU; the free memory
+  int threads = 0;           // for the experts on the host, and for copying logits
   Arithmetic arithmetic;
   weights::Progress progress;
-  int page_tokens = 0;  // 128
+  int page_tokens = 0;            // 128
+  size_t gpu_budget = 0;          // in place of device_budget, and only if the device is a GPU
+  size_t expert_cache_bytes = 0;  // for benchmarks: a cache of this size on each GPU, even if the model fits
 };
 
 // The options with their defaults filled in, and the memory that they take.

@@ -73,6 +73,10 @@ struct Statistics {
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;  // among those
   int64_t generated_tokens = 0;
+  // The experts that steps have needed of an expert cache:
+  int64_t expert_hits = 0;
+  int64_t experts_copied = 0;
+  int64_t experts_on_cpu = 0;
 };
 
 }  // namespace gatefuse::engine

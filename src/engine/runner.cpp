@@ -36,9 +36,11 @@ Runner::Runner(models::Model model, Device& device, Setup setup, const weights::
       logit_reader_(
           device, stream_.get(), buffers_.logits,
           device.info().host_memory ? 1 : std::min({setup_.threads, setup_.sequences, most_logit_copiers})) {
-  if (setup_.placement.host_layers != 0)
-    host_layers_.emplace(weights_, setup_.placement, device, execution_, setup_.chunk_tokens, setup_.threads,
-                         setup_.arithmetic);
+  if (setup_.placement.needs_host()) {
+    host_layers_.emplace(model_.weights, weights_, setup_.placement, device, execution_, setup_.chunk_tokens,
+                         setup_.threads, setup_.arithmetic);
+    setup_.text += host_layers_->remark();
+  }
   if (!weights_.host_tables.empty())
     host_lookups_.emplace(weights_, device, stream(), setup_.chunk_tokens, setup_.threads);
   for (Handle& memory : host_draws_) memory = device.allocate_staging(Draws::most_bytes(setup_.chunk_tokens));
@@ -55,7 +57,8 @@ Runner::~Runner() {
   }
 }
 
-void Runner::check_file() const {
+void Runner::check_file() {
+  if (host_layers_) host_layers_->check();
   if (reads_file()) model_.file->check_unchanged();
 }
 
@@ -108,6 +111,7 @@ void Runner::queue_carried(const Step& step, const Tensor& ids) {
 }
 
 void Runner::queue_pass(const Step& step, const state::Changes& changes, const Progress& progress) {
+  if (host_layers_) host_layers_->begin_step();
   shape_ = step.shape();
   // Dense attention is faster, so the steps that it can serve have a shape of their own.
   if (step.longest() <= model_.state.dense_tokens) shape_.reach = model_.state.dense_tokens;

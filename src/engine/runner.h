@@ -30,9 +30,14 @@ class Runner {
   program::Uploads& uploads() { return uploads_; }
   int64_t replayed_steps() const { return replayed_steps_; }
   // If the CPU computes, queueing a step is doing it, and the weights are read from the file as it goes.
-  bool computes_on_host() const { return device_.info().host_memory || host_layers_.has_value(); }
-  bool reads_file() const { return computes_on_host() || host_lookups_.has_value(); }
-  void check_file() const;
+  bool computes_on_host() const { return device_.info().host_memory || setup_.placement.host_layers != 0; }
+  bool reads_file() const {
+    return computes_on_host() || setup_.placement.cached_file_bytes() != 0 || host_lookups_.has_value();
+  }
+  void check_file();  // and that the host has served the step
+  weights::CacheCounts expert_counts() const {
+    return host_layers_ ? host_layers_->counts() : weights::CacheCounts{};
+  }
 
   // A step is queued in two parts, between which masks may be uploaded. The first computes the logits. If the
   // CPU computes a prompt, `progress` gets the share that is done, and may throw to stop it.

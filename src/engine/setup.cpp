@@ -55,6 +55,16 @@ void check_options(const models::Model& model, const Options& options) {
   }
 }
 
+size_t budget_of(const Device& device, const Options& options) {
+  const DeviceInfo& info = device.info();
+  if (info.host_memory && options.device_budget != 0) return options.device_budget;
+  const size_t free = info.host_memory ? host_memory_bytes() : device.free_memory();
+  const size_t usable = info.memory_bytes == 0 ? SIZE_MAX : free - std::min(free / 4, reserved_bytes);
+  const size_t cap =
+      options.gpu_budget != 0 && !info.host_memory ? options.gpu_budget : options.device_budget;
+  return cap != 0 ? std::min(cap, usable) : usable;
+}
+
 // What may grow with the memory.
 struct Amounts {
   int64_t context;
@@ -66,12 +76,7 @@ struct Amounts {
 class Planner {
  public:
   Planner(const models::Model& model, const Device& device, const Options& options, Keeper keeper)
-      : model_(model), device_(device), info_(device.info()), options_(options), keeper_(keeper) {
-    budget_ = options.device_budget;
-    if (budget_ != 0) return;
-    const size_t free = info_.host_memory ? host_memory_bytes() : device.free_memory();
-    budget_ = info_.memory_bytes == 0 ? SIZE_MAX : free - std::min(free / 4, reserved_bytes);
-  }
+      : model_(model), device_(device), info_(device.info()), options_(options), keeper_(keeper) {}
 
   Setup plan() {
     const Amounts most = wishes();
@@ -101,7 +106,8 @@ class Planner {
       plan_working_memory(model_, device_, setup);
       count_bytes(model_, setup);
     }
-    setup.text = setup_text(model_, info_, setup);
+    if (setup.placement.own.cache) finish_cache(setup);
+    setup.text = setup_text(model_, device_, setup);
     return setup;
   }
 
@@ -162,11 +168,35 @@ class Planner {
 
   void place_weights_beside(const Amounts& amounts) {
     const Setup setup = sized(amounts);
-    // A visit would give a token other bits than it has in a short step.
-    const int visiting_tokens = options_.arithmetic.batch_invariant ? 0 : setup.chunk_tokens;
-    const size_t room = budget_ - std::min(budget_, setup.state_bytes + setup.working_bytes);
-    working_.placement = weights::plan_placement(model_.weights, info_,
-                                                 {room, options_.host_layers, visiting_tokens, threads_});
+    weights::PlacementWishes placing{
+        .room = room_beside(setup),
+        .host_layers = options_.host_layers,
+        .cache_bytes = options_.expert_cache_bytes,
+        .may_cache = options_.expert_cache_bytes != 0 || options_.gpu_budget != 0,
+        .tokens = setup.chunk_tokens,
+        .threads = threads_,
+        .arithmetic = options_.arithmetic};
+    for (const auto& companion : device_.companions)
+      placing.companion_rooms.push_back(budget_of(*companion, options_));
+    working_.placement = weights::plan_placement(model_.weights, device_, placing);
+  }
+
+  size_t room_beside(const Setup& setup) const {
+    return budget_ - std::min(budget_, setup.state_bytes + setup.working_bytes);
+  }
+
+  // The cache takes all that is left. The workspace depends a little on its slots.
+  void finish_cache(Setup& setup) const {
+    const auto fill = [&] {
+      if (options_.expert_cache_bytes == 0)
+        weights::fill_room(setup.placement, model_.weights, info_, room_beside(setup));
+    };
+    fill();
+    setup.workspace_bytes = std::max(setup.workspace_bytes,
+                                     weights::workspace_bytes_of(setup.placement.own, model_.weights, device_,
+                                                                 setup.chunk_tokens, setup.arithmetic));
+    count_bytes(model_, setup);
+    fill();
   }
 
   void refuse_unless_it_fits(const Amounts& amounts) const {
@@ -176,7 +206,7 @@ class Planner {
       if (needed <= room) return;
       throw DoesNotFit(join_text("the model needs ", size_text(needed), " on ", where,
                                  ", which has room for ", size_text(room), " (",
-                                 setup_text(model_, info_, setup), "; sequences: ", setup.sequences, ")"));
+                                 setup_text(model_, device_, setup), "; sequences: ", setup.sequences, ")"));
     };
     require_room(info_.name, setup.device_bytes(), budget_);
     if (const size_t room = host_memory_bytes(); room != 0)
@@ -206,7 +236,7 @@ class Planner {
   const Options& options_;
   Keeper keeper_;
   int threads_ = options_.threads != 0 ? options_.threads : cpu_allowance();
-  size_t budget_ = 0;
+  size_t budget_ = budget_of(device_, options_);
   Setup working_;
 };
 

@@ -218,6 +218,10 @@ void Worker::deliver() {
   Statistics statistics = scheduler_.statistics();
   statistics.replayed_steps = runner_.replayed_steps();
   statistics.generated_tokens = generated_tokens_;
+  const weights::CacheCounts experts = runner_.expert_counts();
+  statistics.expert_hits = experts.hits;
+  statistics.experts_copied = experts.copied;
+  statistics.experts_on_cpu = experts.computed;
   mailbox_.deliver(std::exchange(news_, {}), statistics);
 }
 

@@ -15,6 +15,12 @@ Tensor Program::value(int64_t rows, int64_t columns, Type type) {
 }
 
 void Program::add_on_host(const MoeLayer& layer) {
+  for (auto earlier = segments_.rbegin(); earlier != segments_.rend(); ++earlier) {
+    std::optional<MoeLayer>& last = earlier->on_host;
+    if (!last) continue;
+    if (last->x.shape[0] == layer.x.shape[0]) last->next_index = layer.index;
+    break;
+  }
   segments_.back().on_host = layer;
   segments_.emplace_back();
 }

@@ -22,11 +22,27 @@ struct HostTable {
   int64_t rows_a_token = 0;
 };
 
+// What a cached layer needs to stay within its step's recording.
+struct RelayAccess {
+  const Relay* relay = nullptr;
+  int32_t* places = nullptr;
+  int most_tokens = 0;
+};
+
+// Where a feed-forward block lies.
+enum class Home {
+  device,
+  cache,  // its experts come and go
+  away,   // on the host, or on another GPU
+};
+
 struct Catalog {
   std::vector<Tensor> tensors{Tensor{}};  // the first stands for all that are left out
   std::vector<Projections> projections;
   std::vector<MoeBlock> feed_forwards;  // in the order of the layers
-  size_t host_layers = 0;               // how many of the first of those stay on the host
+  size_t draft_feed_forwards = 0;  // how many of the last are a drafter's, which stay whole on the device
+  std::vector<Home> homes;         // of those, once they are placed
+  RelayAccess relay;
   std::vector<HostTable> host_tables;
   std::vector<std::shared_ptr<std::vector<std::byte>>> derived;  // the memory of weights that no file holds
 
@@ -51,7 +67,7 @@ struct Catalog {
   const Tensor& operator[](Id<Tensor> id) const { return tensors[id.index]; }
   const Projections& operator[](Id<Projections> id) const { return projections[id.index]; }
   const MoeBlock& operator[](Id<MoeBlock> id) const { return feed_forwards[id.index]; }
-  bool is_on_host(Id<MoeBlock> id) const { return id.index < host_layers; }
+  Home home_of(Id<MoeBlock> id) const { return homes.empty() ? Home::device : homes[id.index]; }
 
  private:
   template <class Kind>

@@ -1,34 +1,77 @@
 #include "weights/host_layers.h"
 
-#include "backends/devices.h"
+#include "base/cpu_allowance.h"
+#include "base/host.h"
 
 namespace gatefuse::weights {
+namespace {
 
-HostLayers::HostLayers(const Catalog& catalog, const Placement& placement, Device& device,
-                       const Execution& execution, int tokens, int threads, Arithmetic arithmetic)
-    : device_(device), execution_(execution), cpu_(open_device("cpu", {threads})) {
-  const Tensor x = Tensor::dense(nullptr, Type::f32,
-                                 {tokens, catalog.feed_forwards.front().weights.experts.hidden_size()});
-  for (const MoeBlock& block : std::span(catalog.feed_forwards).first(placement.host_layers))
-    workspace_bytes_ = std::max(workspace_bytes_, cpu_->plan(block.block(x, x, arithmetic)).workspace_bytes);
-  workspace_ = cpu_->allocate(workspace_bytes_);
-  staging_ = device.allocate_staging(x.bytes());
-  if (placement.visit_bytes != 0) visits_.emplace(device, placement.visit_bytes, threads);
+// Pinned pages cannot make room for anything else.
+bool has_room_to_pin(size_t bytes) { return bytes <= host_available_bytes() / 8 * 7; }
+
+}  // namespace
+
+HostLayers::HostLayers(const Catalog& file, PlacedCatalog& placed, const Placement& placement, Device& device,
+                       const Execution& execution, int tokens, int threads, Arithmetic arithmetic) {
+  if (placement.host_layers != 0)
+    cpu_layers_.emplace(placed, placement, device, execution, tokens, threads, arithmetic);
+  const size_t cached_bytes = placement.cached_file_bytes();
+  // With a relay, one core is the thread's that waits for the GPU.
+  const int cores = std::max(cpu_allowance() - (device.info().relays ? 1 : 0), 1);
+  HostExperts* host = cached_bytes == 0
+                          ? nullptr
+                          : &host_experts_.emplace(file, tokens, std::min(threads, cores), arithmetic);
+  const CacheSettings settings{tokens, arithmetic, has_room_to_pin(cached_bytes)};
+  for (size_t index = 0; index < placement.companions.size(); ++index) {
+    if (const Share& share = placement.companions[index]; !share.is_empty())
+      companions_.emplace_back(file, placed, share, *device.companions[index], device, execution.stream, host,
+                               settings);
+  }
+  if (placement.own.cache)
+    placed.relay =
+        cache_.emplace(file, placed, placement.own.cache, device, execution, *host, settings).relay_access();
+}
+
+void HostLayers::begin_step() {
+  if (cache_) cache_->begin_step();
 }
 
 void HostLayers::run(const MoeLayer& layer) {
-  MoeLayer moved = layer;
-  const MoeBlock block{layer.weights, layer.norm_weight};
-  if (visits_ && layer.x.shape[0] >= fewest_visit_tokens(block, cpu_->info().threads)) {
-    const MoeBlock visitor = visits_->bring(block, execution_.stream);
-    moved.weights = visitor.weights;
-    moved.norm_weight = visitor.norm_weight;
-    return device_.run(moved, execution_);
+  const auto companion =
+      std::ranges::find_if(companions_, [&](const Companion& one) { return one.holds(layer.index); });
+  if (companion != companions_.end()) {
+    companion->run(layer);
+  } else if (cache_ && cache_->holds(layer.index)) {
+    cache_->run(layer);
+  } else {
+    cpu_layers_.value().run(layer);
   }
-  moved.x.data = moved.out.data = staging_.get();
-  device_.download(staging_.get(), layer.x.data, layer.x.bytes(), execution_.stream);
-  cpu_->run(moved, {nullptr, workspace_.get(), workspace_bytes_});
-  device_.upload(layer.out.data, staging_.get(), layer.out.bytes(), execution_.stream);
+  if (cache_) cache_->wake();
+}
+
+void HostLayers::check() {
+  if (cache_) cache_->check();
+}
+
+std::vector<const ExpertCache*> HostLayers::caches() const {
+  std::vector<const ExpertCache*> all;
+  if (cache_) all.push_back(&*cache_);
+  for (const Companion& companion : companions_) {
+    if (const std::optional<ExpertCache>& cache = companion.cache()) all.push_back(&*cache);
+  }
+  return all;
+}
+
+CacheCounts HostLayers::counts() const {
+  CacheCounts sum;
+  for (const ExpertCache* cache : caches()) sum += cache->counts();
+  return sum;
+}
+
+std::string HostLayers::remark() const {
+  return std::ranges::all_of(caches(), &ExpertCache::is_pinned)
+             ? ""
+             : "; the experts are not pinned, so the CPU helps to copy them";
 }
 
 }  // namespace gatefuse::weights

@@ -3,24 +3,12 @@
 #include "engine/decoder.h"
 #include "engine/engine.h"
 #include "models/registry.h"
+#include "support/described_device.h"
 #include "support/file_helpers.h"
 #include "support/tiny_language_model.h"
 
 namespace gatefuse::engine {
 namespace {
-
-// It only plans.
-struct DescribedDevice final : Device {
-  DescribedDevice() { facts.host_memory = false; }
-  const DeviceInfo& info() const override { return facts; }
-  size_t free_memory() const override { return free; }
-  Plan plan_checked(const Operation& /*operation*/) const override { return {workspace_bytes}; }
-  void run_checked(const Operation& /*operation*/, const Execution& /*execution*/) override { FAIL(); }
-
-  DeviceInfo facts = open_device("cpu")->info();
-  size_t free = facts.memory_bytes;
-  size_t workspace_bytes = 0;
-};
 
 class Setups : public testing::Test {
  protected:

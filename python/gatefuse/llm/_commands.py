@@ -28,7 +28,7 @@ from gatefuse.llm._reply import Reply
 from gatefuse.llm._text_input import STANDARD_INPUT, read_lines, read_text, standard_input
 from gatefuse.llm._tokenizer import Tokenizer
 
-_LOADING = ("device", "context", "kv_type", "cpu_experts", "threads", "precision")
+_LOADING = ("device", "context", "kv_type", "cpu_experts", "gpu_memory", "threads", "precision")
 _TEMPLATE_BYTES = 1 << 20
 _PERPLEXITY_BYTES = 64 << 20
 _ANSWER_ROOM = 2048  # where the memory limits the context, `run` asks for this much beyond its prompt
@@ -60,7 +60,9 @@ def _naming_flags() -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        raise MemoryError(f"{error} (see --context, --kv-type, --cpu-experts and --device)") from None
+        raise MemoryError(
+            f"{error} (see --context, --kv-type, --cpu-experts, --gpu-memory and --device)"
+        ) from None
 
 
 class _Start:
@@ -135,6 +137,14 @@ def _sum_up(reply: Reply, console: Console) -> None:
     answer += f", {(len(reply.ids) - 1) / reply.decode_seconds:.1f} tokens/s" if reply.decode_seconds else ""
     answer += f", ended by {_ENDING_FLAGS[reply.ending]}" if reply.ending in _ENDING_FLAGS else ""
     console.note(f"{prompt}; {answer}")
+
+
+def _sum_up_experts(model: Model, console: Console) -> None:
+    statistics = model.statistics()
+    counts = [statistics[name] for name in ("expert_hits", "experts_copied", "experts_on_cpu")]
+    if total := sum(counts):
+        hits, copied, computed = (f"{count / total:.0%}" for count in counts)
+        console.note(f"experts so far: {hits} found on the GPU, {copied} copied there, {computed} on the CPU")
 
 
 def _stored_messages(options: argparse.Namespace) -> list[dict[str, Any]]:
@@ -235,11 +245,13 @@ def run(options: argparse.Namespace, console: Console) -> int:
     start = _Start(options, prepare)
     if asked(start.tokenizer)["raw"] and not options.raw:
         console.note("the file has no chat template, so the prompt is continued as it is")
-    reply = start.load(console, context=context).stream(prompt, **asked(start.tokenizer), **settings)
+    model = start.load(console, context=context)
+    reply = model.stream(prompt, **asked(start.tokenizer), **settings)
     if options.log_probabilities is None:
         _show(reply, console)
     else:
         _show_probabilities(reply, start.tokenizer, console)
+    _sum_up_experts(model, console)
     return 0
 
 
@@ -286,7 +298,8 @@ def chat(options: argparse.Namespace, console: Console) -> int:
             AdvisedError(f"the context is full, so the oldest {dropped} dropped", "$context sets its size")
         )
 
-    conversation = Chat(start.load(console), on_drop=tell)
+    model = start.load(console)
+    conversation = Chat(model, on_drop=tell)
     conversation.messages += map(dict, opening(start.tokenizer).messages[:-1])
     has_failed = False
     for line in map(str.strip, lines):
@@ -300,6 +313,7 @@ def chat(options: argparse.Namespace, console: Console) -> int:
                 console.note("the conversation starts anew")
             elif line:
                 _show(conversation.send(line, template_options=options.template_options, **settings), console)
+                _sum_up_experts(model, console)
         except KeyboardInterrupt:
             console.note("stopped")
         except (MemoryError, ValueError) as error:

@@ -1,5 +1,6 @@
 """The options with which a model is put on a device."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +15,17 @@ from gatefuse.llm._settings import as_count
 
 KvType = Literal["f16", "q8_0"]
 
+_UNITS = {"m": 10**6, "mb": 10**6, "g": 10**9, "gb": 10**9, "mib": 2**20, "gib": 2**30}
+
+
+def _bytes_of(size: int | str) -> int:
+    if isinstance(size, str):
+        found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]*)?) ?([a-z]+)", size.lower())
+        if found is None or found[2] not in _UNITS:
+            raise ValueError(f"gpu_memory: expected MB, GB, MiB or GiB, such as '12GB', got {size!r}")
+        size = int(float(found[1]) * _UNITS[found[2]])
+    return as_count("gpu_memory", size, 1, 1 << 60)
+
 
 @dataclass(kw_only=True)
 class Loading:
@@ -23,6 +35,7 @@ class Loading:
     cache_tokens: int | None = None
     kv_type: KvType = "f16"
     cpu_experts: int | Literal["all", "auto"] = "auto"
+    gpu_memory: int | str | None = None
     threads: int = 0
     precision: Precision = "fast"
     batch_invariant: bool = False
@@ -35,6 +48,8 @@ class Loading:
         self.threads = as_count("threads", self.threads, 0, 4096)
         if self.cpu_experts not in ("all", "auto"):
             self.cpu_experts = as_count("cpu_experts", self.cpu_experts, 0)
+        if self.gpu_memory is not None:
+            self.gpu_memory = _bytes_of(self.gpu_memory)
         if self.kv_type not in ("f16", "q8_0"):
             raise ValueError(f"kv_type: expected 'f16' or 'q8_0', got {self.kv_type!r}")
         if self.precision not in ("fast", "exact"):
@@ -63,6 +78,7 @@ class Loading:
             cache_tokens=self.cache_tokens or 0,
             kv_type=self.kv_type,
             host_layers=None if layers == "auto" else 2**31 - 1 if layers == "all" else layers,
+            gpu_bytes=int(self.gpu_memory or 0),
             threads=self.threads,
             exact=self.precision == "exact",
             batch_invariant=bool(self.batch_invariant),

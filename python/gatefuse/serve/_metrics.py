@@ -15,6 +15,7 @@ _GAUGES = {
     "pages": ("cache_pages", "Pages of the cache"),
     "used_pages": ("cache_used_pages", "Pages that running requests hold"),
     "cached_pages": ("cache_kept_pages", "Pages that are kept only for later requests"),
+    "expert_slots": ("expert_cache_slots", "Experts that the GPUs hold, if not all of them fit"),
 }
 _COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Tokens of prompts"),
@@ -22,6 +23,9 @@ _COUNTERS = {
     "generated_tokens": ("generated_tokens", "Tokens of answers"),
     "steps": ("steps", "Steps of the engine"),
     "preemptions": ("preemptions", "Times that a request had to give up its pages"),
+    "expert_hits": ("expert_hits", "Experts that a step found in the expert cache"),
+    "experts_copied": ("experts_copied", "Experts that a step had to copy to a GPU"),
+    "experts_on_cpu": ("experts_on_cpu", "Experts that a step left to the CPU"),
 }
 
 
