@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "base/process.h"
 #include "text.h"
 
 namespace gatefuse::cli {
@@ -104,7 +105,10 @@ int parse_and_run(const Command& program, int argument_count, char** arguments) 
   parser.set_version_flag("--version", program.name + " " GATEFUSE_VERSION_TEXT);
   declare(parser, program);
   try {
-    parser.parse(argument_count, arguments);
+    const std::vector<std::string> texts = begin_program(argument_count, arguments);
+    std::vector<const char*> pointers(texts.size());
+    std::ranges::transform(texts, pointers.begin(), [](const std::string& text) { return text.c_str(); });
+    parser.parse(static_cast<int>(pointers.size()), pointers.data());
   } catch (const CLI::Success& request) {
     return parser.exit(request);
   } catch (const CLI::ParseError& error) {

@@ -16,6 +16,12 @@ target_include_directories(gatefuse_settings INTERFACE ${PROJECT_SOURCE_DIR}/src
 target_compile_options(gatefuse_settings INTERFACE
                        $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow -Wno-missing-field-initializers>)
 target_link_libraries(gatefuse_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
+if(MINGW)
+  # GCC spills vectors as if the stack were aligned for them, and on Windows it is not.
+  target_compile_options(gatefuse_settings INTERFACE $<$<CXX_COMPILER_ID:GNU>:-Wa,-muse-unaligned-vector-move>)
+  target_compile_definitions(gatefuse_settings INTERFACE _WIN32_WINNT=0x0A00)
+  add_link_options(-static)  # so that no library of the compiler has to go with them
+endif()
 
 # gatefuse_part(NAME SOURCES...) makes the target gatefuse_NAME, whose objects go into the library.
 function(gatefuse_part name)

@@ -1,5 +1,11 @@
 # Each folder uses only those above it.
 gatefuse_folder_part(base)
+if(WIN32)
+  target_sources(gatefuse_base PRIVATE base/system/windows.cpp)
+else()
+  file(GLOB posix_sources CONFIGURE_DEPENDS base/posix/*.cpp)
+  target_sources(gatefuse_base PRIVATE ${posix_sources} base/system/$<IF:$<PLATFORM_ID:Darwin>,macos,linux>.cpp)
+endif()
 add_subdirectory(formats)
 gatefuse_folder_part(ops)
 gatefuse_folder_part(device)

@@ -20,7 +20,7 @@
 #define GF_VERSION_MINOR 1
 #define GF_VERSION_PATCH 0
 
-#ifdef __GNUC__
+#if defined(__GNUC__) && !defined(_WIN32)
 #define GF_API __attribute__((visibility("default")))
 #else
 #define GF_API

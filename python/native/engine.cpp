@@ -5,7 +5,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -14,6 +13,7 @@
 #include <unordered_set>
 
 #include "backends/devices.h"
+#include "base/process.h"
 #include "engine/engine.h"
 #include "files.h"
 #include "models/registry.h"
@@ -199,7 +199,7 @@ class Engine {
   }
 
   // The child of a fork has neither the engine's thread nor a GPU's driver, and any lock may be held there.
-  bool is_lost() const { return process_ != getpid(); }
+  bool is_lost() const { return forks_ != forks_so_far(); }
 
  private:
   static std::unordered_set<Engine*>& all() {
@@ -234,7 +234,7 @@ class Engine {
 
   std::unique_ptr<Loaded> loaded_;
   std::shared_mutex waiting_;  // held by the calls that are under way without the GIL
-  pid_t process_ = getpid();
+  uint32_t forks_ = forks_so_far();
   bool is_on_gpu_ = false;
   bool is_closed_ = false;
 };

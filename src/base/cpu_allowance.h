@@ -3,7 +3,7 @@
 
 namespace gatefuse {
 
-// The least of the calling thread's affinity and the cgroup quota, and at least 1.
+// At least 1. It follows the affinity and, on Linux, the cgroup's quota. On macOS it is the fast cores.
 int cpu_allowance();
 
 }  // namespace gatefuse

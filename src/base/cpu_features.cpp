@@ -3,11 +3,6 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
-#ifdef __linux__
-#include <sys/auxv.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-#endif
 
 namespace gatefuse {
 
@@ -41,17 +36,11 @@ bool cpu_has_avx512_vnni() {
 }
 
 bool cpu_grants_amx() {
-#ifdef __linux__
   constexpr int bf16_bit = 22;
   constexpr int tile_bit = 24;
-  constexpr int request_permission = 0x1023;  // ARCH_REQ_XCOMP_PERM
-  constexpr int tile_data = 18;               // XFEATURE_XTILEDATA
   const unsigned features = Leaf(7, 0).edx;
   return cpu_has_avx512_vnni() && has_bit(features, bf16_bit) && has_bit(features, tile_bit) &&
-         syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
-#else
-  return false;
-#endif
+         system_grants_tiles();
 }
 #else
 bool cpu_has_avx2() { return false; }
@@ -59,15 +48,5 @@ bool cpu_has_avx_vnni() { return false; }
 bool cpu_has_avx512_vnni() { return false; }
 bool cpu_grants_amx() { return false; }
 #endif
-
-bool cpu_has_neon_dot_products() {
-#if defined(__aarch64__) && defined(__linux__)
-  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-#elif defined(__aarch64__) && defined(__APPLE__)
-  return true;  // as every Mac with such a CPU has
-#else
-  return false;
-#endif
-}
 
 }  // namespace gatefuse

@@ -6,8 +6,9 @@ namespace gatefuse {
 bool cpu_has_avx2();  // with FMA and F16C
 bool cpu_has_avx_vnni();
 bool cpu_has_avx512_vnni();  // with F, BW, DQ and VL
-// AMX-BF16. Asks Linux to let this process use the tile registers, which makes its signal frames larger.
-bool cpu_grants_amx();
+bool cpu_grants_amx();       // AMX-BF16
+// Asks to let this process use the tile registers, which makes its signal frames larger. Only Linux does.
+bool system_grants_tiles();
 bool cpu_has_neon_dot_products();
 
 }  // namespace gatefuse

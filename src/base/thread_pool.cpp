@@ -1,7 +1,5 @@
 #include "base/thread_pool.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <cfenv>
 #include <chrono>
@@ -13,15 +11,10 @@
 
 #include "base/error.h"
 #include "base/interruption.h"
+#include "base/process.h"
 
 namespace gatefuse {
 namespace {
-
-uint32_t forks_so_far() {
-  static std::atomic<uint32_t> forks{0};
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
-  return forks.load(std::memory_order_relaxed);
-}
 
 void relax() {
 #if defined(__x86_64__) || defined(__i386__)

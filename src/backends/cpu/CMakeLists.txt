@@ -30,5 +30,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     gatefuse_kernels(amx amx SOURCES kernels/tile_products.cpp OPTIONS ${avx512})
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
-  gatefuse_kernels(neon neon SOURCES ${whole_set} kernels/dot_products.cpp OPTIONS -march=armv8.2-a+dotprod)
+  # The oldest Apple silicon, for which its compilers build, has more than this.
+  gatefuse_kernels(neon neon SOURCES ${whole_set} kernels/dot_products.cpp
+                   OPTIONS $<$<NOT:$<PLATFORM_ID:Darwin>>:-march=armv8.2-a+dotprod>)
 endif()

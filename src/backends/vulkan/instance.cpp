@@ -40,10 +40,7 @@ int rank_of(const Hardware& hardware) {
 }  // namespace
 
 PFN_vkGetInstanceProcAddr system_loader() {
-  static void* const entry = find_library_symbol(
-      {"libvulkan.so.1", "libvulkan.so", "libvulkan.1.dylib", "/opt/homebrew/lib/libvulkan.1.dylib",
-       "/usr/local/lib/libvulkan.1.dylib", "libMoltenVK.dylib"},
-      "vkGetInstanceProcAddr");
+  static void* const entry = find_vulkan_entry();
   if (entry == nullptr) fail(Status::unsupported, "no Vulkan loader (libvulkan) is installed");
   return reinterpret_cast<PFN_vkGetInstanceProcAddr>(entry);
 }

@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "base/file_pages.h"
 #include "base/handler_list.h"
 #include "base/text.h"
 
@@ -83,7 +84,8 @@ void pass_on(int number, siginfo_t* info, void* context, bool is_fault) {
 
 void on_bus_error(int number, siginfo_t* info, void* context) {
   const int interrupted_errno = errno;
-  const bool is_fault = info->si_code > 0;  // and not sent by a process
+  // And not sent by a process, for which the codes of macOS are positive too.
+  const bool is_fault = info->si_code > 0 && info->si_code != SI_USER && info->si_code != SI_QUEUE;
   if (!is_fault || !replace_with_zeros(info->si_addr)) pass_on(number, info, context, is_fault);
   errno = interrupted_errno;
 }
@@ -126,6 +128,8 @@ void EndWatch::operator()(WatchedFile* file) const {
   close(file->descriptor);
   static_cast<HandlerList<WatchedFile>::Node*>(file)->taken = false;
 }
+
+bool is_in_mapped_file(const void* address) { return file_at(address) != nullptr; }
 
 void check_source(const void* address) {
   Sources sources;
