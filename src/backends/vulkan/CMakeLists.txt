@@ -25,6 +25,10 @@ endfunction()
 set(shaders accept_drafts attention_float attention_merge block_choice block_scores combine convolution copy decode
             delta gated hadamard norm normed_residual prepare probe_float probe_memory rope route
             sample_finish sample_scan sort sparse_attention sparse_merge stream_norm tile_float token transposed)
+# A device that has subgroup arithmetic gets these as NAME_subgroups, compiled with SUBGROUPS defined.
+set(with_subgroups norm normed_residual prepare route stream_norm token)
+list(TRANSFORM with_subgroups APPEND _subgroups)
+list(APPEND shaders ${with_subgroups})
 list(TRANSFORM shaders REPLACE ".+" "${generated}/\\0.spv" OUTPUT_VARIABLE baseline)
 set_property(GLOBAL PROPERTY GATEFUSE_BASELINE_SHADERS ${baseline})
 gatefuse_shader_set(GL_EXT_integer_dot_product probe_dot tile_dot)
@@ -32,12 +36,15 @@ gatefuse_shader_set(GL_KHR_cooperative_matrix attention_matrix probe_matrix tile
 
 file(GLOB includes CONFIGURE_DEPENDS shaders/*.glsl shaders/*.h shaders/formats/*.glsl)
 foreach(name IN LISTS shaders)
-  set(source ${CMAKE_CURRENT_SOURCE_DIR}/shaders/${name}.comp)
+  string(REGEX REPLACE "_subgroups$" "" stem ${name})
+  set(source ${CMAKE_CURRENT_SOURCE_DIR}/shaders/${stem}.comp)
   # Drivers optimize the others as well as glslc does. This one spills its matrices unless they reach NVIDIA's
   # as plain values, and is then four times as slow.
   set(level -O0)
   if(name STREQUAL attention_matrix)
     set(level -O)
+  elseif(name IN_LIST with_subgroups)
+    list(APPEND level -DSUBGROUPS)
   endif()
   add_custom_command(OUTPUT ${generated}/${name}.inc ${generated}/${name}.spv
                      COMMAND ${glslc} ${level} ${source} -mfmt=c -o ${generated}/${name}.inc

@@ -107,8 +107,10 @@ void examine_features(const Api& api, Hardware& hardware) {
   VkPhysicalDeviceMaintenance4Properties buffers{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_4_PROPERTIES};
   VkPhysicalDeviceShaderIntegerDotProductProperties dot{
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_PROPERTIES};
+  VkPhysicalDeviceSubgroupProperties subgroups{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_PROPERTIES};
   buffers.maxBufferSize = VK_WHOLE_SIZE;
   chain(head, driver);
+  chain(head, subgroups);
   chain(head, floats);
   chain(head, allocations);
   if (has_extension(extensions, "VK_KHR_maintenance4")) chain(head, buffers);
@@ -125,6 +127,8 @@ void examine_features(const Api& api, Hardware& hardware) {
   hardware.capabilities.keeps_subnormals =
       floats.shaderDenormPreserveFloat16 == VK_TRUE &&
       floats.denormBehaviorIndependence != VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE;
+  hardware.has_subgroup_arithmetic = subgroups.subgroupSize >= 4 && (subgroups.supportedOperations &
+                                                                     VK_SUBGROUP_FEATURE_ARITHMETIC_BIT) != 0;
   hardware.fast_dot = dot.integerDotProduct4x8BitPackedSignedAccelerated == VK_TRUE;
 
   if (features.dot.shaderIntegerDotProduct == VK_FALSE) {

@@ -13,6 +13,9 @@ struct Hardware {
   Hardware(const Api& api, VkPhysicalDevice physical);
 
   bool is_software() const { return properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU; }
+  bool uses_host_memory() const {
+    return is_software() || properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+  }
   size_t memory_bytes() const { return memory.memoryHeaps[tensor_heap].size; }
   // Creates a device with one queue, and with the features of every set that has no obstacle.
   Owned<VkDevice> create_device(const Api& api) const;
@@ -30,6 +33,7 @@ struct Hardware {
   size_t largest_allocation = SIZE_MAX;
   bool has_budget = false;
   bool portability_subset = false;
+  bool has_subgroup_arithmetic = false;
   bool fast_dot = false;  // dot products are instructions, and not emulated
 
   // Each is empty if there is none.

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/file_pages.h"
 #include "base/host.h"
 #include "base/portable.h"
 
@@ -137,6 +138,8 @@ void Memory::copy_in_pieces(VkDeviceAddress address, size_t bytes, const Copier&
 void Memory::upload(VkDeviceAddress to, const std::byte* from, size_t bytes) {
   copy_in_pieces(to, bytes, [&](const auto& place, const auto& staged, size_t offset, size_t size) {
     std::memcpy(staging_->mapped() + staged.offset, from + offset, size);
+    // Or the weights would be in the host's memory twice.
+    if (connection_.hardware.uses_host_memory()) evict_file_pages({from + offset, size});
     return [this, ticket = submit(std::array{BufferCopy{staged, place, size}})] { queue_.wait(ticket); };
   });
 }

@@ -121,6 +121,7 @@ TEST_F(VulkanConformance, OnTheSmallestDevice) {
     properties.limits.maxStorageBufferRange = 4096;
   };
   driver.largest_buffer = 5000;
+  driver.has_subgroup_arithmetic = false;
   expect_passes("baseline", {{.filter = "moe_experts/replay/", .small = true},
                              {.filter = "moe_layer/batches/", .small = true},
                              {.filter = "sample/ties,no-tables/"},

@@ -81,17 +81,21 @@ TEST_F(VulkanDevice, TakesAPortabilityDevice) {
   EXPECT_TRUE(driver.enables_portability_subset);
 }
 
-// So they ask for nothing outside the portability subset, and cannot depend on the size of a subgroup.
+// So they ask for nothing outside the portability subset, and for subgroups only in their second form.
 TEST(VulkanShaders, TheBaselineNeedsOnlyAddresses) {
   constexpr uint32_t declaration = 2 << 16 | 17;  // OpCapability
   constexpr uint32_t shader = 1;
+  constexpr uint32_t subgroups = 61;
+  constexpr uint32_t subgroup_arithmetic = 63;
   constexpr uint32_t addresses = 5347;
   for (const char* name : {GATEFUSE_BASELINE_SHADERS}) {
     const std::span<const uint32_t> code = shader_code(name);
     std::set<uint32_t> capabilities;
     for (size_t word = 5; word < code.size() && code[word] == declaration; word += 2)
       capabilities.insert(code[word + 1]);
-    EXPECT_EQ(capabilities, (std::set{shader, addresses})) << name;
+    std::set expected{shader, addresses};
+    if (std::string_view(name).ends_with("_subgroups")) expected.insert({subgroups, subgroup_arithmetic});
+    EXPECT_EQ(capabilities, expected) << name;
   }
 }
 

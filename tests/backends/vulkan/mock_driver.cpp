@@ -139,6 +139,9 @@ void get_more_properties(VkPhysicalDevice physical, VkPhysicalDeviceProperties2*
   if (mock->identity) take_identity(properties, *mock->identity);
   if (auto* link = LINK(FloatControlsProperties, FLOAT_CONTROLS_PROPERTIES))
     link->shaderDenormPreserveFloat16 = mock->promises_subnormals;
+  auto* subgroups = LINK(SubgroupProperties, SUBGROUP_PROPERTIES);
+  if (subgroups != nullptr && !mock->has_subgroup_arithmetic)
+    subgroups->supportedOperations = VK_SUBGROUP_FEATURE_BASIC_BIT;
   auto* allocations = LINK(Maintenance3Properties, MAINTENANCE_3_PROPERTIES);
   if (allocations != nullptr && mock->largest_allocation != 0)
     allocations->maxMemoryAllocationSize = mock->largest_allocation;

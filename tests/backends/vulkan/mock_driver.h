@@ -35,6 +35,7 @@ struct MockDriver {
   bool has_driver = true;
   bool has_devices = true;
   bool has_addresses = true;
+  bool has_subgroup_arithmetic = true;
   bool is_portability_subset = false;
   bool runs_dispatches = true;
   std::atomic<bool> is_lost = false;
