@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import sys
 from typing import overload
 
 from gatefuse import _native
@@ -19,13 +20,13 @@ _LEFT_OUT = {
     if not is_built
 }
 
-os.register_at_fork(after_in_child=_native.forget_gpus)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_native.forget_gpus)
 
 
 def _rebuild_command(backend: str) -> str:
     """The pip command that installs the package again from where it came, with this back end."""
     import importlib.metadata
-    import sys
 
     try:
         record = importlib.metadata.distribution("gatefuse").read_text("direct_url.json")

@@ -3,7 +3,6 @@
 import atexit
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -14,6 +13,7 @@ from typing import Any
 from gatefuse._advice import AdvisedError
 from gatefuse._chat_formats import as_jinja
 from gatefuse.llm._messages import Message, TemplateOptions
+from gatefuse.llm._template_limits import ran_out_of_time
 
 # Some real templates look through all messages for each one.
 _SECONDS, _SECONDS_PER_MESSAGE = 1.5, 0.01
@@ -48,14 +48,14 @@ class _Worker:
                 process.stdin.write(line)
                 process.stdin.flush()
                 reply = process.stdout.readline()
-            except BrokenPipeError:
+            except OSError:  # the process has ended
                 pass
             finally:
-                if not reply.endswith(b"\n"):  # also after an interrupt, when a reply may still be coming
+                if not reply.endswith(b"}\n"):  # also after an interrupt, when a reply may still be coming
                     self.stop()
-        if reply.endswith(b"\n"):
+        if reply.endswith(b"}\n"):
             return dict(json.loads(reply))
-        if process.returncode == -signal.SIGPROF:
+        if ran_out_of_time(process.returncode, reply):
             return {"error": f"it computes for longer than {request['seconds']:.1f} s"}
         return {"error": f"the process that ran it ended with the status {process.returncode}"}
 
@@ -65,7 +65,7 @@ class _Worker:
         # It finds Jinja where this process does, and its own session keeps Ctrl-C from it.
         start = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv[1], None, '__main__')"
         return subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", start, program, *map(str, sys.path)],
+            [sys.executable, "-I", "-S", "-c", start, program, *map(str, sys.path), program.parent],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -75,7 +75,8 @@ class _Worker:
 
 _worker = _Worker()
 atexit.register(_worker.stop)
-os.register_at_fork(after_in_child=_worker.forget)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_worker.forget)
 
 
 class ChatTemplate:

@@ -2,19 +2,18 @@
 
 Jinja's sandbox keeps a template from Python's insides, but not from computing for ever or filling the memory,
 which one operator such as `**` can do. So this is a process of its own, with limits that the system enforces.
-It imports nothing of gatefuse.
+It does not import gatefuse.
 """
 
 import json
 import re
-import resource
-import signal
 import sys
 from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
+import _template_limits as limits
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -62,8 +61,7 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def _reply(request: Mapping[str, Any]) -> dict[str, str]:
-    # The timer counts processor time, so a busy machine does not trip it. Its signal ends the process.
-    signal.setitimer(signal.ITIMER_PROF, request["seconds"])
+    limits.start_timer(request["seconds"])
     try:
         text = _compiled(request["source"]).render(_as_given(request["names"]))
         if len(text) > OUTPUT_CHARACTERS:
@@ -74,14 +72,11 @@ def _reply(request: Mapping[str, Any]) -> dict[str, str]:
     except Exception as error:  # a template can raise anything
         return {"error": str(error)[:500].encode(errors="replace").decode()}
     finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        limits.stop_timer()
 
 
 def main() -> None:
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if not 0 <= resource.getrlimit(resource.RLIMIT_DATA)[0] <= MEMORY_BYTES:
-        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    limits.confine(MEMORY_BYTES)
     while request := json.loads(sys.stdin.buffer.readline() or b"null"):
         sys.stdout.buffer.write(json.dumps(_reply(request), ensure_ascii=False).encode() + b"\n")
         sys.stdout.buffer.flush()

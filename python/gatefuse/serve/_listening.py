@@ -2,7 +2,6 @@
 
 import gc
 import ipaddress
-import resource
 import signal
 import socket
 import sys
@@ -55,8 +54,11 @@ def server_for(app: ASGIApp) -> uvicorn.Server:
 
 def run(app: ASGIApp, listener: socket.socket) -> None:
     """Until a signal has come, and the running requests have ended."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+    if sys.platform != "win32":  # which has no such limit on sockets
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     gc.freeze()  # or each full collection walks the vocabulary, while all streams wait
     sys.setswitchinterval(0.0005)  # the loop would wait 5 ms for a thread that prepares a prompt
     # uvicorn raises the signal again when it is done.
