@@ -13,6 +13,7 @@ set(GATEFUSE_ONLY_FORMATS "" CACHE STRING "For a quick build: the quantized form
 option(GATEFUSE_CLI "Build the gatefuse command" ${PROJECT_IS_TOP_LEVEL})
 option(GATEFUSE_INSTALL "Let cmake --install install the library" ${PROJECT_IS_TOP_LEVEL})
 option(GATEFUSE_PYTHON "Build the Python extension; pip sets it" OFF)
+option(GATEFUSE_CORE "Keep the kernels in one library that the others share; `make wheel` sets it" OFF)
 option(GATEFUSE_TESTS "Build the tests" OFF)
 option(GATEFUSE_BENCH "Build the comparison with an installed ggml" OFF)
 option(GATEFUSE_FUZZ "Build the libFuzzer targets; use the preset fuzz" OFF)

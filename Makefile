@@ -4,10 +4,11 @@ VULKAN ?= auto
 BUILD := build/release
 PREFIX ?= /usr/local
 ARGS := moe
+DIST := build/dist
 VENV := build/venv
 TESTS := OFF
 
-.PHONY: build run test test-library test-package install clean
+.PHONY: build run test test-library test-package wheel install clean
 .NOTPARALLEL:
 
 build:
@@ -39,6 +40,9 @@ test-library:
 test-package: build
 	@scripts/require package
 	@scripts/test-package $(VENV) '$(BUILD)' $(PYTEST_FLAGS)
+
+wheel:
+	@scripts/wheel build/manylinux '$(DIST)' $(CMAKE_FLAGS)
 
 install: build
 	cmake --install '$(BUILD)' --prefix '$(PREFIX)'

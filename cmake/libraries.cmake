@@ -7,8 +7,16 @@ add_library(gatefuse_shared SHARED ${objects})
 add_library(gatefuse_static STATIC ${objects})
 add_library(gatefuse::gatefuse ALIAS gatefuse_shared)
 add_library(gatefuse::static ALIAS gatefuse_static)
-set_target_properties(gatefuse_shared PROPERTIES EXPORT_NAME gatefuse VERSION ${PROJECT_VERSION}
-                                                 SOVERSION ${PROJECT_VERSION_MAJOR})
+set_target_properties(gatefuse_shared PROPERTIES EXPORT_NAME gatefuse)
+if(NOT SKBUILD)  # a wheel holds no links, and each name would be a copy
+  set_target_properties(gatefuse_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+endif()
+if(GATEFUSE_CORE)
+  target_link_options(gatefuse_shared PRIVATE LINKER:--no-undefined)
+  # By its file, so that the CMake package does not name it.
+  target_link_libraries(gatefuse_shared PRIVATE $<BUILD_INTERFACE:$<TARGET_FILE:gatefuse_internal>>)
+  add_dependencies(gatefuse_shared gatefuse_internal)
+endif()
 set_target_properties(gatefuse_static PROPERTIES EXPORT_NAME static)
 
 foreach(library gatefuse_shared gatefuse_static)

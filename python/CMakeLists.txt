@@ -1,10 +1,10 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
-nanobind_add_module(gatefuse_python NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(gatefuse_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(gatefuse_python PRIVATE gatefuse_internal)
 target_compile_definitions(gatefuse_python PRIVATE GATEFUSE_VERSION="${PROJECT_VERSION}"
                            GATEFUSE_HAS_CUDA=$<BOOL:${GATEFUSE_CUDA}> GATEFUSE_HAS_VULKAN=$<BOOL:${GATEFUSE_WITH_VULKAN}>)
@@ -16,8 +16,7 @@ if(NOT APPLE)
 endif()
 
 if(SKBUILD)
-  install(TARGETS gatefuse_python DESTINATION gatefuse)
-  install(TARGETS gatefuse_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  install(TARGETS gatefuse_python DESTINATION .)
 else()
   # With these links, the build folder serves as PYTHONPATH.
   file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} gatefuse/*)

@@ -38,8 +38,12 @@ target_compile_definitions(gatefuse_capi PRIVATE GATEFUSE_VERSION="${PROJECT_VER
 
 # All parts with their C++ interfaces, for the command, the tests and the benchmarks.
 get_property(parts GLOBAL PROPERTY GATEFUSE_PARTS)
-add_library(gatefuse_internal STATIC)
-target_link_libraries(gatefuse_internal PUBLIC ${parts})
+if(GATEFUSE_CORE)
+  include(${PROJECT_SOURCE_DIR}/cmake/core.cmake)
+else()
+  add_library(gatefuse_internal STATIC)
+  target_link_libraries(gatefuse_internal PUBLIC ${parts})
+endif()
 
 add_subdirectory(synthetic)
 add_subdirectory(conformance)

@@ -56,7 +56,11 @@ def test_an_install_works_with_numpy_alone(tmp_path, way):
 
     lines = output(prefix / "bin/python", "-I", "-c", PROGRAM, cwd=tmp_path).splitlines()
     assert lines == [str(packages / "gatefuse/__init__.py"), "[[1 2]]", str(gatefuse.devices())]
-    assert gatefuse.__version__ in output(prefix / "bin/gatefuse", "--version", cwd=tmp_path)
+    assert gatefuse.__version__ in output(prefix / "bin/python", "-I", prefix / "bin/gatefuse", "--version")
+    library = Path(output(prefix / "bin/python", "-I", "-m", "gatefuse", "--prefix").strip())
+    assert library == packages / "gatefuse"
+    for part in ("include/gatefuse/gatefuse.h", "lib/libgatefuse.so", "lib/cmake/gatefuse"):
+        assert (library / part).exists()
     text_command = [prefix / "bin/python", "-I", prefix / "bin/gatefuse-llm", "chat", "model.gguf"]
     assert (
         "pip install 'huggingface_hub<" in subprocess.run(text_command, capture_output=True, text=True).stderr
