@@ -29,5 +29,6 @@ endif()
 foreach(shader IN LISTS baseline)
   get_filename_component(name ${shader} NAME_WE)
   add_test(NAME VulkanMetal.${name} COMMAND ${GATEFUSE_SPIRV_CROSS} --msl --msl-version 30000 ${shader})
-  set_tests_properties(VulkanMetal.${name} PROPERTIES PASS_REGULAR_EXPRESSION "kernel void main0")
+  set_tests_properties(VulkanMetal.${name} PROPERTIES PASS_REGULAR_EXPRESSION "kernel void main0"
+                                                      FAIL_REGULAR_EXPRESSION "unimplemented op")
 endforeach()

@@ -133,6 +133,8 @@ void examine_features(const Api& api, Hardware& hardware) {
 
   if (features.dot.shaderIntegerDotProduct == VK_FALSE) {
     hardware.dot_obstacle = join_text("the device lacks ", dot_extension);
+  } else if (driver.driverID == VK_DRIVER_ID_MOLTENVK) {
+    hardware.dot_obstacle = "Metal has no such instruction";
   } else if (shader_code("tile_dot").empty()) {
     hardware.dot_obstacle = old_compiler;
   }
