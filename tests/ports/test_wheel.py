@@ -5,12 +5,16 @@
 
 import os
 import re
+import string
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
+from model_files import random_weights
 from released_logits import PROGRAM, assert_gives_released_logits
 
 WHEEL = Path(os.environ["GATEFUSE_WHEEL"])
@@ -29,12 +33,31 @@ def prefix():
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
+    """A Llama of one layer, with random weights and a token for each letter."""
     path = tmp_path_factory.mktemp("model") / "model.gguf"
-    shape = ("--shape", "qwen3-30b-a3b", "--layers", 1, "--save", path, "--device", "cpu")
-    tests = ("--steps", 1, "--sequences", 1, "--depth", 0, "--prefill", 0, "--seconds", 0)
-    output(SCRIPTS / "gatefuse", "bench", "model", *shape, *tests)
-    yield path
-    path.unlink()
+    writer, size, rng = gguf.GGUFWriter(path, "llama"), 256, np.random.default_rng(1)
+    keys = {"block_count": 1, "context_length": 256, "embedding_length": size, "feed_forward_length": size}
+    for key, value in (keys | {"attention.head_count": 4, "attention.head_count_kv": 4}).items():
+        writer.add_uint32(f"llama.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([*string.ascii_letters, "He"])
+    writer.add_token_merges(["H e"])
+    writer.add_chat_template("{{ messages[0].content }}")
+    for name in ("blk.0.attn_norm", "blk.0.ffn_norm", "output_norm"):
+        writer.add_tensor(f"{name}.weight", np.ones(size, np.float32))
+    matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+    for name, rows in (
+        {f"blk.0.{name}": size for name in matrices} | {"token_embd": 53, "output": 53}
+    ).items():
+        weights = random_weights(rng, "Q4_K", (rows, size), size**-0.5)
+        writer.add_tensor(f"{name}.weight", weights, raw_dtype=gguf.GGMLQuantizationType.Q4_K)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
 
 
 def test_it_is_small_and_for_all_newer_pythons():
@@ -44,7 +67,7 @@ def test_it_is_small_and_for_all_newer_pythons():
 
 def test_the_kernels_are_in_it_once():
     with zipfile.ZipFile(WHEEL) as archive:
-        for mark in (b".nv_fatbin\0", b"GLSL.std.450", b"avx-vnni"):
+        for mark in (b".nv_fatbin\0", b"GLSL.std.450", b"GATEFUSE_CPU_LEVEL"):
             holders = [name for name in archive.namelist() if "." not in name[-4:] or name.endswith(".so")]
             assert [name for name in holders if mark in archive.read(name)] == [
                 "gatefuse/lib/libgatefuse-core.so"
@@ -87,7 +110,7 @@ def test_cmake_finds_the_library(prefix, tmp_path):
 
 
 def answer_on_the_cpu(model):
-    options = ("--raw", "--temperature", 0, "--max-tokens", 4, "--context", 256, "--precision", "exact")
+    options = ("--temperature", 0, "--max-tokens", 4, "--context", 256, "--precision", "exact")
     return output(SCRIPTS / "gatefuse-llm", "run", model, "Hello", *options, env=NO_GPU)
 
 
@@ -95,7 +118,7 @@ def test_it_answers_without_a_gpu(model):
     assert (
         output(sys.executable, "-c", "import gatefuse; print(gatefuse.devices()[0])", env=NO_GPU) == "cpu\n"
     )
-    assert answer_on_the_cpu(model).strip()
+    assert re.fullmatch("[A-Za-z]{4,8}\n", answer_on_the_cpu(model))
 
 
 @pytest.mark.skipif("GATEFUSE_TEST_CUDA" not in os.environ, reason="needs a GPU and PyTorch")
@@ -108,5 +131,5 @@ def test_it_answers_on_cuda_and_vulkan_beside_pytorch(model):
     expected = answer_on_the_cpu(model)
     for device in ("cuda", "vulkan"):
         loaded = gatefuse.llm.Model(model, device=device, context=256, precision="exact")
-        assert f"{loaded.generate('Hello', raw=True, temperature=0, max_tokens=4)}\n" == expected
+        assert f"{loaded.generate('Hello', temperature=0, max_tokens=4)}\n" == expected
         assert torch.equal(gatefuse.linear(ones, ones, precision="exact"), ones @ ones)

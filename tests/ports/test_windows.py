@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import gguf
+import jinja2
 import numpy as np
 import pytest
 from model_files import write_model
@@ -100,3 +101,25 @@ def test_python_uses_nothing_that_windows_lacks(tmp_path):
     report = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     assert "source files" in report
     assert [line for line in report.splitlines() if "Module" in line and "attr-defined" in line] == []
+
+
+# The extension is not built for Windows, so the packages' own __init__.py, which import it, are passed over.
+TEMPLATES = """
+import sys, types, unittest.mock
+sys.path.append(sys.argv[2])
+for name in ("gatefuse", "gatefuse.llm"):
+    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name].__path__ = [f"{sys.argv[1]}/{name.replace('.', '/')}"]
+sys.modules["gatefuse._chat_formats"] = unittest.mock.Mock()
+from gatefuse.llm._template import _worker
+for source in ("{{ 6 * 7 }}", "{{ 9 ** (9 ** 9) }}", "{{ 'again' }}"):
+    print(_worker.ask({"source": source, "names": {}, "seconds": 0.5}))
+"""
+
+
+def test_a_chat_template_is_stopped_in_time():
+    python = ["wine", ROOT / "build/windows-python/python.exe", "-B"]
+    command = [*python, "-c", TEMPLATES, ROOT / "python", Path(jinja2.__file__).parents[1]]
+    result = subprocess.run(command, input="", capture_output=True, text=True, timeout=300, check=False)
+    expected = [{"text": "42"}, {"error": "it computes for longer than 0.5 s"}, {"text": "again"}]
+    assert result.stdout.splitlines() == list(map(str, expected)), result.stderr
