@@ -80,7 +80,9 @@ def test_it_needs_only_the_c_library_and_exports_only_its_own(prefix):
         "lib/libgatefuse.so": "gf_",
         "_native.abi3.so": "PyInit|_Z.*(8gatefuse|8nanobind|St|__gnu_cxx)",
     }.items():
-        for name in re.findall(r"NEEDED.*\[(.*)\]", output("readelf", "-d", prefix / path)):
+        entries = output("readelf", "-d", prefix / path)
+        assert not re.search(r"PATH.*[\[:]/", entries)
+        for name in re.findall(r"NEEDED.*\[(.*)\]", entries):
             assert re.match(r"(lib(c|m|dl|rt|pthread|gcc_s|gatefuse-core)|ld-linux-x86-64)\.so", name)
         symbols = output("nm", "-D", "--defined-only", "--just-symbols", prefix / path).split()
         assert [name for name in symbols if not re.match(own, name)] == []
@@ -89,8 +91,8 @@ def test_it_needs_only_the_c_library_and_exports_only_its_own(prefix):
 def test_errors_cross_from_the_core(tmp_path):
     import gatefuse
 
-    with pytest.raises(OSError, match="cannot open"):
-        gatefuse.open_gguf(tmp_path / "none.gguf")
+    with pytest.raises(ValueError, match="GGUF"):
+        gatefuse.open_gguf(PROGRAM)
     result = subprocess.run([SCRIPTS / "gatefuse", "inspect", tmp_path], capture_output=True, text=True)
     assert (result.returncode, "got a folder" in result.stderr) == (1, True)
 
