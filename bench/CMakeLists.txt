@@ -25,6 +25,14 @@ endfunction()
 gatefuse_comparison(ggml ggml::ggml versus_ggml.cpp ggml_model.cpp ggml_peer.cpp)
 if(llama_FOUND)
   gatefuse_comparison(llama "ggml::ggml;llama" versus_llama.cpp ggml_model.cpp llama_engine.cpp)
+  # Only newer releases run MTP heads.
+  include(CheckCXXSymbolExists)
+  set(CMAKE_REQUIRED_LIBRARIES ggml::ggml llama)
+  check_cxx_symbol_exists(llama_set_ctx_state_src llama.h GATEFUSE_LLAMA_HAS_HEADS)
+  if(GATEFUSE_LLAMA_HAS_HEADS)
+    gatefuse_comparison(llama-drafts "ggml::ggml;llama" versus_llama_drafts.cpp ggml_model.cpp llama_engine.cpp
+                        llama_rounds.cpp)
+  endif()
 endif()
 if(GATEFUSE_IK_PREFIX)
   # Its library has ggml's name, so it is looked for nowhere else.

@@ -30,9 +30,8 @@ void ask_for_cache(Parameters& parameters, size_t bytes, float cpu_share) {
 
 }  // namespace
 
-LlamaEngine::LlamaEngine(const std::string& path, const DeviceInfo& ours, int threads, size_t host_layers,
-                         int micro_batch, Type kv_type, bool pins)
-    : threads_(threads), micro_batch_(micro_batch), kv_type_(kv_type) {
+llama_model_ptr load_llama_model(const std::string& path, const DeviceInfo& ours, size_t host_layers,
+                                 llama_model_params parameters) {
   std::array<ggml_backend_dev_t, 2> devices{find_ggml_device(ours)};
   if (ours.host_memory) devices[0] = nullptr;
   llama_log_set(
@@ -46,13 +45,20 @@ LlamaEngine::LlamaEngine(const std::string& path, const DeviceInfo& ours, int th
   const std::array<llama_model_tensor_buft_override, 2> overrides{
       {{pattern.c_str(), ggml_backend_cpu_buffer_type()}}};
 
-  llama_model_params parameters = llama_model_default_params();
   parameters.devices = devices.data();
   parameters.n_gpu_layers = ours.host_memory ? 0 : INT16_MAX;
   if (host_layers != 0) parameters.tensor_buft_overrides = overrides.data();
+  llama_model_ptr model(llama_model_load_from_file(path.c_str(), parameters));
+  if (!model) fail(Status::bad_file, "llama.cpp cannot load ", path);
+  return model;
+}
+
+LlamaEngine::LlamaEngine(const std::string& path, const DeviceInfo& ours, int threads, size_t host_layers,
+                         int micro_batch, Type kv_type, bool pins)
+    : threads_(threads), micro_batch_(micro_batch), kv_type_(kv_type) {
+  llama_model_params parameters = llama_model_default_params();
   if (pins) read_without_mapping(parameters);
-  model_.reset(llama_model_load_from_file(path.c_str(), parameters));
-  if (!model_) fail(Status::bad_file, "llama.cpp cannot load ", path);
+  model_ = load_llama_model(path, ours, host_layers, parameters);
 }
 
 void LlamaEngine::set_expert_cache(size_t bytes, float cpu_share) {

@@ -7,6 +7,10 @@
 
 namespace gatefuse::bench {
 
+// On the same hardware as `ours`. The first `host_layers` keep their experts on the CPU.
+llama_model_ptr load_llama_model(const std::string& path, const DeviceInfo& ours, size_t host_layers,
+                                 llama_model_params parameters);
+
 class LlamaEngine final : public cli::Engine {
  public:
   // On the same hardware as `ours`, with flash attention. The first `host_layers` keep their experts on the

@@ -20,7 +20,7 @@ add_library(gatefuse_cli_common STATIC
             chain/audit.cpp chain/chain.cpp chain/chain_choice.cpp chain/chain_run.cpp chain/shapes.cpp
             chain/time_limit.cpp whole_model/engine.cpp whole_model/generated.cpp whole_model/model_choice.cpp
             whole_model/model_shapes.cpp whole_model/model_writer.cpp whole_model/walk.cpp whole_model/workload.cpp
-            whole_model/workload_limit.cpp ${model_shapes})
+            whole_model/rounds.cpp whole_model/round_costs.cpp whole_model/workload_limit.cpp ${model_shapes})
 target_include_directories(gatefuse_cli_common PUBLIC .)
 target_link_libraries(gatefuse_cli_common PUBLIC gatefuse_conformance nlohmann_json::nlohmann_json
                                           PRIVATE CLI11::CLI11 fmt::fmt-header-only)
@@ -32,7 +32,7 @@ target_sources(gatefuse_cli PRIVATE bench_rows.cpp bench_sample.cpp rows/row_run
 target_sources(gatefuse_cli PRIVATE attention/bench.cpp attention/workload.cpp whole_model/bench.cpp
                whole_model/prospects.cpp)
 target_sources(gatefuse_cli PRIVATE whole_model/bench_engine.cpp whole_model/named_sampling.cpp
-               whole_model/scheduled_runs.cpp)
+               whole_model/bench_drafts.cpp whole_model/scheduled_runs.cpp)
 target_link_libraries(gatefuse_cli PRIVATE gatefuse_cli_common gatefuse_npy)
 target_compile_options(gatefuse_cli PRIVATE $<$<CONFIG:Sanitize>:-O0>)
 set_target_properties(gatefuse_cli PROPERTIES OUTPUT_NAME gatefuse)

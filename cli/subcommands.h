@@ -9,6 +9,7 @@ Command moe_command();
 Command bench_moe_command();
 Command bench_model_command();
 Command bench_engine_command();
+Command bench_drafts_command();
 std::vector<Command> bench_rows_commands();
 Command bench_attention_command();
 Command bench_cached_attention_command();

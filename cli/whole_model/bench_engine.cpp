@@ -162,6 +162,8 @@ Command bench_engine_command() {
       {{"--requests", "N,...", "Decode this many at once; 0 for none", &settings->requests, 0, 4096},
        {"--sampling", "NAME,...", "Settings to time in turn, among " + joined(sampling_names()),
         &settings->samplings, 0, 0, sampling_names()},
+       {"--draft", "WHO", "none (default), auto, lookup, head, or the file of a head or a draft model",
+        &settings->draft},
        {"--prompt", "N", "The tokens of each request's prompt", &settings->prompt_tokens, 1, longest},
        {"--tokens", "N", "The tokens of each request's answer", &settings->answer_tokens, 2, longest},
        {"--long-prompt", "N", "Time the first token of a prompt this long; 0 for none",

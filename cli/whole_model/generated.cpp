@@ -35,7 +35,7 @@ void add_vocabulary(gguf::Writer& writer, int64_t vocabulary) {
 
 }  // namespace
 
-gguf::Writer generated_model(const ModelShape& shape, int64_t layers) {
+gguf::Writer generated_model(const ModelShape& shape, int64_t layers, bool drafts) {
   if (layers == 0) layers = shape.layers;
   if (layers > shape.layers) {
     fail(Status::invalid_argument, "--layers: expected at most the ", shape.layers, " of ", shape.name,
@@ -44,8 +44,10 @@ gguf::Writer generated_model(const ModelShape& shape, int64_t layers) {
   gguf::Writer writer;
   writer.set("general.architecture", shape.architecture);
   writer.set("general.name", join_text(shape.name, " with random weights"));
-  ModelWriter model(writer, shape, layers);
-  model.set_sizes({{"block_count", layers},
+  const bool has_head = drafts && shape.can_draft;
+  ModelWriter model(writer, shape, layers, has_head);
+  if (has_head) model.set_sizes({{"nextn_predict_layers", 1}});
+  model.set_sizes({{"block_count", layers + (has_head ? 1 : 0)},
                    {"context_length", shape.context},
                    {"vocab_size", shape.vocabulary},
                    {"embedding_length", shape.hidden}});

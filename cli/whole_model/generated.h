@@ -6,7 +6,7 @@
 
 namespace gatefuse::cli {
 
-// 0 layers are all of the shape's.
-gguf::Writer generated_model(const ModelShape& shape, int64_t layers);
+// 0 layers are all of the shape's. With `drafts`, it has an MTP head if the real model does.
+gguf::Writer generated_model(const ModelShape& shape, int64_t layers, bool drafts);
 
 }  // namespace gatefuse::cli

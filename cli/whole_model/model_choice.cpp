@@ -76,7 +76,7 @@ std::vector<std::unique_ptr<Device>> ModelChoice::open_devices() const {
 
 std::shared_ptr<const gguf::File> ModelChoice::open() const {
   if (path) return std::make_shared<gguf::File>(*path);
-  const gguf::Writer writer = generated_model(find_model_shape(shape), layers);
+  const gguf::Writer writer = generated_model(find_model_shape(shape), layers, draft != "none");
   if (saved_path) {
     writer.write(*saved_path);
     return std::make_shared<gguf::File>(*saved_path);
@@ -97,7 +97,8 @@ engine::Options ModelChoice::engine_options() const {
       .kv_type = kv_type == "q8_0" ? Type::q8_0 : Type::f16,
       .threads = static_cast<int>(device.threads),
       .arithmetic = arithmetic.arithmetic(),
-      .progress = [](size_t done, size_t total) { show_progress("loading the model", done, total); }};
+      .progress = [](size_t done, size_t total) { show_progress("loading the model", done, total); },
+      .draft = draft};
   if (gpu_memory) options.gpu_budget = gpu_bytes_of(*gpu_memory);
   if (cpu_experts == "auto") return options;
   int count = INT32_MAX;

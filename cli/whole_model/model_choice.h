@@ -18,6 +18,7 @@ struct ModelChoice {
   std::string cpu_experts = "auto";
   std::optional<std::string> gpu_memory;
   std::string kv_type = "f16";
+  std::string draft = "none";  // as in engine::Options
   double seconds = 1;
   bool json = false;
 

@@ -19,6 +19,7 @@ struct ModelShape {
   int64_t context = 0;
   bool tied_head = false;
   bool has_output_norm = true;
+  bool can_draft = false;  // `write` also knows the layer of an MTP head
   // Of a matrix, which is named without "blk.N." and ".weight".
   Type (*type_of)(std::string_view matrix, int64_t layer) = nullptr;
   // The architecture's own keys, and all tensors but the embedding and the head.

@@ -31,8 +31,8 @@ class ModelWriter::RowSource {
   synthetic::Random random_{1};
 };
 
-ModelWriter::ModelWriter(gguf::Writer& file, const ModelShape& shape, int64_t layers)
-    : file_(file), shape_(shape), layers_(layers), source_(std::make_shared<RowSource>()) {}
+ModelWriter::ModelWriter(gguf::Writer& file, const ModelShape& shape, int64_t layers, bool drafts)
+    : file_(file), shape_(shape), layers_(layers), drafts_(drafts), source_(std::make_shared<RowSource>()) {}
 
 void ModelWriter::set(const char* key, gguf::OwnedValue value) {
   file_.set(join_text(shape_.architecture, ".", key), std::move(value));
@@ -59,9 +59,13 @@ void ModelWriter::ends() {
 }
 
 void ModelWriter::each_layer(const std::function<void(int64_t layer)>& write) {
-  for (layer_ = 0; layer_ < layers_; ++layer_) {
+  for (layer_ = 0; layer_ < layers_ + (drafts_ ? 1 : 0); ++layer_) {
     prefix_ = join_text("blk.", layer_, ".");
     write(layer_);
+  }
+  if (drafts_) {
+    matrix("nextn.eh_proj", {hidden(), 2 * hidden()}, walk_deviation);
+    for (const char* name : {"nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"}) norm(name, hidden());
   }
   prefix_.clear();
 }
@@ -70,7 +74,7 @@ void ModelWriter::matrix(const std::string& name, const Sizes& sizes, float gain
   const Tensor view = Tensor::dense(nullptr, shape_.type_of(name, layer_), sizes);
   const float deviation = gain / std::sqrt(static_cast<float>(view.columns()));
   file_.add_tensor(prefix_ + name + ".weight", view.type, sizes,
-                   [=, source = source_, layer = layer_, layers = layers_](const gguf::Sink& sink) {
+                   [=, source = source_, layer = layer_, layers = layers_ + 1](const gguf::Sink& sink) {
                      show_progress("generating the model", layer, layers);
                      source->produce(view.type, view.rows(), view.columns(), deviation, sink);
                    });

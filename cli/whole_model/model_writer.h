@@ -16,7 +16,7 @@ class ModelWriter {
  public:
   using Sizes = std::vector<int64_t>;
 
-  ModelWriter(gguf::Writer& file, const ModelShape& shape, int64_t layers);
+  ModelWriter(gguf::Writer& file, const ModelShape& shape, int64_t layers, bool drafts);
 
   int64_t layers() const { return layers_; }  // may be fewer than the shape's
   int64_t hidden() const { return shape_.hidden; }
@@ -26,7 +26,7 @@ class ModelWriter {
   void set_sizes(std::initializer_list<std::pair<const char*, int64_t>> sizes);
 
   void ends();  // the embedding and the head
-  // Calls `write` for each layer. The tensors that it adds are that layer's.
+  // Calls `write` for each layer, and then for an MTP head. The tensors that it adds are that layer's.
   void each_layer(const std::function<void(int64_t layer)>& write);
 
   // These add NAME.weight. A matrix multiplies the size of its input by the gain.
@@ -43,6 +43,7 @@ class ModelWriter {
   gguf::Writer& file_;
   const ModelShape& shape_;
   int64_t layers_;
+  bool drafts_;
   int64_t layer_ = 0;
   std::string prefix_;
   std::shared_ptr<RowSource> source_;

@@ -110,6 +110,11 @@ typedef struct gf_update {
   int32_t read_tokens;   /* of the prompt so far, with the cached ones */
   gf_ending ending;
   gf_status status; /* of a request that failed; gf_last_error() then gives the reason */
+  /* So far: the steps that drew for it, the drafts that they checked, and those among them that gave one
+   * token more. It gets 1 + accepted_tokens / rounds tokens a round. */
+  int32_t rounds;
+  int32_t drafted_tokens;
+  int32_t accepted_tokens;
 } gf_update;
 
 /* Waits up to `seconds`, which may be 0 or INFINITY, for new tokens or the ending, and writes at most
@@ -141,6 +146,9 @@ typedef struct gf_statistics {
   int64_t expert_hits;
   int64_t experts_copied;
   int64_t experts_on_cpu;
+  int64_t rounds; /* these three are the sums of gf_update's */
+  int64_t drafted_tokens;
+  int64_t accepted_tokens;
 } gf_statistics;
 
 GF_API gf_status gf_engine_statistics(const gf_engine* engine, gf_statistics* statistics);

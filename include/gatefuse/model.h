@@ -36,6 +36,11 @@ typedef struct gf_model_options {
   /* For a gf_engine only: the size of the cache that all requests share, which is at least the context. 0
    * means the context or, if `sequences` is given, what the memory holds of that many contexts. */
   int32_t cache_tokens;
+  /* For a gf_engine only: who guesses tokens ahead, so that a step can give several. Null or "auto" is lookup
+   * in the text so far, and the MTP head of the file or of an mtp-*.gguf beside it. The others are "none",
+   * "lookup", "head", and the path of a head or of a small model with the same vocabulary. */
+  const char* draft;
+  int64_t draft_tokens; /* in each round, up to 15; 0 follows the acceptance and the load */
 } gf_model_options;
 
 /* Its strings live until the model or the engine is closed. */
@@ -54,6 +59,7 @@ typedef struct gf_model_info {
   int64_t cache_tokens;  /* that the KV cache holds, of all sequences together */
   gf_type kv_type;
   int32_t chunk_tokens;
+  const char* drafters; /* for people: who drafts for a gf_engine */
 } gf_model_info;
 
 /* Checks the whole file and the memory before it loads anything. `options` may be null. */

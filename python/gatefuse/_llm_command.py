@@ -78,8 +78,17 @@ def _add_model(parser: argparse.ArgumentParser, context_help: str, context: int 
         help="of files and pipes without a byte-order mark (default: utf-8)")  # fmt: skip
 
 
+def _add_drafts(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--draft", metavar="auto|none|lookup|head|MODEL", default="auto",
+        help="who guesses tokens ahead (default: lookup in the text, and any MTP head)")  # fmt: skip
+    add("--draft-tokens", metavar="N", type=int,
+        help="the guesses of a round (default: by their acceptance and the load)")  # fmt: skip
+
+
 def _add_generation(parser: argparse.ArgumentParser) -> None:
     _add_model(parser, "in tokens (default: the trained length, or as much of it as the memory holds)")
+    _add_drafts(parser)
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system message")
     add(
@@ -124,6 +133,7 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
 
 def _add_serving(parser: argparse.ArgumentParser) -> None:
     _add_model(parser, "of one request (default: the trained length, or as much of it as the memory holds)")
+    _add_drafts(parser)
     add = parser.add_argument
     add(
         "--chat-template",
@@ -176,7 +186,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     perplexity = commands.add_parser("perplexity", help="measure how well the model predicts a text")
     _add_model(perplexity, "the tokens of a window, whose second half is scored (default: 512)", 512)
     perplexity.add_argument("text_file", metavar="TEXT_FILE", help="or - for standard input")
-    perplexity.set_defaults(chat_template=None)
+    perplexity.set_defaults(chat_template=None, draft="none", draft_tokens=None)
 
     if not arguments or arguments[0] != "run":
         return parser.parse_args(arguments)

@@ -98,6 +98,8 @@ class EngineOptions:
         threads: int = 0,
         exact: bool = False,
         batch_invariant: bool = False,
+        draft: bytes = b"auto",
+        draft_tokens: int = 0,
     ) -> None: ...
 
 class Sampling:
@@ -119,6 +121,7 @@ class Update:
     ending: Literal["end_token", "max_tokens", "context", "cancelled", "failed"] | None
     cached_tokens: int
     read_tokens: int
+    drafts: tuple[int, int, int]  # so far: rounds, drafted tokens and accepted ones
     logits: Any  # the rows, one after the other, in a NumPy array
     def raise_failure(self) -> None: ...
 

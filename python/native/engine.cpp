@@ -16,6 +16,7 @@
 #include "base/process.h"
 #include "engine/engine.h"
 #include "files.h"
+#include "models/draft_model.h"
 #include "models/registry.h"
 
 namespace gatefuse::python {
@@ -26,6 +27,11 @@ using engine::RequestId;
 using engine::Update;
 using Tokens = std::vector<int32_t>;
 
+void release_pages(const gguf::File& file) {
+  for (const gguf::TensorInfo& tensor : file.tensors())
+    release_mapped_pages({tensor.data, tensor.bytes.value_or(0)});
+}
+
 struct Loaded {
   Loaded(std::shared_ptr<const gguf::File> opened, const std::string& device_name,
          const engine::Options& options)
@@ -35,8 +41,8 @@ struct Loaded {
         engine(model, *device, options) {
     // Uploaded weights would otherwise count against the process's memory as well.
     if (engine.reads_file()) return;
-    for (const gguf::TensorInfo& tensor : file->tensors())
-      release_mapped_pages({tensor.data, tensor.bytes.value_or(0)});
+    release_pages(*file);
+    if (const auto& drafter = engine.model().drafter; drafter && drafter->file) release_pages(*drafter->file);
   }
 
   std::shared_ptr<const gguf::File> file;
@@ -55,6 +61,7 @@ nb::dict facts_of(const models::Model& model, const engine::Setup& setup, const 
   facts["sequences"] = setup.sequences;
   facts["cache_tokens"] = setup.cache_tokens;
   facts["placement"] = setup.text;
+  facts["drafters"] = setup.drafts.text;
   facts["device"] = device.name;
   facts["host_memory"] = device.host_memory;
   return facts;
@@ -195,6 +202,9 @@ class Engine {
     counts["experts_copied"] = counted.experts_copied;
     counts["experts_on_cpu"] = counted.experts_on_cpu;
     counts["expert_slots"] = loaded_->engine.setup().placement.cache_slots();
+    counts["rounds"] = counted.drafts.rounds;
+    counts["drafted_tokens"] = counted.drafts.drafted_tokens;
+    counts["accepted_tokens"] = counted.drafts.accepted_tokens;
     return counts;
   }
 
@@ -245,7 +255,7 @@ void define_options(nb::module_& module) {
           "__init__",
           [](engine::Options* self, int context, int sequences, int64_t cache_tokens,
              const std::string& kv_type, std::optional<int> host_layers, size_t gpu_bytes, int threads,
-             bool exact, bool batch_invariant) {
+             bool exact, bool batch_invariant, const nb::bytes& draft, int draft_tokens) {
             const TypeInfo* type = find_type(kv_type);
             if (type == nullptr) fail(Status::invalid_argument, "kv_type: expected the name of a type");
             new (self)
@@ -256,11 +266,13 @@ void define_options(nb::module_& module) {
                                 .host_layers = host_layers,
                                 .threads = threads,
                                 .arithmetic = {exact ? Precision::exact : Precision::fast, batch_invariant},
-                                .gpu_budget = gpu_bytes};
+                                .gpu_budget = gpu_bytes,
+                                .draft = {draft.c_str(), draft.size()},
+                                .draft_tokens = draft_tokens};
           },
           "context"_a = 0, "sequences"_a = 0, "cache_tokens"_a = 0, "kv_type"_a = "f16",
           "host_layers"_a = nb::none(), "gpu_bytes"_a = 0, "threads"_a = 0, "exact"_a = false,
-          "batch_invariant"_a = false);
+          "batch_invariant"_a = false, "draft"_a = nb::bytes("auto"), "draft_tokens"_a = 0);
   nb::class_<engine::Sampling>(module, "Sampling")
       .def(
           "__init__",
@@ -297,6 +309,11 @@ void define_update(nb::module_& module) {
       .def_prop_ro("ending", &ending_of)
       .def_ro("cached_tokens", &Update::cached_tokens)
       .def_ro("read_tokens", &Update::read_tokens)
+      .def_prop_ro("drafts",
+                   [](const Update& update) {
+                     return nb::make_tuple(update.drafts.rounds, update.drafts.drafted_tokens,
+                                           update.drafts.accepted_tokens);
+                   })
       .def_prop_ro("logits",
                    [](Update& update) {
                      return nb::ndarray<nb::numpy, float>(update.logits.data(), {update.logits.size()});

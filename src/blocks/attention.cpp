@@ -90,11 +90,13 @@ class AttentionBlock final : public Block {
     const Indices& indices = pass.indices;
     const int64_t size = heads_.size;
     const Type type = style_.gated ? Type::f32 : pass.head_type;  // the fused gate takes only F32
-    const Tensor panel = inputs_.emit(pass, x, type);
+    const bool only_caches = pass.wants_only_state && !style_.key_choice;
+    const Tensor panel = inputs_.emit(pass, x, type, only_caches ? heads_.query_rows() : 0);
     if (style_.whole_norms) emit_whole_norms(pass, panel);
     const Tensor q = heads_in(panel, 0, heads_.queries, size, heads_.query_step);
     const Tensor page_table = pass.state.page_table(cache_.keys, indices.reach);
     emit_heads(pass, panel, q, page_table);
+    if (only_caches) return;
     const Tensor mixed = pass.program.value(x.shape[0], heads_.queries * size, type);
     const CachedAttention call{
         .q = q,

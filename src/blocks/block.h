@@ -51,8 +51,10 @@ struct Indices {
   Tensor output_rows;
   Tensor output_positions;
 
-  int reach = 0;  // no sequence is longer
+  int reach = 0;        // no sequence is longer
+  Tensor token_states;  // with drafts, for each token: where the recurrent state after it goes
 
+  Sequences recurrent() const { return {starts, recurrent_states, lengths, token_states}; }
   // As if the step had only those tokens. It serves to read caches, and not to write them.
   Indices of_outputs() const {
     return {.positions = output_positions,
@@ -72,6 +74,16 @@ struct Pass {
   Arithmetic arithmetic;
   Type head_type;           // of the values around attention
   Tensor layer_embeddings;  // optional [tokens, layers size], in a model whose layers each embed the tokens
+
+  // For an MTP head: the rows from which the tokens were drawn, and the norm that they then went through.
+  struct Source {
+    Tensor rows;
+    weights::Id<Tensor> norm;
+  };
+  Source source;
+  // Nothing reads the result, so a block may stop once it has written its state, whose last bits may then
+  // differ.
+  bool wants_only_state = false;
 };
 
 // A GPU's attention multiplies in F16, and a long step moves far fewer bytes if its heads are F16 all along.

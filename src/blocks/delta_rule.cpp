@@ -98,7 +98,7 @@ class DeltaBlock final : public Block {
         .decay_scale = pass.weights[decay_scale_],
         .strength = panel.slice(1, decay + heads_.values, heads_.values),
         .state = pass.state[state_],
-        .sequences = {indices.starts, indices.recurrent_states, indices.lengths},
+        .sequences = indices.recurrent(),
         .out = value_heads(mixed, 0),
         .tiled_heads = !style_.grouped_heads,
         .eps = eps_,

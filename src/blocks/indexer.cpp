@@ -119,9 +119,7 @@ class Indexer final : public KeyChoice {
     pass.program.add(
         CausalConv{panel.slice(1, sizes_.query_rows(), size),
                    Tensor::dense(pass.weights[mean_taps_].data, Type::f32, {size, block_tokens_}),
-                   pass.state[past_],
-                   {indices.starts, indices.recurrent_states, indices.lengths},
-                   means});
+                   pass.state[past_], indices.recurrent(), means});
     const Tensor q = heads_in(panel, 0, sizes_.heads, size);
     const Tensor k = heads_in(means, 0, 1, size);
     const Tensor& angles = pass.state[rope_.angles];

@@ -172,6 +172,7 @@ class LatentBlock final : public Block {
                                 .slots = indices.token_slots,
                                 .page_table = attention.page_table,
                                 .v_weight = pass.weights[latent_norm_]});
+    if (pass.wants_only_state) return;
     pass.program.add(attention);
     const Tensor values = new_heads(sizes_.value);
     matrices_.to_values(pass, attention.out, heads_in(values, 0, sizes_.heads, sizes_.value));

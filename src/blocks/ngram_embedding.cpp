@@ -97,11 +97,7 @@ class LatestTokens {
     const Tensor own = pass.program.value(indices.ids.shape[0], count_);
     const Tensor latest = pass.program.value(indices.ids.shape[0], count_);
     pass.program.add(GatherRows{pass.weights[marks_], indices.ids, own});
-    pass.program.add(CausalConv{own,
-                                pass.weights[delays_],
-                                pass.state[past_],
-                                {indices.starts, indices.recurrent_states, indices.lengths},
-                                latest});
+    pass.program.add(CausalConv{own, pass.weights[delays_], pass.state[past_], indices.recurrent(), latest});
     return latest;
   }
 
@@ -168,7 +164,7 @@ class NgramEmbedding final : public Block {
     pass.program.add(CausalConv{.x = normalized,
                                 .weight = pass.weights[taps_],
                                 .state = pass.state[past_],
-                                .sequences = {indices.starts, indices.recurrent_states, indices.lengths},
+                                .sequences = indices.recurrent(),
                                 .out = convolved,
                                 .silu = true,
                                 .dilation = hashes_.longest()});

@@ -1,6 +1,23 @@
 #include "blocks/projections.h"
 
 namespace gatefuse::blocks {
+namespace {
+
+weights::Projections without_first_rows(const weights::Projections& projections, int64_t count) {
+  weights::Projections rest;
+  for (Projection projection : projections) {
+    const int64_t rows = projection.weight.shape[0];
+    const int64_t dropped = std::min(count, rows);
+    count -= dropped;
+    for (Tensor* tensor : {&projection.weight, &projection.bias}) {
+      if (*tensor) *tensor = tensor->slice(0, dropped, rows - dropped);
+    }
+    if (dropped != rows) rest.push_back(projection);
+  }
+  return rest;
+}
+
+}  // namespace
 
 InputProjections::InputProjections(Layer& layer, const weights::Projections& projections)
     : norm_(layer.is_bare ? weights::Id<Tensor>{} : layer.floats("attn_norm.weight", {layer.hidden_size})),
@@ -18,17 +35,20 @@ InputProjections::InputProjections(Layer& layer, const weights::Projections& pro
   }
 }
 
-Tensor InputProjections::emit(const Pass& pass, const Tensor& x, Type type) const {
+Tensor InputProjections::emit(const Pass& pass, const Tensor& x, Type type, int64_t first_wanted) const {
   const Tensor panel = pass.program.value(x.shape[0], rows_, type);
-  int64_t first = 0;
+  int64_t end = 0;
   for (const Group& group : groups_) {
-    const weights::Projections& projections = pass.weights[group.projections];
+    end += group.rows;
+    const int64_t rows = std::min(end - first_wanted, group.rows);
+    if (rows <= 0) continue;
+    const weights::Projections projections =
+        without_first_rows(pass.weights[group.projections], group.rows - rows);
     Linear::Fusion fusion{.norm_weight = pass.weights[norm_], .eps = eps_, .settled = true};
     for (size_t index = 1; index < projections.size(); ++index)
       fusion.others.at(index - 1) = projections[index];
     group.transform.emit(
-        pass, linear_of(x, projections.front(), panel.slice(1, first, group.rows), pass.arithmetic, fusion));
-    first += group.rows;
+        pass, linear_of(x, projections.front(), panel.slice(1, end - rows, rows), pass.arithmetic, fusion));
   }
   return panel;
 }

@@ -9,7 +9,8 @@ namespace gatefuse::blocks {
 class InputProjections {
  public:
   InputProjections(Layer& layer, const weights::Projections& projections);
-  Tensor emit(const Pass& pass, const Tensor& x, Type type = Type::f32) const;
+  // The columns before `first_wanted` are not written.
+  Tensor emit(const Pass& pass, const Tensor& x, Type type = Type::f32, int64_t first_wanted = 0) const;
 
  private:
   // Neighbours whose input needs the same transform.

@@ -27,11 +27,7 @@ class ShortConvolution final : public Block {
     const Tensor values = panel.slice(1, 2 * hidden, hidden);
     const Tensor mixed = pass.program.value(x.shape[0], hidden);
     multiply(values, 0);
-    pass.program.add(CausalConv{values,
-                                pass.weights[taps_],
-                                pass.state[past_],
-                                {indices.starts, indices.recurrent_states, indices.lengths},
-                                mixed});
+    pass.program.add(CausalConv{values, pass.weights[taps_], pass.state[past_], indices.recurrent(), mixed});
     multiply(mixed, 1);
     output_.emit(pass, mixed, x);
   }

@@ -56,14 +56,15 @@ class GatedMean {
   weights::Id<Tensor> ones_;
 };
 
-class Spread final : public Block {
+class Start final : public Block {
  public:
-  Spread(const Streams& streams, weights::Id<Tensor> next_norm) : streams_(streams), next_norm_(next_norm) {}
+  Start(const Streams& streams, weights::Id<Tensor> next_norm, bool spreads)
+      : streams_(streams), next_norm_(next_norm), spreads_(spreads) {}
 
   void emit(const Pass& pass, const Tensor& x) const override {
     StreamNorm call = streams_.hand_on(pass, x, next_norm_);
-    call.y = streams_.plain(x);
-    call.overwrite = true;
+    if (spreads_) call.y = streams_.plain(x);
+    call.overwrite = spreads_;
     pass.program.add(call);
   }
   bool has_state() const override { return false; }
@@ -71,6 +72,7 @@ class Spread final : public Block {
  private:
   Streams streams_;
   weights::Id<Tensor> next_norm_;
+  bool spreads_;
 };
 
 class Connection final : public Block {
@@ -142,7 +144,11 @@ StreamNorm Streams::hand_on(const Pass& pass, const Tensor& x, weights::Id<Tenso
 }
 
 BlockPointer spread_streams(const Streams& streams, weights::Id<Tensor> next_norm) {
-  return std::make_shared<Spread>(streams, next_norm);
+  return std::make_shared<Start>(streams, next_norm, true);
+}
+
+BlockPointer normalize_streams(const Streams& streams, weights::Id<Tensor> next_norm) {
+  return std::make_shared<Start>(streams, next_norm, false);
 }
 
 BlockPointer connect_streams(Layer& layer, const Streams& streams, const std::string& name,

@@ -37,6 +37,8 @@ class Streams {
 
 // Makes each stream a copy of the plain part.
 BlockPointer spread_streams(const Streams& streams, weights::Id<Tensor> next_norm);
+// For streams that an MTP head has filled.
+BlockPointer normalize_streams(const Streams& streams, weights::Id<Tensor> next_norm);
 // Runs a bare block between the connections whose tensors start with `name`.
 BlockPointer connect_streams(Layer& layer, const Streams& streams, const std::string& name,
                              BlockPointer inner, weights::Id<Tensor> next_norm);

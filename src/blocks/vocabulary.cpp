@@ -43,8 +43,13 @@ Head read_head(Layer& whole, const Embedding& embedding, const char* norm) {
 }
 
 void Head::emit(const Pass& pass, const Tensor& x, const Tensor& logits) const {
-  Linear linear{
-      x, pass.weights[matrix], {}, logits, pass.arithmetic, {.settled = true}, pass.weights[matrix_scale]};
+  Linear linear{x,
+                pass.weights[matrix].slice(0, 0, logits.columns()),
+                {},
+                logits,
+                pass.arithmetic,
+                {.settled = true},
+                pass.weights[matrix_scale]};
   if (scale == 1) {
     linear.fusion.norm_weight = pass.weights[norm];
     linear.fusion.eps = eps;
@@ -55,10 +60,11 @@ void Head::emit(const Pass& pass, const Tensor& x, const Tensor& logits) const {
   }
   transform.emit(pass, linear);
   if (cap == 0) return;
-  pass.program.add(GatedActivation{.gate = pass.weights[open_gates].repeat(0, x.shape[0]),
-                                   .up = logits,
-                                   .out = logits,
-                                   .activation = {ActivationKind::situ, 1, cap}});
+  pass.program.add(
+      GatedActivation{.gate = pass.weights[open_gates].slice(0, 0, logits.columns()).repeat(0, x.shape[0]),
+                      .up = logits,
+                      .out = logits,
+                      .activation = {ActivationKind::situ, 1, cap}});
 }
 
 }  // namespace gatefuse::blocks

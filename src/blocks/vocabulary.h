@@ -23,6 +23,7 @@ struct Head {
   weights::Id<Tensor> open_gates;    // with a cap
   weights::Id<Tensor> matrix_scale;  // optional [1]
 
+  // The logits may be those of only the first tokens.
   void emit(const Pass& pass, const Tensor& x, const Tensor& logits) const;
 };
 

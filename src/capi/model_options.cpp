@@ -19,6 +19,8 @@ engine::Options options_of(const gf_model_options* pointer) {
       .device_budget = given.device_bytes,
       .threads = given.threads,
       .arithmetic = {static_cast<Precision>(given.precision), given.batch_invariant != 0}};
+  if (given.draft != nullptr) options.draft = given.draft;
+  options.draft_tokens = static_cast<int>(std::clamp<int64_t>(given.draft_tokens, INT32_MIN, INT32_MAX));
   if (given.cpu_expert_layers != GF_CPU_EXPERTS_AUTO)
     options.host_layers = std::max(given.cpu_expert_layers, 0);
   if (given.progress == nullptr) return options;
@@ -44,7 +46,8 @@ void describe(const models::Model& model, const engine::Setup& setup, gf_model_i
                .placement = setup.text.c_str(),
                .cache_tokens = setup.cache_tokens,
                .kv_type = static_cast<gf_type>(setup.kv_type),
-               .chunk_tokens = setup.chunk_tokens},
+               .chunk_tokens = setup.chunk_tokens,
+               .drafters = setup.drafts.text.c_str()},
               size, "info");
 }
 

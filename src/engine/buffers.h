@@ -7,6 +7,8 @@
 namespace gatefuse::engine {
 
 struct Buffers {
+  static constexpr size_t draft_bytes = sizeof(int32_t) * most_round_tokens;
+
   using Allocate = state::Memory::Allocate;
   // Planning gives functions that only count. The model must outlive it.
   Buffers(const models::Model& model, const Setup& setup, const Allocate& for_state, const Allocate& for_work)
@@ -16,6 +18,7 @@ struct Buffers {
         workspace(for_work(setup.workspace_bytes)),
         arguments(for_work(Packer::most_bytes(setup.chunk_tokens))),
         draws(for_work(Draws::most_bytes(setup.chunk_tokens))),
+        drafts(for_work(draft_bytes)),
         logits(Tensor::dense(nullptr, Type::f32, {setup.logit_rows(), model.vocabulary()})) {
     logits.data = for_work(logits.bytes());
   }
@@ -26,6 +29,7 @@ struct Buffers {
   void* workspace;
   void* arguments;  // what a Packer has packed
   void* draws;
+  void* drafts;
   Tensor logits;
 };
 

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "engine/setup.h"
+#include "engine/draft_setup.h"
 #include "engine/worker.h"
 
 namespace gatefuse::engine {
@@ -30,8 +30,8 @@ void check(const Request& request, const models::Model& model, int context) {
 }  // namespace
 
 struct Engine::Parts {
-  Parts(const models::Model& model, Device& device, const Options& options)
-      : runner(model, device, plan(model, device, options), options.progress) {}
+  Parts(Prepared prepared, Device& device, const Options& options)
+      : runner(std::move(prepared.model), device, std::move(prepared.setup), options.progress) {}
 
   Runner runner;
   Mailbox mailbox;
@@ -40,11 +40,11 @@ struct Engine::Parts {
 };
 
 Setup Engine::plan(const models::Model& model, const Device& device, const Options& options) {
-  return plan_setup(model, device, options, Keeper::scheduler);
+  return prepare_with_drafts(model, device, options).setup;
 }
 
 Engine::Engine(const models::Model& model, Device& device, const Options& options)
-    : parts_(std::make_unique<Parts>(model, device, options)) {}
+    : parts_(std::make_unique<Parts>(prepare_with_drafts(model, device, options), device, options)) {}
 
 Engine::~Engine() {
   parts_->mailbox.close();

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <set>
 
-#include "engine/buffers.h"
+#include "engine/draft_program.h"
 
 namespace gatefuse::engine {
 namespace {
@@ -32,24 +32,44 @@ void plan_working_memory(const models::Model& model, const Device& device, Setup
     // With one output fewer than tokens, the others are copied out.
     shapes.push_back({tokens, std::min(setup.sequences, tokens), std::max(tokens - 1, 1)});
   }
+  const int round = std::min(setup.logit_rows(), most_round_tokens);
+  const int requests = std::min({setup.sequences, most_round_requests, std::max(round / 2, 1)});
+  if (setup.table_rows != 0) shapes.push_back({round, requests, round, INT32_MAX, true});
   if (const int dense = model.state.dense_tokens; dense != 0) {
     for (const StepShape& shape : std::vector(shapes))
-      shapes.push_back({shape.tokens, shape.sequences, shape.outputs, dense});
+      shapes.push_back({shape.tokens, shape.sequences, shape.outputs, dense, shape.has_drafts});
   }
-  for (const StepShape& shape : shapes) {
+  const auto plan_program = [&](const Step& step, const auto& emit) {
     program::Program program;
-    const blocks::Pass pass{
-        program,          model.weights,
-        buffers.state,    Step::of_shape(shape).pack(packer),
-        setup.arithmetic, blocks::head_type_for(device.info(), setup.arithmetic, shape.tokens)};
-    const int rows = std::min(setup.logit_rows(), shape.outputs);
-    model.emit_head(pass, model.emit_layers(pass).slice(0, 0, rows), buffers.logits.slice(0, 0, rows));
+    emit(blocks::Pass{program, model.weights, buffers.state, step.pack(packer), setup.arithmetic,
+                      blocks::head_type_for(device.info(), setup.arithmetic, step.shape().tokens)});
     for (const Operation& operation : program.operations()) plan(operation);
     setup.activation_bytes = std::max(setup.activation_bytes, program.activation_bytes());
+  };
+  for (const StepShape& shape : shapes) {
+    const int rows = std::min(setup.logit_rows(), shape.outputs);
+    plan_program(Step::of_shape(shape), [&](const blocks::Pass& pass) {
+      model.emit_head(pass, model.emit_layers(pass).slice(0, 0, rows), buffers.logits.slice(0, 0, rows));
+    });
+    if (!model.drafter) continue;
+    const DraftSetup drafts{.vocabulary = static_cast<int>(model.draft_vocabulary())};
+    std::vector<Chains> all{{}};
+    // All links of a chain after the second take the same memory.
+    for (const int parts : shape.has_drafts ? std::span(shortlist_parts) : std::span<const int>())
+      all.push_back({2, drafts.shortlist(parts), std::vector<int32_t>(shape.sequences)});
+    for (const Chains& chains : all) {
+      const Step step = Step::of_shape(shape, chains);
+      plan_program(step, [&](const blocks::Pass& pass) {
+        DraftProgram(model, buffers, step, shape, packer).emit(pass);
+      });
+    }
   }
   const Sampling everything{.temperature = 1, .repetition_penalty = 2, .biases = {{}}};
   const std::vector outputs(setup.logit_rows(), Output{0, 0, &everything, true, most_top_tokens});
-  plan(buffers.sampler.operations(outputs, buffers.logits, Draws(outputs, model.vocabulary()), packer)
+  plan(buffers.sampler
+           .operations(
+               outputs, buffers.logits, Draws(outputs, model.vocabulary()), packer,
+               setup.table_rows != 0 ? packer.add(Type::i32, std::vector<int32_t>(outputs.size())) : Tensor{})
            .front());
 }
 

@@ -29,6 +29,15 @@ std::span<const int32_t> Job::resumable() const {
   return std::span(tokens).first(known() - (answered() == 0 ? std::max(request.logit_rows, 1) : 1));
 }
 
+int Job::draft_room(int length, int context) const {
+  // Each mask of a round is made while the device waits.
+  if (avoids_cache || has_slow_guide) return 0;
+  int room = std::min(context, next_checkpoint(length - 1)) - length;
+  if (request.max_tokens) room = std::min(room, *request.max_tokens - (length - prompt_length) - 1);
+  if (request.most_unread != 0) room = std::min(room, request.most_unread - signals->unread_tokens - 1);
+  return std::max(room, 0);
+}
+
 // A checkpoint ends a chunk, which costs one more step. So a short prompt gets only those that are asked for,
 // or that have proved to be needed.
 void Job::choose_checkpoints(int resumed, int known_tokens, int page_tokens) {

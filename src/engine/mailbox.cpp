@@ -51,6 +51,7 @@ Update Mailbox::poll(RequestId id, double seconds, size_t most_tokens) {
   inbox.signals->unread_tokens = static_cast<int>(inbox.tokens.size());
   update.cached_tokens = inbox.signals->cached_tokens;
   update.read_tokens = inbox.signals->read_tokens;
+  update.drafts = inbox.drafts;
   if (inbox.pauses && !update.tokens.empty()) stir();
   if (update.ending != Ending::none) {
     inboxes_.erase(entry);
@@ -111,6 +112,7 @@ void Mailbox::deliver(std::vector<News> news, const Statistics& statistics) {
       Inbox& inbox = entry->second;
       for (Token& token : std::exchange(update.tokens, {})) inbox.tokens.push_back(std::move(token));
       inbox.signals->unread_tokens = static_cast<int>(inbox.tokens.size());
+      inbox.drafts = update.drafts;
       inbox.last = std::move(update);
       with_news_.insert(id);
     }

@@ -57,6 +57,7 @@ class Mailbox {
     bool pauses = false;
     std::deque<Token> tokens;
     Update last;  // the one with the ending
+    DraftCounts drafts;
   };
 
   void stir();

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "base/portable.h"
+#include "gguf/file.h"
 #include "ops/arithmetic.h"
 #include "state/layout.h"
 #include "weights/placement.h"
@@ -28,16 +30,41 @@ struct Options {
   int page_tokens = 0;            // 128
   size_t gpu_budget = 0;          // in place of device_budget, and only if the device is a GPU
   size_t expert_cache_bytes = 0;  // for benchmarks: a cache of this size on each GPU, even if the model fits
+
+  // Who drafts for an Engine: "none", "lookup", "head" for the MTP head alone, "auto" for lookup and the head
+  // if there is one, or the path of a head or a draft model, which lookup then joins.
+  std::string draft = "auto";
+  std::shared_ptr<const gguf::File> draft_file;  // in place of a path
+  int draft_tokens = 0;  // in each round; by default they follow the acceptance and the load
+};
+
+// A head or a draft model may draw from only the first of this many parts of the vocabulary.
+inline constexpr std::array shortlist_parts{1, 2, 4, 8};
+
+struct DraftSetup {
+  bool looks_up = false;
+  int length = 0;             // unless it follows the acceptance
+  bool takes_states = false;  // each draft needs a recurrent state of its own
+  double token_cost = 0;      // of one more in a step, where a step of one costs 1
+  // Of a head or a draft model:
+  int vocabulary = 0;  // 0 if there is none
+  bool chain_takes_state = false;
+  double chain_cost = 0;      // of each draft
+  std::string text = "none";  // who drafts, for people
+
+  int shortlist(int parts) const { return std::min(round_up(divide_up(vocabulary, parts), 64), vocabulary); }
 };
 
 // The options with their defaults filled in, and the memory that they take.
 struct Setup : state::Sizes {
   int64_t cache_tokens = 0;
   int chunk_tokens = 0;
-  int checkpoints = 0;  // recurrent states beyond those of the sequences
-  int table_rows = 0;   // of the sampler's biases, masks and counts
+  int checkpoints = 0;   // recurrent states beyond those of the sequences
+  int draft_states = 0;  // and beyond those, for the drafts of one round
+  int table_rows = 0;    // of the sampler's biases, masks and counts
   int threads = 0;
   Arithmetic arithmetic;
+  DraftSetup drafts;
 
   weights::Placement placement;
   size_t state_bytes = 0;    // on a CPU, only what is written of these is taken from the system

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "engine/drafter.h"
 #include "engine/guide.h"
 #include "engine/sampling.h"
 
@@ -33,8 +34,9 @@ struct Request {
   // Lengths of the prompt at which a later one will probably differ, such as the end of its last message. A
   // recurrent model keeps a checkpoint at each.
   std::vector<int> resume_points;
-  uint64_t cache_group = 0;  // only requests of one group share prefixes
-  int most_unread = 0;       // it pauses while this many tokens wait to be polled; 0 for no limit
+  uint64_t cache_group = 0;          // only requests of one group share prefixes
+  int most_unread = 0;               // it pauses while this many tokens wait to be polled; 0 for no limit
+  std::shared_ptr<Drafter> drafter;  // in place of the engine's own
 };
 
 // The numbers are those of the C API.
@@ -49,6 +51,13 @@ struct Token : RankedToken {
   std::vector<RankedToken> likeliest;
 };
 
+// A request gets rounds + accepted_tokens tokens, with its end token.
+struct DraftCounts {
+  int64_t rounds = 0;  // the steps that drew for it, with drafts or without
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;
+};
+
 // What has happened to a request since it was last polled.
 struct Update {
   std::vector<Token> tokens;
@@ -58,6 +67,7 @@ struct Update {
   Ending ending = Ending::none;
   Status status = Status::ok;  // why it failed
   std::string error;
+  DraftCounts drafts;  // so far
 };
 
 struct Statistics {
@@ -77,6 +87,7 @@ struct Statistics {
   int64_t expert_hits = 0;
   int64_t experts_copied = 0;
   int64_t experts_on_cpu = 0;
+  DraftCounts drafts;  // of all requests
 };
 
 }  // namespace gatefuse::engine

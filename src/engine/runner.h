@@ -1,7 +1,7 @@
 // Owns a model's memory on a device, and queues steps there.
 #pragma once
 
-#include "engine/buffers.h"
+#include "engine/draft_program.h"
 #include "engine/logit_reader.h"
 #include "program/recordings.h"
 #include "weights/host_layers.h"
@@ -13,6 +13,7 @@ namespace gatefuse::engine {
 struct Results {
   Event ready;
   Draws draws;
+  Tensor drafts;  // i32 [depth, sequences]: what was drafted after the step before
 };
 
 // One thread at a time. The device, and the file if reads_file(), must outlive it.
@@ -44,12 +45,17 @@ class Runner {
   using Progress = std::function<void(double share)>;
   void queue_pass(const Step& step, const state::Changes& changes, const Progress& progress = {});
   // The second draws the tokens. It waits for the device only if an output wants its logits.
+  // In a step with drafts it may be called again, after other masks were uploaded.
   Results queue_draws(const Step& step);
+  // A third part follows if the step has drafts, or the model a drafter.
+  void queue_drafts(const Step& step);
 
   // For benchmarks: the operations of a step.
   std::vector<Operation> operations(const StepShape& shape) const;
   // Runs the device's share of the last pass again, which spoils a recurrent state.
   std::vector<StageTime> profile_last_pass();
+  std::vector<StageTime> profile_last_drafts();
+  std::vector<float> last_draft_logits(int depth);  // of the first sequence
 
  private:
   using Parts = std::vector<std::function<void()>>;
@@ -57,8 +63,11 @@ class Runner {
   using Compiled = std::vector<Parts>;
 
   std::vector<std::vector<program::Segment>> emit(const StepShape& shape) const;
+  blocks::Pass pass_of(program::Program& program, const StepShape& shape) const;
+  program::Program emit_drafts() const;
+  Parts compile(const std::vector<program::Segment>& segments, bool records);
   Compiled compile(const StepShape& shape, bool records);
-  void queue_carried(const Step& step, const Tensor& ids);
+  void queue_carried(std::span<const Step::Carried> runs, const Tensor& ids);
   void* keep(Handle memory) { return memory_.emplace_back(std::move(memory)).get(); }
 
   models::Model model_;
@@ -76,6 +85,7 @@ class Runner {
   std::array<Handle, 2> host_draws_;  // for the step that the caller reads, and the one that runs
 
   program::Recordings<StepShape, Compiled> recordings_;
+  program::Recordings<DraftShape, Parts> draft_recordings_;
   int64_t replayed_steps_ = 0;
   // Of the last step:
   StepShape shape_;
@@ -83,6 +93,8 @@ class Runner {
   const Compiled* compiled_ = nullptr;
   Draws draws_;
   std::vector<Sample> samples_;
+  std::optional<DraftProgram> draft_program_;
+  Tensor drafts_;
 };
 
 }  // namespace gatefuse::engine

@@ -24,15 +24,37 @@ struct Settings {
     count_rows.push_back(sampling.penalizes() ? output.slot : -1);
     penalties.insert(penalties.end(),
                      {sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty});
+    depths.push_back(output.drafts);
+  }
+
+  void pack_draws(Sample& sample, Packer& packer) const {
+    sample.temperatures = packer.add(Type::f32, temperatures);
+    sample.top_k = packer.add(Type::i32, top_k);
+    sample.top_p = packer.add(Type::f32, top_p);
+    sample.min_p = packer.add(Type::f32, min_p);
+    sample.seeds = packer.add(Type::i64, seeds);
+    sample.positions = packer.add(Type::i32, positions);
+  }
+
+  void pack_counts(Sample& sample, const Tensor& counts, Packer& packer) const {
+    sample.counts = counts;
+    sample.count_rows = packer.add(Type::i32, count_rows);
+    sample.penalties =
+        Tensor::dense(packer.add(Type::f32, penalties).data, Type::f32, {std::ssize(count_rows), 3});
   }
 
   std::vector<float> temperatures, top_p, min_p, penalties;
-  std::vector<int32_t> top_k, positions, bias_rows, mask_rows, count_rows;
+  std::vector<int32_t> top_k, positions, bias_rows, mask_rows, count_rows, depths;
   std::vector<uint64_t> seeds;
 };
 
 bool names_a_row(const std::vector<int32_t>& rows) {
   return std::ranges::any_of(rows, [](int32_t row) { return row >= 0; });
+}
+
+// In a round, each token has a mask of its own.
+int mask_rows_of(const Setup& setup) {
+  return setup.table_rows != 0 ? std::max(setup.table_rows, most_round_tokens) : 0;
 }
 
 }  // namespace
@@ -81,7 +103,7 @@ Token Draws::token(int output, std::optional<int> top) const {
 
 Sampler::Sampler(const Setup& setup, int64_t vocabulary, const state::Memory::Allocate& allocate)
     : bias_(Tensor::dense(nullptr, Type::f32, {setup.table_rows, vocabulary})),
-      mask_(Tensor::dense(nullptr, Type::i32, {setup.table_rows, divide_up(vocabulary, 32)})),
+      mask_(Tensor::dense(nullptr, Type::i32, {mask_rows_of(setup), divide_up(vocabulary, 32)})),
       counts_(Tensor::dense(nullptr, Type::i32, {setup.table_rows, vocabulary})) {
   for (Tensor* table : {&bias_, &mask_, &counts_}) table->data = allocate(table->bytes());
 }
@@ -106,7 +128,7 @@ void Sampler::set_masks(std::span<const uint32_t> masks, program::Uploads& uploa
 }
 
 std::vector<Sample> Sampler::operations(std::span<const Output> outputs, const Tensor& logits,
-                                        const Draws& draws, Packer& packer) const {
+                                        const Draws& draws, Packer& packer, const Tensor& drafted_ids) const {
   std::vector<Sample> all;
   int32_t masks = 0;
   for (int64_t first = 0; first < std::ssize(outputs); first += logits.shape[0]) {
@@ -121,14 +143,7 @@ std::vector<Sample> Sampler::operations(std::span<const Output> outputs, const T
                                              .top_tokens = own(draws.top_tokens),
                                              .top_log_probabilities = own(draws.top_log_probabilities)});
     // What no output uses is left out, so that a device may take a shorter way.
-    if (std::ranges::max(settings.temperatures) != 0) {
-      sample.temperatures = packer.add(Type::f32, settings.temperatures);
-      sample.top_k = packer.add(Type::i32, settings.top_k);
-      sample.top_p = packer.add(Type::f32, settings.top_p);
-      sample.min_p = packer.add(Type::f32, settings.min_p);
-      sample.seeds = packer.add(Type::i64, settings.seeds);
-      sample.positions = packer.add(Type::i32, settings.positions);
-    }
+    if (std::ranges::max(settings.temperatures) != 0) settings.pack_draws(sample, packer);
     if (names_a_row(settings.bias_rows)) {
       sample.bias = bias_;
       sample.bias_rows = packer.add(Type::i32, settings.bias_rows);
@@ -138,12 +153,23 @@ std::vector<Sample> Sampler::operations(std::span<const Output> outputs, const T
       sample.mask_rows = packer.add(Type::i32, settings.mask_rows);
     }
     if (names_a_row(settings.count_rows)) {
-      sample.counts = counts_;
-      sample.count_rows = packer.add(Type::i32, settings.count_rows);
-      sample.penalties = Tensor::dense(packer.add(Type::f32, settings.penalties).data, Type::f32, {count, 3});
+      settings.pack_counts(sample, counts_, packer);
+      sample.drafts = own(drafted_ids);
+      if (drafted_ids) sample.depths = packer.add(Type::i32, settings.depths);
     }
   }
   return all;
+}
+
+Sample Sampler::for_drafts(std::span<const Output> outputs, Packer& packer) const {
+  Settings settings;
+  for (const Output& output : outputs) settings.add(output, -1);
+  Sample sample{.bias = bias_, .bias_rows = packer.add(Type::i32, settings.bias_rows)};
+  settings.pack_draws(sample, packer);
+  settings.pack_counts(sample, counts_, packer);
+  // These zeros keep it from counting.
+  sample.drafts = sample.depths = packer.add(Type::i32, std::vector<int32_t>(outputs.size()));
+  return sample;
 }
 
 }  // namespace gatefuse::engine

@@ -42,8 +42,12 @@ class Sampler {
   void set_masks(std::span<const uint32_t> masks, program::Uploads& uploads) const;
 
   // One operation for each pass through the head, which fills as many rows of the logits as it can.
+  // In a step with drafts, it needs the step's ids, and leaves it to AcceptDrafts to count the draws.
   std::vector<Sample> operations(std::span<const Output> outputs, const Tensor& logits, const Draws& draws,
-                                 Packer& packer) const;
+                                 Packer& packer, const Tensor& drafted_ids = {}) const;
+  // All but the logits, the tokens and the positions, for drafts of these outputs. It has the same form
+  // whatever their settings, so that it can be recorded.
+  Sample for_drafts(std::span<const Output> outputs, Packer& packer) const;
 
  private:
   Tensor bias_;

@@ -22,6 +22,11 @@ Scheduler::Scheduler(const state::Layout& layout, const Setup& setup, int64_t vo
   for (int slot = setup.sequences - 1; slot >= 0; --slot) free_slots_.push_back(slot);
 }
 
+void Scheduler::add(const JobPointer& job) {
+  policy_.give_drafters(*job);
+  waiting_[job->id] = job;
+}
+
 JobPointer Scheduler::find(RequestId id) const {
   for (const auto* jobs : {&running_, &waiting_}) {
     if (const auto found = jobs->find(id); found != jobs->end()) return found->second;
@@ -59,7 +64,7 @@ Batch Scheduler::next_batch() {
       delaying.push_back(job);
       continue;
     }
-    const int most = std::min(decodes ? 1 : for_prompts, setup_.chunk_tokens - batch.step.shape().tokens);
+    const int most = std::min(decodes ? 1 : for_prompts, setup_.chunk_tokens - batch.tokens);
     if (most <= 0) continue;
     const int taken = advance(batch, job, most);
     is_short_of_room = is_short_of_room || taken == 0;
@@ -67,7 +72,7 @@ Batch Scheduler::next_batch() {
   }
   for (auto next = waiting_.begin(); next != waiting_.end() && !is_short_of_room;) {
     const JobPointer job = next->second;
-    const int most = std::min(for_prompts, setup_.chunk_tokens - batch.step.shape().tokens);
+    const int most = std::min(for_prompts, setup_.chunk_tokens - batch.tokens);
     if (most <= 0) break;
     if (!job->is_paused()) {
       if (!admit(batch, job)) break;
@@ -81,7 +86,7 @@ Batch Scheduler::next_batch() {
     if (batch.shares.empty() && job->slot >= 0) advance(batch, job, 1);
   }
   if (batch.shares.empty()) return batch;
-  batch.changes = sequences_.take_changes();
+  make_step(batch);
   ++counts_.steps;
   return batch;
 }
@@ -93,36 +98,112 @@ int Scheduler::advance(Batch& batch, const JobPointer& job, int most_tokens) {
   while (!sequences_.grow(job->slot, end)) {
     if (!preempt_paused(batch) && !preempt_younger(batch, *job)) return 0;
   }
-  add_share(batch, job, start, end);
+  batch.shares.push_back({job, job->attempt, start, end, remaining(*job) == 0});
+  batch.tokens += end - start;
   return end - start;
 }
 
-void Scheduler::add_share(Batch& batch, const JobPointer& job, int start, int end) {
-  Step& step = batch.step;
-  const Request& request = job->request;
-  const int32_t recurrent_state = sequences_.recurrent_state(job->slot);
-  if (job->drawing != 0) {
-    step.add_drawn(job->slot, recurrent_state, start, job->last_output);
-  } else {
-    step.add(job->slot, recurrent_state, start, std::span(job->tokens).subspan(start, end - start));
+std::vector<Candidate> Scheduler::candidates_of(const Batch& batch) const {
+  std::vector<Candidate> candidates;
+  candidates.reserve(batch.shares.size());
+  for (const Batch::Share& share : batch.shares)
+    candidates.push_back({share.job.get(), share.job->draft_room(share.end, setup_.context)});
+  return candidates;
+}
+
+bool Scheduler::needs_tokens(const Batch& batch) const {
+  if (batch.step.shape().has_drafts) return true;
+  if (!batch.may_draft) return false;
+  std::vector<Candidate> candidates = candidates_of(batch);
+  return policy_.choose(candidates);
+}
+
+// Drafts take only pages that no job needs, so they never cause a preemption in their own step.
+Chains Scheduler::add_drafts(Batch& batch) {
+  std::vector<Candidate> candidates = candidates_of(batch);
+  if (std::ranges::all_of(candidates, [](const Candidate& one) { return one.job->drawing == 0; }))
+    policy_.choose(candidates);
+  int depth = policy_.chain_depth(candidates);
+  for (size_t index = 0; index < candidates.size(); ++index) {
+    Batch::Share& share = batch.shares[index];
+    const int slot = share.job->slot;
+    if (sequences_.reserve(slot, share.end + candidates[index].draft.size()))
+      share.draft = candidates[index].draft;
+    const int end = share.end + share.draft.size();
+    depth = std::min(depth, setup_.context - end);
+    if (!sequences_.reserve(slot, end + depth)) depth = 0;
   }
-  const bool draws = remaining(*job) == 0;
-  const int first_output = step.shape().outputs;
+  return {depth, depth != 0 ? policy_.shortlist(candidates) : 0};
+}
+
+void Scheduler::add_tokens(Step& step, const Batch::Share& share) {
+  const Job& job = *share.job;
+  const int32_t recurrent_state = sequences_.recurrent_state(job.slot);
+  if (job.drawing != 0) return step.add_drawn(job.slot, recurrent_state, share.start, job.last_output);
+  step.add(job.slot, recurrent_state, share.start,
+           std::span(job.tokens).subspan(share.start, share.end - share.start));
+  if (!share.draws) return step.follow_with(job.tokens[share.end]);
+
+  std::vector<int32_t> drafts = share.draft.tokens;
+  drafts.resize(share.draft.size());
+  step.add_drafts(drafts, sequences_.try_out(job.slot, share.draft.size()));
+  for (int index = 0; share.draft.tokens.empty() && index < share.draft.size(); ++index)
+    step.carry_draft(index, index * static_cast<int>(chained_.size()) + share.chain.column);
+}
+
+void Scheduler::add_outputs(Step& step, Batch::Share& share) const {
+  Job& job = *share.job;
+  const Request& request = job.request;
+  const int end = share.end + share.draft.size();
   const int first_logits =
-      job->answered() == 0 && job->drawing == 0 ? job->prompt_length - request.logit_rows : end;
-  for (int position = std::max(start, std::min(first_logits, draws ? end - 1 : end)); position < end;
+      job.answered() == 0 && job.drawing == 0 ? job.prompt_length - request.logit_rows : end;
+  const int first_drawn = share.draws ? share.end - 1 : end;
+  share.first_output = step.shape().outputs;
+  for (int position = std::max(share.start, std::min(first_logits, first_drawn)); position < end;
        ++position) {
-    Output output{job->slot, position};
-    if (position >= first_logits) output.logits = &job->logits[(position - first_logits) * vocabulary_];
-    if (draws && position == end - 1 && request.max_tokens != 0) {
+    Output output{job.slot, position};
+    if (position >= first_logits) output.logits = &job.logits[(position - first_logits) * vocabulary_];
+    if (position >= first_drawn && request.max_tokens != 0) {
       output.sampling = &request.sampling;
-      output.is_masked = request.masker || request.guide;
+      output.is_masked = job.is_masked();
       output.top_log_probabilities = request.top_log_probabilities;
+      output.drafts = position - first_drawn;
     }
-    job->last_output = step.want(output);
+    job.last_output = step.want(output);
   }
-  if (draws) ++job->drawing;
-  batch.shares.push_back({job, job->attempt, start, end, first_output, step.shape().outputs, draws});
+  share.first_draw = step.shape().outputs - (end - first_drawn);
+  if (share.draws) ++job.drawing;
+}
+
+void Scheduler::make_step(Batch& batch) {
+  batch.may_draft =
+      std::ssize(batch.shares) <= most_round_requests &&
+      std::ranges::all_of(batch.shares, [](const Batch::Share& share) {
+        return share.draws && share.end == share.start + 1 && share.start >= share.job->prompt_length;
+      });
+  Chains chains = batch.may_draft ? add_drafts(batch) : Chains();
+  for (Batch::Share& share : batch.shares) {
+    if (share.job->chain_drafter) share.chain = share.job->chain_drafter->chain;
+    add_tokens(batch.step, share);
+    add_outputs(batch.step, share);
+  }
+  // A chain serves only the step that follows it.
+  for (const std::shared_ptr<ChainDrafter>& drafter : std::exchange(chained_, {})) {
+    if (drafter) drafter->chain = {};
+  }
+  for (int column = 0; chains.depth != 0 && column < std::ssize(batch.shares); ++column) {
+    if (ChainDrafter* drafter = chained_.emplace_back(batch.shares[column].job->chain_drafter).get())
+      drafter->chain = {chains.depth, column};
+  }
+  if (setup_.drafts.chain_takes_state)
+    chains.states = sequences_.unused_states(static_cast<int>(chained_.size()));
+  batch.step.end_with(std::move(chains));
+  batch.changes = sequences_.take_changes();
+}
+
+// The last of its tokens was only drawn.
+void Scheduler::settle(const Job& job) {
+  if (job.slot >= 0) sequences_.keep(job.slot, job.known() - 1);
 }
 
 bool Scheduler::admit(Batch& batch, const JobPointer& job) {
@@ -175,6 +256,7 @@ void Scheduler::preempt(const JobPointer& job) {
 
 void Scheduler::leave_slot(Job& job, Leaving leaving) {
   if (job.slot < 0) return;
+  settle(job);
   if (leaving == Leaving::keeps) sequences_.retire(job.slot, job.tokens);
   if (leaving == Leaving::withholds) sequences_.truncate(job.slot, 0);
   if (leaving == Leaving::spoils) sequences_.discard(job.slot);
@@ -184,7 +266,7 @@ void Scheduler::leave_slot(Job& job, Leaving leaving) {
 
 void Scheduler::put_back(const JobPointer& job, Leaving leaving) {
   leave_slot(*job, leaving);
-  add(job);
+  waiting_[job->id] = job;
 }
 
 void Scheduler::end(const JobPointer& job, Leaving leaving) {

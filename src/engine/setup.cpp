@@ -19,6 +19,7 @@ constexpr int useful_context = 8192;
 constexpr int shortest_context = 256;
 constexpr int default_sequences = 16;
 constexpr int most_checkpoints = 16;
+constexpr int64_t most_draft_states = 16;
 // For the driver: recordings, code, and the rounding of allocations.
 constexpr size_t reserved_bytes = size_t{384} << 20;
 
@@ -71,6 +72,7 @@ struct Amounts {
   int64_t sequences;
   int64_t cache_tokens;  // counts as at least the context
   int64_t checkpoints;
+  int64_t draft_states = 0;
 };
 
 class Planner {
@@ -96,10 +98,13 @@ class Planner {
     const size_t least = sized(amounts).device_bytes();
     const size_t eighth = (budget_ - least) / 8;
     const size_t whole = least + (info_.host_memory ? 6 : 7) * eighth;
+    raise(amounts, amounts.draft_states, most.draft_states / 4, 1, least + eighth);
     raise(amounts, amounts.sequences, most.sequences, 1, least + 2 * eighth);
     raise(amounts, amounts.checkpoints, most.checkpoints, 1, least + 3 * eighth);
+    raise(amounts, amounts.draft_states, most.draft_states / 2, 1, least + 3 * eighth);
     raise(amounts, amounts.context, most.context, shortest_context, whole);
     raise(amounts, amounts.cache_tokens, most.cache_tokens, shortest_context, whole);
+    raise(amounts, amounts.draft_states, most.draft_states, 1, whole);
 
     Setup setup = sized(amounts);
     if (setup.chunk_tokens != working_.chunk_tokens || setup.sequences != working_.sequences) {
@@ -118,6 +123,7 @@ class Planner {
     const bool is_scheduled = keeper_ == Keeper::scheduler;
     Amounts most{options_.context, options_.sequences, options_.cache_tokens,
                  is_scheduled && model_.is_recurrent() ? most_checkpoints : 0};
+    if (most.checkpoints != 0 && options_.draft != "none") most.draft_states = most_draft_states;
     if (most.context == 0) most.context = std::min(model_.trained_context, longest_context);
     if (is_scheduled && most.cache_tokens != 0) most.context = std::min(most.context, most.cache_tokens);
     if (most.cache_tokens == 0)
@@ -128,7 +134,7 @@ class Planner {
 
   int64_t items_of(const state::PoolKind& pool, const Setup& setup) const {
     const int64_t page = setup.page_tokens;
-    if (pool.is_recurrent) return setup.sequences + setup.checkpoints;
+    if (pool.is_recurrent) return setup.sequences + setup.checkpoints + setup.draft_states;
     if (keeper_ == Keeper::caller) return setup.sequences * divide_up(int64_t{setup.context}, page);
     const int64_t all = divide_up(setup.cache_tokens, page);
     if (pool.window == 0) return all;
@@ -150,6 +156,7 @@ class Planner {
     const int chunk = options_.chunk_tokens != 0 ? options_.chunk_tokens : info_.host_memory ? 1024 : 4096;
     setup.chunk_tokens = static_cast<int>(std::min<int64_t>(chunk, amounts.context * amounts.sequences));
     setup.checkpoints = static_cast<int>(amounts.checkpoints);
+    setup.draft_states = static_cast<int>(amounts.draft_states);
     setup.table_rows = keeper_ == Keeper::scheduler ? setup.sequences : 0;
     setup.threads = threads_;
     setup.arithmetic = options_.arithmetic;

@@ -83,6 +83,10 @@ bool Worker::advance() {
     if (results) queued_ = {std::move(batch), std::move(*results)};
     // Where the host computes, the step is done by now.
     if (runner_.computes_on_host()) finish_queued();
+    if (queued_ && scheduler_.needs_tokens(queued_->batch)) {
+      if (!news_.empty()) deliver();
+      finish_queued();
+    }
   } catch (const Abandoned&) {
     for (const Batch::Share& share : batch.shares) scheduler_.end(share.job, Leaving::withholds);
   } catch (...) {
@@ -91,7 +95,7 @@ bool Worker::advance() {
   return true;
 }
 
-Results Worker::queue(const Batch& batch) {
+Results Worker::queue(Batch& batch) {
   for (const Batch::Share& share : batch.shares) {
     Job& job = *share.job;
     if (!std::exchange(job.has_tables, true))
@@ -104,26 +108,52 @@ Results Worker::queue(const Batch& batch) {
                             [](const auto& share) { return share.job->signals->cancelled.load(); }))
       throw Abandoned();
   });
-  if (std::ranges::any_of(batch.step.outputs(), &Output::is_masked)) {
-    // A mask depends on the token before, and is made while the device computes the logits.
-    finish_queued();
-    deliver();
+  const bool is_masked = std::ranges::any_of(batch.step.outputs(), &Output::is_masked);
+  Results results = is_masked ? draw_masked(batch) : runner_.queue_draws(batch.step);
+  runner_.queue_drafts(batch.step);
+  return results;
+}
+
+// A mask depends on the token before. The first is made while the device computes the logits. With drafts,
+// the logits are drawn from again for each one that proves right, so no grammar ever sees a token that is
+// taken back.
+Results Worker::draw_masked(Batch& batch) {
+  finish_queued();
+  deliver();
+  const auto masked = std::ranges::count_if(batch.step.outputs(), &Output::is_masked);
+  masks_.assign(masked * runner_.buffers().sampler.mask_words(), 0);
+  const auto is_open = [](const Batch::Share& share) {
+    return share.job->is_masked() && counts(share) && !share.is_done;
+  };
+  while (true) {
     const Guide::Clock::time_point start = Guide::Clock::now();
     upload_masks(batch);
     step_start_ += Guide::Clock::now() - start;
+    Results results = runner_.queue_draws(batch.step);
+    if (std::ranges::none_of(batch.shares, [&](const auto& share) {
+          return is_open(share) && share.taken < share.draft.size();
+        }))
+      return results;
+    results.ready();
+    runner_.check_file();
+    for (Batch::Share& share : batch.shares) {
+      if (is_open(share)) take_draw(share, results);
+    }
+    if (std::ranges::none_of(batch.shares, is_open)) return results;
   }
-  return runner_.queue_draws(batch.step);
 }
 
+// Adds the mask of each share's next draw.
 void Worker::upload_masks(const Batch& batch) {
   const Sampler& sampler = runner_.buffers().sampler;
-  masks_.clear();
+  size_t next_row = 0;
   for (const Batch::Share& share : batch.shares) {
-    if (!share.draws || !batch.step.outputs()[share.end_output - 1].is_masked) continue;
-    masks_.resize(masks_.size() + sampler.mask_words());
-    if (!counts(share)) continue;
+    if (!share.draws || !batch.step.outputs()[share.first_draw].is_masked) continue;
+    const size_t row = std::exchange(next_row, next_row + 1 + share.draft.size()) + share.taken;
+    if (!counts(share) || share.is_done) continue;
     const Job& job = *share.job;
-    const std::span<uint32_t> words = std::span(masks_).last(sampler.mask_words());
+    const std::span<uint32_t> words =
+        std::span(masks_).subspan(row * sampler.mask_words(), sampler.mask_words());
     try {
       if (job.request.guide) {
         job.request.guide->read(words, job.signals->cancelled);
@@ -143,26 +173,52 @@ void Worker::finish_queued() {
   const Guide::Clock::time_point now = Guide::Clock::now();
   step_duration_ = now - std::exchange(step_start_, now);
   runner_.check_file();
-  const Queued done = std::move(*queued_);
+  Queued done = std::move(*queued_);
   queued_.reset();
   report_progress(done.batch, 1);
-  for (const Batch::Share& share : done.batch.shares) {
-    if (counts(share)) accept(share, done.results.draws);
+  for (Batch::Share& share : done.batch.shares) {
+    if (counts(share)) accept(share, done.results);
   }
 }
 
-void Worker::accept(const Batch::Share& share, const Draws& draws) {
-  const JobPointer& job = share.job;
-  for (int output = share.first_output; output < share.end_output; ++output) {
-    if (draws.token(output).id == unusable_logits) return meet_unusable_logits(job);
+void Worker::accept(Batch::Share& share, const Results& results) {
+  for (int output = share.first_output; output < share.first_draw; ++output) {
+    if (results.draws.token(output).id == unusable_logits) return meet_unusable_logits(share.job);
   }
-  if (!share.draws) return;
-  --job->drawing;
+  while (share.draws && !share.is_done && counts(share)) take_draw(share, results);
+}
+
+void Worker::count_draw(const Batch::Share& share) {
+  for (DraftCounts* sums : {&drafts_, &share.job->drafts}) {
+    ++(share.taken == 0 ? sums->rounds : sums->accepted_tokens);
+    if (share.taken == 0) sums->drafted_tokens += share.draft.size();
+  }
+}
+
+// The share is done unless this draw is its next draft.
+void Worker::take_draw(Batch::Share& share, const Results& results) {
+  const JobPointer& job = share.job;
+  const int index = share.taken;
+  const Token token =
+      results.draws.token(share.first_draw + index,
+                          job->request.max_tokens != 0 ? job->request.top_log_probabilities : std::nullopt);
+  if (job->request.max_tokens != 0) count_draw(share);
+  if (token.id == unusable_logits) return meet_unusable_logits(job);
+  if (share.taken++ == 0) --job->drawing;
   if (job->request.max_tokens == 0) return end(job, {.ending = Ending::max_tokens});
-  const Token token = draws.token(share.end_output - 1, job->request.top_log_probabilities);
-  if (token.id != nothing_allowed) return append(job, token);
-  end_in_failure(job, {Status::invalid_argument, "the mask and the logit_bias allow no token"},
-                 Leaving::withholds);
+  if (token.id == nothing_allowed) {
+    return end_in_failure(job, {Status::invalid_argument, "the mask and the logit_bias allow no token"},
+                          Leaving::withholds);
+  }
+  const bool is_in_chain = index < share.chain.depth;
+  const bool chain_is_right = is_in_chain && reinterpret_cast<const int32_t*>(
+                                                 results.drafts.at(index))[share.chain.column] == token.id;
+  if (is_in_chain) job->chain_drafter->note(chain_is_right, job->known());
+  if (!chain_is_right) share.chain.depth = 0;
+  share.is_done = index == share.draft.size() ||
+                  !(share.draft.tokens.empty() ? chain_is_right : share.draft.tokens[index] == token.id);
+  append(job, token);
+  if (share.is_done) scheduler_.settle(*job);
 }
 
 void Worker::append(const JobPointer& job, const Token& token) {
@@ -174,31 +230,38 @@ void Worker::append(const JobPointer& job, const Token& token) {
   if (job->answered() == job->request.max_tokens)
     return end(job, {.tokens = {token}, .ending = Ending::max_tokens});
   if (job->known() > runner_.setup().context) return end(job, {.tokens = {token}, .ending = Ending::context});
-  news_.push_back({job->id, {.tokens = {token}}});
+  tell(*job, {.tokens = {token}});
   if (Guide* guide = job->request.guide.get()) {
     job->has_slow_guide = guide->usual_delay() > step_duration_;
     guide->note(token.id);
   }
 }
 
-// Kernels work on tiles of tokens, so another request's NaN can have reached the prefix that this one shares.
+// Kernels work on tiles of tokens, so another request's NaN can have reached the prefix that this one shares,
+// and that of a wrong draft the tokens before it.
 void Worker::meet_unusable_logits(const JobPointer& job) {
-  if (!job->has_resumed || std::exchange(job->avoids_cache, true))
+  const bool has_excuse = job->has_resumed || job->drafts.drafted_tokens != 0;
+  if (!has_excuse || std::exchange(job->avoids_cache, true))
     return end_in_failure(job, {Status::bad_file, unusable_logits_text}, Leaving::spoils);
   ++job->attempt;
   job->drawing = 0;
   scheduler_.put_back(job, Leaving::spoils);
 }
 
+void Worker::tell(const Job& job, Update update) {
+  update.drafts = job.drafts;
+  news_.push_back({job.id, std::move(update)});
+}
+
 void Worker::end(const JobPointer& job, Update update) {
   scheduler_.end(job, Leaving::keeps);
   update.logits = std::move(job->logits);
-  news_.push_back({job->id, std::move(update)});
+  tell(*job, std::move(update));
 }
 
 void Worker::end_in_failure(const JobPointer& job, const Error& error, Leaving leaving) {
   scheduler_.end(job, leaving);
-  news_.push_back({job->id, {.ending = Ending::failed, .status = error.status(), .error = error.what()}});
+  tell(*job, {.ending = Ending::failed, .status = error.status(), .error = error.what()});
 }
 
 // Nothing on the device can be trusted. Those that wait will find out for themselves whether it still works.
@@ -222,6 +285,7 @@ void Worker::deliver() {
   statistics.expert_hits = experts.hits;
   statistics.experts_copied = experts.copied;
   statistics.experts_on_cpu = experts.computed;
+  statistics.drafts = drafts_;
   mailbox_.deliver(std::exchange(news_, {}), statistics);
 }
 

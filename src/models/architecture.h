@@ -14,11 +14,18 @@ namespace gatefuse::models {
 // Puts a model together, from its first block to its last. The embedding and the head need no mention.
 class Composer {
  public:
-  explicit Composer(const gguf::File& file);
+  enum class Part {
+    whole,
+    head,  // only the layer after the last, which predicts further tokens (MTP)
+  };
+
+  // A drafter's weights and state follow those of the model that it drafts for.
+  explicit Composer(const gguf::File& file, const Model* target = nullptr, Part part = Part::whole);
   Composer(const Composer&) = delete;
   Composer& operator=(const Composer&) = delete;
 
   const weights::Reader& keys() const { return whole_.reader; }
+  bool is_head() const { return part_ == Part::head; }
   blocks::Layer& whole() { return whole_; }
   std::span<blocks::Layer> layers() { return layers_; }
   blocks::Rope rope(blocks::RopeStyle style = {}) { return blocks::rope(whole_, style); }
@@ -26,15 +33,18 @@ class Composer {
   // Each layer then needs a blocks::layer_embedding.
   void embed_for_each_layer(int64_t size) { model_.layer_embeddings.emplace(whole_, model_.layers, size); }
   // Widens each token's row for several residual streams, and makes the layers and the head bare.
-  void keep_streams(int64_t columns);
+  void keep_streams(int64_t count, int64_t columns);
 
   // Refuses any tensor that no block has read, since the model would be wrong without it.
   Model finish();
+  Model finish_head(const Model& target);
 
   float embedding_scale = 1;  // beside the one that the file may give
   const char* head_norm = "output_norm";
 
  private:
+  Part part_;
+  int64_t streams_ = 0;
   Model model_;
   blocks::Folding folding_;
   blocks::Layer whole_;  // stands for the tensors outside the layers

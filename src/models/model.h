@@ -1,10 +1,13 @@
 // A language model as a list of blocks, with the weights and the state that they have asked for.
 #pragma once
 
+#include "blocks/join.h"
 #include "blocks/layer_embeddings.h"
 #include "blocks/vocabulary.h"
 
 namespace gatefuse::models {
+
+struct DraftModel;
 
 struct Model {
   std::string architecture;
@@ -21,10 +24,19 @@ struct Model {
   std::vector<blocks::BlockPointer> blocks;
   blocks::Head head;
 
+  std::optional<blocks::Join> join;  // only if this is an MTP head
+  std::shared_ptr<const DraftModel> drafter;
+  bool finishes_all_tokens = false;  // also those whose logits are not wanted, since a head reads their rows
+
   int64_t hidden_size() const { return weights[embedding.table].columns(); }
   int64_t vocabulary() const { return weights[embedding.table].shape[0]; }
+  int64_t draft_vocabulary() const;  // the tokens that it and its drafter both have
   bool is_recurrent() const { return state.is_recurrent(); }
 
+  // A row for each token, which the blocks update. It is the first value of a step's program.
+  Tensor take_rows(program::Program& program, int64_t tokens) const {
+    return program.value(tokens, hidden_size() + stream_columns);
+  }
   // Emits all but the head, and gives the head's input: a row for each of the step's outputs.
   Tensor emit_layers(const blocks::Pass& step) const;
   void emit_head(const blocks::Pass& pass, const Tensor& rows, const Tensor& logits) const;

@@ -12,8 +12,9 @@ PartId Layout::add(PoolKind kind, std::vector<int64_t> shape) {
 }
 
 RotationId Layout::add(Rotation rotation) {
-  rotations.push_back(std::move(rotation));
-  return {rotations.size() - 1};
+  const auto index = static_cast<size_t>(std::ranges::find(rotations, rotation) - rotations.begin());
+  if (index == rotations.size()) rotations.push_back(std::move(rotation));
+  return {index};
 }
 
 bool Layout::is_recurrent() const { return std::ranges::any_of(pools, &PoolKind::is_recurrent); }

@@ -11,6 +11,8 @@ namespace gatefuse::state {
 struct Rotation {
   std::vector<double> frequencies;  // radians per position, of each pair
   double magnitude = 1;
+
+  bool operator==(const Rotation&) const = default;
 };
 
 // State is kept in pools of equal items. An item is a page of tokens in each layer with the same window, or

@@ -41,6 +41,12 @@ int32_t Sequences::copy_of(size_t pool, int32_t item) {
 }
 
 bool Sequences::grow(int slot, int length) {
+  if (!reserve(slot, length)) return false;
+  sequences_[slot].length = length;
+  return true;
+}
+
+bool Sequences::reserve(int slot, int length) {
   Sequence& sequence = sequences_[slot];
   for (size_t pool = 0; pool < kinds_.size(); ++pool) {
     if (items_for(pool, length) - std::ssize(sequence.items[pool]) > available(pool)) return false;
@@ -49,14 +55,44 @@ bool Sequences::grow(int slot, int length) {
     while (std::ssize(sequence.items[pool]) < items_for(pool, length))
       sequence.items[pool].push_back(take(pool));
   }
-  sequence.length = length;
+  sequence.reserved = std::max(sequence.reserved, length);
   changes_.longest = std::max(changes_.longest, length);
   grown_.push_back(slot);
   return true;
 }
 
+void Sequences::release_states(std::span<const int32_t> states) {
+  for (const int32_t state : states) pools_[recurrent_pool_.value()].release(state);
+}
+
+std::span<const int32_t> Sequences::try_out(int slot, int tokens) {
+  Sequence& sequence = sequences_[slot];
+  sequence.length += tokens;
+  sequence.tried = tokens;
+  for (int token = 0; recurrent_pool_ && token < tokens; ++token)
+    sequence.earlier_states.push_back(take(*recurrent_pool_));
+  return sequence.earlier_states;
+}
+
+void Sequences::keep(int slot, int length) {
+  Sequence& sequence = sequences_[slot];
+  const int dropped = std::clamp(sequence.length - length, 0, std::exchange(sequence.tried, 0));
+  sequence.length -= dropped;
+  if (recurrent_pool_ && dropped != 0)
+    std::swap(sequence.items[*recurrent_pool_].front(), *(sequence.earlier_states.end() - dropped));
+  release_states(std::exchange(sequence.earlier_states, {}));
+}
+
+std::vector<int32_t> Sequences::unused_states(int count) {
+  std::vector<int32_t> states(count);
+  for (int32_t& state : states) state = take(recurrent_pool_.value());
+  release_states(states);
+  return states;
+}
+
 void Sequences::truncate(int slot, int length) {
   Sequence& sequence = sequences_[slot];
+  keep(slot, sequence.length);
   // From the end, so that a prefix is evicted after what follows it.
   for (size_t pool = 0; pool < kinds_.size(); ++pool) {
     for (std::vector<int32_t>& items = sequence.items[pool]; std::ssize(items) > items_for(pool, length);
@@ -64,7 +100,7 @@ void Sequences::truncate(int slot, int length) {
       if (items.back() != no_item) pools_[pool].release(items.back());
     }
   }
-  sequence.length = length;
+  sequence.length = sequence.reserved = length;
   sequence.uploaded_pages = std::min(sequence.uploaded_pages, divide_up(length, page_tokens_));
   sequence.indexed_pages = 0;
   if (sequence.node != nullptr) index_.leave(std::exchange(sequence.node, nullptr));
@@ -73,7 +109,7 @@ void Sequences::truncate(int slot, int length) {
 Changes Sequences::take_changes() {
   for (const int slot : std::exchange(grown_, {})) {
     Sequence& sequence = sequences_[slot];
-    const int first = std::exchange(sequence.uploaded_pages, divide_up(sequence.length, page_tokens_));
+    const int first = std::exchange(sequence.uploaded_pages, divide_up(sequence.reserved, page_tokens_));
     for (size_t pool = 0; first < sequence.uploaded_pages && pool < kinds_.size(); ++pool) {
       const std::vector<int32_t>& pages = sequence.items[pool];
       if (!kinds_[pool].is_recurrent)
@@ -106,7 +142,7 @@ bool Sequences::resume(int slot, uint64_t group, const PrefixIndex::Match& match
   }
   sequence.node = full_pages == 0 ? index_.visit_root(group) : PrefixIndex::visit(match.path[full_pages - 1]);
   sequence.indexed_pages = full_pages;
-  sequence.length = match.length;
+  sequence.length = sequence.reserved = match.length;
   if (match.length == 0) return true;
   // What the sequence will write to must be its own. Making room may free the node.
   const std::vector<int32_t> last_items = match.path.back()->items;

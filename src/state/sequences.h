@@ -27,6 +27,18 @@ class Sequences {
   void truncate(int slot, int length);
   Changes take_changes();
 
+  // For drafts.
+
+  // Takes the pages of a longer sequence, as grow() does.
+  [[nodiscard]] bool reserve(int slot, int length);
+  // Grows it by reserved tokens that may be taken back. In a recurrent model, it gives the items for the
+  // states before each of them, for which the pool must have room.
+  std::span<const int32_t> try_out(int slot, int tokens);
+  // Takes back those past this length. Until then, the sequence may only be emptied.
+  void keep(int slot, int length);
+  // Recurrent states that nothing uses until the next step is chosen.
+  std::vector<int32_t> unused_states(int count);
+
   // The rest is for sequences that share prefixes.
 
   // It is valid until anything else is called.
@@ -50,11 +62,15 @@ class Sequences {
     PrefixIndex::Node* node = nullptr;  // of its last indexed page
     int indexed_pages = 0;
     int uploaded_pages = 0;
+    int reserved = 0;                     // the tokens that it has pages for
+    int tried = 0;                        // the last tokens, which may be taken back
+    std::vector<int32_t> earlier_states;  // before each of those
   };
 
   int64_t items_for(size_t pool, int length) const;
   int64_t available(size_t pool) const { return pools_[pool].size() - pools_[pool].used(); }
   int32_t take(size_t pool);
+  void release_states(std::span<const int32_t> states);
   int32_t copy_of(size_t pool, int32_t item);
   void index_full_pages(Sequence& sequence, std::span<const int32_t> tokens);
   void index_end(const Sequence& sequence, std::span<const int32_t> tokens, int32_t checkpoint);

@@ -86,7 +86,12 @@ class Script:
         if (ending := None if left else self._ending) is not None:
             del self._left[request]
         return SimpleNamespace(
-            tokens=tokens, ending=ending, cached_tokens=2, read_tokens=2, raise_failure=self._fail
+            tokens=tokens,
+            ending=ending,
+            cached_tokens=2,
+            read_tokens=2,
+            drafts=(0, 0, 0),
+            raise_failure=self._fail,
         )
 
     def _fail(self):

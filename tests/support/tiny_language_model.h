@@ -59,7 +59,9 @@ struct TinyLanguageModel : TinyModel {
     return name == "qwen3" || name == "qwen35" || name == "gemma3";
   }
 
-  bool is_gated() const { return architecture.starts_with("qwen35") || architecture == "qwen4exp"; }
+  bool is_gated() const {
+    return architecture.starts_with("qwen35") || architecture == "qwen3next" || architecture == "qwen4exp";
+  }
 
   void add(const std::string& name, std::vector<int64_t> shape, Type type = Type::q8_0) {
     const bool is_vector = shape.size() == 1;
@@ -118,8 +120,12 @@ struct TinyLanguageModel : TinyModel {
     set("ssm.conv_kernel", 4U);
     add("attn_qkv.weight", {channels, hidden});
     add("attn_gate.weight", {heads * size, hidden});
-    add("ssm_alpha.weight", {heads, hidden});
-    add("ssm_beta.weight", {heads, hidden});
+    if (architecture == "qwen3next") {
+      add("ssm_ba.weight", {2 * heads, hidden});
+    } else {
+      add("ssm_alpha.weight", {heads, hidden});
+      add("ssm_beta.weight", {heads, hidden});
+    }
     add("ssm_conv1d.weight", {channels, 4}, Type::f32);
     add("ssm_dt.bias", {heads});
     add("ssm_a", {heads});

@@ -97,7 +97,7 @@ void write_qwen35(ModelWriter& model, Attention attention, Delta delta,
   set_hybrid_keys(model, attention, delta);
   model.each_layer([&](int64_t layer) {
     model.norm("attn_norm", model.hidden());
-    if ((layer + 1) % attention_interval == 0) {
+    if ((layer + 1) % attention_interval == 0 || layer == model.layers()) {
       attention.write(model);
     } else {
       delta.write(model);
@@ -213,6 +213,7 @@ Type qwen35_expert_types(std::string_view matrix, int64_t /*layer*/) {
 }
 
 Type qwen35_dense_types(std::string_view matrix, int64_t layer) {
+  if (matrix == "nextn.eh_proj") return Type::q8_0;
   if (matrix == "ffn_down") return mixed(layer);
   if (matrix == "attn_qkv" || matrix == "ssm_out") return Type::q5_k;
   if (matrix == "ssm_alpha" || matrix == "ssm_beta") return Type::q8_0;
@@ -248,6 +249,7 @@ extern const ModelShape qwen35_35b_a3b{.name = "qwen3.5-35b-a3b",
                                        .hidden = 2048,
                                        .vocabulary = 248320,
                                        .context = 262144,
+                                       .can_draft = true,
                                        .type_of = qwen35_expert_types,
                                        .write = write_qwen35_experts};
 
@@ -257,6 +259,7 @@ extern const ModelShape qwen35_27b{.name = "qwen3.5-27b",
                                    .hidden = 5120,
                                    .vocabulary = 248320,
                                    .context = 262144,
+                                   .can_draft = true,
                                    .type_of = qwen35_dense_types,
                                    .write = write_qwen35_dense};
 

@@ -28,7 +28,17 @@ from gatefuse.llm._reply import Reply
 from gatefuse.llm._text_input import STANDARD_INPUT, read_lines, read_text, standard_input
 from gatefuse.llm._tokenizer import Tokenizer
 
-_LOADING = ("device", "context", "kv_type", "cpu_experts", "gpu_memory", "threads", "precision")
+_LOADING = (
+    "device",
+    "context",
+    "kv_type",
+    "cpu_experts",
+    "gpu_memory",
+    "threads",
+    "precision",
+    "draft",
+    "draft_tokens",
+)
 _TEMPLATE_BYTES = 1 << 20
 _PERPLEXITY_BYTES = 64 << 20
 _ANSWER_ROOM = 2048  # where the memory limits the context, `run` asks for this much beyond its prompt
@@ -136,6 +146,9 @@ def _sum_up(reply: Reply, console: Console) -> None:
     answer = f"answer: {len(reply.ids)} tokens"
     answer += f", {(len(reply.ids) - 1) / reply.decode_seconds:.1f} tokens/s" if reply.decode_seconds else ""
     answer += f", ended by {_ENDING_FLAGS[reply.ending]}" if reply.ending in _ENDING_FLAGS else ""
+    if (drafts := reply.drafts).drafted_tokens:
+        answer += f"; drafts: {drafts.accepted_tokens} of {drafts.drafted_tokens} accepted"
+        answer += f", {drafts.tokens_per_round:.2f} tokens a round"
     console.note(f"{prompt}; {answer}")
 
 

@@ -1,20 +1,24 @@
 """The options with which a model is put on a device."""
 
+import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from tqdm import tqdm
 
 from gatefuse import _native
 from gatefuse._devices import refuse_left_out
-from gatefuse._gguf import GGUFFile
+from gatefuse._gguf import GGUFFile, Path, locate
 from gatefuse._options import Device, Precision
 from gatefuse.llm._requests import Engine
 from gatefuse.llm._settings import as_count
 
 KvType = Literal["f16", "q8_0"]
 
+_DRAFTERS = ("auto", "none", "lookup", "head")
+_MOST_DRAFTS = 15
 _UNITS = {"m": 10**6, "mb": 10**6, "g": 10**9, "gb": 10**9, "mib": 2**20, "gib": 2**30}
 
 
@@ -39,6 +43,8 @@ class Loading:
     threads: int = 0
     precision: Precision = "fast"
     batch_invariant: bool = False
+    draft: Path = "auto"
+    draft_tokens: int | None = None
     progress: bool = False
 
     def __post_init__(self) -> None:
@@ -50,6 +56,12 @@ class Loading:
             self.cpu_experts = as_count("cpu_experts", self.cpu_experts, 0)
         if self.gpu_memory is not None:
             self.gpu_memory = _bytes_of(self.gpu_memory)
+        if not isinstance(self.draft, str | bytes | os.PathLike):
+            raise ValueError(f"draft: expected one of {', '.join(_DRAFTERS)} or a path, got {self.draft!r}")
+        if b"\0" in os.fsencode(self.draft):
+            raise ValueError("draft: expected a file's path, got one with a null byte")
+        if self.draft_tokens is not None:
+            self.draft_tokens = as_count("draft_tokens", self.draft_tokens, 1, _MOST_DRAFTS)
         if self.kv_type not in ("f16", "q8_0"):
             raise ValueError(f"kv_type: expected 'f16' or 'q8_0', got {self.kv_type!r}")
         if self.precision not in ("fast", "exact"):
@@ -70,6 +82,11 @@ class Loading:
 
             return Engine(_native.Engine(*self._arguments(file), advance), self.progress)
 
+    @cached_property
+    def _drafter(self) -> bytes:
+        """A name, or a path that cannot be taken for one."""
+        return os.fsencode(self.draft if self.draft in _DRAFTERS else os.path.abspath(locate(self.draft)))
+
     def _arguments(self, file: GGUFFile) -> tuple[_native.File, str, _native.EngineOptions]:
         layers = self.cpu_experts
         options = _native.EngineOptions(
@@ -82,5 +99,7 @@ class Loading:
             threads=self.threads,
             exact=self.precision == "exact",
             batch_invariant=bool(self.batch_invariant),
+            draft=self._drafter,
+            draft_tokens=self.draft_tokens or 0,
         )
         return file._contents()[0], str(self.device), options

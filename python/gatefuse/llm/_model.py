@@ -52,6 +52,11 @@ class Model:
     in host memory, and "auto" takes as few as make the rest fit. With `batch_invariant`, a prompt's result
     does not depend on its neighbours, nor on what is cached. `chat_template` replaces the file's. `progress`
     shows bars on a terminal, for loading and for long prompts.
+
+    `draft` says who guesses tokens ahead, so that a step can give several: "auto" is lookup in the text so
+    far, and the file's MTP head if it has one. The others are "none", "lookup", "head", and the file or `hf:`
+    name of a head or of a small model with the same vocabulary. `draft_tokens` fixes the number of guesses,
+    which otherwise follows their acceptance and the load.
     """
 
     def __init__(
@@ -68,6 +73,8 @@ class Model:
         threads: int = 0,
         precision: Precision = "fast",
         batch_invariant: bool = False,
+        draft: Path = "auto",
+        draft_tokens: int | None = None,
         tokenizer: Tokenizer | None = None,
         chat_template: str | None = None,
         progress: bool = False,
@@ -83,6 +90,8 @@ class Model:
             threads=threads,
             precision=precision,
             batch_invariant=batch_invariant,
+            draft=draft,
+            draft_tokens=draft_tokens,
             progress=progress,
         )
         if tokenizer is not None and chat_template is not None:
@@ -101,6 +110,7 @@ class Model:
         self.sequences: int = facts["sequences"]
         self.cache_tokens: int = facts["cache_tokens"]
         self.placement: str = facts["placement"]
+        self.drafters: str = facts["drafters"]
         self._vocabulary_size: int = facts["vocabulary"]
         self._suppressed = dict.fromkeys(suppressed_tokens(file.metadata, self._vocabulary_size), -math.inf)
         self._is_recurrent: bool = facts["recurrent"]
@@ -118,25 +128,18 @@ class Model:
             raise ValueError("the file has no vocabulary")
         return self._tokenizer
 
-    def stream(
-        self,
-        prompt: Prompt,
-        *,
-        raw: bool = False,
-        system: str | None = None,
-        template_options: TemplateOptions | None = None,
-        reasoning_effort: str | None = None,
-        tools: Sequence[Tool] | None = None,
-        tool_choice: ToolChoice = "auto",
-        parallel_tool_calls: bool = True,
-        **settings: Any,
-    ) -> Reply:
+    def stream(self, prompt: Prompt, **options: Any) -> Reply:
         """Starts the answer to one prompt: a user's text, a list of messages, or a list of token ids.
 
-        `raw` continues a text without the chat template, as token ids always are. `template_options` are
-        variables of the template, such as {"enable_thinking": False}, and `reasoning_effort` sets those for
-        thinking. `tools`, `tool_choice` and `parallel_tool_calls` are as in OpenAI's chat API. These are the
-        settings, with the defaults that hold unless the file recommends others:
+        These options say how it is asked:
+
+            raw=False                    continues a text without the chat template, as token ids always are
+            system=None                  a system message
+            template_options=None        variables of the template, such as {"enable_thinking": False}
+            reasoning_effort=None        sets those for thinking
+            tools=None, tool_choice="auto", parallel_tool_calls=True        as in OpenAI's chat API
+
+        These are the settings, with the defaults that hold unless the file recommends others:
 
             max_tokens=None, stop=()     a string or several, before which the answer ends
             temperature=0.8              0 is greedy
@@ -152,72 +155,25 @@ class Model:
             ignore_eos=False             goes on past the tokens that end an answer
             cache_group=0                only requests of one group share cached prefixes
         """
-        arguments = raw, system, template_options, reasoning_effort, tools, tool_choice, parallel_tool_calls
-        return next(self._streams(prompt, *arguments, **settings))
+        return next(self._streams(prompt, **options))
 
-    def _streams(
-        self,
-        prompt: Prompt,
-        raw: bool = False,
-        system: str | None = None,
-        template_options: TemplateOptions | None = None,
-        reasoning_effort: str | None = None,
-        tools: Sequence[Tool] | None = None,
-        tool_choice: ToolChoice = "auto",
-        parallel_tool_calls: bool = True,
-        **settings: Any,
-    ) -> Iterator[Reply]:
+    def _streams(self, prompt: Prompt, **options: Any) -> Iterator[Reply]:
         """Any number of answers, with seeds that follow each other. The prompt is tokenized once."""
-        chosen = self._settings(settings)
-        options = self._with_effort(template_options, reasoning_effort)
-        question = Question(
-            self.tokenizer, prompt, raw, system, options, Toolset(tools, tool_choice, parallel_tool_calls)
-        )
+        [question], chosen = self._ask([prompt], **options)
         ids = self._room.fitting(question.ids())
         while True:
             yield self._reply(question, ids, chosen, _MOST_UNREAD)
             if chosen.seed is not None:
                 chosen = replace(chosen, seed=(chosen.seed + 1) % 2**64)
 
-    def encode(
-        self,
-        prompt: Prompt,
-        *,
-        raw: bool = False,
-        system: str | None = None,
-        template_options: TemplateOptions | None = None,
-        reasoning_effort: str | None = None,
-        tools: Sequence[Tool] | None = None,
-        tool_choice: ToolChoice = "auto",
-        parallel_tool_calls: bool = True,
-        **settings: Any,
-    ) -> list[int]:
+    def encode(self, prompt: Prompt, **options: Any) -> list[int]:
         """The ids that `stream` would give the model for the same arguments, however many they are."""
-        self._settings(settings)
-        options = self._with_effort(template_options, reasoning_effort)
-        offer = Toolset(tools, tool_choice, parallel_tool_calls)
-        return list(Question(self.tokenizer, prompt, raw, system, options, offer).ids())
+        [question], _ = self._ask([prompt], **options)
+        return list(question.ids())
 
-    def replies(
-        self,
-        prompts: Prompt | Iterable[Prompt],
-        *,
-        raw: bool = False,
-        system: str | None = None,
-        template_options: TemplateOptions | None = None,
-        reasoning_effort: str | None = None,
-        tools: Sequence[Tool] | None = None,
-        tool_choice: ToolChoice = "auto",
-        parallel_tool_calls: bool = True,
-        **settings: Any,
-    ) -> list[Reply]:
+    def replies(self, prompts: Prompt | Iterable[Prompt], **options: Any) -> list[Reply]:
         """Runs prompts together to their ends, and gives the `Reply` of each. The options are `stream`'s."""
-        chosen = self._settings(settings)
-        options = self._with_effort(template_options, reasoning_effort)
-        offer = Toolset(tools, tool_choice, parallel_tool_calls)
-        questions = [
-            Question(self.tokenizer, one, raw, system, options, offer) for one in as_prompts(prompts)[0]
-        ]
+        questions, chosen = self._ask(as_prompts(prompts)[0], **options)
         openings = [self._room.fitting(question.ids()) for question in questions]
         replies: list[Reply] = []
         with contextlib.ExitStack() as running:
@@ -228,7 +184,8 @@ class Model:
                     yield replies[-1]
 
             # A request with a grammar holds a thread, so it starts only when it can run.
-            read_all(started() if _is_bound(offer, chosen) else list(started()), self.sequences)
+            is_bound = any(_is_bound(question.tools, chosen) for question in questions)
+            read_all(started() if is_bound else list(started()), self.sequences)
         return replies
 
     @overload
@@ -264,7 +221,7 @@ class Model:
         return np.reshape(request.update.logits, (count, self._vocabulary_size))
 
     def statistics(self) -> dict[str, int]:
-        """The requests that run and wait, the cache's pages, and the steps and tokens since it was loaded."""
+        """The requests that run and wait, the cache's pages, and the steps, tokens and drafts so far."""
         return self._engine().native.statistics()
 
     def _engine(self) -> Engine:
@@ -276,8 +233,26 @@ class Model:
             self._loaded = same.load(self._file)
         return self._loaded
 
-    def _with_effort(self, options: TemplateOptions | None, effort: str | None) -> TemplateOptions | None:
-        return with_effort(options, effort, bool(self.tokenizer._vocabulary.channel_markers))
+    def _ask(
+        self,
+        prompts: Iterable[Prompt],
+        /,
+        *,
+        raw: bool = False,
+        system: str | None = None,
+        template_options: TemplateOptions | None = None,
+        reasoning_effort: str | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
+        **settings: Any,
+    ) -> tuple[list[Question], Settings]:
+        """Reads the options of `stream`."""
+        chosen = self._settings(settings)
+        has_channels = bool(self.tokenizer._vocabulary.channel_markers)
+        options = with_effort(template_options, reasoning_effort, has_channels)
+        offer = Toolset(tools, tool_choice, parallel_tool_calls)
+        return [Question(self.tokenizer, one, raw, system, options, offer) for one in prompts], chosen
 
     def _settings(self, given: dict[str, Any]) -> Settings:
         chosen = replace(self._defaults, **given)

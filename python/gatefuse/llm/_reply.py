@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from gatefuse.llm._reader import AnyPiece, Piece, Reader
-from gatefuse.llm._requests import Ending, Request
+from gatefuse.llm._requests import Drafts, Ending, Request
 from gatefuse.llm._settings import Settings
 from gatefuse.llm._stops import Stops
 from gatefuse.llm._tools import CallPiece, ToolCall
@@ -90,6 +90,11 @@ class Reply:
     @property
     def prompt_tokens(self) -> int:
         return sum(max(request.read_tokens - request.cached_tokens, 0) for request in self._requests)
+
+    @property
+    def drafts(self) -> Drafts:
+        """As far as the engine has come, which may be past what was read."""
+        return Drafts(*map(sum, zip(*(request.drafts for request in self._requests), strict=True)))
 
     def wait(self) -> "Reply":
         """Reads to the end."""

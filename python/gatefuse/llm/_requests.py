@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tqdm import tqdm
 
@@ -12,6 +12,18 @@ from gatefuse.llm._pump import Pump
 Ending = Literal["end_token", "tool_calls", "stop", "max_tokens", "context", "cancelled", "failed"]
 
 _WAIT_SECONDS = 0.05  # between two of these, Python sees Ctrl-C
+
+
+class Drafts(NamedTuple):
+    """A round is a step that drew for an answer. It gives one token, and one more for each accepted draft."""
+
+    rounds: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    @property
+    def tokens_per_round(self) -> float:
+        return 1 + self.accepted_tokens / max(self.rounds, 1)
 
 
 class Engine:
@@ -42,6 +54,7 @@ class Request:
         self.length = len(prompt)
         self.cached_tokens = 0
         self.read_tokens = 0
+        self.drafts = (0, 0, 0)
         self._is_answering = False
         self._guide = guide
         try:
@@ -65,6 +78,7 @@ class Request:
         self._is_answering |= bool(tokens)
         self.cached_tokens = max(self.cached_tokens, update.cached_tokens)
         self.read_tokens = max(self.read_tokens, update.read_tokens)
+        self.drafts = max(self.drafts, update.drafts)
         if (ending := update.ending) is not None:
             self.ending, self._engine = ending, None
             self._dismiss_guide()

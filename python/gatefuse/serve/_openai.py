@@ -130,12 +130,16 @@ class ChoicesWriter(Writer):
         firsts = self.choices[:: self._copies]  # a prompt counts once
         prompt = sum(choice.prompt_tokens for choice in firsts)
         answer = sum(len(choice.reply.ids) for choice in self.choices)
+        drafts = [choice.reply.drafts for choice in self.choices]
+        accepted = sum(counts.accepted_tokens for counts in drafts)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": answer,
             "total_tokens": prompt + answer,
             "prompt_tokens_details": {"cached_tokens": sum(choice.reply.cached_tokens for choice in firsts)},
             "completion_tokens_details": {
-                "reasoning_tokens": sum(choice.thinking_tokens for choice in self.choices)
+                "reasoning_tokens": sum(choice.thinking_tokens for choice in self.choices),
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": sum(counts.drafted_tokens for counts in drafts) - accepted,
             },
         }

@@ -18,15 +18,21 @@ blocks::BlockPointer mixer(blocks::Layer& layer, blocks::Rope rope) {
 void compose(Composer& model) {
   const blocks::Rope rope = model.rope();
   const blocks::Streams streams(model.whole());
-  model.keep_streams(streams.columns());
-  const auto layers = static_cast<int>(model.layers().size());
-  const std::optional<int> ngram_layer = blocks::ngram_layer(model.keys(), layers);
+  model.keep_streams(streams.count(), streams.columns());
+  const int first = model.layers().front().index;
+  const int end = model.layers().back().index + 1;
+  const std::optional<int> ngram_layer =
+      model.is_head() ? std::nullopt : blocks::ngram_layer(model.keys(), end);
+  blocks::Layer& output = model.is_head() ? model.layers().front() : model.whole();
+  const std::string merge = model.is_head() ? "nextn.hc_head" : "output_hc";
   const auto first_norm = [&](int index) {
-    if (index == layers) return streams.read_norm(model.whole(), "output_hc_norm");
-    return streams.read_norm(model.layers()[index], index == ngram_layer ? "ple_norm_query" : "hc_attn_norm");
+    if (index == end) return streams.read_norm(output, merge + "_norm");
+    return streams.read_norm(model.layers()[index - first],
+                             index == ngram_layer ? "ple_norm_query" : "hc_attn_norm");
   };
 
-  model.add(blocks::spread_streams(streams, first_norm(0)));
+  model.add(
+      (model.is_head() ? blocks::normalize_streams : blocks::spread_streams)(streams, first_norm(first)));
   for (blocks::Layer& layer : model.layers()) {
     if (layer.index == ngram_layer)
       model.add(
@@ -37,7 +43,7 @@ void compose(Composer& model) {
     model.add(
         blocks::connect_streams(layer, streams, "hc_ffn", blocks::experts(layer, experts), experts_leave));
   }
-  model.add(blocks::merge_streams(model.whole(), streams, "output_hc"));
+  model.add(blocks::merge_streams(output, streams, merge));
 }
 
 // Other architectures have further keys in these groups, and each of them changes the computation.

@@ -1,0 +1,86 @@
+#include "models/draft_model.h"
+
+#include <filesystem>
+
+#include "models/draft_match.h"
+#include "models/registry.h"
+
+namespace gatefuse::models {
+namespace {
+
+double bytes_a_token(const weights::Catalog& catalog) {
+  double bytes = 0;
+  for (const weights::Projections& group : catalog.projections) {
+    for (const Projection& projection : group) bytes += static_cast<double>(projection.weight.bytes());
+  }
+  for (const weights::MoeBlock& block : catalog.feed_forwards) {
+    bytes += static_cast<double>(block.bytes()) * block.weights.routing.top_k /
+             static_cast<double>(block.weights.experts.down.shape[0]);
+  }
+  return bytes;
+}
+
+Model with_composed(const Model& model, const gguf::File& file, Composer::Part part,
+                    std::shared_ptr<const gguf::File> owner) {
+  file.check_unchanged();
+  refuse_model_variants(file);
+  Composer composer(file, &model, part);
+  architecture_of(file, Use::whole).compose(composer);
+  DraftModel drafter{part == Composer::Part::head ? composer.finish_head(model) : composer.finish(),
+                     std::move(owner)};
+  const state::Layout& layout = drafter.model.state;
+  drafter.is_recurrent =
+      std::ranges::any_of(std::span(layout.parts).subspan(model.state.parts.size()),
+                          [&](const state::Part& own) { return layout.pools[own.pool].is_recurrent; });
+  drafter.relative_size = bytes_a_token(drafter.model.weights) / bytes_a_token(model.weights) - 1;
+
+  Model both = model;
+  both.weights = drafter.model.weights;
+  both.weights.draft_feed_forwards = both.weights.feed_forwards.size() - model.weights.feed_forwards.size();
+  both.state = layout;
+  both.finishes_all_tokens = drafter.is_head();
+  both.drafter = std::make_shared<const DraftModel>(std::move(drafter));
+  return both;
+}
+
+}  // namespace
+
+bool has_head(const gguf::File& file) {
+  return std::ranges::any_of(file.tensors(), [](const gguf::TensorInfo& tensor) {
+    return tensor.name.ends_with(".nextn.eh_proj.weight");
+  });
+}
+
+std::vector<std::string> heads_beside(const gguf::File& file) {
+  namespace fs = std::filesystem;
+  std::error_code error;  // a folder that cannot be listed has none
+  const fs::path path = fs::absolute(file.has_data() ? file.parts().front().path : file.label(), error);
+  if (!fs::is_regular_file(path, error)) return {};
+  std::vector<fs::path> found;
+  for (fs::directory_iterator entry(path.parent_path(), error), end; entry != end; entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (name.starts_with("mtp-") && name.ends_with(".gguf") && entry->is_regular_file(error))
+      found.push_back(entry->path());
+  }
+  const std::string expected = "mtp-" + path.filename().string();
+  std::ranges::sort(found, {}, [&](const fs::path& one) {
+    const std::string name = one.filename();
+    return std::pair(expected.end() - std::ranges::mismatch(expected, name).in1, name);
+  });
+  return {found.begin(), found.end()};
+}
+
+Model with_own_head(const Model& model) {
+  return with_composed(model, *model.file, Composer::Part::head, nullptr);
+}
+
+Model with_drafter(const Model& model, std::shared_ptr<const gguf::File> file) {
+  const gguf::File& source = *file;
+  const bool is_head = has_head(source) && source.tensors_with("blk.0.").empty();
+  if (is_head) require_head_of(*model.file, source);
+  require_same_vocabulary(*model.file, source);
+  return with_composed(model, source, is_head ? Composer::Part::head : Composer::Part::whole,
+                       std::move(file));
+}
+
+}  // namespace gatefuse::models
