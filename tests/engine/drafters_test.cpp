@@ -117,8 +117,9 @@ TEST_F(DraftFiles, TheDefaultTakesTheHeadThatIsThere) {
 }
 
 TEST_F(DraftFiles, AHeadThatCannotServeKeepsNoModelFromRunning) {
-  const size_t plain_bytes = setup_of(plain_, "none").device_bytes();
-  const engine::Setup tight = setup_of(whole_, "auto", plain_bytes);
+  engine::Setup tight = setup_of(whole_, "auto");
+  for (size_t budget = tight.device_bytes(); tight.drafts.vocabulary != 0; budget -= 20000)
+    tight = setup_of(whole_, "auto", budget);
   EXPECT_HOLDS(tight.text, "no MTP head");
   EXPECT_EQ(tight.placement.host_layers, 0);
   whole_.tensors.erase("blk.2.nextn.enorm.weight");

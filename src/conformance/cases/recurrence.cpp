@@ -252,6 +252,20 @@ void add_token_slot_cases(Cases& cases) {
   add_fused(cases, {.label = "token-slots", .small = true}, mode);
   add_fused(cases, {.label = "token-slots-qwen3.5"},
             {.counts = {4, 2}, .heads = 6, .key_size = 128, .value_size = 128, .token_slots = true});
+  // A GPU spreads one sequence's few tokens over several blocks.
+  for (const int32_t tokens : {1, 2, 4, 5, 8}) {
+    add_fused(cases, {.label = "token-slots-round", .small = tokens == 5},
+              {.counts = {tokens}, .variant = tokens != 2, .token_slots = true});
+  }
+  for (const int64_t heads : {32, 48}) {
+    add_fused(cases, {.label = join_text("token-slots-round-H", heads)},
+              {.counts = {4},
+               .key_heads = 16,
+               .heads = heads,
+               .key_size = 128,
+               .value_size = 128,
+               .token_slots = true});
+  }
   add_fused(cases, {.label = "token-slots-unusual"},
             {.counts = {4, 2}, .width = 5, .key_size = 144, .token_slots = true});
 }

@@ -59,5 +59,7 @@ struct Arguments {
 
 // Token by token, in one launch. It takes the usual sizes.
 void launch_steps(Launcher& launcher, const Arguments& arguments);
+// For a few tokens of one sequence whose states are all kept. False if it does not suit the call or the GPU.
+bool launch_round(Launcher& launcher, const Arguments& arguments);
 
 }  // namespace gatefuse::cuda::delta

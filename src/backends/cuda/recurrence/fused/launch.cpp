@@ -54,6 +54,7 @@ const char* queue_fused(Launcher& launcher, const GatedDelta& operation) {
   arguments.tiles = launcher.arena().take<std::byte>(chunks * arguments.key_heads * tile_bytes);
   arguments.tables = launcher.arena().take<Tables>(chunks * arguments.heads);
   const StretchList& stretches = arguments.stretches;
+  if (operation.sequences.token_slots && launch_round(launcher, arguments)) return "delta round";
   if (operation.sequences.token_slots ||
       (arguments.is_usual() && stretches.tokens - stretches.sequences <= most_extra_steps)) {
     launch_steps(launcher, arguments);
