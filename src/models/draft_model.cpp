@@ -56,18 +56,18 @@ std::vector<std::string> heads_beside(const gguf::File& file) {
   std::error_code error;  // a folder that cannot be listed has none
   const fs::path path = fs::absolute(file.has_data() ? file.parts().front().path : file.label(), error);
   if (!fs::is_regular_file(path, error)) return {};
-  std::vector<fs::path> found;
+  std::vector<std::string> found;
   for (fs::directory_iterator entry(path.parent_path(), error), end; entry != end; entry.increment(error)) {
-    const std::string name = entry->path().filename();
+    const std::string name = entry->path().filename().string();
     if (name.starts_with("mtp-") && name.ends_with(".gguf") && entry->is_regular_file(error))
-      found.push_back(entry->path());
+      found.push_back(entry->path().string());
   }
   const std::string expected = "mtp-" + path.filename().string();
-  std::ranges::sort(found, {}, [&](const fs::path& one) {
-    const std::string name = one.filename();
+  std::ranges::sort(found, {}, [&](const std::string& one) {
+    const std::string name = fs::path(one).filename().string();
     return std::pair(expected.end() - std::ranges::mismatch(expected, name).in1, name);
   });
-  return {found.begin(), found.end()};
+  return found;
 }
 
 Model with_own_head(const Model& model) {
