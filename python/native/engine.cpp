@@ -68,12 +68,12 @@ nb::dict facts_of(const models::Model& model, const engine::Setup& setup, const 
 }
 
 nb::dict plan(nb::handle file, const std::string& device_name, const engine::Options& options) {
-  const gguf::File& whole = file_in(file);
+  const gguf::File headers = file_in(file).headers();
   std::optional<models::Model> model;
   engine::Setup setup;
   DeviceInfo info;
   without_gil([&] {
-    const models::Model& read = model.emplace(models::read_model(whole.headers()));
+    const models::Model& read = model.emplace(models::read_model(headers));
     const std::unique_ptr<Device> device = open_device(device_name, {options.threads});
     setup = engine::Engine::plan(read, *device, options);
     info = device->info();
