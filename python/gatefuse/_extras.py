@@ -5,7 +5,7 @@ import shlex
 from importlib import metadata
 from importlib.util import find_spec
 
-FOR_TEXT = ("huggingface_hub", "jinja2", "llguidance", "tokenizers", "tqdm")
+FOR_TEXT = ("huggingface_hub", "jinja2", "llguidance", "safetensors", "tokenizers", "tqdm")
 FOR_SERVING = ("httptools", "prometheus_client", "pydantic", "starlette", "uvicorn")
 
 

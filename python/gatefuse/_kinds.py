@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gatefuse import _native
+from gatefuse._gguf import GGUFFile
 
 # As the tools that quantize diffusion models name them.
 _DIFFUSION = (
@@ -46,3 +47,8 @@ def kind_of(metadata: Mapping[str, Any]) -> str:
         advice = "; run it with gatefuse-llm or load_gguf" if name in _native.architectures() else ""
         return f"a language model ({shown}){advice}"
     return other_kind(metadata) or f"a model of the architecture {shown}"
+
+
+def refuse_other_kinds(file: GGUFFile) -> None:
+    if kind := other_kind(file.metadata):
+        raise _native.UnsupportedError(f"{file._path}: expected a language model, got {kind}")

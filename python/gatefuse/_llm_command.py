@@ -72,6 +72,7 @@ def _add_model(parser: argparse.ArgumentParser, context_help: str, context: int 
         metavar="SIZE",
         help="the most to use of each GPU, such as 12GB (default: what is free)",
     )
+    add("--lora", metavar="PATH", help="an adapter to apply: a folder of PEFT's, or a GGUF file")
     add("--threads", metavar="N", type=int, default=0, help="of the CPU (default: all that may be used)")
     add("--precision", choices=["fast", "exact"], default="fast", help="of the matmuls (default: fast)")
     add("--encoding", metavar="E",

@@ -129,10 +129,22 @@ class Guide:
     def exchange(self, mask: bytes, /) -> int | None: ...  # waits for the token, or None once it is closed
     def close(self, reason: str, /) -> None: ...
 
+# It adds `up @ down`, both of float16, to some rows of a tensor. The label is for messages.
+class Lora:
+    def __init__(
+        self, label: str, weight: str, first_row: int, rows: int, rank: int, down: bytes, up: bytes, /
+    ) -> None: ...
+
 class Engine:
     is_lost: bool  # in the child of a fork
     def __init__(
-        self, file: File, device: str, options: EngineOptions, progress: Callable[[int, int], object], /
+        self,
+        file: File,
+        device: str,
+        options: EngineOptions,
+        progress: Callable[[int, int], object],
+        adapter: Sequence[Lora],
+        /,
     ) -> None: ...
     def describe(self) -> dict[str, Any]: ...
     def submit(

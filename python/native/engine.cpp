@@ -34,9 +34,9 @@ void release_pages(const gguf::File& file) {
 
 struct Loaded {
   Loaded(std::shared_ptr<const gguf::File> opened, const std::string& device_name,
-         const engine::Options& options)
+         const engine::Options& options, std::span<const blocks::Lora> adapter)
       : file(std::move(opened)),
-        model(models::read_model(*file)),
+        model(models::read_model(*file, adapter)),
         device(open_device(device_name, {options.threads})),
         engine(model, *device, options) {
     // Uploaded weights would otherwise count against the process's memory as well.
@@ -111,7 +111,8 @@ struct Guide {
 // Only the calls that wait release the GIL: taking it back from a busy thread costs milliseconds.
 class Engine {
  public:
-  Engine(nb::handle file, const std::string& device, engine::Options options, const nb::callable& progress) {
+  Engine(nb::handle file, const std::string& device, engine::Options options, const nb::callable& progress,
+         const std::vector<blocks::Lora>& adapter) {
     const std::shared_ptr<const gguf::File> opened = file_with_data_in(file);
     options.progress = [&](size_t done, size_t total) {
       with_gil([&] {
@@ -119,7 +120,7 @@ class Engine {
         progress(done, total);
       });
     };
-    without_gil([&] { loaded_ = std::make_unique<Loaded>(opened, device, options); });
+    without_gil([&] { loaded_ = std::make_unique<Loaded>(opened, device, options, adapter); });
     is_on_gpu_ = !loaded_->device->info().host_memory;
     all().insert(this);
   }
@@ -323,17 +324,34 @@ void define_update(nb::module_& module) {
       });
 }
 
+void define_lora(nb::module_& module) {
+  nb::class_<blocks::Lora>(module, "Lora")
+      .def("__init__", [](blocks::Lora* self, std::string label, std::string weight, int64_t first_row,
+                          int64_t rows, int64_t rank, const nb::bytes& down, const nb::bytes& up) {
+        const auto halves = [](const nb::bytes& bytes) {
+          std::vector<uint16_t> values(bytes.size() / sizeof(uint16_t));
+          std::copy_n(bytes.c_str(), values.size() * sizeof(uint16_t),
+                      reinterpret_cast<char*>(values.data()));
+          return values;
+        };
+        new (self) blocks::Lora{std::move(label), std::move(weight), first_row, rows, rank,
+                                halves(down),     halves(up)};
+      });
+}
+
 }  // namespace
 
 void define_engine(nb::module_& module) {
   define_options(module);
   define_update(module);
+  define_lora(module);
   nb::class_<Guide>(module, "Guide")
       .def(nb::init<>())
       .def("exchange", &Guide::exchange)
       .def("close", &Guide::close);
   nb::class_<Engine>(module, "Engine")
-      .def(nb::init<nb::handle, const std::string&, engine::Options, const nb::callable&>())
+      .def(nb::init<nb::handle, const std::string&, engine::Options, const nb::callable&,
+                    const std::vector<blocks::Lora>&>())
       .def_prop_ro("is_lost", &Engine::is_lost)
       .def("describe", &Engine::describe)
       .def("submit", &Engine::submit, "prompt"_a, "max_tokens"_a.none(), "end_tokens"_a = Tokens(),

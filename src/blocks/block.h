@@ -12,6 +12,7 @@
 
 namespace gatefuse::blocks {
 
+class Adapters;
 class Folding;
 
 // What a block is made from. Every error names the key or the tensor.
@@ -21,6 +22,7 @@ struct Layer {
   weights::Catalog& weights;
   state::Layout& state;
   Folding& folding;
+  Adapters& adapters;
   int64_t hidden_size;
   float eps;
   float residual_scale;

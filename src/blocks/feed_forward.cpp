@@ -144,8 +144,10 @@ class FeedForwardBesideExperts final : public Block {
 }  // namespace
 
 BlockPointer feed_forward(Layer& layer, const FeedForwardStyle& style) {
-  const weights::MoeBlock block =
-      read_dense(layer, style).block(style.activation, layer.eps, layer.residual_scale);
+  const Dense dense = read_dense(layer, style);
+  if (layer.adapters.touches({dense.gate, dense.up, dense.down}))
+    return adapted_feed_forward(layer, dense.gate, dense.up, style);
+  const weights::MoeBlock block = dense.block(style.activation, layer.eps, layer.residual_scale);
   if (style.norm_after != nullptr) return std::make_shared<FeedForwardBetweenNorms>(layer, block, style);
   return std::make_shared<FeedForward>(layer, block);
 }

@@ -134,6 +134,7 @@ class LatentBlock final : public Block {
     query_norm_ = layer.floats("attn_q_a_norm.weight", {sizes_.query_rank});
     queries_ = layer.weights.add(
         weights::Projections{layer.projection("attn_q_b", sizes_.heads * sizes_.query, sizes_.query_rank)});
+    query_side_ = layer.adapters.beside(layer.weights[queries_]);
   }
 
   void emit(const Pass& pass, const Tensor& x) const override {
@@ -186,7 +187,10 @@ class LatentBlock final : public Block {
     const Projection& projection = pass.weights[queries_].front();
     const Tensor queries = pass.program.value(panel.shape[0], projection.weight.shape[0], pass.head_type);
     pass.program.add(linear_of(panel.slice(1, 0, sizes_.query_rank), projection, queries, pass.arithmetic,
-                               {.norm_weight = pass.weights[query_norm_], .eps = eps_, .settled = true}));
+                               {.norm_weight = pass.weights[query_norm_],
+                                .eps = eps_,
+                                .settled = true,
+                                .adapter = query_side_.in(pass)}));
     return queries;
   }
 
@@ -200,6 +204,7 @@ class LatentBlock final : public Block {
   state::PartId cache_;
   weights::Id<Tensor> query_norm_;
   weights::Id<weights::Projections> queries_;
+  SideProduct query_side_;
 };
 
 }  // namespace

@@ -19,8 +19,9 @@ weights::Projections without_first_rows(const weights::Projections& projections,
 
 }  // namespace
 
-InputProjections::InputProjections(Layer& layer, const weights::Projections& projections)
-    : norm_(layer.is_bare ? weights::Id<Tensor>{} : layer.floats("attn_norm.weight", {layer.hidden_size})),
+InputProjections::InputProjections(Layer& layer, const weights::Projections& projections, const char* norm)
+    : norm_(layer.is_bare ? weights::Id<Tensor>{}
+                          : layer.floats(join_text(norm, ".weight"), {layer.hidden_size})),
       eps_(layer.eps) {
   const auto is_folded = [&](size_t index) {
     return static_cast<bool>(layer.folding.before(projections[index].weight));
@@ -30,7 +31,8 @@ InputProjections::InputProjections(Layer& layer, const weights::Projections& pro
     int64_t rows = 0;
     for (; next < projections.size() && is_folded(next) == is_folded(first); ++next)
       rows += group.emplace_back(projections[next]).weight.shape[0];
-    groups_.push_back({layer.weights.add(group), layer.folding.before(group.front().weight), rows});
+    groups_.push_back({layer.weights.add(group), layer.folding.before(group.front().weight), rows,
+                       layer.adapters.beside(group)});
     rows_ += rows;
   }
 }
@@ -45,6 +47,7 @@ Tensor InputProjections::emit(const Pass& pass, const Tensor& x, Type type, int6
     const weights::Projections projections =
         without_first_rows(pass.weights[group.projections], group.rows - rows);
     Linear::Fusion fusion{.norm_weight = pass.weights[norm_], .eps = eps_, .settled = true};
+    fusion.adapter = group.side.in(pass, group.rows - rows);
     for (size_t index = 1; index < projections.size(); ++index)
       fusion.others.at(index - 1) = projections[index];
     group.transform.emit(
@@ -89,19 +92,23 @@ OutputProjection::OutputProjection(Layer& layer, const std::string& name, int64_
           layer.weights.add(weights::Projections{layer.projection(name, layer.hidden_size, columns)})),
       scale_(layer.residual_scale),
       is_bare_(layer.is_bare),
-      transform_(layer.folding.before(layer.weights[projection_].front().weight)) {
+      transform_(layer.folding.before(layer.weights[projection_].front().weight)),
+      side_(layer.adapters.beside(layer.weights[projection_])) {
   if (norm_after != nullptr) normed_.emplace(layer, norm_after, ends_layer);
 }
 
 void OutputProjection::emit(const Pass& pass, const Tensor& values, const Tensor& x) const {
   const Projection& projection = pass.weights[projection_].front();
   if (!normed_) {
-    return transform_.emit(
-        pass, linear_of(values, projection, x, pass.arithmetic,
-                        {.residual = is_bare_ ? Tensor{} : x, .scale = scale_, .settled = true}));
+    return transform_.emit(pass, linear_of(values, projection, x, pass.arithmetic,
+                                           {.residual = is_bare_ ? Tensor{} : x,
+                                            .scale = scale_,
+                                            .settled = true,
+                                            .adapter = side_.in(pass)}));
   }
   const Tensor result = pass.program.value(x.shape[0], x.columns());
-  transform_.emit(pass, linear_of(values, projection, result, pass.arithmetic, {.settled = true}));
+  transform_.emit(pass, linear_of(values, projection, result, pass.arithmetic,
+                                  {.settled = true, .adapter = side_.in(pass)}));
   normed_->emit(pass, result, x);
 }
 

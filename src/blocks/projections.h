@@ -1,6 +1,7 @@
 // How a block takes its input from the residual stream, and adds its result to it.
 #pragma once
 
+#include "blocks/adapters.h"
 #include "blocks/folding.h"
 
 namespace gatefuse::blocks {
@@ -8,7 +9,7 @@ namespace gatefuse::blocks {
 // The projections of rms(x) norm, or in a bare layer of x, side by side in one panel.
 class InputProjections {
  public:
-  InputProjections(Layer& layer, const weights::Projections& projections);
+  InputProjections(Layer& layer, const weights::Projections& projections, const char* norm = "attn_norm");
   // The columns before `first_wanted` are not written.
   Tensor emit(const Pass& pass, const Tensor& x, Type type = Type::f32, int64_t first_wanted = 0) const;
 
@@ -18,6 +19,7 @@ class InputProjections {
     weights::Id<weights::Projections> projections;
     Transform transform;
     int64_t rows;
+    SideProduct side;
   };
 
   weights::Id<Tensor> norm_;
@@ -62,6 +64,7 @@ class OutputProjection {
   float scale_;
   bool is_bare_;
   Transform transform_;
+  SideProduct side_;
   std::optional<NormedResidual> normed_;
 };
 

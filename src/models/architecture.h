@@ -1,6 +1,7 @@
 // All that the file of an architecture needs.
 #pragma once
 
+#include "blocks/adapters.h"
 #include "blocks/attention.h"
 #include "blocks/delta_rule.h"
 #include "blocks/feed_forward.h"
@@ -20,7 +21,8 @@ class Composer {
   };
 
   // A drafter's weights and state follow those of the model that it drafts for.
-  explicit Composer(const gguf::File& file, const Model* target = nullptr, Part part = Part::whole);
+  explicit Composer(const gguf::File& file, const Model* target = nullptr, Part part = Part::whole,
+                    std::span<const blocks::Lora> adapter = {});
   Composer(const Composer&) = delete;
   Composer& operator=(const Composer&) = delete;
 
@@ -47,6 +49,7 @@ class Composer {
   int64_t streams_ = 0;
   Model model_;
   blocks::Folding folding_;
+  blocks::Adapters adapters_;
   blocks::Layer whole_;  // stands for the tensors outside the layers
   std::vector<blocks::Layer> layers_;
 };

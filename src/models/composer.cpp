@@ -16,13 +16,14 @@ Model start_of(const gguf::File& file, const Model* target) {
   return model;
 }
 
-blocks::Layer whole_of(Model& model, blocks::Folding& folding) {
+blocks::Layer whole_of(Model& model, blocks::Folding& folding, blocks::Adapters& adapters) {
   const weights::Reader reader(*model.file, model.architecture);
   return {0,
           reader,
           model.weights,
           model.state,
           folding,
+          adapters,
           reader.integer("embedding_length", 1, INT_MAX),
           reader.number("attention.layer_norm_rms_epsilon"),
           reader.multiplier("residual_scale")};
@@ -36,11 +37,13 @@ bool is_beside_the_model(std::string_view tensor) {
 
 }  // namespace
 
-Composer::Composer(const gguf::File& file, const Model* target, Part part)
+Composer::Composer(const gguf::File& file, const Model* target, Part part,
+                   std::span<const blocks::Lora> adapter)
     : part_(part),
       model_(start_of(file, target)),
       folding_(weights::Reader(file, model_.architecture), model_.weights),
-      whole_(whole_of(model_, folding_)) {
+      adapters_(file, model_.weights, adapter),
+      whole_(whole_of(model_, folding_, adapters_)) {
   model_.trained_context = keys().integer("context_length", 1, INT_MAX);
   const int count = keys().integer("block_count", 1, most_layers);
   const int trunk = count - keys().integer("nextn_predict_layers", 0, count - 1, 0);
@@ -50,7 +53,7 @@ Composer::Composer(const gguf::File& file, const Model* target, Part part)
   model_.layers = is_head() ? 1 : trunk;
   for (int index = first; index < first + model_.layers; ++index) {
     layers_.push_back({index, weights::Reader(file, model_.architecture, index), model_.weights, model_.state,
-                       folding_, whole_.hidden_size, whole_.eps, whole_.residual_scale});
+                       folding_, adapters_, whole_.hidden_size, whole_.eps, whole_.residual_scale});
   }
 }
 
@@ -70,6 +73,7 @@ Model Composer::finish() {
   }
   for (const blocks::Layer& layer : layers_) layer.reader.refuse_unread("");
   folding_.refuse_unapplied(model_.layers);
+  adapters_.refuse_unapplied();
   return std::move(model_);
 }
 

@@ -42,10 +42,10 @@ void refuse_model_variants(const gguf::File& file) {
   if (architecture.refuse_variants != nullptr) architecture.refuse_variants(keys);
 }
 
-Model read_model(const gguf::File& file) {
+Model read_model(const gguf::File& file, std::span<const blocks::Lora> adapter) {
   file.check_unchanged();
   refuse_model_variants(file);
-  Composer composer(file);
+  Composer composer(file, nullptr, Composer::Part::whole, adapter);
   architecture_of(file, Use::whole).compose(composer);
   return composer.finish();
 }

@@ -16,6 +16,6 @@ void refuse_model_variants(const gguf::File& file);
 
 // Checked host views into the file. Throws Status::unsupported for an architecture, a variant or a type that
 // this build lacks, and Status::bad_file for a file that contradicts itself.
-Model read_model(const gguf::File& file);
+Model read_model(const gguf::File& file, std::span<const blocks::Lora> adapter = {});
 
 }  // namespace gatefuse::models

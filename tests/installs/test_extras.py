@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -13,8 +14,10 @@ from pathlib import Path
 
 import pytest
 from conversations import by_chat, by_messages, by_responses
+from diffusion_models import random_lora, write_flux_folder
 from guides import blocks
 from hub_server import Hub
+from safetensors.torch import save_file
 from servers import command
 from sources import ROOT, git_address, output
 from whole_models import RECIPES, with_vocabulary, write_whole_model
@@ -153,3 +156,25 @@ print(tokenizer.decode(model.generate(**prompt, max_new_tokens=16)[0]))"""
             user.take_model(name)
             assert "Paris" in user.run("python", "-c", program)
         user.run_examples("README.md", "Serving")
+
+
+def test_peft(install):
+    with install("peft,llm") as user:
+        user.take_model()
+        assert user.run_examples("docs/lora.md") > 0
+        printed = user.run("python", "-I", ROOT / "tests/installs/fine_tuning.py", MODELS / "granite.gguf")
+        losses = json.loads(printed.splitlines()[-1])
+        assert losses["packed"][-1] < 0.7 * losses["packed"][0]
+        assert losses["packed"] == pytest.approx(losses["decoded"], rel=0.05)
+        user.take_model("smollm2.gguf")
+        shutil.copy(ROOT / "LICENSE", user.folder / "text.txt")
+        shutil.copytree(ROOT / "examples", user.folder / "examples")
+        for program in ("python", "gatefuse-llm"):
+            assert all(user.run_commands("docs/lora.md", program))
+
+
+def test_diffusers(install):
+    with install("diffusers") as user:
+        write_flux_folder(user.folder / "flux").rename(user.folder / "flux.gguf")
+        save_file(random_lora("flux"), user.folder / "style.safetensors")
+        assert user.run_examples("docs/diffusion.md") > 0

@@ -20,7 +20,7 @@ GUIDE = (ROOT / "docs/python.md").read_text(encoding="utf-8")
 
 @pytest.mark.parametrize(
     "page",
-    [ROOT / "docs/python.md", ROOT / "docs/models.md", ROOT / "docs/tools.md"],
+    [ROOT / f"docs/{name}.md" for name in ("python", "models", "tools", "lora")],
     ids=lambda page: page.name,
 )
 def test_the_guide_runs_and_prints_what_its_comments_say(tmp_path, monkeypatch, page):
@@ -48,6 +48,10 @@ def test_the_guide_names_all_that_is_public():
         ("bench/versus_torch_block.py --shape 256 2 256 --tokens 9 --seconds 0 --eager-only", r"\n +9 +\d"),
         ("bench/versus_transformers_experts.py --shape 8 256 256 --tokens 2 --seconds 0", r"grouped_mm +\d"),
         ("bench/versus_torch_linear.py --shapes 64 256 --megabytes 0 --tokens 3 --seconds 0", r" 256 +3 +\d"),
+        (
+            "bench/versus_torch_linear.py --shapes 64 256 --megabytes 0 --tokens 3 --seconds 0 --transposed",
+            r" 256 +3 +\d",
+        ),
         ("bench/python_model.py --random 1 --experts 8 --vocabulary 64 --tokens 2", r"\d times the file's"),
         ("bench/python_overhead.py --rounds 1 LIBRARY", r"moe_experts: C .*PyTorch \+"),
         (
@@ -55,7 +59,8 @@ def test_the_guide_names_all_that_is_public():
             r"\n +9 +\d",
         ),
         (
-            "bench/versus_transformers_training.py --layers 2 --experts 8 --vocabulary 64 --tokens 4 --seconds 0",
+            "bench/versus_transformers_training.py --layers 1 --experts 8 --vocabulary 9 "
+            "--tokens 2 --seconds 0",
             r"transformers .* ms a step",
         ),
     ],

@@ -20,7 +20,7 @@ def examine(file, **options):
 
 def load(path, **options):
     file = _native.File(bytes(path))
-    return _native.Engine(file, "cpu", _native.EngineOptions(threads=1, **options), lambda *_: None)
+    return _native.Engine(file, "cpu", _native.EngineOptions(threads=1, **options), lambda *_: None, [])
 
 
 @pytest.fixture(scope="module")

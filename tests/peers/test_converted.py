@@ -1,17 +1,21 @@
 """Each architecture as llama.cpp's own converter writes it, which tests the files' conventions too."""
 
+import copy
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 from converted_models import MODELS, join_latent_projections, rewrite, save_model
 from model_files import Type
 from numpy_moe import row_errors
+from test_adapters import adapted
 from test_folded_weights import folding
 from test_scaled_weights import assert_close, scaling
 from test_variants import command
@@ -19,6 +23,7 @@ from whole_models import VOCABULARY
 
 from gatefuse import UnsupportedError, _native
 from gatefuse.llm import Model
+from gatefuse.torch import load_gguf
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=40).tolist()
 EACH = pytest.mark.parametrize("name", MODELS)
@@ -53,6 +58,38 @@ def test_no_architecture_is_left_out():
 def test_logits_match_transformers(name, converted):
     path, dense = converted[name]
     assert_close(logits_of(path), dense(torch.tensor([IDS])).logits[0].numpy())
+
+
+@EACH
+def test_load_gguf_matches_transformers(name, converted):
+    path, dense = converted[name]
+    model, ids = load_gguf(path, precision="exact", tokenizer=False)[0], torch.tensor([IDS])
+    assert_close(model(ids).logits[0].numpy(), dense(ids).logits[0].numpy())
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    generated = model.generate(
+        ids, max_new_tokens=3, eos_token_id=None, attention_mask=torch.ones_like(ids), **options
+    )
+    assert_close(torch.cat(generated.logits).numpy(), dense(generated.sequences).logits[0, -4:-1].numpy())
+
+
+@EACH
+def test_an_adapter_means_the_same_to_peft_load_gguf_and_the_engine(name, converted, tmp_path):
+    path, dense = converted[name]
+    left_out = r"lm_head|visual|shared_expert|kv_b_proj|per_layer|router|hyper_connection|indexer|ple\.|_ba"
+    # PEFT takes experts for namesakes of a dense layer, and Gemma's lies within its layer of experts.
+    left_out += "|mlp" * name.startswith(("deepseek2", "glm4moe", "gemma4 with experts"))
+    linears = [key for key, module in dense.named_modules() if isinstance(module, torch.nn.Linear)]
+    targets = "|".join(re.escape(key) for key in linears if not re.search(left_out, key))
+    dense = adapted(copy.deepcopy(dense), targets, lora_alpha=5).requires_grad_(False)
+    ids = torch.tensor([IDS])
+    dense.save_pretrained(tmp_path)
+    expected = dense(ids).logits[0].numpy()
+    assert_close(Model(path, device="cpu", precision="exact", lora=tmp_path).logits(IDS), expected)
+    if "qwen3vl" not in name:  # whose text model has other names on its own
+        packed = peft.PeftModel.from_pretrained(
+            load_gguf(path, precision="exact", tokenizer=False)[0], tmp_path
+        )
+        assert_close(packed(ids).logits[0].numpy(), expected)
 
 
 @EACH

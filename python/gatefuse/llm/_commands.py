@@ -16,6 +16,7 @@ from gatefuse._advice import AdvisedError
 from gatefuse._console import Console
 from gatefuse._extras import FOR_SERVING, require
 from gatefuse._gguf import GGUFFile, locate, open_gguf
+from gatefuse._kinds import refuse_other_kinds
 from gatefuse.llm import _perplexity, _settings
 from gatefuse.llm._chat import Chat
 from gatefuse.llm._grammar import schema_text
@@ -36,6 +37,7 @@ _LOADING = (
     "gpu_memory",
     "threads",
     "precision",
+    "lora",
     "draft",
     "draft_tokens",
 )
@@ -89,6 +91,7 @@ class _Start:
             template = read_text(template, None, _TEMPLATE_BYTES)
 
         def prepared(file: GGUFFile) -> Tokenizer:
+            refuse_other_kinds(file)
             tokenizer = Tokenizer(file.metadata, template)
             if prepare is not None:
                 prepare(tokenizer, file, loading)

@@ -11,7 +11,9 @@ from tqdm import tqdm
 from gatefuse import _native
 from gatefuse._devices import refuse_left_out
 from gatefuse._gguf import GGUFFile, Path, locate
+from gatefuse._kinds import refuse_other_kinds
 from gatefuse._options import Device, Precision
+from gatefuse.llm._adapter import check_adapter, read_adapter
 from gatefuse.llm._requests import Engine
 from gatefuse.llm._settings import as_count
 
@@ -45,6 +47,7 @@ class Loading:
     batch_invariant: bool = False
     draft: Path = "auto"
     draft_tokens: int | None = None
+    lora: Path | None = None
     progress: bool = False
 
     def __post_init__(self) -> None:
@@ -62,6 +65,8 @@ class Loading:
             raise ValueError("draft: expected a file's path, got one with a null byte")
         if self.draft_tokens is not None:
             self.draft_tokens = as_count("draft_tokens", self.draft_tokens, 1, _MOST_DRAFTS)
+        if self.lora is not None:
+            check_adapter(self.lora)
         if self.kv_type not in ("f16", "q8_0"):
             raise ValueError(f"kv_type: expected 'f16' or 'q8_0', got {self.kv_type!r}")
         if self.precision not in ("fast", "exact"):
@@ -73,6 +78,10 @@ class Loading:
         return _native.plan(*self._arguments(file))
 
     def load(self, file: GGUFFile) -> Engine:
+        adapter = []
+        if self.lora is not None:
+            self.plan(file)  # which checks the keys that the adapter's reader relies on
+            adapter = read_adapter(self.lora, file)
         disable = None if self.progress else True  # None asks whether there is a terminal
         with tqdm(desc="loading", unit="B", unit_scale=True, leave=False, disable=disable) as bar:
 
@@ -80,7 +89,7 @@ class Loading:
                 bar.total = total
                 bar.update(done - bar.n)
 
-            return Engine(_native.Engine(*self._arguments(file), advance), self.progress)
+            return Engine(_native.Engine(*self._arguments(file), advance, adapter), self.progress)
 
     @cached_property
     def _drafter(self) -> bytes:
@@ -88,6 +97,7 @@ class Loading:
         return os.fsencode(self.draft if self.draft in _DRAFTERS else os.path.abspath(locate(self.draft)))
 
     def _arguments(self, file: GGUFFile) -> tuple[_native.File, str, _native.EngineOptions]:
+        refuse_other_kinds(file)
         layers = self.cpu_experts
         options = _native.EngineOptions(
             context=self.context or 0,

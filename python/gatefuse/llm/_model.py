@@ -57,6 +57,8 @@ class Model:
     far, and the file's MTP head if it has one. The others are "none", "lookup", "head", and the file or `hf:`
     name of a head or of a small model with the same vocabulary. `draft_tokens` fixes the number of guesses,
     which otherwise follows their acceptance and the load.
+
+    `lora` is an adapter to apply: a folder that PEFT has saved, or a GGUF file of llama.cpp's.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class Model:
         batch_invariant: bool = False,
         draft: Path = "auto",
         draft_tokens: int | None = None,
+        lora: Path | None = None,
         tokenizer: Tokenizer | None = None,
         chat_template: str | None = None,
         progress: bool = False,
@@ -92,6 +95,7 @@ class Model:
             batch_invariant=batch_invariant,
             draft=draft,
             draft_tokens=draft_tokens,
+            lora=lora,
             progress=progress,
         )
         if tokenizer is not None and chat_template is not None:

@@ -238,6 +238,8 @@ def _qwen4(facts: "ModelFacts", file: Conventions) -> Choice:
     }
     sparse = settings["layer_types"].index("full_attention")
     settings["indexer_compress_ratio"] = file.key("attention.compress_ratios", layer=sparse)
+    if not settings["indexer_compress_ratio"]:  # such a file attends to all keys
+        settings |= {"indexer_compress_ratio": 1, "indexer_budget": facts["trained_context"]}
     if layers := file.key("ple.layers"):
         heads = (file.key("ple.ngram_size") - 1) * file.key("ple.heads_per_ngram")
         settings |= {
