@@ -57,7 +57,7 @@ def make_blocks(hidden: int, heads: int, ffn: int, device: str) -> dict[str, Any
         if isinstance(module, peft.tuners.lora.LoraLayer):
             module.set_adapter(names)
             for up in module.lora_B.values():
-                up.weight.normal_(std=0.01)
+                up.get_parameter("weight").normal_(std=0.01)
     return {"gatefuse": ours, f"with {LORAS} LoRAs": adapted, "dense": dense, "diffusers' GGUF": theirs}
 
 

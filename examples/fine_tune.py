@@ -17,7 +17,7 @@ from transformers import Trainer, TrainingArguments, set_seed
 from gatefuse.torch import load_gguf
 
 
-def fine_tune(model: Any, ids: list[int], folder: Path, steps: int, length: int) -> list[float]:
+def fine_tune(model: Any, ids: list[int], folder: Path, steps: int, length: int, rate: float) -> list[float]:
     """Saves the adapter in the folder, and gives each step's loss."""
     set_seed(0)
     settings = LoraConfig(
@@ -30,7 +30,7 @@ def fine_tune(model: Any, ids: list[int], folder: Path, steps: int, length: int)
             str(folder),
             max_steps=steps,
             per_device_train_batch_size=1,
-            learning_rate=1e-3,
+            learning_rate=rate,
             gradient_checkpointing=True,
             logging_steps=1,
             save_strategy="no",
@@ -50,11 +50,12 @@ def main() -> None:
     parser.add_argument("adapter", type=Path, help="the folder to save the adapter in")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--length", type=int, default=256, help="the tokens of one step")
+    parser.add_argument("--learning-rate", type=float, default=2e-4)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
     model, tokenizer = load_gguf(options.model, options.device)
     ids = tokenizer(options.text.read_text(encoding="utf-8"))["input_ids"]
-    losses = fine_tune(model, ids, options.adapter, options.steps, options.length)
+    losses = fine_tune(model, ids, options.adapter, options.steps, options.length, options.learning_rate)
     print("losses:", " ".join(f"{loss:.3f}" for loss in losses))
 
 

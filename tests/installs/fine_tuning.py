@@ -47,5 +47,7 @@ if __name__ == "__main__":
         "gatefuse keeps a model's weights packed while PEFT trains an adapter beside them."
     ).input_ids
     print(
-        json.dumps({name: fine_tune(model, ids, Path(name), 5, len(ids)) for name, model in models.items()})
+        json.dumps(
+            {name: fine_tune(model, ids, Path(name), 5, len(ids), 2e-4) for name, model in models.items()}
+        )
     )

@@ -67,7 +67,7 @@ def test_the_example_trains_as_on_decoded_weights_and_the_engine_takes_its_adapt
     dense = write_whole_model(path, RECIPES["qwen3moe"])
     packed = load_gguf(path, precision="exact")[0]
     ours, theirs = (
-        fine_tune(model, ids, tmp_path / name, 4, 12) for model, name in ((packed, "a"), (dense, "b"))
+        fine_tune(model, ids, tmp_path / name, 4, 12, 1e-3) for model, name in ((packed, "a"), (dense, "b"))
     )
     assert ours[-1] < 0.9 * ours[0]
     np.testing.assert_allclose(ours, theirs, rtol=2e-2)

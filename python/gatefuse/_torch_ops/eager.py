@@ -40,7 +40,7 @@ def execute(call: _native.Call, first: torch.Tensor, arguments: Arguments) -> An
     return returned(results, arguments)
 
 
-def data_of(value: object) -> object:
+def data_of(value: object) -> Any:
     return value.data if isinstance(value, Packed) else value[0] if type(value) is tuple else value
 
 

@@ -98,7 +98,7 @@ def _back_through_experts(given: Arguments, gradient: torch.Tensor, wanted: list
     pair = [
         through("expert_matmul", x, bank, bias=given.get(f"{bank}_bias"), **arithmetic) for bank in BANKS[:2]
     ]
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         inner = _activate(given.get("activation"), *(half.requires_grad_() for half in pair))
     of_inner = through("transposed_matmul", gradient, "down")
     found = {}

@@ -99,4 +99,4 @@ _FORWARDS = {
 def fuse_blocks(model: nn.Module) -> None:
     for module in model.modules():
         if forward := _FORWARDS.get(type(module).__name__):
-            module.forward = MethodType(forward, module)  # type: ignore[arg-type]
+            module.forward = MethodType(forward, module)

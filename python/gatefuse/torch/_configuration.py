@@ -223,7 +223,7 @@ def _delta_rule(facts: "ModelFacts", file: Conventions) -> Settings:
 
 
 def _qwen4(facts: "ModelFacts", file: Conventions) -> Choice:
-    settings = _delta_rule(facts, file) | {
+    settings: Settings = _delta_rule(facts, file) | {
         "output_gate_type": "sigmoid",
         "num_experts": file.key("expert_count"),
         "num_experts_per_tok": file.key("expert_used_count"),
