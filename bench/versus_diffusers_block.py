@@ -23,7 +23,8 @@ from gatefuse.diffusers._minimax import fuse_blocks
 
 HEAD_SIZE, PAIRS, TIME_SIZE = 128, 48, 2688
 LORAS, RANK = 4, 32
-IN_A_ROW = 4  # calls between two waits, as in a stack of blocks
+# Calls between two waits. After a few, a GPU is at its limit of power, as in a stack of blocks.
+IN_A_ROW = 24
 
 
 def random_weights(rows: int, columns: int, device: str) -> gatefuse.Packed:
@@ -80,8 +81,10 @@ def main() -> None:
     if not options.eager_only:
         blocks["dense, compiled"] = torch.compile(blocks["dense"], fullgraph=True, dynamic=False)
 
+    count = IN_A_ROW if device == "cuda" else 1
+
     def in_a_row(block: Any, inputs: tuple[Any, ...]) -> None:
-        for _ in range(IN_A_ROW):
+        for _ in range(count):
             block(*inputs)
 
     print("tokens" + "".join(f"{name:>17}" for name in blocks) + "   (ms)")
@@ -93,9 +96,7 @@ def main() -> None:
         checked_error(blocks["gatefuse"](*inputs) - x, blocks["dense"](*inputs) - x, 5e-2)
         calls: dict[str, Call] = {name: partial(in_a_row, block, inputs) for name, block in blocks.items()}
         times = median_seconds(calls, device, options.seconds)
-        print(
-            f"{tokens:6}" + "".join(f"{1e3 * time / IN_A_ROW:17.2f}" for time in times.values()), flush=True
-        )
+        print(f"{tokens:6}" + "".join(f"{1e3 * time / count:17.2f}" for time in times.values()), flush=True)
     print(hardware(device))
 
 

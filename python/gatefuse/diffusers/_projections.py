@@ -1,5 +1,6 @@
 """Runs the linear layers of one input together, with all their LoRAs as one side product each."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -31,18 +32,25 @@ def _plain_adapters(layer: Any) -> list[str] | None:
     return names
 
 
+def _repeated(runs: tuple[tuple[float, int], ...], device: torch.device) -> torch.Tensor:
+    values = [value for value, count in runs for _ in range(count)]
+    return torch.tensor(values, dtype=torch.float32, device=device)
+
+
+_remembered = lru_cache(1024)(_repeated)  # since a copy to a GPU waits for all that is queued
+
+
 def _add_adapters(x: torch.Tensor, layers: list[tuple[Any, list[str], torch.Tensor]]) -> None:
     """PEFT passes over each result three times for each adapter. Here it is once for all of them."""
-    downs = torch.cat([layer.lora_A[name].weight for layer, names, _ in layers for name in names])
-    inner, first = x @ downs.to(x.dtype).T, 0
+    every = [(layer, name) for layer, names, _ in layers for name in names]
+    downs = torch.cat([layer.lora_A[name].weight for layer, name in every])
+    runs = tuple((float(layer.scaling[name]), layer.lora_A[name].weight.shape[0]) for layer, name in every)
+    scales = (_repeated if torch.compiler.is_compiling() else _remembered)(runs, x.device)
+    inner, first = (x @ downs.to(x.dtype).T).mul_(scales), 0
     for layer, names, result in layers:
-        ups, scales = (
-            [layer.lora_B[name].weight for name in names],
-            [float(layer.scaling[name]) for name in names],
-        )
-        joined = torch.cat(torch._foreach_mul(ups, scales), dim=1).to(x.dtype)
-        result.addmm_(inner[:, first : first + joined.shape[1]], joined.T)
-        first += joined.shape[1]
+        ups = torch.cat([layer.lora_B[name].weight for name in names], dim=1).to(x.dtype)
+        result.addmm_(inner[:, first : first + ups.shape[1]], ups.T)
+        first += ups.shape[1]
 
 
 def project(x: torch.Tensor, *layers: Any) -> list[torch.Tensor]:

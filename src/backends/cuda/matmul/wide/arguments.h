@@ -8,6 +8,9 @@ namespace gatefuse::cuda {
 
 struct WideTile {
   static constexpr int groups = 2;  // warpgroups that multiply
+  static constexpr int cluster_blocks = 2;
+  // The blocks of tokens that pass through all rows together, so that they stay in L2.
+  static constexpr uint32_t band = 8;
   static constexpr int rows = groups * HopperTile::group_rows;
   static constexpr int threads = 128 * (1 + groups);
   static constexpr int most_stages = 8;  // of activations
@@ -23,12 +26,11 @@ struct WideArguments {
   Boxes boxes;
   TileArguments tiles;  // `row_blocks` counts those of a whole cluster as one
   int token_blocks;
-  int band;  // the blocks of tokens that pass through all rows together, so that they stay in L2
 };
 
 using WideKernel = void (*)(WideArguments, uint64_t*);
-// Null for a format that has none.
-WideKernel wide_kernel(Type format, int tokens, int cluster_blocks);
+// For 192 or 256 tokens. Null where there is none.
+WideKernel wide_kernel(Type format, int tokens);
 
 // Takes a launch of the Hopper tile kernel over, and returns true, if it would be faster.
 bool launch_wide_matmul(Launcher& launcher, Type format, int pitch, const HopperArguments& arguments);

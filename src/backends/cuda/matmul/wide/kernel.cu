@@ -13,9 +13,11 @@ namespace gatefuse::cuda {
 
 namespace {
 
+constexpr int cluster_blocks = WideTile::cluster_blocks;
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-template <class Format, int tokens, int cluster_blocks>
+template <class Format, int tokens>
 class WideBlock {
  public:
   __device__ __forceinline__ WideBlock(const WideArguments& arguments, uint32_t memory)
@@ -67,18 +69,13 @@ class WideBlock {
         activations_.await_empty();
         arrive_and_expect(activations_.full(), stage_bytes);
         const uint32_t to = activations_.stage() + own * quarter_bytes;
-        if constexpr (cluster_blocks == 1) {
-          copy_box(to, arguments_.tokens, int3{64 * quarter, first_token, 0}, activations_.full(),
-                   normal_policy());
-        } else {
-          asm volatile(
-              "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
-              "cluster "
-              "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-              "l"(&arguments_.tokens), "r"(64 * quarter), "r"(first_token + own), "r"(0),
-              "r"(activations_.full()), "h"(static_cast<uint16_t>((1 << cluster_blocks) - 1))
-              : "memory");
-        }
+        asm volatile(
+            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
+            "cluster "
+            "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+            "l"(&arguments_.tokens), "r"(64 * quarter), "r"(first_token + own), "r"(0),
+            "r"(activations_.full()), "h"(static_cast<uint16_t>((1 << cluster_blocks) - 1))
+            : "memory");
       }
     });
   }
@@ -126,13 +123,14 @@ class WideBlock {
 
   template <class Body>
   __device__ __forceinline__ void for_each_item(Body body) const {
+    constexpr uint32_t band = WideTile::band;
     const uint32_t row_blocks = arguments_.tiles.row_blocks;
-    const uint32_t band_items = arguments_.band * row_blocks;
+    const uint32_t band_items = band * row_blocks;
 #pragma unroll 1
     for (uint32_t item = blockIdx.x / cluster_blocks; item < row_blocks * arguments_.token_blocks;
          item += gridDim.x / cluster_blocks) {
-      const uint32_t first = item / band_items * arguments_.band;
-      const uint32_t width = min(arguments_.band, arguments_.token_blocks - first);
+      const uint32_t first = item / band_items * band;
+      const uint32_t width = min(band, arguments_.token_blocks - first);
       const uint32_t within = item % band_items;
       body((within / width * cluster_blocks + blockIdx.x % cluster_blocks) * WideTile::rows,
            (first + within % width) * tokens);
@@ -141,16 +139,12 @@ class WideBlock {
 
   // Every block of the cluster writes to the stage, so each must hear that it is free.
   __device__ __forceinline__ static void release(uint32_t barrier) {
-    if constexpr (cluster_blocks == 1) {
-      arrive_if(threadIdx.x % 32 == 0, barrier);
-    } else {
-      asm volatile(
-          "{\n.reg .pred wanted;\n.reg .b32 there;\nsetp.lt.u32 wanted, %1, %2;\n"
-          "@wanted mapa.shared::cluster.u32 there, %0, %1;\n"
-          "@wanted mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(barrier),
-          "r"(threadIdx.x % 32), "n"(cluster_blocks)
-          : "memory");
-    }
+    asm volatile(
+        "{\n.reg .pred wanted;\n.reg .b32 there;\nsetp.lt.u32 wanted, %1, %2;\n"
+        "@wanted mapa.shared::cluster.u32 there, %0, %1;\n"
+        "@wanted mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(barrier),
+        "r"(threadIdx.x % 32), "n"(cluster_blocks)
+        : "memory");
   }
 
   // Sum 4o + 2s + t is that of row `row + s`, for token 8o + 2j + t.
@@ -213,14 +207,14 @@ class WideBlock {
 
 #endif
 
-template <class Format, int tokens, int cluster_blocks>
+template <class Format, int tokens>
 __global__ GATEFUSE_CLUSTER(cluster_blocks)
     __launch_bounds__(WideTile::threads,
                       1) void wide_matmul_kernel(const __grid_constant__ WideArguments arguments,
                                                  uint64_t* clock) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(16) float dynamic_memory[];
-  WideBlock<Format, tokens, cluster_blocks> block(arguments, shared_address(dynamic_memory));
+  WideBlock<Format, tokens> block(arguments, shared_address(dynamic_memory));
   const int warp = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
   if (elect_one()) {
     block.initialize(warp);
@@ -228,34 +222,32 @@ __global__ GATEFUSE_CLUSTER(cluster_blocks)
   }
   synchronize_cluster();
 
-  // No block may go while another can still arrive at its barriers.
-  const auto leave = [] {
-    if (cluster_blocks > 1) synchronize_cluster();
-  };
+  // Both branches end with the cluster, since no block may go while another can arrive at its barriers.
   if (warp < 4) {
     give_up_registers<40>();
     if (warp != 0 || !arguments.tiles.early) await_previous_kernel(nullptr);
     if (warp < 2 && elect_one()) warp == 0 ? block.load_weights() : block.load_tokens();
     __syncwarp();
-    leave();
+    synchronize_cluster();
   } else {
     claim_registers<232>();
     await_previous_kernel(clock, 128);
     block.multiply();
-    leave();
+    synchronize_cluster();
   }
 #endif
 }
 
 }  // namespace
 
-WideKernel wide_kernel(Type format, int tokens, int cluster_blocks) {
+// The formats in which large dense models usually come.
+WideKernel wide_kernel(Type format, int tokens) {
   return formats::visit(format, [&]<class Format>(Format) -> WideKernel {
     constexpr Type type = Format::type;
-    if constexpr (type == Type::q4_k || type == Type::q6_k || type == Type::q8_0) {
-      if (cluster_blocks == 1)
-        return tokens == 192 ? wide_matmul_kernel<Format, 192, 1> : wide_matmul_kernel<Format, 256, 1>;
-      return tokens == 192 ? wide_matmul_kernel<Format, 192, 2> : wide_matmul_kernel<Format, 256, 2>;
+    if constexpr (type == Type::q4_k || type == Type::q5_k || type == Type::q4_0) {
+      return tokens == 192 ? wide_matmul_kernel<Format, 192> : wide_matmul_kernel<Format, 256>;
+    } else if constexpr (type == Type::q6_k || type == Type::q8_0) {
+      return tokens == 192 ? nullptr : wide_matmul_kernel<Format, 256>;  // they are slower to decode
     } else {
       return nullptr;
     }

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdlib>
 
 #include "backends/cuda/matmul/wide/arguments.h"
 #include "backends/cuda/tensor_map.h"
@@ -9,11 +8,7 @@ namespace gatefuse::cuda {
 namespace {
 
 constexpr int fewest_tokens = 1024;
-
-int setting(const char* name, int absent) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? static_cast<int>(std::strtol(text, nullptr, 10)) : absent;
-}
+constexpr int cluster_blocks = WideTile::cluster_blocks;
 
 }  // namespace
 
@@ -24,26 +19,23 @@ bool launch_wide_matmul(Launcher& launcher, Type format, int pitch, const Hopper
       tiles.epilogue.gated || arguments.plain.parts != 1 || !tiles.epilogue.out.vectors ||
       tiles.weights.experts != 1)
     return false;
-  const int cluster_blocks = setting("GATEFUSE_WIDE", 0);
-  if (cluster_blocks == 0) return false;
   const int row_blocks = divide_up(tiles.epilogue.out.columns, WideTile::rows * cluster_blocks);
   const int clusters = gpu.multiprocessors / cluster_blocks;
   // The last round takes as long as a full one.
   const auto cost = [&](int width) {
-    constexpr int decoding_in_tokens = 20;
+    constexpr int decoding_in_tokens = 12;
     return divide_up(int64_t{row_blocks} * divide_up(tiles.tokens, width), clusters) *
            (width + decoding_in_tokens);
   };
-  const int width = setting("GATEFUSE_WIDTH", cost(192) < cost(256) ? 192 : 256);
-  const WideKernel kernel = wide_kernel(format, width, cluster_blocks);
+  const int width = wide_kernel(format, 192) != nullptr && cost(192) < cost(256) ? 192 : 256;
+  const WideKernel kernel = wide_kernel(format, width);
   const int token_blocks = divide_up(tiles.tokens, width);
   if (kernel == nullptr || int64_t{row_blocks} * token_blocks < 2 * clusters) return false;
 
   WideArguments wide{.weights = arguments.maps[0],
                      .boxes = arguments.plain.boxes,
                      .tiles = tiles,
-                     .token_blocks = token_blocks,
-                     .band = setting("GATEFUSE_BAND", 4)};
+                     .token_blocks = token_blocks};
   wide.tiles.row_blocks = row_blocks;
   if (launcher.launches()) {
     using Size = cuuint64_t;
