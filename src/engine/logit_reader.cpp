@@ -21,13 +21,19 @@ void LogitReader::read(std::span<const Output> outputs) {
     if (is_remote) device_.queue_copies(Direction::download, {&copy, 1}, stream_);
     arrivals.push_back(device_.mark(stream_));
   }
+  // A part has fewer rows than there are threads, so they share out pieces of rows.
+  constexpr int64_t piece_values = 16384;
+  const int64_t row_pieces = divide_up(landed.columns(), piece_values);
   Team team(copiers_);
   for (int64_t first = 0; first < rows; first += part) {
     arrivals[first / part]();
-    team.for_ranges(std::min(part, rows - first), 1, [&](int64_t begin, int64_t end) {
-      for (int64_t row = first + begin; row < first + end; ++row) {
-        if (outputs[row].logits != nullptr)
-          std::copy_n(reinterpret_cast<const float*>(landed.at(row)), landed.columns(), outputs[row].logits);
+    team.for_ranges(std::min(part, rows - first) * row_pieces, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t piece = begin; piece < end; ++piece) {
+        const int64_t row = first + piece / row_pieces;
+        const int64_t column = piece % row_pieces * piece_values;
+        if (outputs[row].logits == nullptr) continue;
+        std::copy_n(reinterpret_cast<const float*>(landed.at(row)) + column,
+                    std::min(piece_values, landed.columns() - column), outputs[row].logits + column);
       }
     });
   }
