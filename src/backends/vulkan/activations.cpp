@@ -46,8 +46,9 @@ Activations::Operand Activations::in_form(Launcher& launcher, uint32_t form, boo
                                    .padded_runs = narrow(runs),
                                    .eps = eps_};
   const uint32_t threads = launcher.threads_for(runs * (runs > 32 ? 4 : 2), 512);
-  launcher.launch(make_kernel("prepare", threads, {form}), arguments, source_.rows(),
-                  2 * value_work * arguments.x.columns);
+  Kernel kernel = make_kernel("prepare", threads, {form});
+  kernel.constants[plain_constant] = is_plain({arguments.x, arguments.norm_weight}, {});
+  launcher.launch(kernel, arguments, source_.rows(), 2 * value_work * arguments.x.columns);
   return forms_[form];
 }
 

@@ -112,8 +112,9 @@ void Matmul::sort() {
              .tiles = address_of(launcher_.arena.take<uint32_t>(4 * most_tiles(slots_, fewest_tile_tokens))),
              .tile_tokens = tile_tokens,
              .tile_count = narrow(most_tiles(slots_, tile_tokens))};
-  launcher_.launch(make_kernel("sort", launcher_.threads_for(count > 2048 ? 1024 : 128, 1024)), sorted_,
-                   slots_.experts + 1, static_cast<double>(count) * value_work);
+  Kernel kernel = make_kernel("sort", launcher_.threads_for(count > 2048 ? 1024 : 128, 1024));
+  kernel.constants[plain_constant] = is_plain({}, {slots_.ids});
+  launcher_.launch(kernel, sorted_, slots_.experts + 1, static_cast<double>(count) * value_work);
 }
 
 void Matmul::prepare(Activations& input, Type weight) const {
@@ -217,6 +218,47 @@ void Matmul::multiply(Activations& input, const Banks& banks, const Tensor& out,
   }
 }
 
+bool Matmul::multiply_in_parts(Activations& input, std::span<const Projection> projections, const Tensor& out,
+                               const Combination& combination) {
+  constexpr int64_t most_parts = 8;
+  constexpr int64_t least_part_values = 512;
+  constexpr int64_t most_sums = int64_t{4} << 20;
+  constexpr int64_t wanted_groups = 256;
+  const Tensor& first = projections.front().weight;
+  const auto has_bias = [](const Projection& projection) { return static_cast<bool>(projection.bias); };
+  const int64_t allowed = std::min(first.columns() / least_part_values, most_parts);
+  if (form_for(first.type) != form_halves || arithmetic_.batch_invariant || allowed < 2 || out.empty() ||
+      std::ranges::any_of(projections, has_bias))
+    return false;
+  // The room is no less for more tokens.
+  const int64_t part_sums = slots_.tokens * round_up(out.columns(), 4);
+  auto* room = launcher_.arena.take<float>(std::min(allowed * part_sums, most_sums));
+  const uint32_t tile_tokens = tile_tokens_for(launcher_, slots_.tokens, 1);
+  const int64_t groups =
+      divide_up(slots_.tokens, tile_tokens) *
+      divide_up(out.columns(), tile_of(launcher_.capabilities, form_halves, tile_tokens).rows);
+  const int64_t parts = std::min({wanted_groups / groups, allowed, most_sums / part_sums});
+  if (parts < 2) return false;
+
+  const Tensor sums = Tensor::dense(room, Type::f32, {slots_.tokens, parts, round_up(out.columns(), 4)});
+  const Activations::Operand operand = input.in_form(launcher_, form_halves);
+  int64_t done = 0;
+  for (const Projection& projection : projections) {
+    if (!projection.weight) continue;
+    if (done != 0) launcher_.alongside();
+    const int64_t rows = projection.weight.rows();
+    MatmulArguments arguments = arguments_for(operand, {projection}, sums.slice(2, done, rows));
+    arguments.parts = parts;
+    launch_tiles(arguments, {projection}, form_halves);
+    done += rows;
+  }
+  Combination unweighted = combination;
+  if (combination.residual.data == 0) unweighted.scale = 1;
+  launch_combine(launcher_, sums.slice(2, 0, done),
+                 {.tokens = slots_.tokens, .top_k = narrow(parts), .experts = 1}, unweighted, out);
+  return true;
+}
+
 void Matmul::multiply_and_combine(Activations& input, const Banks& banks, const Combination& combination,
                                   const Tensor& out) {
   if (tiles_) {
@@ -251,7 +293,11 @@ void launch_combine(Launcher& launcher, const Tensor& rows, const Slots& slots,
   constexpr uint32_t threads = 128;
   const CombineArguments arguments{launcher.view(rows), launcher.view(out), slots, combination,
                                    divide_up(narrow(out.columns()), threads * 4)};
-  launcher.launch(make_kernel("combine", threads), arguments, int64_t{slots.tokens} * arguments.row_blocks,
+  Kernel kernel = make_kernel("combine", threads);
+  kernel.constants[plain_constant] =
+      is_plain({arguments.rows, arguments.result, combination.shared_rows, combination.residual},
+               {slots.ids, combination.weights, combination.shared_gate});
+  launcher.launch(kernel, arguments, int64_t{slots.tokens} * arguments.row_blocks,
                   threads * 4 * value_work * slots.top_k);
 }
 

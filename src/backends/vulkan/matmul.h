@@ -34,6 +34,10 @@ class Matmul {
   // `out` is [T, k, N], or [T, N] for dense work. With one bank, that may add the residual of a combination.
   void multiply(Activations& input, const Banks& banks, const Tensor& out,
                 const Combination& combination = {});
+  // Dense, on the tile kernel, with the results side by side in `out`. Matrices with too few tiles for a GPU
+  // have their rows cut into parts, whose sums another launch adds up. Returns false if that would not pay.
+  bool multiply_in_parts(Activations& input, std::span<const Projection> projections, const Tensor& out,
+                         const Combination& combination);
   // `out` is [T, N].
   void multiply_and_combine(Activations& input, const Banks& banks, const Combination& combination,
                             const Tensor& out);

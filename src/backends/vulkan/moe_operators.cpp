@@ -101,9 +101,11 @@ const char* queue_dense_layer(Launcher& launcher, const MoeLayer& call) {
   matmul.multiply(input, banks_of(expert.gate_up), products);
   launcher.begin_stage("down");
   Activations hidden(products);
-  matmul.multiply(
-      hidden, down_of(expert), call.out,
-      {.residual = launcher.view(call.is_block() ? call.x : Tensor{}), .scale = call.residual_scale});
+  const Banks down = down_of(expert);
+  const Combination combination{.residual = launcher.view(call.is_block() ? call.x : Tensor{}),
+                                .scale = call.residual_scale};
+  if (!matmul.multiply_in_parts(hidden, {&down.first, 1}, call.out, combination))
+    matmul.multiply(hidden, down, call.out, combination);
   return matmul.kernel_name(expert.gate_up.gate.type);
 }
 
@@ -115,6 +117,9 @@ const char* queue(Launcher& launcher, const Linear& call) {
     return dense_matmul(launcher, call.arithmetic, call.x, weight);
   };
   Activations input(call.x, fusion.norm_weight, fusion.eps);
+  const Combination combination{.residual = launcher.view(fusion.residual), .scale = fusion.scale};
+  if (matmul_for(call.weight).multiply_in_parts(input, call.projections(), call.out, combination))
+    return matmul_for(call.weight).kernel_name(call.weight.type);
   // With the input ready for all of them, the projections run side by side.
   for (const auto& [weight, bias, scale] : call.projections()) {
     if (weight) matmul_for(weight).prepare(input, weight.type);
@@ -124,7 +129,7 @@ const char* queue(Launcher& launcher, const Linear& call) {
     if (!weight) continue;
     if (first != 0) launcher.alongside();
     matmul_for(weight).multiply(input, {{weight, bias, scale}}, call.out.slice(1, first, weight.shape[0]),
-                                {.residual = launcher.view(fusion.residual), .scale = fusion.scale});
+                                combination);
     first += weight.shape[0];
   }
   return matmul_for(call.weight).kernel_name(call.weight.type);
