@@ -149,7 +149,7 @@ void add_adapter_cases(Cases& cases) {
 }
 
 void add_fused_cases(Cases& cases) {
-  for (const int64_t tokens : {1, 3, 11, 70}) {
+  for (const int64_t tokens : {1, 3, 8, 11, 70}) {
     const auto setting = [&](Type format, int64_t rows, int64_t columns) {
       return Setting{.label = "fused",
                      .tokens = tokens,
@@ -168,9 +168,18 @@ void add_fused_cases(Cases& cases) {
     add_normed(cases, setting(Type::f16, 30, 512), {{Type::q4_0, 300}, {Type::f32, 300}});
     add_normed(cases, setting(Type::f32, 7, 512), {{Type::mxfp4, 304}});
     add_normed(cases, setting(Type::q6_k, 304, 9472), {});
+    add_normed(cases, setting(Type::q5_k, 1500, 5120),
+               {{Type::q4_k, 700}, {Type::q8_0, 24}, {Type::q8_0, 23}});
     add_normed(cases, setting(Type::q4_k, 40, 512), {{Type::q8_0, 24}}, false);
     for (const int64_t columns : {256, 512, 2048, 4352, 9472})
       add_with_residual(cases, setting(Type::q6_k, 304, columns), columns == 512 ? 0.25F : 1);
+  }
+  // A GPU may multiply long rows of any formats in one launch.
+  for (const Type format : formats::decodable_types) {
+    if (is_quantized(format))
+      add_normed(cases,
+                 {.label = "fused-formats", .tokens = 4, .rows = 80, .columns = 5120, .format = format},
+                 {{Type::q8_0, 24}});
   }
   for (const auto& [label, property] : {std::pair{"fused-threads", Property::threads},
                                         {"fused-batches", Property::batches},
@@ -200,7 +209,7 @@ std::vector<Setting> large_settings() {
   std::vector<Setting> settings;
   for (const Type format : formats::decodable_types) {
     const int64_t columns = 2880 % type_info(format).block_values == 0 ? 2880 : 3328;
-    for (const auto& [tokens, rows] : {std::pair{1, 3000}, {32, 296}})
+    for (const auto& [tokens, rows] : {std::pair{1, 3000}, {4, 3000}, {32, 296}})
       settings.push_back({.label = "large",
                           .tokens = tokens,
                           .rows = rows,
@@ -241,6 +250,7 @@ void add_linear_cases(Cases& cases) {
       {.label = "rows-4GiB", .tokens = 1, .rows = 2, .layout = Layout::distant},
       {.label = "rows-4GiB", .tokens = 20, .rows = 2, .layout = Layout::distant},
       {.label = "many-tiles", .tokens = 1, .rows = 70001},
+      {.label = "many-tiles", .tokens = 5, .rows = 70001},
       {.label = "many-tiles", .tokens = 20, .rows = 70001, .columns = 64, .format = Type::q8_0},
       {.label = "many-tiles", .tokens = 70001, .rows = 17, .columns = 32, .format = Type::q5_0},
   };

@@ -178,6 +178,8 @@ void add_dense(Cases& cases) {
           {.block = index % 5 != 0, .reports_choice = false});
     }
   }
+  add(cases, {.label = "dense", .rows = 17408, .columns = 1024, .experts = 1, .top_k = 1, .in_place = true},
+      {.block = true, .reports_choice = false});
   const Setting lone{.label = "dense", .tokens = 3, .experts = 1, .top_k = 1};
   add(cases, lone, {.reports_choice = false, .routing = {.normalize = false, .score = Score::sigmoid}});
   add(cases, lone, {.block = true, .reports_choice = false, .routing = {.scale = 2.5F}});
@@ -192,10 +194,11 @@ void add_dense(Cases& cases) {
       {.block = true, .reports_choice = false});
 }
 
-// Sizes at which one token gives each of a GPU's blocks several strips.
-void add_one_token(Cases& cases) {
+// Sizes at which a few tokens give each of a GPU's blocks several strips.
+void add_few_tokens(Cases& cases, int64_t tokens) {
   const auto one = [&](Setting setting, const Extras& extras) {
-    setting.label = "one-token";
+    setting.label = "few-tokens";
+    setting.tokens = tokens;
     setting.arithmetic.precision = Precision::exact;
     setting.in_place = true;
     add(cases, setting, extras);
@@ -219,7 +222,7 @@ void add_one_token(Cases& cases) {
 void add_moe_layer_cases(Cases& cases) {
   add_common(cases);
   add_dense(cases);
-  add_one_token(cases);
+  for (const int64_t tokens : {1, 4, 7}) add_few_tokens(cases, tokens);
   for (const int64_t tokens : {1, 3, 20, 130}) {
     for (const Precision precision : precisions) add_models(cases, tokens, precision);
     for (const Type format : formats::decodable_types) {

@@ -21,6 +21,7 @@ constexpr int most_searched_sequences = 63;
 // Keys that one block gets through in about the time that splitting them would add.
 constexpr int short_keys = 1024;
 constexpr int long_keys = 16384;
+constexpr int fewest_narrow_granules = 5;  // of a split
 
 Heads heads_of(const Tensor& tensor) {
   // Any stride will do for an axis of one entry, and bulk copies accept this one.
@@ -100,7 +101,7 @@ class Call {
       return "slim";
     }
     if (longest < long_queries) {
-      const bool narrow = mixed || sequences.tokens * problem.group <= 32;
+      const bool narrow = mixed || sequences.tokens * problem.group <= (has_room_for_half_tiles() ? 64 : 32);
       queue_general(narrow ? Form::narrow : Form::medium, {});
       return narrow ? "narrow" : "medium";
     }
@@ -228,12 +229,24 @@ class Call {
     return pass;
   }
 
+  // A narrow block's few warps take long over each row's start and end. While the GPU has blocks to spare,
+  // the several queries of one sequence therefore go in more tiles.
+  bool has_room_for_half_tiles() const {
+    const Sequences& sequences = problem.sequences;
+    if (!sequences.cached || sequences.count != 1 || sequences.tokens == 1) return false;
+    const TileShape shape = tile_shape(Form::narrow, size_, packed_);
+    const int64_t tiles = divide_up(int64_t{sequences.tokens} * problem.group, shape.rows() / 2);
+    return tiles * divide_up(int64_t{sequences.window}, fewest_narrow_granules * shape.keys) <=
+           split_target(Form::narrow);
+  }
+
   void queue_general(Form form, Partition partition) {
     const TileShape shape = tile_shape(form, size_, packed_);
     partition.tile_rows = shape.rows();
     partition.granule = partition.fixed_splits ? fixed_granule : shape.keys;
     if (form == Form::narrow) {
-      partition.fewest_granules = 5;
+      partition.fewest_granules = fewest_narrow_granules;
+      if (has_room_for_half_tiles()) partition.tile_rows /= 2;
       partition.crowded_granules = 64;
     }
     const int64_t items = split(partition, form == Form::wide ? 0 : split_target(form));

@@ -24,6 +24,8 @@ int64_t stream_part_values(const Banks& banks);
 int64_t most_stream_slots(const Banks& banks);
 // Whether the stream kernel can take the tile kernel's place, and would be faster. It depends on addresses.
 bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, int64_t slots);
+// Of a projection that streams. Only long rows do, since each would also need a launch that adds its parts.
+bool gains_from_group(const Banks& banks, int tokens);
 
 // What a launch of the token kernel holds while the next one starts; nothing, unless it has one block on each
 // multiprocessor.
@@ -32,11 +34,19 @@ struct Occupation {
   int64_t weight_bytes = 0;  // in all
 };
 
+struct StreamMatmul {
+  Banks banks;
+  Tensor out;
+  float* part_sums;
+  StreamArguments arguments;
+};
+
 // These fill in the weights, the epilogue and the launch's shape. The caller gives the other arguments.
 Occupation launch_token_matmul(Launcher& launcher, const Banks& banks, const Tensor& out,
                                TokenArguments arguments, Occupation before);
-void launch_stream_matmul(Launcher& launcher, const Banks& banks, const Tensor& out, float* part_sums,
-                          StreamArguments arguments);
+void launch_stream_matmul(Launcher& launcher, const StreamMatmul& matmul);
+// Up to four projections of one input, each of which `gains_from_group`.
+void launch_stream_group(Launcher& launcher, std::span<const StreamMatmul> matmuls);
 // This one takes the epilogue from the caller.
 void launch_tile_matmul(Launcher& launcher, const Banks& banks, TileArguments arguments, int parts);
 

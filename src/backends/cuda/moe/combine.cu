@@ -1,5 +1,7 @@
 // The kernels that finish slots, with four values a thread.
 
+#include <algorithm>
+
 #include "backends/cuda/block_sum.cuh"
 #include "backends/cuda/moe/normed_input.cuh"
 #include "backends/cuda/moe/slots.cuh"
@@ -54,6 +56,7 @@ __global__ __launch_bounds__(threads) void combine_kernel(const __grid_constant_
                                                           uint64_t* clock) {
   const int token = blockIdx.x;
   const int index = 4 * (blockIdx.y * threads + threadIdx.x);
+  if (rehearses) release_next_kernel();
   touch_arguments(arguments);
 #pragma unroll 1
   for (int pass = rehearses ? 0 : 1; pass < 2; ++pass) {
@@ -81,63 +84,128 @@ __global__ __launch_bounds__(threads) void finish_slots_kernel(
   }
 }
 
-__global__ __launch_bounds__(threads) void sum_parts_kernel(
-    const __grid_constant__ SumPartsArguments arguments, uint64_t* clock) {
+// Like load_four, and past L1 like load_early. A view that is left out gives zeros.
+__device__ __forceinline__ float4 load_four_early(const View& view, const char* row, int index) {
+  const auto one = [&](int i) {
+    return index + i < view.columns ? load_early(row, view.type, index + i) : 0.0F;
+  };
+  if (index >= view.columns) return {};
+  if (view.vectors && view.type == Type::f32) return __ldcg(reinterpret_cast<const float4*>(row) + index / 4);
+  return {one(0), one(1), one(2), one(3)};
+}
+
+// A thread's share of the squares of a row of aligned runs.
+template <class Run, class Widen>
+__device__ __forceinline__ float early_squares(const char* row, int columns, Widen widen) {
+  constexpr int batch = 10;
+  float squares = 0;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < columns / 4; first += batch * threads) {
+    Run runs[batch];
+#pragma unroll
+    for (int i = 0; i < batch; ++i)
+      runs[i] = first + i * threads < columns / 4
+                    ? __ldcg(reinterpret_cast<const Run*>(row) + first + i * threads)
+                    : Run{};
+#pragma unroll
+    for (const Run run : runs) squares = add_dot(squares, widen(run), widen(run));
+  }
+  return squares;
+}
+
+// By the whole block.
+__device__ __forceinline__ float early_norm_factor(const NormedInput& input, const char* row) {
+  if (input.norm_weight.data == nullptr) return 1;
+  const View& x = input.x;
+  float squares = 0;
+  if (!x.vectors) {
+#pragma unroll 4
+    for (int index = threadIdx.x; index < x.columns; index += threads) {
+      const float value = load_early(row, x.type, index);
+      squares = fmaf(value, value, squares);
+    }
+  } else if (x.type == Type::f32) {
+    squares = early_squares<float4>(row, x.columns, [](float4 run) { return run; });
+  } else {
+    squares = early_squares<uint2>(row, x.columns, [&](uint2 run) {
+      const float2 low = x.type == Type::f16 ? unpack_halves(run.x) : unpack_bfloats(run.x);
+      const float2 high = x.type == Type::f16 ? unpack_halves(run.y) : unpack_bfloats(run.y);
+      return float4{low.x, low.y, high.x, high.y};
+    });
+  }
+  return norm_factor(input, block_sums_and_peak({0, squares, 0}).y);
+}
+
+template <int count>
+struct SumPartsGroup {
+  SumPartsArguments matmuls[count];  // one for each layer of the grid
+};
+
+// The kernel before writes only the sums. So this one reads all else, and lets the next start, before it
+// waits.
+template <int count>
+__global__ __launch_bounds__(threads,
+                             8) void sum_parts_kernel(const __grid_constant__ SumPartsGroup<count> group,
+                                                      uint64_t* clock) {
+  const SumPartsArguments& arguments = group.matmuls[count == 1 ? 0 : blockIdx.z];
   const Epilogue& epilogue = arguments.epilogue;
-  const NormedInput& input = arguments.input;
   const int token = blockIdx.x / arguments.slots.top_k;
   const int choice = blockIdx.x % arguments.slots.top_k;
   const int index = 4 * (blockIdx.y * threads + threadIdx.x);
   const int sides = epilogue.gated ? 2 : 1;
+  if (4 * blockIdx.y * threads >= epilogue.out.columns) return;
+  release_next_kernel();
   touch_arguments(arguments);
-  await_previous_kernel(clock);
   const int expert = expert_of(arguments.slots, token, choice);
+  const float4 residual = load_four_early(arguments.residual, arguments.residual.row(token), index);
+  const float factor = early_norm_factor(arguments.input, arguments.input.x.row(token, choice));
+  float4 biases[2];
+#pragma unroll
+  for (int side = 0; side < 2; ++side)
+    biases[side] = load_four_early(epilogue.biases[side], epilogue.biases[side].row(max(expert, 0)), index);
+  const auto* first = reinterpret_cast<const float4*>(arguments.sums.row(token, choice)) + index / 4;
+  const int quads = divide_up(epilogue.out.columns, 4);
+  char* out = epilogue.out.row(token, choice);
+  await_previous_kernel(clock);
+  if (expert < 0 || index >= epilogue.out.columns) return;
+
+  // With a gate, its sums and those of up take turns.
+  constexpr int batch = 6;
+  const int pieces = arguments.parts * sides;
   float4 sums[2] = {};
-  if (index < epilogue.out.columns) {
-    const auto* first = reinterpret_cast<const float4*>(arguments.sums.row(token, choice)) + index / 4;
-    const int quads = divide_up(epilogue.out.columns, 4);
-#pragma unroll 8
-    for (int part = 0; part < arguments.parts; ++part) {
-      sums[0] = add_scaled(sums[0], first[int64_t{part} * sides * quads], 1.0F);
-      if (epilogue.gated) sums[1] = add_scaled(sums[1], first[(int64_t{part} * 2 + 1) * quads], 1.0F);
-    }
-  }
-  float factor = 1;
-  if (input.norm_weight.data != nullptr) {
-    float squares = 0;
 #pragma unroll 1
-    for (int first = 4 * threadIdx.x; first < input.x.columns; first += 32 * threads) {
-      float4 values[8];
-      load_fours(input.x, values, [&](int i) {
-        return Place{input.x.row(token, choice), first + 4 * threads * i};
-      });
+  for (int done = 0; done < pieces; done += batch) {
+    float4 values[batch];
 #pragma unroll
-      for (const float4 value : values) squares = add_dot(squares, value, value);
-    }
-    factor = norm_factor(input, block_sums_and_peak({0, squares, 0}).y);
-  }
-  if (expert < 0) return;
+    for (int i = 0; i < batch; ++i)
+      values[i] = done + i < pieces ? first[int64_t{done + i} * quads] : float4{};
 #pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const View& bias = epilogue.biases[side];
-    sums[side] = add_scaled(bias.data != nullptr ? load_four(bias, bias.row(expert), index) : float4{},
-                            sums[side], factor * epilogue.scales.of(side, expert));
+    for (int i = 0; i < batch; ++i) sums[i % 2] = add_scaled(sums[i % 2], values[i], 1.0F);
   }
+  if (!epilogue.gated) sums[0] = add_scaled(sums[0], sums[1], 1.0F);
+#pragma unroll
+  for (int side = 0; side < 2; ++side)
+    sums[side] = add_scaled(biases[side], sums[side], factor * epilogue.scales.of(side, expert));
   if (epilogue.gated) sums[0] = activate_four(epilogue.activation, sums[0], sums[1]);
-  const View& residual = arguments.residual;
-  store_four(epilogue.out, epilogue.out.row(token, choice), index,
-             add_scaled(residual.data != nullptr ? load_four(residual, residual.row(token), index) : float4{},
-                        sums[0], arguments.scale));
+  store_four(epilogue.out, out, index, add_scaled(residual, sums[0], arguments.scale));
+}
+
+template <int count>
+void launch_sum_group(Launcher& launcher, std::span<const SumPartsArguments> matmuls) {
+  SumPartsGroup<count> group{};
+  std::ranges::copy(matmuls, group.matmuls);
+  int columns = 0;
+  for (const SumPartsArguments& matmul : matmuls) columns = std::max(columns, matmul.epilogue.out.columns);
+  const Slots& slots = matmuls.front().slots;
+  dim3 blocks = blocks_of(int64_t{slots.tokens} * slots.top_k, divide_up(columns, 4 * threads));
+  blocks.z = static_cast<unsigned>(matmuls.size());
+  launcher.launch(sum_parts_kernel<count>, {blocks, threads}, group);
 }
 
 }  // namespace
 
-void launch_sum_parts(Launcher& launcher, const SumPartsArguments& arguments) {
-  launcher.launch(sum_parts_kernel,
-                  {blocks_of(int64_t{arguments.slots.tokens} * arguments.slots.top_k,
-                             divide_up(arguments.epilogue.out.columns, 4 * threads)),
-                   threads},
-                  arguments);
+void launch_sum_parts(Launcher& launcher, std::span<const SumPartsArguments> matmuls) {
+  (matmuls.size() == 1 ? launch_sum_group<1> : launch_sum_group<4>)(launcher, matmuls);
 }
 
 void launch_combine(Launcher& launcher, const CombineArguments& arguments) {

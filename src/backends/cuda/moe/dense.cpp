@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "backends/cuda/matmul/vector/launch.h"
 #include "backends/cuda/moe/routed_matmul.h"
@@ -15,6 +16,9 @@
 namespace gatefuse::cuda {
 
 namespace {
+
+// Beyond this many values, even a model's down matrix is quicker on the stream kernel.
+constexpr int64_t longest_vector_down = 2 * longest_vector_row;
 
 // The token kernel takes only a norm of f32.
 Way dense_way(const Gpu& gpu, const Arithmetic& arithmetic, const Tensor& x, const Tensor& norm_weight,
@@ -40,9 +44,15 @@ bool queue_few_float_rows(Launcher& launcher, const Linear& operation, const Nor
   const Slots slots = dense_slots(operation.x);
   launch_tile_router(
       launcher, {input, view_of(banks.first), view_of(sums.slice(2, 0, banks.rows())), slots.tokens}, false);
-  launch_sum_parts(
-      launcher, {view_of(sums), static_cast<int>(parts), slots, input, epilogue_of(banks, out),
-                 view_of(operation.fusion.residual), operation.fusion.residual ? operation.fusion.scale : 1});
+  const Linear::Fusion& fusion = operation.fusion;
+  const SumPartsArguments finish{view_of(sums),
+                                 static_cast<int>(parts),
+                                 slots,
+                                 input,
+                                 epilogue_of(banks, out),
+                                 view_of(fusion.residual),
+                                 fusion.residual ? fusion.scale : 1};
+  launch_sum_parts(launcher, {&finish, 1});
   return true;
 }
 
@@ -77,6 +87,7 @@ const char* queue(Launcher& launcher, const Linear& operation) {
 
   const char* name = "router";
   MatmulInput input{{view_of(x), call.norm_weight, call.eps}};
+  std::vector<StreamMatmul> group;
   for (const VectorProduct& product : products) {
     const Banks& banks = product.banks;
     if (queue_few_float_rows(launcher, operation, input.source, banks, product.out)) continue;
@@ -86,11 +97,15 @@ const char* queue(Launcher& launcher, const Linear& operation) {
     if (fusion.settled) matmul.allow_early_start();
     if (fusion.residual) {
       matmul.multiply_and_combine(input, banks, combination, Type::f32, product.out);
+    } else if (matmul.streams(input, banks) && gains_from_group(banks, static_cast<int>(x.shape[0])) &&
+               launcher.launches()) {
+      group.push_back(matmul.plan_stream(input, banks, product.out));
     } else {
       matmul.multiply(input, banks, product.out, false);
     }
     name = matmul.kernel_name();
   }
+  launch_stream_group(launcher, group);
   return as_vector ? "vector" : name;
 }
 
@@ -114,29 +129,37 @@ const char* queue_dense_layer(Launcher& launcher, const MoeLayer& layer) {
   const VectorCall second_call{.early = true, .combination = combination};
   const bool as_vector = takes_vector(layer.arithmetic, layer.x) && suits_vector(gpu, first, first_call) &&
                          suits_vector(gpu, second, second_call);
+  const Way way = dense_way(gpu, layer.arithmetic, layer.x, layer.norm_weight, {gate_up.first, down.first});
+  const Type type = intermediate_type(layer.arithmetic, way);
+  RoutedMatmul matmul(launcher, way, layer.arithmetic.precision, dense_slots(layer.x), false);
+  const auto queue_down = [&](MatmulInput hidden) {
+    if (layer.is_block()) {
+      matmul.multiply_and_combine(hidden, down, combination, type, layer.out);
+    } else {
+      matmul.multiply(hidden, down, layer.out, false);
+    }
+  };
   launcher.begin_stage("gate/up");
   if (as_vector && launcher.launches()) {
     // In a model, it follows the mixer's output projection.
     const int held = launch_vector_matmul(launcher, first, first_call,
                                           layer.settled ? HeldBytes(leading_vector_bytes(gpu)) : HeldBytes());
     launcher.begin_stage("down");
-    launch_vector_matmul(launcher, second, second_call, held);
+    if (experts.ffn_size() > longest_vector_down && matmul.streams(input_of(row), down)) {
+      launcher.arena() = vector_arena;
+      matmul.allow_early_start();
+      queue_down(input_of(row));
+    } else {
+      launch_vector_matmul(launcher, second, second_call, held);
+    }
     return "vector";
   }
 
-  const Way way = dense_way(gpu, layer.arithmetic, layer.x, layer.norm_weight, {gate_up.first, down.first});
-  const Type type = intermediate_type(layer.arithmetic, way);
-  RoutedMatmul matmul(launcher, way, layer.arithmetic.precision, dense_slots(layer.x), false);
   if (layer.settled) matmul.allow_early_start();
   const Tensor hidden = matmul.take_slots(type, experts.ffn_size());
   matmul.multiply(input, gate_up, hidden, false);
   launcher.begin_stage("down");
-  MatmulInput hidden_input = input_of(hidden);
-  if (layer.is_block()) {
-    matmul.multiply_and_combine(hidden_input, down, combination, type, layer.out);
-  } else {
-    matmul.multiply(hidden_input, down, layer.out, false);
-  }
+  queue_down(input_of(hidden));
   return as_vector ? "vector" : matmul.kernel_name();
 }
 

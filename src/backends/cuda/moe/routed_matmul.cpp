@@ -1,6 +1,7 @@
 #include "backends/cuda/moe/routed_matmul.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace gatefuse::cuda {
 
@@ -115,8 +116,8 @@ TokenArguments RoutedMatmul::token_arguments(const MatmulInput& input) const {
   return arguments;
 }
 
-void RoutedMatmul::stream(MatmulInput& input, const Banks& banks, const Combination& combination,
-                          const Tensor& out) {
+StreamMatmul RoutedMatmul::plan_stream(MatmulInput& input, const Banks& banks, const Tensor& out,
+                                       const Combination& combination) {
   // A workspace is planned without the addresses, so it must also serve the tile kernel.
   if (!launcher_.launches()) {
     if (has_ids_) reserve_sorted();
@@ -124,16 +125,18 @@ void RoutedMatmul::stream(MatmulInput& input, const Banks& banks, const Combinat
   }
   const bool takes_prepared =
       input.is_prepared && !input.per_slot && input.prepared.order == Order::interleaved;
-  launch_stream_matmul(launcher_, banks, out, take_part_sums(banks),
-                       {.x = input.source.x,
-                        .norm_weight = input.source.norm_weight,
-                        .eps = input.source.eps,
-                        .prepared = takes_prepared ? input.prepared : Activations{},
-                        .residual = combination.residual,
-                        .scale = combination.scale,
-                        .slots = slots_,
-                        .early = early_});
   streamed_ = true;
+  return {banks,
+          out,
+          take_part_sums(banks),
+          {.x = input.source.x,
+           .norm_weight = input.source.norm_weight,
+           .eps = input.source.eps,
+           .prepared = takes_prepared ? input.prepared : Activations{},
+           .residual = combination.residual,
+           .scale = combination.scale,
+           .slots = slots_,
+           .early = std::exchange(early_, true)}};
 }
 
 int RoutedMatmul::tile_parts(const Banks& banks, const Combination& combination, const Tensor& out) const {
@@ -172,7 +175,7 @@ void RoutedMatmul::tile(MatmulInput& input, const Banks& banks, const Combinatio
       view_of(sums), parts, slots_, {}, arguments.epilogue, combination.residual, combination.scale};
   arguments.epilogue = {.out = view_of(sums.slice(1, 0, banks.rows()))};
   launch_tile_matmul(launcher_, banks, arguments, parts);
-  launch_sum_parts(launcher_, finish);
+  launch_sum_parts(launcher_, {&finish, 1});
 }
 
 void RoutedMatmul::multiply_one_format(MatmulInput& input, const Banks& banks, const Tensor& out,
@@ -180,7 +183,7 @@ void RoutedMatmul::multiply_one_format(MatmulInput& input, const Banks& banks, c
   if (!uses_tiles()) {
     occupation_ = launch_token_matmul(launcher_, banks, out, token_arguments(input), occupation_);
   } else if (streams(input, banks)) {
-    stream(input, banks, combination, out);
+    launch_stream_matmul(launcher_, plan_stream(input, banks, out, combination));
   } else {
     tile(input, banks, combination, out);
   }

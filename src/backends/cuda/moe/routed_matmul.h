@@ -58,16 +58,19 @@ class RoutedMatmul {
   void multiply_and_combine(MatmulInput& input, const Banks& banks, const Combination& combination,
                             Type partial_type, const Tensor& out);
 
+  bool streams(const MatmulInput& input, const Banks& banks) const;
+  // In the place of `multiply`, for a matmul of one format that streams. The caller launches it.
+  StreamMatmul plan_stream(MatmulInput& input, const Banks& banks, const Tensor& out,
+                           const Combination& combination = {});
+
   Tensor take_slots(Type type, int64_t columns);
 
  private:
   void multiply_one_format(MatmulInput& input, const Banks& banks, const Tensor& out,
                            const Combination& combination = {});
-  bool streams(const MatmulInput& input, const Banks& banks) const;
   const SortedSlots& reserve_sorted();
   float* take_part_sums(const Banks& banks);
   void reserve_prepared(MatmulInput& input, Type format);
-  void stream(MatmulInput& input, const Banks& banks, const Combination& combination, const Tensor& out);
   void tile(MatmulInput& input, const Banks& banks, const Combination& combination, const Tensor& out);
   int tile_parts(const Banks& banks, const Combination& combination, const Tensor& out) const;
   TokenArguments token_arguments(const MatmulInput& input) const;

@@ -1,6 +1,8 @@
 // The small kernels around the matmuls. Each function queues one.
 #pragma once
 
+#include <span>
+
 #include "backends/cuda/launcher.h"
 #include "backends/cuda/matmul/arguments.h"
 #include "ops/moe_layer.h"
@@ -63,11 +65,13 @@ struct CombineArguments {
   Slots slots;
   Combination combination;
   View out;
-  bool rehearses = false;  // see `unforeseen`; it reads the ids and the weights before it waits
+  // See `unforeseen`. Before it waits, it also reads the ids and the weights, and lets the next kernel start.
+  bool rehearses = false;
 };
 void launch_combine(Launcher& launcher, const CombineArguments& arguments);
 
-// Finishes a matmul whose rows were cut into parts. Empty slots are left as they were.
+// Finishes up to four matmuls of the launch before, over the same slots, whose rows were cut into parts.
+// Empty slots are left as they were.
 struct SumPartsArguments {
   View sums;  // f32 [T, k, parts * sides * N], with N rounded up to 4
   int parts;
@@ -77,7 +81,7 @@ struct SumPartsArguments {
   View residual;  // optional
   float scale;
 };
-void launch_sum_parts(Launcher& launcher, const SumPartsArguments& arguments);
+void launch_sum_parts(Launcher& launcher, std::span<const SumPartsArguments> matmuls);
 
 // Writes zeros to the empty slots of `out` [T, k, N] and, if there is a gate, the activation to the others.
 struct FinishSlotsArguments {

@@ -42,6 +42,7 @@ struct StreamArguments {
   Slots slots;
   bool early;  // the weights and the ids do not come from the kernel just before
 
+  int runs;                   // of items, each with a block for each part of the rows
   uint32_t top_k_reciprocal;  // slot / top_k = slot * top_k_reciprocal >> 20
   uint64_t run_share;         // 2^32 / runs, rounded up
   int counts_bytes;           // of shared memory

@@ -12,8 +12,8 @@ namespace gatefuse::cuda {
 class StreamItems {
  public:
   // A barrier of the whole block must follow.
-  __device__ __forceinline__ StreamItems(const StreamArguments& arguments, StreamMemory& memory)
-      : arguments_(arguments), memory_(memory) {
+  __device__ __forceinline__ StreamItems(const StreamArguments& arguments, uint32_t run, StreamMemory& memory)
+      : arguments_(arguments), memory_(memory), run_(run) {
     if (is_dense()) return;
 #pragma unroll 1
     for (int expert = thread(); expert <= arguments.slots.experts; expert += threads()) counts()[expert] = 0;
@@ -29,8 +29,8 @@ class StreamItems {
       __syncthreads();
       tiles = __shfl_sync(all_lanes, memory_.tile_count, 0);
     }
-    const uint64_t start = place(tiles, blockIdx.y);
-    const uint64_t stop = min(place(tiles, blockIdx.y + 1), uint64_t{tiles} << 32);
+    const uint64_t start = place(tiles, run_);
+    const uint64_t stop = min(place(tiles, run_ + 1), uint64_t{tiles} << 32);
     const auto first_tile = static_cast<uint32_t>(start >> 32);
     begin = __umulhi(static_cast<uint32_t>(start), arguments_.strips);
     end = (static_cast<uint32_t>(stop >> 32) - first_tile) * arguments_.strips +
@@ -137,7 +137,7 @@ class StreamItems {
   // An expert's later tiles go through its strips in rotation, such that their blocks reach a strip at about
   // the same time as the first tile's does. Then it comes from memory only once.
   __device__ __forceinline__ int first_strip(uint32_t tiles, int tiles_before) const {
-    const float run = __fdividef(tiles, gridDim.y);  // in tiles
+    const float run = __fdividef(tiles, arguments_.runs);  // in tiles
     const float lag = tiles_before - run * rintf(__fdividef(tiles_before, run));
     return min(__float2int_rn((lag - floorf(lag)) * arguments_.strips), arguments_.strips - 1);
   }
@@ -158,8 +158,8 @@ class StreamItems {
     const int through = sum_through_lane(own);
     const uint32_t tiles = __shfl_sync(all_lanes, through, 31);
     if (threadIdx.x == 0) memory_.tile_count = tiles;
-    const int first_tile = place(tiles, blockIdx.y) >> 32;
-    const int last_tile = (place(tiles, blockIdx.y + 1) >> 32) - first_tile;
+    const int first_tile = place(tiles, run_) >> 32;
+    const int last_tile = (place(tiles, run_ + 1) >> 32) - first_tile;
     int tile = through - own - first_tile;
     if (tile + own <= 0) return;
 #pragma unroll 1
@@ -176,6 +176,7 @@ class StreamItems {
 
   const StreamArguments& arguments_;
   StreamMemory& memory_;
+  uint32_t run_;
   uint32_t first_tile_;
 };
 

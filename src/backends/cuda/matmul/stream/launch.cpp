@@ -1,9 +1,12 @@
 // Where the stream kernel serves, and the shape of its launch.
 
 #include <algorithm>
+#include <optional>
+#include <vector>
 
 #include "backends/cuda/matmul/load.h"
 #include "backends/cuda/matmul/matmul.h"
+#include "backends/cuda/matmul/stream/group.h"
 
 namespace gatefuse::cuda {
 
@@ -17,7 +20,12 @@ int strip_rows_of(const Banks& banks) { return banks.up ? warp_pairs : 2 * warp_
 int spans_of(const Tensor& bank) { return static_cast<int>(divide_up(bank.columns(), span_values)); }
 
 int parts_of(const Tensor& bank) {
-  return spans_of(bank) <= StreamTile::most_warps ? 1 : divide_up(spans_of(bank), block_warps);
+  const int spans = spans_of(bank);
+  if (spans <= StreamTile::most_warps) return 1;
+  // Two teams of half a block leave no warp idle, which pays unless the parts become many.
+  constexpr int half_block = block_warps / 2;
+  const bool halves = bank.rank == 2 && spans % block_warps == half_block && spans < 4 * block_warps;
+  return divide_up(spans, halves ? half_block : block_warps);
 }
 
 int64_t most_tiles(int64_t slots, int64_t experts) {
@@ -51,6 +59,83 @@ int64_t shape_block(const Gpu& gpu, const Banks& banks, StreamArguments& argumen
   }
   return std::min<int64_t>(StreamTile::most_warps / (arguments.teams * spans),
                            gpu.multiprocessor_bytes() / (shared_bytes_of(arguments) + Gpu::reserved_bytes));
+}
+
+// A matmul whose arguments lack only its runs.
+struct ShapedMatmul {
+  ShapedMatmul(const Gpu& gpu, const StreamMatmul& matmul);
+
+  void set_runs(int64_t runs) {
+    arguments.runs = static_cast<int>(runs);
+    arguments.run_share = divide_up(int64_t{1} << 32, runs);
+  }
+
+  Grid grid() const {
+    return {.blocks = blocks_of(parts, arguments.runs),
+            .threads = 32 * arguments.part_spans,
+            .shared_bytes = shared_bytes_of(arguments),
+            .teams = arguments.teams};
+  }
+
+  StreamArguments arguments;
+  int parts;
+  int64_t resident_runs = 0;  // that the GPU has room for
+  int64_t most_runs = 0;
+  std::optional<SumPartsArguments> finish;
+};
+
+ShapedMatmul::ShapedMatmul(const Gpu& gpu, const StreamMatmul& matmul)
+    : arguments(matmul.arguments), parts(parts_of(matmul.banks.first)) {
+  const Banks& banks = matmul.banks;
+  const Slots& slots = arguments.slots;
+  const int64_t all_slots = int64_t{slots.tokens} * slots.top_k;
+  const bool dense = banks.first.rank == 2;
+  arguments.weights = weights_of(banks, warp_pairs, 1);
+  arguments.epilogue = epilogue_of(banks, matmul.out);
+  arguments.strip_rows = strip_rows_of(banks);
+  arguments.strips = divide_up(banks.rows(), arguments.strip_rows);
+  arguments.read_once = !dense || all_slots <= StreamTile::tokens;
+  arguments.top_k_reciprocal = divide_up(1 << 20, slots.top_k);
+  arguments.has_extras =
+      banks.first_bias || banks.up_bias || arguments.epilogue.scales.given || arguments.residual.columns != 0;
+  resident_runs = shape_block(gpu, banks, arguments) * gpu.multiprocessors / parts;
+  // The activations would queue behind the weights, unless those have a long start.
+  arguments.first_stages = arguments.early && !dense ? arguments.stages : 1;
+  const int64_t tiles =
+      dense ? divide_up(all_slots, StreamTile::tokens) : most_tiles(all_slots, banks.experts());
+  most_runs = std::max(divide_up(tiles * arguments.strips, arguments.teams), tiles);
+  if (parts == 1) return;
+
+  const Tensor sums =
+      Tensor::dense(matmul.part_sums, Type::f32, {slots.tokens, slots.top_k, stream_part_values(banks)});
+  const bool is_prepared = arguments.prepared.values != nullptr;
+  finish = {view_of(sums),
+            parts,
+            slots,
+            is_prepared ? NormedInput{} : NormedInput{arguments.x, arguments.norm_weight, arguments.eps},
+            arguments.epilogue,
+            arguments.residual,
+            arguments.scale};
+  arguments.part_columns = round_up(banks.rows(), 4);
+  arguments.epilogue.out = view_of(sums);
+  arguments.epilogue.out.columns = banks.rows();
+  arguments.residual = {};
+}
+
+// Each further run goes to the member whose blocks have the most to read.
+void share_runs(std::span<ShapedMatmul> members) {
+  const auto bytes_to_read = [](const ShapedMatmul& member) {
+    const StreamArguments& arguments = member.arguments;
+    return arguments.runs < member.most_runs
+               ? divide_up(member.most_runs, arguments.runs) * arguments.staging.panel_bytes
+               : 0;
+  };
+  for (ShapedMatmul& member : members) member.set_runs(1);
+  const int64_t room = std::ranges::min_element(members, {}, &ShapedMatmul::resident_runs)->resident_runs;
+  for (int64_t runs = std::ssize(members); runs < room; ++runs) {
+    ShapedMatmul& slowest = *std::ranges::max_element(members, {}, bytes_to_read);
+    if (bytes_to_read(slowest) != 0) slowest.set_runs(slowest.arguments.runs + 1);
+  }
 }
 
 }  // namespace
@@ -108,54 +193,41 @@ bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, i
   return passes * microseconds_a_pass <= std::max<double>(1.45 * microseconds_a_pass, weights.spans + 2);
 }
 
-void launch_stream_matmul(Launcher& launcher, const Banks& banks, const Tensor& out, float* part_sums,
-                          StreamArguments arguments) {
-  const Slots& slots = arguments.slots;
-  const int64_t all_slots = int64_t{slots.tokens} * slots.top_k;
-  const bool dense = banks.first.rank == 2;
-  const int parts = parts_of(banks.first);
-  arguments.weights = weights_of(banks, warp_pairs, 1);
-  arguments.epilogue = epilogue_of(banks, out);
-  arguments.strip_rows = strip_rows_of(banks);
-  arguments.strips = divide_up(banks.rows(), arguments.strip_rows);
-  arguments.read_once = !dense || all_slots <= StreamTile::tokens;
-  arguments.top_k_reciprocal = divide_up(1 << 20, slots.top_k);
-  arguments.has_extras =
-      banks.first_bias || banks.up_bias || arguments.epilogue.scales.given || arguments.residual.columns != 0;
-  const int64_t resident = shape_block(launcher.gpu(), banks, arguments);
-  // The activations would queue behind the weights, unless those have a long start.
-  arguments.first_stages = arguments.early && !dense ? arguments.stages : 1;
-  const int64_t tiles =
-      dense ? divide_up(all_slots, StreamTile::tokens) : most_tiles(all_slots, banks.experts());
-  const int64_t runs =
-      std::clamp<int64_t>(resident * launcher.gpu().multiprocessors / parts, 1,
-                          std::max(divide_up(tiles * arguments.strips, arguments.teams), tiles));
-  arguments.run_share = divide_up(int64_t{1} << 32, runs);
+bool gains_from_group(const Banks& banks, int tokens) {
+  return parts_of(banks.first) > 1 && tokens <= StreamTile::tokens;
+}
 
-  SumPartsArguments finish{};
-  if (parts > 1) {
-    const Tensor sums =
-        Tensor::dense(part_sums, Type::f32, {slots.tokens, slots.top_k, stream_part_values(banks)});
-    const bool is_prepared = arguments.prepared.values != nullptr;
-    finish = {view_of(sums),
-              parts,
-              slots,
-              is_prepared ? NormedInput{} : NormedInput{arguments.x, arguments.norm_weight, arguments.eps},
-              arguments.epilogue,
-              arguments.residual,
-              arguments.scale};
-    arguments.part_columns = round_up(banks.rows(), 4);
-    arguments.epilogue.out = finish.sums;
-    arguments.epilogue.out.columns = banks.rows();
-    arguments.residual = {};
+void launch_stream_matmul(Launcher& launcher, const StreamMatmul& matmul) {
+  ShapedMatmul shaped(launcher.gpu(), matmul);
+  shaped.set_runs(std::clamp<int64_t>(shaped.resident_runs, 1, shaped.most_runs));
+  launcher.launch(stream_kernel_of(matmul.banks.first.type), shaped.grid(), shaped.arguments);
+  if (shaped.finish) launch_sum_parts(launcher, {&*shaped.finish, 1});
+}
+
+void launch_stream_group(Launcher& launcher, std::span<const StreamMatmul> matmuls) {
+  if (matmuls.empty()) return;
+  if (matmuls.size() == 1) return launch_stream_matmul(launcher, matmuls.front());
+  std::vector<ShapedMatmul> members;
+  members.reserve(matmuls.size());
+  for (const StreamMatmul& matmul : matmuls) members.emplace_back(launcher.gpu(), matmul);
+  share_runs(members);
+
+  StreamGroup group{};
+  std::ranges::fill(group.first_runs, UINT32_MAX);
+  Grid grid = members.front().grid();
+  grid.blocks.y = 0;
+  std::vector<SumPartsArguments> finishes;
+  for (size_t i = 0; i < members.size(); ++i) {
+    const ShapedMatmul& member = members[i];
+    group.first_runs[i] = grid.blocks.y;
+    group.formats[i] = matmuls[i].banks.first.type;
+    group.members[i] = member.arguments;
+    grid.blocks.y += member.arguments.runs;
+    grid.shared_bytes = std::max(grid.shared_bytes, member.grid().shared_bytes);
+    if (member.finish) finishes.push_back(*member.finish);
   }
-  launcher.launch(stream_kernel_of(banks.first.type),
-                  {.blocks = blocks_of(parts, runs),
-                   .threads = 32 * arguments.part_spans,
-                   .shared_bytes = shared_bytes_of(arguments),
-                   .teams = arguments.teams},
-                  arguments);
-  if (parts > 1) launch_sum_parts(launcher, finish);
+  launcher.launch(stream_group_kernel(), grid, group);
+  launch_sum_parts(launcher, finishes);
 }
 
 }  // namespace gatefuse::cuda

@@ -95,9 +95,12 @@ struct VectorArguments : VectorCall {
   int input_spans;
   int stages;
   int stage_bytes;
+  int lead_parcels;  // the next kernel starts when so many are left; at once, if this is 0
   int teams;  // of multipliers, which take the parcels in turn; several only if all parcels fit the ring
   int team_warps;
   int strips;  // that a block has room for; an even number, so that whole warps finish them
+
+  GATEFUSE_INLINE bool releases_at_once() const { return lead_parcels == 0; }
 };
 
 using VectorKernel = void (*)(VectorArguments, uint64_t*);

@@ -7,7 +7,7 @@
 #include "backends/cuda/moe/select_among_few.cuh"
 #include "backends/cuda/moe/slots.cuh"
 #include "backends/cuda/ptx/bulk_copy.cuh"
-#include "backends/cuda/ptx/dependency.cuh"
+#include "backends/cuda/ptx/late_release.cuh"
 
 namespace gatefuse::cuda {
 
@@ -21,7 +21,7 @@ __device__ __forceinline__ void choose_slots(const VectorArguments& arguments, V
 #pragma unroll 1
   for (int pass = arguments.routes_early ? 1 : 0; pass < 2; ++pass) {
     const bool is_live = unforeseen(pass) == 1;
-    if (is_live && !arguments.routes_early) await_previous_kernel(nullptr);
+    if (is_live && !arguments.routes_early) await_and_release_if(arguments.releases_at_once());
     if (routing.logits.data != nullptr) {
       const auto* logits = reinterpret_cast<const float*>(routing.logits.data);
       select_among_few(
@@ -131,7 +131,7 @@ class ParcelCopier {
 template <class Locate, class Complete>
 __device__ __forceinline__ void copy_parcels(const VectorArguments& arguments, int warp, Ring ring,
                                              VectorMemory& memory, Locate locate, Complete complete) {
-  if (!arguments.early) await_previous_kernel(nullptr);
+  if (!arguments.early) await_and_release_if(arguments.releases_at_once());
   ParcelCopier copier(arguments, warp, ring);
   const bool routes = arguments.slots.ids.data != nullptr;
   bool is_due = !routes;

@@ -64,7 +64,7 @@ __global__ __launch_bounds__(VectorBlock::threads,
         outputs[place] = locate_output(arguments, place);
     };
     copy_parcels(arguments, warp, ring(0, 1), memory, locate, [&] {
-      await_previous_kernel(nullptr);
+      await_and_release_if(arguments.releases_at_once());
 #pragma unroll 1
       for (int place = threadIdx.x; place < places; place += copier_threads)
         load_addends(arguments, memory.chosen, place, outputs[place]);

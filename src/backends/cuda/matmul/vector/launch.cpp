@@ -86,6 +86,15 @@ int choose_teams(const VectorArguments& arguments) {
   });
 }
 
+// The next kernel's ring is all that keeps the memory busy between the two, so it should not fill long
+// before. What follows the projections of a layer's input has less to load, and can start later still.
+int choose_lead(const VectorArguments& arguments, HeldBytes before, int parcel_bytes) {
+  if (!arguments.early || arguments.slots.ids.columns != 0 || arguments.teams != 1) return 0;
+  const bool projects_input = !before && arguments.combination.residual.columns == 0;
+  const int lead = (projects_input ? 100 : 200) * 1024 / parcel_bytes;
+  return lead < count_parcels(arguments) ? lead : 0;
+}
+
 }  // namespace
 
 // Two blocks of one launch on a multiprocessor would take twice as long. Beside a block of this kernel there
@@ -151,6 +160,7 @@ int launch_vector_matmul(Launcher& launcher, std::span<const VectorProduct> prod
     held = std::max(held, round_up(static_cast<int>(all), 1024));
   arguments.stages = std::min((held - fixed_bytes) / arguments.stage_bytes, VectorBlock::most_stages);
   arguments.teams = choose_teams(arguments);
+  if (is_one_wave) arguments.lead_parcels = choose_lead(arguments, before, parcel_bytes);
   arguments.team_warps = VectorBlock::multipliers / arguments.teams;
   launcher.launch(vector_kernel(),
                   {blocks_of(blocks), VectorBlock::threads, static_cast<size_t>(held - Gpu::reserved_bytes)},

@@ -4,6 +4,7 @@
 #include "backends/cuda/matmul/ring.cuh"
 #include "backends/cuda/matmul/token/spans.cuh"
 #include "backends/cuda/matmul/vector/shares.cuh"
+#include "backends/cuda/ptx/late_release.cuh"
 #include "formats/list.h"
 
 namespace gatefuse::cuda {
@@ -39,7 +40,7 @@ __device__ __forceinline__ float stage_inputs(const VectorArguments& arguments, 
       from[i] = unforeseen(input_address(arguments, span));
       if (norms && from[i] != nullptr) prefetch_to_l2(norm + span * (span_values / 4));
     }
-    if (first == warp) await_previous_kernel(clock, 32 * VectorBlock::copiers);
+    if (first == warp) await_and_release_if(arguments.releases_at_once(), clock, 32 * VectorBlock::copiers);
     float4 x[batch][2];
     float4 weights[batch][2];
 #pragma unroll
@@ -109,8 +110,10 @@ __device__ __forceinline__ void multiply_parcels(const VectorArguments& argument
                                                  Ring ring, const StagedSpan* staged, float* sums) {
   const int lane = threadIdx.x % 32;
   float* own_sums = sums + lane % 2 * warp_pairs + lane / 4;
+  if (parcels < arguments.lead_parcels) release_next_kernel();
 #pragma unroll 1
   for (; parcels > 0; parcels -= arguments.teams, ring.release()) {
+    if (parcels == arguments.lead_parcels) release_next_kernel();
     ring.await_full();
     const auto& parcel = shared_object<Parcel>(ring.stage());
     const int spans = __shfl_sync(all_lanes, parcel.spans, 0);
