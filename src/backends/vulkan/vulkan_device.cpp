@@ -3,12 +3,13 @@
 #include "backends/vulkan/kernel_sets.h"
 #include "backends/vulkan/operators.h"
 #include "backends/vulkan/probes.h"
+#include "device/shared_memory.h"
 
 namespace gatefuse::vulkan {
 namespace {
 
 // All streams are the one queue, in the order of the calls.
-class VulkanDevice final : public Device {
+class VulkanDevice final : public Device, public MayShareMemory {
  public:
   VulkanDevice(std::shared_ptr<Context> context, std::string name, const DeviceOptions& options)
       : context_(std::move(context)), hardware_(context_->connection.hardware) {
@@ -27,6 +28,9 @@ class VulkanDevice final : public Device {
   }
 
   const DeviceInfo& info() const override { return info_; }
+  bool shares_memory() const override {
+    return hardware_.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+  }
 
   Handle allocate(size_t bytes) override {
     if (bytes == 0) return {};

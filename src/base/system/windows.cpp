@@ -231,6 +231,10 @@ void check_source(const void* /*address*/) {}
 void Sources::add(const void* /*address*/) {}
 void Sources::check() const {}
 
+std::shared_ptr<const std::byte> map_for_pinning(std::span<const std::byte> range) {
+  return {range.data(), [](const std::byte* /*start*/) {}};
+}
+
 MappedFile::MappedFile(const std::string& path) {
   if (path.empty()) fail(Status::io_error, "expected a file's path, got an empty one");
   const auto give_up = [&](const char* action) {

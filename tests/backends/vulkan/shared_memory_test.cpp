@@ -7,6 +7,8 @@
 #include "base/mapped_file.h"
 #include "base/output_file.h"
 #include "mock_driver.h"
+#include "support/decoder_helpers.h"
+#include "weights/placement.h"
 
 namespace gatefuse::vulkan {
 namespace {
@@ -49,6 +51,20 @@ TEST_F(VulkanSharedMemory, AnIntegratedGpuTakesTheFilesPlace) {
 
 TEST_F(VulkanSharedMemory, ADiscreteGpuLeavesTheFileCached) {
   EXPECT_GT(share_left(VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU), 0.8);
+}
+
+TEST_F(VulkanSharedMemory, OnlyADiscreteGpuGetsACacheOfExpertsUnasked) {
+  const engine::Loaded loaded("qwen3moe");
+  for (const auto type : {VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU, VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU}) {
+    driver.identity = {.vendor = 0x106B, .driver = VK_DRIVER_ID_MOLTENVK, .type = type};
+    const auto device = open();
+    const auto place = [&](size_t room) {
+      return weights::plan_placement(loaded.model.weights, *device, {.room = room});
+    };
+    const weights::Placement tight = place(place(SIZE_MAX).device_bytes() - 1);
+    EXPECT_EQ(tight.cache_slots() != 0, type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU);
+    EXPECT_EQ(tight.host_layers != 0, type == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU);
+  }
 }
 
 }  // namespace
