@@ -102,6 +102,7 @@ int complain(std::string_view message, int exit_code) {
 
 int parse_and_run(const Command& program, int argument_count, char** arguments) {
   CLI::App parser(program.summary, program.name);
+  parser.allow_windows_style_options(false);  // a path may begin with a slash there too
   parser.set_version_flag("--version", program.name + " " GATEFUSE_VERSION_TEXT);
   declare(parser, program);
   try {
