@@ -113,7 +113,7 @@ def test_cmake_finds_the_library(prefix, tmp_path):
 
 def answer_on_the_cpu(model):
     options = ("--temperature", 0, "--max-tokens", 4, "--context", 256, "--precision", "exact")
-    return output(SCRIPTS / "gatefuse-llm", "run", model, "Hello", *options, env=NO_GPU)
+    return output(SCRIPTS / "gatefuse-llm", "run", model, "World", *options, env=NO_GPU)
 
 
 def test_it_answers_without_a_gpu(model):
@@ -133,5 +133,5 @@ def test_it_answers_on_cuda_and_vulkan_beside_pytorch(model):
     expected = answer_on_the_cpu(model)
     for device in ("cuda", "vulkan"):
         loaded = gatefuse.llm.Model(model, device=device, context=256, precision="exact")
-        assert f"{loaded.generate('Hello', temperature=0, max_tokens=4)}\n" == expected
+        assert f"{loaded.generate('World', temperature=0, max_tokens=4)}\n" == expected
         assert torch.equal(gatefuse.linear(ones, ones, precision="exact"), ones @ ones)
