@@ -16,6 +16,7 @@ using namespace cli;
 
 struct Settings : RoundChoice {
   double tolerance = 0.15;  // as for the model's own logits
+  bool skips_timing = false;
 };
 
 Json time_rounds(const Settings& settings, const RoundRuns& runs, OwnRounds& ours, LlamaRounds& theirs) {
@@ -78,7 +79,7 @@ void print(const Json& rounds, std::span<const double> differences) {
   for (const double difference : differences) texts.push_back(error_text(difference));
   print_field("logits", "the drafts' differ by " + joined(texts));
   print_line();
-  table.print();
+  if (!rounds.empty()) table.print();
 }
 
 int compare(const Settings& settings) {
@@ -96,7 +97,7 @@ int compare(const Settings& settings) {
   LlamaRounds theirs(settings.path ? *settings.path : settings.saved_path.value_or(""), device->info(),
                      options.threads != 0 ? options.threads : cpu_allowance(), settings.context(), depth);
   const RoundRuns runs(settings, model.vocabulary());
-  const Json rounds = time_rounds(settings, runs, ours, theirs);
+  const Json rounds = settings.skips_timing ? Json::array() : time_rounds(settings, runs, ours, theirs);
   const auto [differences, their_first] = compare_logits(runs, ours, theirs, depth);
   const bool passed = std::ranges::all_of(differences, [&](double one) { return one <= settings.tolerance; });
   if (settings.json) {
@@ -123,6 +124,8 @@ int main(int argument_count, char** arguments) {
   std::vector<cli::Option> options = settings.options();
   options.push_back(
       {"--tolerance", "E", "Of the logits' relative difference (default: 0.15)", &settings.tolerance, 0, 10});
+  options.push_back({"--logits-only", "", "Time nothing, as where llama.cpp cannot take tokens back",
+                     &settings.skips_timing});
   return cli::run_program({"gatefuse-versus-llama-drafts", "Compare rounds with an MTP head with llama.cpp's",
                            options, [&] { return bench::compare(settings); }},
                           argument_count, arguments);

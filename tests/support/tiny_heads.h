@@ -63,6 +63,11 @@ inline TinyLanguageModel comparable(TinyLanguageModel tiny) {
            {"full_attention_interval", 2}})
     tiny.set(key, value);
   if (is_latent) tiny.set("attention.head_count_kv", 1U);
+  if (tiny.architecture == "qwen4exp") {  // its n-grams must be as wide as the model
+    tiny.set("embedding_length_per_layer_input", uint32_t{TinyModel::hidden / 4});
+    for (const char* name : {"per_layer_token_embd.weight", "blk.0.ple_key.weight", "blk.0.ple_value.weight"})
+      tiny.tensors[name].shape[1] /= 2;
+  }
   if (tiny.architecture.starts_with("qwen35") || tiny.architecture == "qwen4exp")
     tiny.set("rope.dimension_sections", std::vector<int32_t>{6, 5, 5, 0});
   return tiny;
