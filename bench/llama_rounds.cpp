@@ -38,19 +38,21 @@ void truncate(llama_context* context, int length) {
 
 }  // namespace
 
-LlamaRounds::LlamaRounds(const std::string& path, const DeviceInfo& ours, int threads, int context,
-                         int drafts)
+LlamaRounds::LlamaRounds(const std::string& path, const std::optional<std::string>& head_path,
+                         const DeviceInfo& ours, int threads, int context, int drafts)
     : threads_(threads), context_(round_up(context, 256)) {
   llama_model_params parameters = llama_model_default_params();
   parameters.load_mtp = true;
   model_ = load_llama_model(path, ours, 0, parameters);
-  plain_ = make_context(LLAMA_CONTEXT_TYPE_DEFAULT, 0);
-  target_ = make_context(LLAMA_CONTEXT_TYPE_DEFAULT, drafts);
-  head_ = make_context(LLAMA_CONTEXT_TYPE_MTP, 0);
+  if (head_path) head_model_ = load_llama_model(*head_path, ours, 0, parameters);
+  plain_ = make_context(model_.get(), LLAMA_CONTEXT_TYPE_DEFAULT, 0);
+  target_ = make_context(model_.get(), LLAMA_CONTEXT_TYPE_DEFAULT, drafts);
+  head_ = make_context((head_model_ ? head_model_ : model_).get(), LLAMA_CONTEXT_TYPE_MTP, 0);
+  shares_cache_ = llama_get_ctx_other(head_.get()) == target_.get();
   row_.resize(llama_model_n_embd_out(model_.get()));
   llama_set_embeddings_nextn(target_.get(), true, false);
   llama_set_embeddings_nextn(head_.get(), true, true);
-  has_device_rows_ = llama_set_embeddings_nextn_dev(target_.get(), true) &&
+  has_device_rows_ = !shares_cache_ && llama_set_embeddings_nextn_dev(target_.get(), true) &&
                      llama_set_ctx_state_src(head_.get(), target_.get());
   if (!has_device_rows_) llama_set_embeddings_nextn_dev(target_.get(), false);
   sampler_.reset(llama_sampler_chain_init(llama_sampler_chain_default_params()));
@@ -58,14 +60,15 @@ LlamaRounds::LlamaRounds(const std::string& path, const DeviceInfo& ours, int th
   llama_set_sampler(head_.get(), 0, sampler_.get());
 }
 
-llama_context_ptr LlamaRounds::make_context(llama_context_type type, int rollbacks) {
+llama_context_ptr LlamaRounds::make_context(llama_model* model, llama_context_type type, int rollbacks) {
   llama_context_params parameters = llama_context_default_params();
   parameters.n_ctx = parameters.n_batch = context_;
   parameters.n_threads = parameters.n_threads_batch = threads_;
   parameters.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
   parameters.ctx_type = type;
+  if (type == LLAMA_CONTEXT_TYPE_MTP) parameters.ctx_other = target_.get();
   parameters.n_rs_seq = rollbacks;
-  llama_context_ptr context(llama_init_from_model(model_.get(), parameters));
+  llama_context_ptr context(llama_init_from_model(model, parameters));
   if (!context) fail(Status::out_of_memory, "llama.cpp cannot make a context of ", context_, " tokens");
   return context;
 }
@@ -80,6 +83,7 @@ void LlamaRounds::run_model(llama_context* context, std::span<const int32_t> tok
 
 // Each token goes with the row before it. The first of a text has none, and a head is trained without it.
 void LlamaRounds::show_head(std::span<const int32_t> tokens, int position) {
+  if (shares_cache_) return;
   const auto spare_row = static_cast<int>(llama_n_batch(target_.get()));
   if (has_device_rows_) llama_set_embeddings_nextn_rows(target_.get(), spare_row, 1, row_.data());
   Batch batch(head_.get());
@@ -105,9 +109,9 @@ void LlamaRounds::keep_row(int row) {
 }
 
 // Its logits are then those of entry 0, and its row is that of the next draft.
-void LlamaRounds::draft(int32_t token, int position) {
+void LlamaRounds::draft(int32_t token, int depth) {
   Batch batch(head_.get());
-  batch.set_row(batch.add(token, position, true), row_);
+  batch.set_row(batch.add(token, length_ + (shares_cache_ ? 0 : depth), true), row_);
   batch.run();
   std::copy_n(llama_get_embeddings_nextn_ith(head_.get(), 0), row_.size(), row_.begin());
 }
@@ -137,7 +141,7 @@ void LlamaRounds::round(const cli::Round& round) {
   const std::vector<float> kept_row = row_;
   int32_t token = round.next;
   for (int depth = 0; depth < round.depth; ++depth) {
-    draft(token, length_ + depth);
+    draft(token, depth);
     token = std::max(llama_get_sampled_token_ith(head_.get(), 0), 0);
   }
   truncate(head_.get(), length_);
@@ -155,7 +159,7 @@ std::vector<std::vector<float>> LlamaRounds::chain_logits(std::span<const int32_
   const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model_.get()));
   std::vector<std::vector<float>> all;
   for (int depth = 0; depth < std::ssize(drafts); ++depth) {
-    draft(depth == 0 ? text.back() : drafts[depth - 1], length_ + depth);
+    draft(depth == 0 ? text.back() : drafts[depth - 1], depth);
     const float* logits = llama_get_logits_ith(head_.get(), 0);
     all.emplace_back(logits, logits + vocabulary);
   }

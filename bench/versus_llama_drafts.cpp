@@ -88,14 +88,16 @@ int compare(const Settings& settings) {
   const std::unique_ptr<Device> device = std::move(settings.open_devices().front());
   const std::shared_ptr<const gguf::File> file = settings.open();
   const models::Model model = models::read_model(*file);
-  if (!models::has_head(*file))
-    fail(Status::invalid_argument, file->label(), ": expected a file with an MTP head");
   const engine::Options options = settings.engine_options();
   OwnRounds ours(settings.prepare(model, *device), *device, options.progress);
-  if (!ours.runner().model().drafter) fail(Status::invalid_argument, ours.runner().setup().text);
+  const models::DraftModel* drafter = ours.runner().model().drafter.get();
+  if (drafter == nullptr || !drafter->is_head())
+    fail(Status::invalid_argument, "expected a model with an MTP head, got ", ours.runner().setup().text);
   const auto depth = static_cast<int>(std::ranges::max(settings.drafts));
-  LlamaRounds theirs(settings.path ? *settings.path : settings.saved_path.value_or(""), device->info(),
-                     options.threads != 0 ? options.threads : cpu_allowance(), settings.context(), depth);
+  LlamaRounds theirs(settings.path ? *settings.path : settings.saved_path.value_or(""),
+                     drafter->file ? std::optional(drafter->file->parts().front().path) : std::nullopt,
+                     device->info(), options.threads != 0 ? options.threads : cpu_allowance(),
+                     settings.context(), depth);
   const RoundRuns runs(settings, model.vocabulary());
   const Json rounds = settings.skips_timing ? Json::array() : time_rounds(settings, runs, ours, theirs);
   const auto [differences, their_first] = compare_logits(runs, ours, theirs, depth);

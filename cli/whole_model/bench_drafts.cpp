@@ -72,13 +72,12 @@ void measure(const Settings& settings, OwnRounds& engine, const Json& context, R
     });
   }
   const std::vector<Timing> timings = time_in_turns(contenders, settings.seconds, "rounds");
-  const std::optional<double> difference =
-      has_chains ? std::optional(difference_from_cold(engine, runs)) : std::nullopt;
-  const bool passed = difference.value_or(0) <= largest_difference;
+  const double difference = has_chains ? difference_from_cold(engine, runs) : 0;
+  const bool passed = difference <= largest_difference;
   report.passed = report.passed && passed;
-  if (difference && !settings.json)
+  if (has_chains && !settings.json)
     print_field("check",
-                join_text(passed ? "ok" : "FAILED", ", with a difference of ", error_text(*difference)));
+                join_text(passed ? "ok" : "FAILED", ", with a difference of ", error_text(difference)));
   for (size_t index = 0; index < tests.size(); ++index) {
     const Test& test = tests[index];
     Json stages = Json::object();
@@ -102,7 +101,7 @@ void measure(const Settings& settings, OwnRounds& engine, const Json& context, R
                            {"runs", timings[index].runs},
                            {"stages_us", stages},
                            {"passed", passed},
-                           {"difference", difference ? Json(*difference) : Json()}});
+                           {"difference", has_chains ? Json(difference) : Json()}});
     report.list.back().update(context);
   }
 }

@@ -81,6 +81,7 @@ struct Pass {
   struct Source {
     Tensor rows;
     weights::Id<Tensor> norm;
+    bool is_own = false;  // they are the head's, and not its model's
   };
   Source source;
   // Nothing reads the result, so a block may stop once it has written its state, whose last bits may then

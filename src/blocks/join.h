@@ -6,22 +6,11 @@
 
 namespace gatefuse::blocks {
 
-class Join {
- public:
-  // With several residual streams, which follow a row's plain part, each is joined on its own.
-  Join(Layer& layer, int64_t streams);
+// These blocks fill x from pass.source, whose rows may be x itself.
 
-  // Reads pass.source, whose rows may be x itself.
-  void emit(const Pass& pass, const Embedding& embedding, const Tensor& x) const;
-
- private:
-  int64_t hidden_;
-  int64_t streams_;
-  float eps_;
-  weights::Id<Tensor> embedding_norm_;
-  weights::Id<Tensor> source_norm_;
-  weights::Id<weights::Projections> projection_;
-  Transform transform_;
-};
+// With several residual streams, which follow a row's plain part, each is joined on its own.
+BlockPointer join(Layer& layer, const Embedding& embedding, int64_t streams);
+// For Gemma 4's assistant, which is narrower than its model, and widens its own rows to take them in again.
+BlockPointer narrowing_join(Layer& whole, const Embedding& embedding);
 
 }  // namespace gatefuse::blocks

@@ -30,7 +30,12 @@ class ChainDrafter final : public Drafter {
     next_trial_ = length + pause_ / 2;
   }
   // While drafts do not pay, single ones are made ever more seldom, to see whether that has changed.
-  bool wants_trial(int length) const { return chain.depth == 0 && length >= next_trial_; }
+  bool wants_trial(int length) const { return length >= next_trial_; }
+  void begin(Chain queued, int length) {
+    constexpr int steps_to_learn = 3;
+    chain = queued;
+    next_trial_ = length + steps_to_learn;
+  }
 
   Chain chain;  // that the last step has left
 

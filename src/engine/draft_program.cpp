@@ -7,6 +7,8 @@
 namespace gatefuse::engine {
 namespace {
 
+using Part = models::Composer::Part;
+
 bool penalizes(const Output& output) { return output.sampling != nullptr && output.sampling->penalizes(); }
 
 }  // namespace
@@ -17,7 +19,7 @@ DraftProgram::DraftProgram(const models::Model& model, const Buffers& buffers, c
       buffers_(&buffers),
       shape_{shape, step.chains().depth, step.chains().shortlist, step.draws_all(),
              shape.has_drafts && std::ranges::any_of(step.outputs(), penalizes)} {
-  if (model.drafter && model.drafter->is_head() && !shape_.draws_all)
+  if (model.drafter && model.drafter->reads_all_rows() && !shape_.draws_all)
     followers_ = packer.add(Type::i32, step.followers());
   if (shape_.depth == 0 && !shape_.counts) return;
   sample_ = buffers.sampler.for_drafts(step.first_outputs(), packer);
@@ -34,6 +36,11 @@ DraftProgram::DraftProgram(const models::Model& model, const Buffers& buffers, c
   if (model.drafter->is_recurrent) chain_states_ = packer.add(Type::i32, step.chains().states);
 }
 
+bool DraftProgram::is_empty() const {
+  const bool keeps_cache = model_->drafter && model_->drafter->part != Part::assistant;
+  return !keeps_cache && !shape_.counts && shape_.depth == 0;
+}
+
 Tensor DraftProgram::drafts() const {
   return Tensor::dense(buffers_->drafts, Type::i32, {shape_.depth, shape_.step.sequences});
 }
@@ -44,15 +51,17 @@ Tensor DraftProgram::logits(int depth) const {
 }
 
 // A head takes a token at the position of the row that drew it, so it is one position behind a draft model,
-// and has its first draft from the step's own tokens.
+// and has its first draft from the step's own tokens. An assistant stays where it starts, and sees only its
+// model's cache.
 blocks::Indices DraftProgram::chain_indices(const blocks::Indices& step, const Tensor& chosen,
                                             int depth) const {
-  const int ahead = model_->drafter->is_head() ? depth : depth + 1;
+  const Part part = model_->drafter->part;
+  const int ahead = part == Part::head ? depth : part == Part::whole ? depth + 1 : 1;
   const Tensor positions = chosen.select(0, 1 + ahead);
   return {.positions = positions,
           .token_slots = step.slots,
           .starts = counting_,
-          .lengths = chosen.select(0, 2 + ahead),
+          .lengths = part == Part::assistant ? positions : chosen.select(0, 2 + ahead),
           .slots = step.slots,
           // A chain leaves the state that it starts from as it is.
           .recurrent_states = ahead == 1 ? chosen.select(0, 0) : chain_states_,
@@ -61,6 +70,25 @@ blocks::Indices DraftProgram::chain_indices(const blocks::Indices& step, const T
           .output_positions = positions,
           .reach = step.reach,
           .token_states = ahead == 1 ? chain_states_ : Tensor{}};
+}
+
+// Shows the drafter the step's own tokens. For a head, it gives a row of each sequence to draft from.
+Tensor DraftProgram::emit_step(blocks::Pass pass, const Tensor& final_rows,
+                               const AcceptDrafts& accept) const {
+  const Part part = model_->drafter->part;
+  if (part == Part::assistant) {
+    const Tensor rows =
+        pass.program.value(shape_.depth != 0 ? shape_.step.sequences : 0, final_rows.columns());
+    if (shape_.depth != 0) pass.program.add(GatherRows{final_rows, accept.rows, rows});
+    return rows;
+  }
+  if (part == Part::head) {
+    pass.indices.ids = followers_ ? followers_ : accept.draws;
+    pass.source = {final_rows, model_->head.norm};
+  }
+  pass.wants_only_state = part == Part::whole || shape_.depth == 0;
+  pass.indices.output_rows = pass.wants_only_state ? accept.rows.slice(0, 0, 0) : accept.rows;
+  return model_->drafter->model.emit_layers(pass);
 }
 
 void DraftProgram::emit(blocks::Pass pass) const {
@@ -83,22 +111,14 @@ void DraftProgram::emit(blocks::Pass pass) const {
   if (!model_->drafter) return;
 
   const models::Model& own = model_->drafter->model;
-  const bool is_head = model_->drafter->is_head();
-  if (is_head) {
-    pass.indices.ids = followers_ ? followers_ : accept.draws;
-    pass.source = {final_rows, model_->head.norm};
-  }
-  pass.wants_only_state = !is_head || shape_.depth == 0;
-  pass.indices.output_rows = pass.wants_only_state ? accept.rows.slice(0, 0, 0) : accept.rows;
-  Tensor rows = own.emit_layers(pass);
-  pass.wants_only_state = false;
+  Tensor rows = emit_step(pass, final_rows, accept);
   for (int depth = 0; depth < shape_.depth; ++depth) {
     // So each link of the chain finds the rows of the one before in place of its own.
     const program::Program::Scope scope(program);
-    if (depth != 0 || !is_head) {
+    if (depth != 0 || !model_->drafter->reads_all_rows()) {
       pass.indices = chain_indices(step, accept.chosen, depth);
       pass.indices.ids = depth == 0 ? accept.next_tokens : drafts().select(0, depth - 1);
-      pass.source = {rows, own.head.norm};
+      pass.source = {rows, depth == 0 ? model_->head.norm : own.head.norm, depth != 0};
       rows = own.emit_layers(pass);
     }
     own.emit_head(pass, rows, logits(depth));

@@ -24,7 +24,7 @@ class DraftProgram {
   DraftProgram(const models::Model& model, const Buffers& buffers, const Step& step, const StepShape& shape,
                Packer& packer);
 
-  bool is_empty() const { return !model_->drafter && !shape_.counts; }
+  bool is_empty() const;
   const DraftShape& shape() const { return shape_; }
   // For a head, in a step with prompts: the token after each. The caller copies in those that the step draws.
   const Tensor& followers() const { return followers_; }
@@ -34,6 +34,7 @@ class DraftProgram {
   void emit(blocks::Pass pass) const;  // it takes the step's pass, with a program of its own
 
  private:
+  Tensor emit_step(blocks::Pass pass, const Tensor& final_rows, const AcceptDrafts& accept) const;
   blocks::Indices chain_indices(const blocks::Indices& step, const Tensor& chosen, int depth) const;
 
   const models::Model* model_;

@@ -13,7 +13,8 @@ std::optional<models::Model> with_a_head(const models::Model& model) {
   std::exception_ptr first_refusal;
   for (const std::string& path : models::heads_beside(*model.file)) {
     try {
-      return models::with_drafter(model, std::make_shared<gguf::File>(path));
+      const auto file = std::make_shared<gguf::File>(path);
+      if (models::is_only_a_head(*file)) return models::with_drafter(model, file);
     } catch (const Error&) {
       if (!first_refusal) first_refusal = std::current_exception();
     }
@@ -56,7 +57,7 @@ double token_cost(const models::Model& model, const Setup& setup, const DeviceIn
 double chain_cost(const models::Model& model, const DeviceInfo& device) {
   const models::DraftModel& drafter = *model.drafter;
   // A head also joins its two inputs, and goes through a shortlist of the vocabulary.
-  if (drafter.is_head()) return 2 * drafter.relative_size;
+  if (drafter.reads_all_rows()) return 2 * drafter.relative_size;
   // On a GPU, a small layer takes about half as long as a large one.
   return std::max(drafter.relative_size, device.host_memory ? 0 : 0.5 * drafter.model.layers / model.layers);
 }

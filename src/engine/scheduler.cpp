@@ -193,7 +193,7 @@ void Scheduler::make_step(Batch& batch) {
   }
   for (int column = 0; chains.depth != 0 && column < std::ssize(batch.shares); ++column) {
     if (ChainDrafter* drafter = chained_.emplace_back(batch.shares[column].job->chain_drafter).get())
-      drafter->chain = {chains.depth, column};
+      drafter->begin({chains.depth, column}, batch.shares[column].end);
   }
   if (setup_.drafts.chain_takes_state)
     chains.states = sequences_.unused_states(static_cast<int>(chained_.size()));

@@ -6,6 +6,7 @@
 #include "blocks/delta_rule.h"
 #include "blocks/feed_forward.h"
 #include "blocks/folding.h"
+#include "blocks/join.h"
 #include "blocks/latent_attention.h"
 #include "blocks/short_convolution.h"
 #include "models/model.h"
@@ -17,7 +18,8 @@ class Composer {
  public:
   enum class Part {
     whole,
-    head,  // only the layer after the last, which predicts further tokens (MTP)
+    head,       // only the layer after the last, which predicts further tokens (MTP)
+    assistant,  // a head with a file and layers of its own
   };
 
   // A drafter's weights and state follow those of the model that it drafts for.
@@ -32,6 +34,7 @@ class Composer {
   std::span<blocks::Layer> layers() { return layers_; }
   blocks::Rope rope(blocks::RopeStyle style = {}) { return blocks::rope(whole_, style); }
   void add(blocks::BlockPointer block) { model_.blocks.push_back(std::move(block)); }
+  void start_with(blocks::BlockPointer join) { model_.join = std::move(join); }
   // Each layer then needs a blocks::layer_embedding.
   void embed_for_each_layer(int64_t size) { model_.layer_embeddings.emplace(whole_, model_.layers, size); }
   // Widens each token's row for several residual streams, and makes the layers and the head bare.

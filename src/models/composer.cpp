@@ -29,9 +29,9 @@ blocks::Layer whole_of(Model& model, blocks::Folding& folding, blocks::Adapters&
           reader.multiplier("residual_scale")};
 }
 
-// Encoders of images and sound, a classifier and a draft head, which some files carry along.
+// Encoders of images and sound, a classifier, a draft head and its shortlist, which some files carry along.
 bool is_beside_the_model(std::string_view tensor) {
-  return std::ranges::any_of(std::array{"v.", "a.", "mm.", "cls.", "mtp."},
+  return std::ranges::any_of(std::array{"v.", "a.", "mm.", "cls.", "mtp.", "masked_embd_"},
                              [&](const char* prefix) { return tensor.starts_with(prefix); });
 }
 
@@ -46,7 +46,8 @@ Composer::Composer(const gguf::File& file, const Model* target, Part part,
       whole_(whole_of(model_, folding_, adapters_)) {
   model_.trained_context = keys().integer("context_length", 1, INT_MAX);
   const int count = keys().integer("block_count", 1, most_layers);
-  const int trunk = count - keys().integer("nextn_predict_layers", 0, count - 1, 0);
+  const int trunk =
+      part == Part::assistant ? count : count - keys().integer("nextn_predict_layers", 0, count - 1, 0);
   if (is_head() && trunk == count)
     keys().refuse_key("nextn_predict_layers", ": expected it to count the head, got 0");
   const int first = is_head() ? trunk : 0;
@@ -83,10 +84,10 @@ Model Composer::finish_head(const Model& target) {
   const auto own_matrix = [&](const char* name) {
     return layer.reader.packed(name, {target.vocabulary(), layer.hidden_size}, weights::Need::optional);
   };
-  model_.join.emplace(layer, streams_);
   model_.embedding = target.embedding;
   if (const Tensor table = own_matrix("nextn.embed_tokens.weight"))
     model_.embedding = {model_.weights.add(table)};
+  start_with(blocks::join(layer, model_.embedding, streams_));
   model_.head = target.head;
   if (constexpr const char* norm = "nextn.shared_head_norm.weight"; layer.reader.has(norm))
     model_.head.norm = layer.floats(norm, {layer.hidden_size});

@@ -25,6 +25,11 @@ reference::Matrix final_norm(const gguf::File& file, int64_t size) {
   return reference::load(file.has_data() ? norm : Tensor{});
 }
 
+[[noreturn]] void refuse_head(const gguf::File& model, const gguf::File& head, const std::string& cause) {
+  fail(Status::invalid_argument, "draft: ", head.label(), " is the head of another model than ",
+       model.label(), ": ", cause, "; take the head that was published with the model");
+}
+
 }  // namespace
 
 void require_same_vocabulary(const gguf::File& model, const gguf::File& drafter) {
@@ -49,10 +54,7 @@ void require_same_vocabulary(const gguf::File& model, const gguf::File& drafter)
 }
 
 void require_head_of(const gguf::File& model, const gguf::File& head) {
-  const auto refuse = [&](const auto&... cause) {
-    fail(Status::invalid_argument, "draft: ", head.label(), " is the head of another model than ",
-         model.label(), ": ", cause..., "; take the head that was published with the model");
-  };
+  const auto refuse = [&](const auto&... cause) { refuse_head(model, head, join_text(cause...)); };
   const std::string_view architecture = model.text("general.architecture").value_or("");
   if (const std::string_view own = head.text("general.architecture").value_or(""); own != architecture)
     refuse("expected the architecture ", in_quotes(architecture), ", got ", in_quotes(own));
@@ -82,6 +84,17 @@ void require_head_of(const gguf::File& model, const gguf::File& head) {
   }
   if (std::sqrt(differences) > largest_norm_difference * std::sqrt(squares))
     refuse("its copy of 'output_norm.weight' differs from the model's");
+}
+
+void require_assistant_of(const gguf::File& model, const gguf::File& assistant) {
+  if (const std::string_view architecture = model.text("general.architecture").value_or("");
+      architecture != "gemma4")
+    refuse_head(model, assistant, join_text("it serves 'gemma4', and not ", in_quotes(architecture)));
+  const int64_t expected = model.integer("gemma4.embedding_length").value_or(0);
+  if (const int64_t width = assistant.integer("gemma4-assistant.embedding_length_out").value_or(0);
+      width != expected)
+    refuse_head(model, assistant,
+                join_text("expected embedding_length_out to be ", expected, ", got ", width));
 }
 
 }  // namespace gatefuse::models

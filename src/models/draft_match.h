@@ -1,4 +1,4 @@
-// Whether a file of drafts belongs to a model. Both checks throw Status::invalid_argument with the cause.
+// Whether a file of drafts belongs to a model. The checks throw Status::invalid_argument with the cause.
 #pragma once
 
 #include "gguf/file.h"
@@ -7,5 +7,6 @@ namespace gatefuse::models {
 
 void require_same_vocabulary(const gguf::File& model, const gguf::File& drafter);
 void require_head_of(const gguf::File& model, const gguf::File& head);
+void require_assistant_of(const gguf::File& model, const gguf::File& assistant);
 
 }  // namespace gatefuse::models

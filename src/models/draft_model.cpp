@@ -2,11 +2,15 @@
 
 #include <filesystem>
 
+#include "models/architectures/gemma4.h"
 #include "models/draft_match.h"
 #include "models/registry.h"
+#include "models/variants.h"
 
 namespace gatefuse::models {
 namespace {
+
+bool is_assistant(const gguf::File& file) { return file.text("general.architecture") == gemma4_assistant; }
 
 double bytes_a_token(const weights::Catalog& catalog) {
   double bytes = 0;
@@ -23,10 +27,15 @@ double bytes_a_token(const weights::Catalog& catalog) {
 Model with_composed(const Model& model, const gguf::File& file, Composer::Part part,
                     std::shared_ptr<const gguf::File> owner) {
   file.check_unchanged();
-  refuse_model_variants(file);
+  if (part != Composer::Part::assistant) refuse_model_variants(file);
   Composer composer(file, &model, part);
-  architecture_of(file, Use::whole).compose(composer);
-  DraftModel drafter{part == Composer::Part::head ? composer.finish_head(model) : composer.finish(),
+  if (part == Composer::Part::assistant) {
+    refuse_weight_variants(file);
+    compose_gemma4_assistant(composer, model);
+  } else {
+    architecture_of(file, Use::whole).compose(composer);
+  }
+  DraftModel drafter{part, part == Composer::Part::head ? composer.finish_head(model) : composer.finish(),
                      std::move(owner)};
   const state::Layout& layout = drafter.model.state;
   drafter.is_recurrent =
@@ -38,7 +47,7 @@ Model with_composed(const Model& model, const gguf::File& file, Composer::Part p
   both.weights = drafter.model.weights;
   both.weights.draft_feed_forwards = both.weights.feed_forwards.size() - model.weights.feed_forwards.size();
   both.state = layout;
-  both.finishes_all_tokens = drafter.is_head();
+  both.finishes_all_tokens = drafter.reads_all_rows();
   both.drafter = std::make_shared<const DraftModel>(std::move(drafter));
   return both;
 }
@@ -49,6 +58,10 @@ bool has_head(const gguf::File& file) {
   return std::ranges::any_of(file.tensors(), [](const gguf::TensorInfo& tensor) {
     return tensor.name.ends_with(".nextn.eh_proj.weight");
   });
+}
+
+bool is_only_a_head(const gguf::File& file) {
+  return is_assistant(file) || (has_head(file) && file.tensors_with("blk.0.").empty());
 }
 
 std::vector<std::string> heads_beside(const gguf::File& file) {
@@ -76,11 +89,16 @@ Model with_own_head(const Model& model) {
 
 Model with_drafter(const Model& model, std::shared_ptr<const gguf::File> file) {
   const gguf::File& source = *file;
-  const bool is_head = has_head(source) && source.tensors_with("blk.0.").empty();
-  if (is_head) require_head_of(*model.file, source);
+  Composer::Part part = Composer::Part::whole;
+  if (is_assistant(source)) {
+    part = Composer::Part::assistant;
+    require_assistant_of(*model.file, source);
+  } else if (is_only_a_head(source)) {
+    part = Composer::Part::head;
+    require_head_of(*model.file, source);
+  }
   require_same_vocabulary(*model.file, source);
-  return with_composed(model, source, is_head ? Composer::Part::head : Composer::Part::whole,
-                       std::move(file));
+  return with_composed(model, source, part, std::move(file));
 }
 
 }  // namespace gatefuse::models

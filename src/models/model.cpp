@@ -17,7 +17,7 @@ Tensor Model::emit_layers(const blocks::Pass& step) const {
   const int64_t tokens = step.indices.ids.shape[0];
   const Tensor x = take_rows(pass.program, tokens);
   if (join) {
-    emit(*join, embedding, x);
+    emit(*join, x);
   } else {
     emit(embedding, x.slice(1, 0, hidden_size()));
   }

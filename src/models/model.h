@@ -1,7 +1,6 @@
 // A language model as a list of blocks, with the weights and the state that they have asked for.
 #pragma once
 
-#include "blocks/join.h"
 #include "blocks/layer_embeddings.h"
 #include "blocks/vocabulary.h"
 
@@ -24,7 +23,7 @@ struct Model {
   std::vector<blocks::BlockPointer> blocks;
   blocks::Head head;
 
-  std::optional<blocks::Join> join;  // only if this is an MTP head
+  blocks::BlockPointer join;  // in an MTP head, it takes the embedding's place
   std::shared_ptr<const DraftModel> drafter;
   bool finishes_all_tokens = false;  // also those whose logits are not wanted, since a head reads their rows
 

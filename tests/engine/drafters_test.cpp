@@ -109,6 +109,8 @@ TEST_F(DraftFiles, TheDefaultTakesTheHeadThatIsThere) {
   EXPECT_EQ(setup_of(whole_, "none").device_bytes(), setup_of(plain_, "none").device_bytes());
   EXPECT_HOLDS(refusal(plain_, "head"), "has no MTP head");
 
+  write("mtp-whole.gguf", whole_);
+  EXPECT_EQ(setup_of(plain_, "auto").drafts.text, "lookup");
   write("mtp-another.gguf", only_the_head(whole_), 2);
   EXPECT_EQ(setup_of(plain_, "auto").drafts.text, "lookup");
   EXPECT_HOLDS(setup_of(plain_, "auto").text, "is the head of another model");
@@ -138,6 +140,16 @@ TEST_F(DraftFiles, TheHeadOfAnotherModelIsRefused) {
   EXPECT_HOLDS(refusal_of(whole_), "expected embedding_length to be 64, got 128");
   whole_.set("block_count", 9U);
   EXPECT_HOLDS(refusal_of(whole_), "expected it to follow 2 layers, got 8");
+}
+
+TEST_F(DraftFiles, AnAssistantServesOnlyItsGemma) {
+  TinyLanguageModel assistant = tiny_gemma4(true);
+  const std::string path = write("mtp-assistant.gguf", assistant);
+  EXPECT_HOLDS(refusal(tiny_gemma4(), "head"), "accepted the MTP head in");
+  EXPECT_HOLDS(refusal(plain_, path), "it serves 'gemma4', and not 'qwen35moe'");
+  assistant.set("embedding_length_out", 96U);
+  EXPECT_HOLDS(refusal(tiny_gemma4(), write("other.gguf", assistant)),
+               "expected embedding_length_out to be 64, got 96");
 }
 
 TEST_F(DraftFiles, AnotherVocabularyIsRefused) {

@@ -104,6 +104,11 @@ class Drafts : public testing::TestWithParam<std::tuple<std::string, std::string
   static const std::string& architecture() { return std::get<1>(GetParam()); }
   static bool has_head() { return architecture() != "gemma3" && architecture() != "lfm2moe"; }
 
+  static TinyLanguageModel tiny() {
+    if (architecture() == "gemma4") return tiny_gemma4();
+    return has_head() ? tiny_with_head(architecture()) : TinyLanguageModel(architecture());
+  }
+
   // One after the other, and then all at once in a pool that is too small.
   DraftCounts expect_same_answers(std::optional<double> rightness = {}) {
     Engine engine(loaded_.model, *device_, options_);
@@ -133,7 +138,7 @@ class Drafts : public testing::TestWithParam<std::tuple<std::string, std::string
     EXPECT_LT(counts.accepted_tokens, counts.drafted_tokens);
   }
 
-  Loaded loaded_{has_head() ? tiny_with_head(architecture()) : TinyLanguageModel(architecture())};
+  Loaded loaded_{tiny()};
   std::unique_ptr<Device> device_;
   Options options_{.context = context,
                    .sequences = 4,
@@ -193,6 +198,19 @@ INSTANTIATE_TEST_SUITE_P(Engine, Drafts,
                          case_name);
 INSTANTIATE_TEST_SUITE_P(Others, Drafts,
                          testing::Values(std::tuple("cpu", "qwen35"), std::tuple("vulkan", "qwen35moe")),
+                         case_name);
+
+class AssistedDrafts : public Drafts {};
+
+TEST_P(AssistedDrafts, OfGemma4) {
+  const std::vector<std::byte> assistant = tiny_gemma4(true).seeded().to_bytes();
+  options_.draft_file = std::make_shared<gguf::File>(assistant, "assistant");
+  options_.draft_tokens = 3;
+  expect_some_right(expect_same_answers());
+}
+
+INSTANTIATE_TEST_SUITE_P(Engine, AssistedDrafts,
+                         testing::Combine(testing::Values("remote", "cuda"), testing::Values("gemma4")),
                          case_name);
 
 class OneEngine : public testing::Test {

@@ -1,6 +1,8 @@
 // The small models with an MTP head.
 #pragma once
 
+#include <algorithm>
+
 #include "support/tiny_language_model.h"
 
 namespace gatefuse {
@@ -35,6 +37,36 @@ inline TinyLanguageModel tiny_with_head(const std::string& architecture) {
   return tiny;
 }
 
+// A dense Gemma 4 whose first layer has a window, or with `assists` its assistant.
+inline TinyLanguageModel tiny_gemma4(bool assists = false) {
+  constexpr int64_t hidden = TinyModel::hidden, size = TinyLanguageModel::size, narrow = hidden / 2;
+  TinyLanguageModel tiny("gemma3");
+  tiny.architecture = assists ? "gemma4-assistant" : "gemma4";
+  tiny.keys.insert_or_assign("general.architecture", tiny.architecture);
+  for (const auto& [key, value] : std::map(tiny.keys)) {
+    if (key.starts_with("gemma3.") && !key.starts_with("gemma3.expert")) tiny.set(key.substr(7), value);
+  }
+  tiny.set("attention.sliding_window_pattern", std::vector<int32_t>{1, 0});
+  for (const char* key : {"attention.key_length_swa", "attention.value_length_swa"})
+    tiny.set(key, uint32_t{size});
+  tiny.set("embedding_length_per_layer_input", 0U);
+  tiny.tensors.erase("output.weight");
+  for (const char* name : {"blk.0.layer_output_scale.weight", "blk.1.layer_output_scale.weight"})
+    tiny.tensors[name] = {Type::f32, {1}};
+  if (!assists) return tiny;
+
+  std::erase_if(tiny.tensors, [](const auto& entry) {
+    return entry.first.find("attn_k") != std::string::npos || entry.first.find("attn_v") != std::string::npos;
+  });
+  for (auto& [name, layout] : tiny.tensors) std::ranges::replace(layout.shape, hidden, narrow);
+  tiny.tensors["nextn.pre_projection.weight"] = {Type::q8_0, {narrow, 2 * hidden}};
+  tiny.tensors["nextn.post_projection.weight"] = {Type::q8_0, {hidden, narrow}};
+  tiny.set("embedding_length", uint32_t{narrow});
+  tiny.set("embedding_length_out", uint32_t{hidden});
+  tiny.set("nextn_predict_layers", 2U);
+  return tiny;
+}
+
 // Repeats the second layer, so that the head is a small part of the model.
 inline TinyLanguageModel deepened(TinyLanguageModel tiny, uint32_t layers) {
   for (const auto& [name, layout] : std::map(tiny.tensors)) {
@@ -48,10 +80,11 @@ inline TinyLanguageModel deepened(TinyLanguageModel tiny, uint32_t layers) {
 }
 
 // In F32, so that no engine rounds its activations, and with the keys that only llama.cpp asks for.
-inline TinyLanguageModel comparable(TinyLanguageModel tiny) {
+inline gguf::Writer comparable(TinyLanguageModel tiny) {
   for (auto& [name, layout] : tiny.tensors) layout.type = Type::f32;
   tiny.keys.insert_or_assign("tokenizer.ggml.model", std::string("none"));
-  tiny.keys.erase(tiny.architecture + ".attention.sliding_window");
+  if (!tiny.architecture.starts_with("gemma4"))
+    tiny.keys.erase(tiny.architecture + ".attention.sliding_window");
   const bool is_latent = tiny.architecture == "deepseek2";
   for (const auto& [key, value] : std::map<std::string, uint32_t>{
            {"vocab_size", TinyLanguageModel::vocabulary},
@@ -70,7 +103,14 @@ inline TinyLanguageModel comparable(TinyLanguageModel tiny) {
   }
   if (tiny.architecture.starts_with("qwen35") || tiny.architecture == "qwen4exp")
     tiny.set("rope.dimension_sections", std::vector<int32_t>{6, 5, 5, 0});
-  return tiny;
+  gguf::Writer file = tiny.seeded();
+  if (!tiny.architecture.starts_with("gemma4")) return file;
+  constexpr int64_t pairs = TinyLanguageModel::size / 2;
+  file.add_tensor("rope_freqs.weight", Type::f32, std::array{pairs}, [](const gguf::Sink& sink) {
+    const std::vector<float> divisors(pairs, 2);
+    sink(std::as_bytes(std::span(divisors)));
+  });
+  return file;
 }
 
 // As the converter writes an mtp-*.gguf.

@@ -1,8 +1,8 @@
 // Gemma 4, on text. Most layers see only a window, with heads and a rotation of their own. In the small
 // models each layer embeds the tokens again, and the last ones read the caches of earlier ones.
-#include <cmath>
+#include "models/architectures/gemma4.h"
 
-#include "models/architecture.h"
+#include <cmath>
 
 namespace gatefuse::models {
 namespace {
@@ -52,7 +52,32 @@ void compose(Composer& model) {
   }
 }
 
+// The keys and values that the model's last layer of this kind has written.
+std::optional<blocks::KvCache> last_cache(const state::Layout& layout, bool has_window) {
+  for (size_t end = layout.parts.size(); end >= 2; end -= 2) {
+    if ((layout.pools[layout.parts[end - 1].pool].window != 0) == has_window)
+      return {{{end - 2}, {end - 1}, -1}};
+  }
+  return {};
+}
+
 }  // namespace
+
+void compose_gemma4_assistant(Composer& model, const Model& target) {
+  const weights::Reader& keys = model.keys();
+  // Its token is not in the cache, and yet counts toward the window. The pages of no wider one are kept.
+  const int window = std::min(
+      keys.integer("attention.sliding_window", 2, INT32_MAX),
+      weights::Reader(*target.file, target.architecture).integer("attention.sliding_window", 2, INT32_MAX));
+  Kind global{model.rope(), 0, last_cache(target.state, false)};
+  Kind local{model.rope({.of_windows = true}), window - 1, last_cache(target.state, true)};
+  model.start_with(blocks::narrowing_join(model.whole(), target.embedding));
+  for (blocks::Layer& layer : model.layers()) {
+    model.add(attention(layer, blocks::is_windowed(keys, layer.index, 6) ? local : global, false));
+    model.add(blocks::feed_forward(
+        layer, {.activation = ActivationKind::geglu, .norm_after = "post_ffw_norm", .ends_layer = true}));
+  }
+}
 
 extern const Architecture gemma4{.name = "gemma4", .compose = compose, .caps_logits = true};
 

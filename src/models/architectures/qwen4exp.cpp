@@ -21,8 +21,7 @@ void compose(Composer& model) {
   model.keep_streams(streams.count(), streams.columns());
   const int first = model.layers().front().index;
   const int end = model.layers().back().index + 1;
-  const std::optional<int> ngram_layer =
-      model.is_head() ? std::nullopt : blocks::ngram_layer(model.keys(), end);
+  const int ngram_layer = model.is_head() ? -1 : blocks::ngram_layer(model.keys(), end).value_or(-1);
   blocks::Layer& output = model.is_head() ? model.layers().front() : model.whole();
   const std::string merge = model.is_head() ? "nextn.hc_head" : "output_hc";
   const auto first_norm = [&](int index) {
