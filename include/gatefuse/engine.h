@@ -112,9 +112,9 @@ typedef struct gf_update {
   gf_status status; /* of a request that failed; gf_last_error() then gives the reason */
   /* So far: the steps that drew for it, the drafts that they checked, and those among them that gave one
    * token more. It gets 1 + accepted_tokens / rounds tokens a round. */
-  int32_t rounds;
-  int32_t drafted_tokens;
-  int32_t accepted_tokens;
+  int64_t rounds;
+  int64_t drafted_tokens;
+  int64_t accepted_tokens;
 } gf_update;
 
 /* Waits up to `seconds`, which may be 0 or INFINITY, for new tokens or the ending, and writes at most

@@ -126,12 +126,11 @@ gf_status gf_engine_poll(gf_engine* engine, gf_request_id id, double seconds, gf
     const engine::Update news = required(engine, "engine").engine.poll(id, checked_wait(seconds), capacity);
     std::ranges::transform(news.tokens, tokens, token_of);
     const auto status = static_cast<gf_status>(news.status);
-    write_sized(
-        update,
-        {size, static_cast<int32_t>(news.tokens.size()), news.cached_tokens, news.read_tokens,
-         static_cast<gf_ending>(news.ending), status, static_cast<int32_t>(news.drafts.rounds),
-         static_cast<int32_t>(news.drafts.drafted_tokens), static_cast<int32_t>(news.drafts.accepted_tokens)},
-        size, "update");
+    write_sized(update,
+                {size, static_cast<int32_t>(news.tokens.size()), news.cached_tokens, news.read_tokens,
+                 static_cast<gf_ending>(news.ending), status, news.drafts.rounds, news.drafts.drafted_tokens,
+                 news.drafts.accepted_tokens},
+                size, "update");
     if (news.ending != engine::Ending::none) engine->forget(id);
     if (news.ending == engine::Ending::failed) report(status, news.error.c_str());
   });

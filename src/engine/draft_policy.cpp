@@ -8,7 +8,7 @@ namespace gatefuse::engine {
 namespace {
 
 // Of any round, for which the host waits before it queues the next step.
-constexpr double round_cost = 0.05;
+constexpr double round_cost = 0.03;
 constexpr int deepest_chosen_chain = 6;
 
 // Each count of tokens is a shape that must be recorded, so the larger ones come in steps.
@@ -20,6 +20,10 @@ void DraftPolicy::give_drafters(Job& job) const {
   if (job.request.drafter) return job.drafters.push_back(job.request.drafter);
   if (drafts_.vocabulary != 0) job.drafters.push_back(job.chain_drafter = std::make_shared<ChainDrafter>());
   if (drafts_.looks_up) job.drafters.push_back(std::make_shared<LookupDrafter>(job.prompt_length));
+}
+
+double DraftPolicy::cost(int tokens) const {
+  return tokens == 1 ? 1 : 1 + drafts_.several_cost + drafts_.token_cost * (tokens - 1);
 }
 
 // Of all requests together.

@@ -27,7 +27,7 @@ class DraftPolicy {
   int shortlist(std::span<const Candidate> candidates) const;
 
  private:
-  double cost(int tokens) const { return 1 + drafts_.token_cost * (tokens - 1); }  // in steps of one token
+  double cost(int tokens) const;  // in steps of one token
   int budget(int requests) const;
   Draft best_draft(const Candidate& candidate) const;
   std::vector<int> paying_lengths(std::span<const Candidate> candidates) const;

@@ -44,14 +44,16 @@ bool holds_all_experts(const Setup& setup) {
   return setup.placement.host_layers == 0 && setup.placement.cache_slots() == 0;
 }
 
-// What one more token adds to a step of one. Tokens share all weights but their experts.
-double token_cost(const models::Model& model, const Setup& setup, const DeviceInfo& device) {
+// Those of each token and of several, as `gatefuse bench drafts` gives them. Tokens share all weights but
+// their experts.
+std::pair<double, double> step_costs(const models::Model& model, const Setup& setup,
+                                     const DeviceInfo& device) {
   const bool has_experts = std::ranges::any_of(
       model.weights.feed_forwards,
       [](const weights::MoeBlock& block) { return block.weights.experts.down.shape[0] > 1; });
-  if (!holds_all_experts(setup)) return has_experts ? 0.45 : 0.15;
-  if (device.name.starts_with("cuda")) return has_experts ? 0.15 : 0.06;
-  return has_experts ? 0.3 : 0.17;
+  if (!holds_all_experts(setup)) return {has_experts ? 0.45 : 0.2, 0.1};
+  if (device.name.starts_with("cuda")) return {has_experts ? 0.15 : 0.05, has_experts ? 0.2 : 0.1};
+  return {has_experts ? 0.27 : 0.2, 0.1};
 }
 
 double chain_cost(const models::Model& model, const DeviceInfo& device) {
@@ -67,8 +69,8 @@ Prepared fit(models::Model model, const Device& device, const Options& options) 
   DraftSetup& drafts = setup.drafts;
   drafts = {.looks_up = options.draft != "none" && options.draft != "head",
             .length = options.draft_tokens,
-            .takes_states = model.is_recurrent(),
-            .token_cost = token_cost(model, setup, device.info())};
+            .takes_states = model.is_recurrent()};
+  std::tie(drafts.token_cost, drafts.several_cost) = step_costs(model, setup, device.info());
   if (const models::DraftModel* drafter = model.drafter.get()) {
     drafts.vocabulary = static_cast<int>(model.draft_vocabulary());
     drafts.chain_takes_state = drafter->is_recurrent;

@@ -45,7 +45,10 @@ struct DraftSetup {
   bool looks_up = false;
   int length = 0;             // unless it follows the acceptance
   bool takes_states = false;  // each draft needs a recurrent state of its own
-  double token_cost = 0;      // of one more in a step, where a step of one costs 1
+  // Where a step of one token costs 1: what each further token adds, and what the kernels for several add
+  // once.
+  double token_cost = 0;
+  double several_cost = 0;
   // Of a head or a draft model:
   int vocabulary = 0;  // 0 if there is none
   bool chain_takes_state = false;

@@ -191,6 +191,29 @@ TEST_F(CEngine, BiasesAndPenaltiesSteerTheAnswer) {
   EXPECT_EQ(steered(0, 0, 150), (Ids{7, 1, 7, 1}));
 }
 
+TEST_F(CEngine, DraftsUnlessItIsToldNotTo) {
+  const Ids prompt = text_of(5);
+  const gf_token_bias bias{7, 100};
+  gf_request request = request_for(prompt, 60);
+  request.biases = &bias;
+  request.bias_count = 1;
+  const Answer drafted = generate(request);
+  EXPECT_STREQ(info().drafters, "lookup");
+  EXPECT_EQ(drafted.ids(), Ids(60, 7));
+  EXPECT_EQ(drafted.update.rounds + drafted.update.accepted_tokens, 60);
+  EXPECT_GT(drafted.update.accepted_tokens, 40);
+  EXPECT_EQ(statistics().drafted_tokens, drafted.update.drafted_tokens);
+
+  options_.draft = "none";
+  gf::check(open(options_));
+  EXPECT_EQ(generate(request).update.rounds, 60);
+  options_.draft = "head";
+  expect_status(open(options_), GF_INVALID_ARGUMENT, "has no MTP head");
+  options_.draft = nullptr;
+  options_.draft_tokens = 16;
+  expect_status(open(options_), GF_INVALID_ARGUMENT, "draft_tokens");
+}
+
 TEST_F(CEngine, TellsWhyAnAnswerEnded) {
   gf_request request = request_for(prompt_, 0);
   request.mask = [](void* user, const int32_t* answer, size_t count, uint32_t* words, size_t word_count) {

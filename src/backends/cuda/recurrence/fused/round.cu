@@ -2,8 +2,6 @@
 // and most of them are idle. So several blocks share a head's tokens, and each computes again the states
 // before its own.
 
-#include <cstdlib>
-
 #include "backends/cuda/ptx/dependency.cuh"
 #include "backends/cuda/recurrence/fused/head_state.cuh"
 
@@ -168,10 +166,8 @@ bool launch_round(Launcher& launcher, const Arguments& arguments) {
   const int multiprocessors = launcher.gpu().multiprocessors;
   if (arguments.stretches.sequences != 1 || tokens > most_tokens || arguments.heads > multiprocessors)
     return false;
-  int most_shares = multiprocessors / arguments.heads;
-  if (const char* trial = std::getenv("GATEFUSE_DELTA_SHARES")) most_shares = std::atoi(trial);
-  if (most_shares == 0) return false;
-  const int share_tokens = divide_up(tokens, most_shares);
+  // Two blocks on one multiprocessor are slower than one with both their tokens.
+  const int share_tokens = divide_up(tokens, multiprocessors / arguments.heads);
   const int shares = divide_up(tokens, share_tokens);
   launcher.launch(round_kernel, {blocks_of(int64_t{arguments.heads} * shares), threads},
                   {arguments, shares, share_tokens});
