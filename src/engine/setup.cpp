@@ -175,14 +175,12 @@ class Planner {
 
   void place_weights_beside(const Amounts& amounts) {
     const Setup setup = sized(amounts);
-    weights::PlacementWishes placing{
-        .room = room_beside(setup),
-        .host_layers = options_.host_layers,
-        .cache_bytes = options_.expert_cache_bytes,
-        .may_cache = options_.expert_cache_bytes != 0 || options_.gpu_budget != 0,
-        .tokens = setup.chunk_tokens,
-        .threads = threads_,
-        .arithmetic = options_.arithmetic};
+    weights::PlacementWishes placing{.room = room_beside(setup),
+                                     .host_layers = options_.host_layers,
+                                     .cache_bytes = options_.expert_cache_bytes,
+                                     .tokens = setup.chunk_tokens,
+                                     .threads = threads_,
+                                     .arithmetic = options_.arithmetic};
     for (const auto& companion : device_.companions)
       placing.companion_rooms.push_back(budget_of(*companion, options_));
     working_.placement = weights::plan_placement(model_.weights, device_, placing);

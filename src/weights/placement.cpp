@@ -50,7 +50,7 @@ class Placer {
       return {.own = whole(0, layers_), .device_weight_bytes = other_bytes_ + bytes_before_[layers_]};
     if (!wishes_.host_layers) {
       // In shared memory a cache would hold a second copy of its experts, so it must be asked for.
-      const bool may_cache = wishes_.may_cache && (wishes_.cache_bytes != 0 || !shares_memory(device_));
+      const bool may_cache = wishes_.cache_bytes != 0 || !shares_memory(device_);
       if (Placement cached = share_out(0, may_cache); fits(cached)) return cached;
     }
     // A visit would give a token other bits than it has in a short step.

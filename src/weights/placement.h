@@ -45,8 +45,7 @@ struct PlacementWishes {
   // fit.
   std::optional<int> host_layers;
   size_t cache_bytes = 0;  // asks each GPU for a cache of this size, even if all would fit
-  bool may_cache = true;
-  int tokens = 1;  // the most in a step
+  int tokens = 1;          // the most in a step
   int threads = 1;
   Arithmetic arithmetic;
 };

@@ -149,18 +149,21 @@ TEST_F(Decoding, RefusedStepsChangeNothing) {
   }
 }
 
-TEST_F(Decoding, ExpertsMoveToTheCpuUntilTheRestFits) {
+TEST_F(Decoding, ExpertsMoveToACacheAndThenToTheCpuUntilTheRestFits) {
   Decoder whole(recurrent_.model, *cpu_, {.arithmetic = invariant});
   const Logits expected = feed(whole, ids_);
   size_t budget = SIZE_MAX;
-  for (const int host_layers : {0, 1, 2}) {
+  for (const auto& [host_layers, slots] :
+       {std::pair(0, 0), {0, 8}, {0, 7}, {0, 6}, {0, 5}, {0, 4}, {1, 0}, {2, 0}}) {
     RemoteDevice remote;
     Decoder decoder(recurrent_.model, remote, {.device_budget = budget, .arithmetic = invariant});
     EXPECT_EQ(decoder.setup().placement.host_layers, host_layers);
+    EXPECT_EQ(decoder.setup().placement.cache_slots(), slots);
     EXPECT_EQ(remote.allocated, decoder.setup().device_bytes());
+    EXPECT_LE(remote.allocated, budget);
     feed(decoder, std::span(ids_).first(89));
     EXPECT_EQ(feed(decoder, std::span(ids_).last(1)), rows_from(expected, 89));
-    EXPECT_EQ(remote.blocks, 2 * (2 - host_layers));
+    EXPECT_TRUE(slots != 0 || remote.blocks == 2 * (2 - host_layers)) << remote.blocks;
     budget = remote.allocated - 1;
 
     remote.lost = true;

@@ -165,6 +165,14 @@ TEST_P(Drafts, OfLookupAndTheHead) {
   expect_some_right(expect_same_answers());
 }
 
+TEST_P(Drafts, WithACacheOfAFewExperts) {
+  options_.expert_cache_bytes = 30'000;
+  options_.draft_tokens = 3;
+  ASSERT_EQ(Engine::plan(loaded_.model, *device_, options_).placement.cache_slots() != 0,
+            !device_->info().host_memory && architecture() != "gemma3");
+  expect_some_right(expect_same_answers());
+}
+
 TEST_P(Drafts, OfAnotherModel) {
   const Loaded other(architecture() == "gemma3" ? "qwen35" : "gemma3");
   options_.draft_file = file_of(other);
