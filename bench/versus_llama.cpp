@@ -1,4 +1,6 @@
 // The whole-model benchmark on gatefuse and on an installed llama.cpp, with the same file and token ids.
+#include <utility>
+
 #include "json.h"
 #include "llama_engine.h"
 #include "models/registry.h"
@@ -18,9 +20,16 @@ struct Settings : WorkloadChoice {
   double tolerance = 0.15;
 };
 
+Table empty_table() {
+  Table table("llrrrrrrll");
+  table.add({"test", "kernels", "gatefuse tokens/s", "llama.cpp", "speed-up", "limit", "share", "difference",
+             "check", ""});
+  return table;
+}
+
 struct Report {
   Json list = Json::array();
-  Table table{"llrrrrrrll"};
+  Table table = empty_table();
   bool passed = true;
 };
 
@@ -33,7 +42,7 @@ void measure(const Settings& settings, OwnEngine& ours, LlamaEngine& theirs, con
   const std::array<TimedRun, 2> contenders{[&] { return our_run.time_once(); },
                                            [&] { return their_run.time_once(); }};
   const ExpertTally tally(ours);
-  const std::vector<Timing> timings = time_in_turns(contenders, settings.seconds, workload.name());
+  const std::vector<Timing> timings = settings.time(contenders, workload);
   const double rate = workload.timed_tokens() / timings[0].median;
   const double their_rate = workload.timed_tokens() / timings[1].median;
   const double difference = relative_difference(our_run.logits(), their_run.logits());
@@ -89,8 +98,6 @@ int compare(const Settings& settings) {
   std::optional<LlamaEngine> theirs;
 
   Report report;
-  report.table.add({"test", "kernels", "gatefuse tokens/s", "llama.cpp", "speed-up", "limit", "share",
-                    "difference", "check", ""});
   const auto measure_group = [&](OwnEngine& ours, const std::vector<Workload>& group,
                                  const std::string& kernels) {
     reserve_for(ours, group);
@@ -107,23 +114,23 @@ int compare(const Settings& settings) {
       }
     }
   };
-  for (const std::unique_ptr<Device>& device : devices) {
-    for (const engine::Options& options : all_options) {
+  if (!settings.json) {
+    print_field("model", file->label());
+    print_field("device", device_text(info));
+    print_field("peer", join_text("llama.cpp on ggml ", ggml_version()));
+  }
+  for (const engine::Options& options : all_options) {
+    for (const std::unique_ptr<Device>& device : devices) {
       OwnEngine ours(model, *device, options);
       for (const std::vector<Workload>& group : settings.workloads())
         measure_group(ours, group, device->info().kernel_set);
     }
-  }
-  if (settings.json) {
-    print_json(report.list);
-  } else {
-    print_field("model", file->label());
-    print_field("device", device_text(info));
+    if (settings.json) continue;
     print_field("memory", placement);
-    print_field("peer", join_text("llama.cpp on ggml ", ggml_version()));
     print_line();
-    report.table.print();
+    std::exchange(report.table, empty_table()).print();
   }
+  if (settings.json) print_json(report.list);
   if (!report.passed) print_error("the logits differ from llama.cpp's");
   return report.passed ? succeeded : failed;
 }

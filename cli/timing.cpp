@@ -17,6 +17,17 @@ double warm_up(const TimedRun& run) {
 
 }  // namespace
 
+std::vector<Timing> time_so_often(std::span<const TimedRun> contenders, size_t runs) {
+  std::vector<Timing> timings;
+  for (const TimedRun& run : contenders) {
+    run();
+    std::vector<double> times(runs);
+    std::ranges::generate(times, run);
+    timings.push_back({median(times), std::ranges::min(times), runs});
+  }
+  return timings;
+}
+
 std::vector<Timing> time_in_turns(std::span<const TimedRun> contenders, double seconds,
                                   std::string_view activity) {
   show_progress(activity);

@@ -32,6 +32,9 @@ using TimedRun = std::function<double()>;
 std::vector<Timing> time_in_turns(std::span<const TimedRun> contenders, double seconds,
                                   std::string_view activity);
 
+// One after the other, each after one run that is not timed.
+std::vector<Timing> time_so_often(std::span<const TimedRun> contenders, size_t runs);
+
 double median(std::vector<double> values);
 
 }  // namespace gatefuse::cli

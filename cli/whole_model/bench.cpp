@@ -24,7 +24,7 @@ void measure(const Settings& settings, OwnEngine& engine, const Workload& worklo
   WorkloadRun run(engine, workload, engine.vocabulary());
   const TimedRun contender = [&] { return run.time_once(); };
   const ExpertTally tally(engine);
-  const Timing timing = time_in_turns({&contender, 1}, settings.seconds, workload.name()).front();
+  const Timing timing = settings.time({&contender, 1}, workload).front();
   Json stages = Json::object();
   std::vector<std::string> parts;
   const weights::CacheCounts experts = tally.counts();

@@ -23,7 +23,13 @@ std::vector<Option> WorkloadChoice::options() {
        {"--prefill", "N,...", "The lengths of prompts; 0 for none", &prompts, 0, longest},
        {"--expert-cache", "MIB,...", "Time with an expert cache of each size, even if the model fits",
         &cache_mebibytes, 0, 1 << 24},
-       {"--random-ids", "", "Feed ids that have no locality, in place of the walk", &random_ids}});
+       {"--random-ids", "", "Feed ids that have no locality, in place of the walk", &random_ids},
+       {"--runs", "N", "Time each test just so often, in place of --seconds", &runs, 1, 1000}});
+}
+
+std::vector<Timing> WorkloadChoice::time(std::span<const TimedRun> contenders,
+                                         const Workload& workload) const {
+  return runs != 0 ? time_so_often(contenders, runs) : time_in_turns(contenders, seconds, workload.name());
 }
 
 std::vector<engine::Options> WorkloadChoice::options_for_each_cache() const {

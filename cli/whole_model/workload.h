@@ -27,9 +27,11 @@ struct WorkloadChoice : ModelChoice {
   std::vector<int64_t> prompts{512, 4096};
   std::vector<int64_t> cache_mebibytes{0};
   bool random_ids = false;
+  int64_t runs = 0;
 
   std::vector<Option> options();  // the model's too
   std::vector<engine::Options> options_for_each_cache() const;
+  std::vector<Timing> time(std::span<const TimedRun> contenders, const Workload& workload) const;
   // In groups that share one reservation, since many long sequences would not fit.
   std::vector<std::vector<Workload>> workloads() const;
 };

@@ -110,6 +110,11 @@ class ThreadPool::Workers {
     return turn;
   }
 
+  void rouse() {
+    ++rousings_;
+    idle_.wake();
+  }
+
   void run(const Team::Loop& loop) {
     loop_ = loop;
     shortest_.store(loop.shortest, std::memory_order_relaxed);
@@ -125,7 +130,8 @@ class ThreadPool::Workers {
   void serve() {
     uint64_t region = 0;
     while (!stopping_) {
-      idle_.wait([this] { return unclaimed_ > 0 || stopping_; }, spin_time_);
+      const uint64_t rousings = rousings_;
+      idle_.wait([&] { return unclaimed_ > 0 || stopping_ || rousings_ != rousings; }, spin_time_);
       work(region);
     }
   }
@@ -157,6 +163,7 @@ class ThreadPool::Workers {
   uint64_t region_ = 0;
   std::fenv_t environment_{};
   alignas(64) std::atomic<bool> stopping_{false};
+  std::atomic<uint64_t> rousings_{0};
   const uint32_t forks_ = forks_so_far();
   const int count_;
   const std::chrono::microseconds spin_time_;
@@ -185,6 +192,10 @@ ThreadPool::Workers& ThreadPool::workers() {
   if (!current->lost_in_fork()) return *current;
   auto fresh = std::make_unique<Workers>(threads_, spin_time_);
   return workers_.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
+}
+
+void ThreadPool::rouse() {
+  if (workers_ != nullptr) workers().rouse();
 }
 
 Team::Team(ThreadPool& pool) : threads_(pool.threads()), foreign_(pool.foreign_) {

@@ -24,6 +24,8 @@ class ThreadPool {
   ~ThreadPool();
 
   int threads() const { return threads_; }
+  // Has the workers spin anew, for a loop that may come soon. A short one would end before they had woken.
+  void rouse();
 
  private:
   friend class Team;

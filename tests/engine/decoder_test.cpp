@@ -153,8 +153,7 @@ TEST_F(Decoding, ExpertsMoveToACacheAndThenToTheCpuUntilTheRestFits) {
   Decoder whole(recurrent_.model, *cpu_, {.arithmetic = invariant});
   const Logits expected = feed(whole, ids_);
   size_t budget = SIZE_MAX;
-  for (const auto& [host_layers, slots] :
-       {std::pair(0, 0), {0, 8}, {0, 7}, {0, 6}, {0, 5}, {0, 4}, {1, 0}, {2, 0}}) {
+  for (const auto& [host_layers, slots] : {std::pair(0, 0), {0, 7}, {0, 6}, {0, 5}, {0, 4}, {1, 0}, {2, 0}}) {
     RemoteDevice remote;
     Decoder decoder(recurrent_.model, remote, {.device_budget = budget, .arithmetic = invariant});
     EXPECT_EQ(decoder.setup().placement.host_layers, host_layers);

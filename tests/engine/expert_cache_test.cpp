@@ -109,6 +109,17 @@ TEST_P(CachedModels, LogitsMatchWhateverTheCacheHolds) {
   }
 }
 
+TEST_P(CachedModels, AFastPromptIsAboutAsCloseAsOnTheCpu) {
+  Decoder whole(loaded_.model, *device_, options_of(exact));
+  Decoder cached(loaded_.model, *device_, options_of({}, fewest_slots));
+  const std::unique_ptr<Device> cpu = open_device("cpu", {1});
+  Decoder on_cpu(loaded_.model, *cpu, options_of({}));
+  const Ids ids = text_of(40);
+  const Logits expected = feed(whole, ids);
+  EXPECT_LT(typical_error(feed(cached, ids), expected), 1.5 * typical_error(feed(on_cpu, ids), expected));
+  EXPECT_GT(cached.runner().expert_counts().computed, 0);
+}
+
 TEST_P(CachedModels, InvariantBitsAreThoseWithoutACache) {
   Decoder whole(loaded_.model, *device_, options_of(invariant));
   const Logits expected = run_script(whole, 2, steps_);

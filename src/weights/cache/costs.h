@@ -10,7 +10,7 @@ namespace gatefuse::weights {
 struct HostWork {
   int64_t bytes = 0;      // of its experts
   int64_t products = 0;   // those bytes, once for each token that chose them
-  int64_t row_bytes = 0;  // of the step's x, and as many of its sums
+  int64_t row_bytes = 0;  // of the step's sums
 };
 
 // All times are in seconds.

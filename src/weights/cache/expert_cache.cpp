@@ -8,7 +8,7 @@ namespace {
 constexpr size_t measured_bytes = size_t{32} << 20;
 // Of the time for which the link was free. What is copied past that time may be of no use, and delays the
 // rest.
-constexpr double share_used_ahead = 0.9;
+constexpr double share_used_ahead = 0.95;
 
 template <class Value>
 Tensor choices_at(Value* values, const MoeLayer& layer) {
@@ -130,13 +130,19 @@ CacheCounts ExpertCache::counts() const {
   return counts_;
 }
 
+// A prompt's sums take as long on the link as a dozen experts. The GPU's own travel as BF16 too.
+Type ExpertCache::sum_type(int64_t tokens) const {
+  return tokens > CachePolicy::most_short_tokens && arithmetic_.precision == Precision::fast ? Type::bf16
+                                                                                             : Type::f32;
+}
+
 Choices ExpertCache::note_choices(const Layer& layer, int tokens) {
   const MoeWeights& weights = layer.file->weights;
   const Choices choices{layer.index,
                         {exchange_.host.ids, static_cast<size_t>(tokens) * weights.routing.top_k},
                         weights.routing.top_k,
                         layer.expert_bytes,
-                        row_bytes(Type::f32, weights.experts.hidden_size())};
+                        row_bytes(sum_type(tokens), weights.experts.hidden_size())};
   if (std::ranges::any_of(choices.ids, [&](int32_t id) { return id < 0 || id >= weights.experts.count(); }))
     fail(Status::device_error, device_.info().name, " chose an expert that the layer does not have");
   policies_[layer.pool].note(choices);
@@ -156,6 +162,7 @@ Decision ExpertCache::decide(const Layer& layer, const Choices& choices, Costs& 
 void ExpertCache::compute(const Layer& layer, int tokens, const HostWork& work, Costs& costs) {
   HostRows rows = exchange_.host;
   rows.tokens = tokens;
+  rows.sum_type = sum_type(tokens);
   const Stopwatch watch;
   host_.compute(*layer.file, rows);
   costs.note_on_host(work, watch.seconds());
@@ -176,12 +183,18 @@ void ExpertCache::answer(Relay::Signal question) {
   const bool computes = decision.host.bytes != 0;
   RelayThread::signal(relay.signals->placed, {question.ticket, static_cast<uint16_t>(copies.size()),
                                               static_cast<uint16_t>(computes)});
-  if (!computes) return;
+  if (!computes) return rouse_host();
   compute(layer, tokens, decision.host, short_costs_);
   RelayThread::signal(relay.signals->computed, {question.ticket});
 }
 
+// Threads that had gone to sleep would seem too slow to be given work again.
+void ExpertCache::rouse_host() {
+  if (!arithmetic_.batch_invariant || !link_.is_pinned()) host_.rouse();
+}
+
 void ExpertCache::begin_step() {
+  rouse_host();
   // The last one may have ended early.
   if (std::exchange(is_copying_ahead_, false)) device_.queue_wait(execution_.stream, link_.stream());
   wake();
@@ -209,7 +222,8 @@ void ExpertCache::forget_experts() {
 }
 
 void ExpertCache::run(const MoeLayer& layer) {
-  route(layer);
+  rouse_host();
+  const Event has_input = route(layer);
   const Stopwatch since_routing;
   check();
   const std::lock_guard lock(mutex_);
@@ -227,6 +241,7 @@ void ExpertCache::run(const MoeLayer& layer) {
     }
     if (tokens > CachePolicy::most_short_tokens) queue_next_layer(layer, decision, since_routing);
     if (decision.host.bytes != 0) {
+      has_input();
       compute(own, tokens, decision.host, costs);
       queue_sums(layer.out);
     }
@@ -236,7 +251,8 @@ void ExpertCache::run(const MoeLayer& layer) {
   }
 }
 
-void ExpertCache::route(const MoeLayer& layer) {
+// Waits for the ids. The event tells when the host has all else that it needs to compute.
+Event ExpertCache::route(const MoeLayer& layer) {
   MoeLayer routing = layer;
   routing.chosen_ids = choices_at(exchange_.ids, layer);
   routing.chosen_weights = choices_at(exchange_.weights, layer);
@@ -246,9 +262,16 @@ void ExpertCache::route(const MoeLayer& layer) {
   const auto bytes = static_cast<size_t>(routing.chosen_ids.bytes());
   const std::array all{Copy{host.ids, exchange_.ids, bytes}, Copy{host.weights, exchange_.weights, bytes},
                        Copy{host.x, layer.x.data, static_cast<size_t>(layer.x.bytes())}};
-  device_.queue_copies(Direction::download,
-                       std::span(all).first(arithmetic_.batch_invariant ? 1 : all.size()), execution_.stream);
-  device_.mark(execution_.stream)();
+  const auto download = [&](std::span<const Copy> copies) {
+    device_.queue_copies(Direction::download, copies, execution_.stream);
+    return device_.mark(execution_.stream);
+  };
+  // The copies of a prompt's experts need not wait for its rows.
+  const bool is_apart = arithmetic_.batch_invariant || layer.x.shape[0] > CachePolicy::most_short_tokens;
+  const Event has_ids = download(std::span(all).first(is_apart ? 1 : all.size()));
+  Event has_input = is_apart && !arithmetic_.batch_invariant ? download(std::span(all).subspan(1)) : has_ids;
+  has_ids();
+  return has_input;
 }
 
 Decision ExpertCache::queue_experts(const MoeLayer& layer, const Choices& choices, int first_token,
@@ -298,7 +321,7 @@ void ExpertCache::queue_next_layer(const MoeLayer& layer, const Decision& decisi
 }
 
 void ExpertCache::queue_sums(const Tensor& out) {
-  Tensor sums = Tensor::dense(exchange_.host.sums, Type::f32, {out.shape[0], out.columns()});
+  Tensor sums = Tensor::dense(exchange_.host.sums, sum_type(out.shape[0]), {out.shape[0], out.columns()});
   // Where it can, the GPU reads them itself, since a copy would wait behind the next layer's experts.
   if (!device_.info().relays) {
     const Copy copy{exchange_.sums, std::exchange(sums.data, exchange_.sums),

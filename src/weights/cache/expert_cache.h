@@ -63,12 +63,14 @@ class ExpertCache {
   double measure_link(bool is_awaited);
   int count_relay_tokens() const;
 
+  void rouse_host();
+  Type sum_type(int64_t tokens) const;
   Choices note_choices(const Layer& layer, int tokens);
   Decision decide(const Layer& layer, const Choices& choices, Costs& costs, int32_t* places);
   void compute(const Layer& layer, int tokens, const HostWork& work, Costs& costs);
   void answer(Relay::Signal question);
 
-  void route(const MoeLayer& layer);
+  Event route(const MoeLayer& layer);
   Decision queue_experts(const MoeLayer& layer, const Choices& choices, int first_token, Costs& costs);
   void queue_next_layer(const MoeLayer& layer, const Decision& decision, const Stopwatch& since_routing);
   void queue_sums(const Tensor& out);

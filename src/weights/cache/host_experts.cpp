@@ -8,7 +8,7 @@
 namespace gatefuse::weights {
 namespace {
 
-// Many layers may pass without work for the CPU, and waking a thread takes longer than an expert does.
+// Longer than the time between two layers, since waking a thread takes longer than an expert does.
 constexpr std::chrono::milliseconds spin_time{3};
 
 void run_on_pool(void* pool, int threads, void (*task)(void*), void* argument) {
@@ -37,7 +37,7 @@ MoeExperts HostExperts::operation(const MoeBlock& block, const HostRows& rows) c
           experts,
           Tensor::dense(rows.ids, Type::i32, {rows.tokens, top_k}),
           Tensor::dense(rows.weights, Type::f32, {rows.tokens, top_k}),
-          Tensor::dense(rows.sums, Type::f32, {rows.tokens, experts.hidden_size()}),
+          Tensor::dense(rows.sums, rows.sum_type, {rows.tokens, experts.hidden_size()}),
           arithmetic_};
 }
 
@@ -67,6 +67,16 @@ void HostExperts::copy(std::span<const Copy> copies) {
   Team(pool_).for_ranges(std::ssize(pieces), 1, [&](int64_t begin, int64_t end) {
     for (const auto& [to, from, bytes] : std::span(pieces).subspan(begin, end - begin))
       std::memcpy(to, from, bytes);
+  });
+}
+
+void HostExperts::map_pages(std::span<const std::byte> range) {
+  constexpr int64_t page_bytes = 4096;
+  Team(pool_).for_ranges(divide_up(std::ssize(range), page_bytes), 512, [&](int64_t begin, int64_t end) {
+    const volatile std::byte* bytes = range.data();
+    for (int64_t page = begin; page < end; ++page) {
+      [[maybe_unused]] const std::byte first = bytes[page * page_bytes];
+    }
   });
 }
 

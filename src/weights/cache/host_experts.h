@@ -16,6 +16,7 @@ struct HostRows {
   float* weights = nullptr;
   int32_t* places = nullptr;
   float* sums = nullptr;
+  Type sum_type = Type::f32;  // or a narrower one
 };
 
 class HostExperts {
@@ -27,6 +28,9 @@ class HostExperts {
   void compute(const MoeBlock& block, const HostRows& rows);
   // Between places on the host, with all threads.
   void copy(std::span<const Copy> copies);
+  void map_pages(
+      std::span<const std::byte> range);  // which spares the first use of each expert its page faults
+  void rouse() { pool_.rouse(); }
 
  private:
   MoeExperts operation(const MoeBlock& block, const HostRows& rows) const;

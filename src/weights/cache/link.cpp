@@ -50,6 +50,7 @@ void Link::pin(std::span<const Tensor> sources) {
     if (pin.mapping) pin.address = device_.pin({pin.mapping.get(), range.size()});
     if (!pin.address) return pins_.clear();
     pins_.emplace(range.data(), std::move(pin));
+    host_.map_pages(range);
   }
 }
 

@@ -32,7 +32,7 @@ struct Choices {
   std::span<const int32_t> ids;
   int top_k;
   int64_t expert_bytes;
-  int64_t row_bytes;  // of one token's x
+  int64_t row_bytes;  // of one token's sums
 
   int tokens() const { return static_cast<int>(ids.size()) / top_k; }
   Choices of_tokens(int first, int count) const;

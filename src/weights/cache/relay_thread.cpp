@@ -56,7 +56,7 @@ std::exception_ptr RelayThread::restart() {
 
 void RelayThread::watch() {
   for (Stopwatch idle; !is_stopping_;) {
-    for (int spin = 0; spin < 4096 && read(relay_.signals->asked) == answered_; ++spin) continue;
+    for (int spin = 0; spin < 65536 && read(relay_.signals->asked) == answered_; ++spin) continue;
     if (read(relay_.signals->asked) != answered_) {
       answer_question();
       idle = {};
