@@ -22,13 +22,13 @@ typedef struct gf_model_options {
   /* How many run at once. 0 means 1 for a gf_model, and for a gf_engine 16 or what the memory holds. */
   int32_t sequences;
   int32_t chunk_tokens; /* the most in one pass through the layers; 0 means 4096, or 1024 on the CPU */
-  /* On a GPU, how many of the first layers keep their experts in host memory, and run them on the CPU. The
-   * default takes as few as make the rest fit. */
+  /* On a GPU, how many of the first layers keep their experts in host memory, and run them on the CPU. By
+   * default, a model that does not fit keeps a cache of its experts on the GPU instead. */
   int32_t cpu_expert_layers;
   int32_t threads; /* for those experts; 0 takes all that the process may use */
   gf_precision precision;
   int32_t batch_invariant; /* if not 0, a sequence's logits do not depend on its neighbours or its chunks */
-  size_t device_bytes;     /* the most to use; 0 means what is free */
+  size_t device_bytes;     /* the most to use, of each GPU; 0 means what is free */
   /* Optional; called while loading. A result other than 0 cancels it, with GF_INVALID_ARGUMENT. */
   int (*progress)(void* user, size_t done_bytes, size_t total_bytes);
   void* user;

@@ -66,7 +66,7 @@ def _add_model(parser: argparse.ArgumentParser, context_help: str, context: int 
     add("--kv-type", choices=["f16", "q8_0"], default="f16",
         help="of the KV cache; q8_0 nearly halves its memory (default: f16)")  # fmt: skip
     add("--cpu-experts", metavar="N|all|auto", type=_cpu_experts, default="auto",
-        help="the layers whose experts stay on the CPU (default: as few as need be)")  # fmt: skip
+        help="the layers whose experts stay on the CPU (default: none, but a cache if need be)")  # fmt: skip
     add(
         "--gpu-memory",
         metavar="SIZE",

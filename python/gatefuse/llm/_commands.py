@@ -228,7 +228,7 @@ def _prompt(options: argparse.Namespace, console: Console) -> Prompt:
 
 
 def _context_for(question: Question, max_tokens: int | None, file: GGUFFile, loading: Loading) -> int | None:
-    """The context to ask for. On a GPU, one past the default gets its memory by moving experts to the CPU."""
+    """The context to ask for. On a GPU, one past the default takes memory from the experts."""
     facts = loading.plan(file)
     default, trained = facts["context"], facts["trained_context"]
     length = len(Room(loading.context or trained, trained).fitting(question.ids()))

@@ -48,8 +48,9 @@ class Model:
     `context` is the most tokens of a prompt and its answer: by default the trained length, or as much of it
     as the memory holds. Up to `sequences` requests run at once, 16 by default, and more wait. They share a
     cache of `cache_tokens`, by default one context, or one for each of `sequences` if that is given. A
-    `kv_type` of "q8_0" nearly halves its memory. On a GPU, the first `cpu_experts` layers keep their experts
-    in host memory, and "auto" takes as few as make the rest fit. With `batch_invariant`, a prompt's result
+    `kv_type` of "q8_0" nearly halves its memory. A GPU keeps a cache of the experts if they do not all fit
+    in its free memory, or in `gpu_memory`, which is bytes or a size such as "12GB". A count of `cpu_experts`
+    puts that many layers' experts on the CPU instead. With `batch_invariant`, a prompt's result
     does not depend on its neighbours, nor on what is cached. `chat_template` replaces the file's. `progress`
     shows bars on a terminal, for loading and for long prompts.
 
