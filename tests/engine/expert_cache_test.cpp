@@ -162,6 +162,7 @@ TEST_P(CachedModels, RequestsAtOnceGetTheTokensThatTheyGetAlone) {
   const std::unique_ptr<Device> other = open_gpu(kind_);
   Engine cached(loaded_.model, *other, options_of(invariant, all_bytes_ / 2));
   std::vector<RequestId> ids;
+  ids.reserve(requests.size());
   for (const Request& request : requests) ids.push_back(cached.submit(request));
   for (size_t index = 0; index < ids.size(); ++index)
     EXPECT_EQ(ids_of(finish(cached, ids[index])), expected[index]);

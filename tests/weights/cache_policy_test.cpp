@@ -1,6 +1,7 @@
 // The expert cache's decisions, apart from any device.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <numeric>
 
 #include "synthetic/random.h"

@@ -103,8 +103,8 @@ double ExpertCache::measure_link(bool is_awaited) {
   const auto wanted = static_cast<int64_t>(std::max<size_t>(measured_bytes / staged_bytes(layer), 1));
   const int64_t count =
       std::min({wanted, layer.parts.front().file.shape[0], layer.parts.front().bank.shape[0]});
-  std::vector<Fill> fills;
-  for (int expert = 0; expert < count; ++expert) fills.push_back({expert, expert});
+  std::vector<Fill> fills(count);
+  for (int expert = 0; expert < count; ++expert) fills[expert] = {expert, expert};
   return link_.measure(copies_of(layer, fills), is_awaited);
 }
 
@@ -206,12 +206,13 @@ void ExpertCache::wake() {
 
 void ExpertCache::check() {
   if (!relay_thread_ || !relay_thread_->has_failed()) return;
+  RelayThread& thread = *relay_thread_;
   device_.synchronize(execution_.stream);
   const Relay::Notes notes{};
   device_.upload(exchange_.relay.notes, &notes, sizeof(notes), execution_.stream);
   const std::lock_guard lock(mutex_);
   forget_experts();
-  std::rethrow_exception(relay_thread_->restart());
+  std::rethrow_exception(thread.restart());
 }
 
 // Copies that are still under way must not land in a slot after its next expert.

@@ -20,7 +20,8 @@ std::vector<std::span<const std::byte>> ranges_of(std::span<const Tensor> views)
   std::vector<std::span<const std::byte>> ranges;
   for (size_t next = 0; next < bounds.size();) {
     auto [begin, end] = bounds[next];
-    while (++next < bounds.size() && bounds[next].first <= end) end = std::max(end, bounds[next].second);
+    for (++next; next < bounds.size() && bounds[next].first <= end; ++next)
+      end = std::max(end, bounds[next].second);
     ranges.emplace_back(begin, end);
   }
   return ranges;
