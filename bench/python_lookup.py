@@ -38,13 +38,11 @@ def report(path):
     print("best:", ", ".join(best_customers(orders)))
 '''
 RENAME = "Repeat this file exactly, but rename the function `total_by_customer` to `sum_by_customer`."
+NOISE = {"temperature": 50, "top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": True}
 TASKS: dict[str, tuple[str, dict[str, Any]]] = {
     "rename": (f"```python\n{SOURCE}```\n\n{RENAME}", {"temperature": 0, "max_tokens": 280}),
     "story": ("Write a story about a lighthouse.", {"seed": 1, "max_tokens": 128}),
-    "noise": (
-        "Hello",
-        {"temperature": 50, "top_k": 0, "min_p": 0, "seed": 1, "max_tokens": 96, "ignore_eos": True},
-    ),
+    "noise": ("Hello", NOISE | {"seed": 1, "max_tokens": 96}),
 }
 
 
