@@ -86,6 +86,7 @@ class DraftFiles : public testing::Test {
   static TinyLanguageModel with_tokens(TinyLanguageModel tiny, const std::string& seventh,
                                        int64_t count = vocabulary) {
     std::vector<std::string> tokens;
+    tokens.reserve(count);
     for (int64_t id = 0; id < count; ++id) tokens.push_back(id == 7 ? seventh : std::to_string(id));
     tiny.keys.insert_or_assign("tokenizer.ggml.tokens", tokens);
     for (const char* name : {"token_embd.weight", "output.weight"}) tiny.tensors[name].shape[0] = count;

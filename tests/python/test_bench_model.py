@@ -99,6 +99,20 @@ def test_the_engine_times_first_tokens_with_each_cache(gatefuse, device, name):
     assert "--shared: expected fewer" in gatefuse.error(*command, "--long-prompt", 200)
 
 
+def test_rounds_are_timed_and_checked_with_a_head(gatefuse):
+    shape = ("--shape", "qwen3.5-35b-a3b", "--layers", 1, "--device", "cpu")
+    results = gatefuse.json(
+        "bench", "drafts", *shape, "--drafts", 2, "--shortlist", 8, "--rounds", 3, "--seconds", 0
+    )
+    assert [(result["test"], result["drafts"], result["shortlist"]) for result in results] == [
+        ("plain step", 0, None),
+        ("step without drafts", 0, None),
+        ("round of lookup", 2, None),
+        ("whole round", 2, 31040),
+    ]
+    assert results[-1]["passed"] and results[-1]["difference"] < 0.05
+
+
 def test_a_shape_cannot_grow(gatefuse):
     assert "at most the 24" in gatefuse.error("bench", "model", "--shape", "gpt-oss-20b", "--layers", 25)
 
