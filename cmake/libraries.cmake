@@ -40,7 +40,7 @@ endforeach()
 
 # Hidden visibility alone would still export the standard library's templates and the CUDA runtime.
 if(APPLE)
-  target_link_options(gatefuse_shared PRIVATE "LINKER:-exported_symbol,_gf_*")
+  target_link_options(gatefuse_shared PRIVATE LINKER:-exported_symbols_list,${CMAKE_CURRENT_LIST_DIR}/exports-macos.txt)
 else()
   target_link_options(gatefuse_shared PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map)
   set_property(TARGET gatefuse_shared APPEND PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/exports.map)

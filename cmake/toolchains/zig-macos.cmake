@@ -12,5 +12,5 @@ set(CMAKE_CXX_ARCHIVE_FINISH "")
 # Zig has no install_name_tool, so what is built has its final names at once.
 set(CMAKE_INSTALL_NAME_TOOL false CACHE FILEPATH "")
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
-# The system's math.h asks for a part of float.h, after which Zig's libc++ takes all of it for included.
-set(CMAKE_CXX_FLAGS_INIT "-include float.h")
+# With modules, the system's math.h asks for a part of float.h, and Zig's libc++ then takes all of it for included.
+set(CMAKE_CXX_FLAGS_INIT "-Xclang -fno-cxx-modules")

@@ -215,7 +215,7 @@ void fill_float_bytes(const Tensor& tensor, Random& random, float deviation) {
   for (size_t i = 0, count = stock.size(); i < count; ++i) stock.push_back(stock[i] ^ 0x80);
   for (int64_t row = 0; row < tensor.rows(); ++row) {
     for (int64_t first = 0, count = 0; first < tensor.columns(); first += count) {
-      count = std::min({tensor.columns() - first, int64_t{16}, std::ssize(stock)});
+      count = std::min<int64_t>({tensor.columns() - first, 16, std::ssize(stock)});
       std::memcpy(tensor.row(row) + first, &stock[random.below(std::ssize(stock) - count + 1)], count);
     }
   }
