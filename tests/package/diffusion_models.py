@@ -179,9 +179,13 @@ def pipeline_of(name, transformer):
     else:
         pipeline = diffusers.QwenImagePipeline(vae=diffusers.AutoencoderKLQwenImage(**video), **parts)
     pipeline.set_progress_bar_config(disable=True)
-    return pipeline, lambda: pipeline(
-        **options, generator=torch.Generator().manual_seed(0), output_type="np"
-    )[0]
+
+    def draw(device="cpu"):
+        """A pipeline does not move embeddings that it is given."""
+        moved = {key: value.to(device) if torch.is_tensor(value) else value for key, value in options.items()}
+        return pipeline(**moved, generator=torch.Generator().manual_seed(0), output_type="np")[0]
+
+    return pipeline, draw
 
 
 def random_lora(name):

@@ -154,7 +154,7 @@ def test_a_pipeline_offloads_whole_models(tmp_path, cuda):
     for model in pair(tmp_path, "flux"):
         pipeline, draw = pipeline_of("flux", model)
         pipeline.enable_model_cpu_offload()
-        pictures.append(draw())
+        pictures.append(draw(cuda))
         assert model.device.type == "cpu"
     assert np.abs(pictures[0] - pictures[1]).max() < 1 / 255
 
