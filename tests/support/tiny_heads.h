@@ -85,6 +85,9 @@ inline gguf::Writer comparable(TinyLanguageModel tiny) {
   tiny.keys.insert_or_assign("tokenizer.ggml.model", std::string("none"));
   if (!tiny.architecture.starts_with("gemma4"))
     tiny.keys.erase(tiny.architecture + ".attention.sliding_window");
+  // With a choice of experts, any rounding could decide a near tie.
+  if (tiny.tensors.contains("blk.0.ffn_gate_inp.weight"))
+    tiny.set("expert_used_count", uint32_t{TinyModel::experts});
   const bool is_latent = tiny.architecture == "deepseek2";
   for (const auto& [key, value] : std::map<std::string, uint32_t>{
            {"vocab_size", TinyLanguageModel::vocabulary},
@@ -103,13 +106,20 @@ inline gguf::Writer comparable(TinyLanguageModel tiny) {
   }
   if (tiny.architecture.starts_with("qwen35") || tiny.architecture == "qwen4exp")
     tiny.set("rope.dimension_sections", std::vector<int32_t>{6, 5, 5, 0});
+  if (!tiny.architecture.starts_with("gemma4")) return tiny.seeded();
+
+  // Gemma's scores have no scale but the norm of its queries, and large ones would magnify any rounding.
+  const std::array query_norms{"blk.0.attn_q_norm.weight", "blk.1.attn_q_norm.weight"};
+  for (const char* name : query_norms) tiny.tensors.erase(name);
   gguf::Writer file = tiny.seeded();
-  if (!tiny.architecture.starts_with("gemma4")) return file;
-  constexpr int64_t pairs = TinyLanguageModel::size / 2;
-  file.add_tensor("rope_freqs.weight", Type::f32, std::array{pairs}, [](const gguf::Sink& sink) {
-    const std::vector<float> divisors(pairs, 2);
-    sink(std::as_bytes(std::span(divisors)));
-  });
+  const auto add_constant = [&](const char* name, int64_t count, float value) {
+    file.add_tensor(name, Type::f32, std::array{count}, [=](const gguf::Sink& sink) {
+      const std::vector<float> values(count, value);
+      sink(std::as_bytes(std::span(values)));
+    });
+  };
+  for (const char* name : query_norms) add_constant(name, TinyLanguageModel::size, 0.2F);
+  add_constant("rope_freqs.weight", TinyLanguageModel::size / 2, 2);
   return file;
 }
 
