@@ -26,10 +26,10 @@ gatefuse_comparison(ggml ggml::ggml versus_ggml.cpp ggml_model.cpp ggml_peer.cpp
 if(llama_FOUND)
   gatefuse_comparison(llama "ggml::ggml;llama" versus_llama.cpp ggml_model.cpp llama_engine.cpp)
   # Only newer releases run MTP heads.
-  include(CheckCXXSymbolExists)
-  set(CMAKE_REQUIRED_LIBRARIES ggml::ggml llama)
-  check_cxx_symbol_exists(llama_set_ctx_state_src llama.h GATEFUSE_LLAMA_HAS_HEADS)
-  if(GATEFUSE_LLAMA_HAS_HEADS)
+  get_target_property(llama_folders llama INTERFACE_INCLUDE_DIRECTORIES)
+  find_file(GATEFUSE_LLAMA_HEADER llama.h HINTS ${llama_folders} REQUIRED)
+  file(STRINGS ${GATEFUSE_LLAMA_HEADER} has_heads REGEX llama_set_ctx_state_src)
+  if(has_heads)
     gatefuse_comparison(llama-drafts "ggml::ggml;llama" versus_llama_drafts.cpp ggml_model.cpp llama_engine.cpp
                         llama_rounds.cpp)
   endif()
