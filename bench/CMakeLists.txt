@@ -13,7 +13,7 @@ set(GATEFUSE_IK_PREFIX "" CACHE PATH "Where ik_llama.cpp was installed, to compa
 function(gatefuse_comparison peer library)
   add_executable(gatefuse_versus_${peer} ${ARGN})
   target_link_libraries(gatefuse_versus_${peer} PRIVATE gatefuse_cli_common ${library})
-  target_compile_options(gatefuse_versus_${peer} PRIVATE $<$<CONFIG:Release,RelWithDebInfo>:-O1>)
+  gatefuse_optimize_less(gatefuse_versus_${peer})
   set_target_properties(gatefuse_versus_${peer} PROPERTIES OUTPUT_NAME gatefuse-versus-${peer})
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     # libggml has no search path of its own, so the program loads its back ends; and a RUNPATH, unlike an

@@ -32,6 +32,13 @@ function(gatefuse_part name)
   set_property(GLOBAL APPEND PROPERTY GATEFUSE_PARTS gatefuse_${name})
 endfunction()
 
+# For targets that have no hot code, and would take far longer to compile at a higher level.
+function(gatefuse_optimize_less)
+  foreach(target IN LISTS ARGN)
+    target_compile_options(${target} PRIVATE $<$<CONFIG:Release,RelWithDebInfo>:-O1>)
+  endforeach()
+endfunction()
+
 # Makes a part of all .cpp files in a folder of src/.
 function(gatefuse_folder_part folder)
   file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${folder}/*.cpp)

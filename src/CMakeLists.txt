@@ -47,3 +47,4 @@ endif()
 
 add_subdirectory(synthetic)
 add_subdirectory(conformance)
+gatefuse_optimize_less(gatefuse_blocks gatefuse_models gatefuse_conformance)

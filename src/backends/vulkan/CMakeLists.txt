@@ -63,5 +63,4 @@ gatefuse_part(vulkan ${sources})
 add_dependencies(gatefuse_vulkan gatefuse_shaders)
 target_include_directories(gatefuse_vulkan PRIVATE ${generated})
 target_include_directories(gatefuse_vulkan SYSTEM PUBLIC ${GATEFUSE_VULKAN_HEADERS})
-# None of this code is hot, and it compiles in half the time.
-target_compile_options(gatefuse_vulkan PRIVATE $<$<CONFIG:Release,RelWithDebInfo>:-O1>)
+gatefuse_optimize_less(gatefuse_vulkan)
