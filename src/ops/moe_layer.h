@@ -101,6 +101,7 @@ struct MoeLayer {
   Cached cached;
 
   bool is_cached() const { return static_cast<bool>(cached.places); }
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): no caller passes a temporary
   const Tensor& ids_in_banks(const Tensor& chosen) const { return is_cached() ? cached.places : chosen; }
   bool is_block() const { return static_cast<bool>(norm_weight); }
   // Whether it is a plain feed-forward layer: one expert, whose weight is 1 whatever the router holds.
