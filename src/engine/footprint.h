@@ -13,6 +13,6 @@ void plan_working_memory(const models::Model& model, const Device& device, Setup
 size_t count_bytes(const models::Model& model, Setup& setup);
 
 std::string size_text(size_t bytes);  // "1.25 GB"
-std::string setup_text(const models::Model& model, const Device& device, const Setup& setup);
+std::string setup_text(const models::Model& model, const Device& main, const Setup& setup);
 
 }  // namespace gatefuse::engine
