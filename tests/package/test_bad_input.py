@@ -59,11 +59,12 @@ def array_names(call):
 def test_a_wrong_type_or_layout_is_named(call, spoiler):
     names = array_names(call)
     for name in names:
-        if (spoiler == "gaps" and name in ("cos", "sin")) or (
-            spoiler == "meta tensor" and name == first(call)
-        ):
-            continue
         arguments = call.convert(np.asarray)
+        # A single value has no gaps.
+        if spoiler == "gaps" and (name in ("cos", "sin") or arguments[name].size == 1):
+            continue
+        if spoiler == "meta tensor" and name == first(call):
+            continue
         refused(call, arguments | {name: SPOILERS[spoiler](arguments[name])}, name)
         for other in names:
             np.testing.assert_array_equal(arguments[other], call.arguments[other])
