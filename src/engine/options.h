@@ -39,7 +39,8 @@ struct Options {
 };
 
 // A head or a draft model may draw from only the first of this many parts of the vocabulary.
-inline constexpr std::array shortlist_parts{1, 2, 4, 8};
+// With a deduced type, GCC 12 makes it read-only in some files alone, which MinGW cannot link.
+inline constexpr std::array<int, 4> shortlist_parts{1, 2, 4, 8};
 
 struct DraftSetup {
   bool looks_up = false;
