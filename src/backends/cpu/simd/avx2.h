@@ -69,7 +69,7 @@ GATEFUSE_INLINE Words byte_of(Words words, int index) {
   return as_words(_mm256_shuffle_epi8(native(words), native(selector)));
 }
 
-// In place of add_products, kernels/short_sums uses the next six.
+// In place of add_products, kernels/short_sums uses the next five.
 
 // Two unsigned bytes of each lane, as its low and its high short.
 GATEFUSE_INLINE Words bytes_as_shorts(Words words, int low, int high) {
@@ -82,24 +82,18 @@ GATEFUSE_INLINE Words low_short_twice(Words words) {
   return as_words(_mm256_shuffle_epi8(native(words), native(selector)));
 }
 
-// Each short is the sum of the products of its two bytes, for codes from 0 to 127.
+// Each short is the sum of the products of its two bytes, if that fits. Codes are unsigned.
 GATEFUSE_INLINE Words multiply_bytes(Words codes, Words inputs) {
   return as_words(_mm256_maddubs_epi16(native(codes), native(inputs)));
 }
 
-// The same for signed codes. No input is -128.
-GATEFUSE_INLINE Words multiply_signed_bytes(Words codes, Words inputs) {
-  return as_words(
-      _mm256_maddubs_epi16(_mm256_abs_epi8(native(codes)), _mm256_sign_epi8(native(inputs), native(codes))));
-}
-
-// The same in one step less, from the inputs' magnitudes. No code is -128.
-GATEFUSE_INLINE Words multiply_signed_bytes(Words codes, Words inputs, Words magnitudes) {
-  return as_words(_mm256_maddubs_epi16(native(magnitudes), _mm256_sign_epi8(native(codes), native(inputs))));
-}
-
 GATEFUSE_INLINE Words multiply_shorts(Words first, Words second) {
   return as_words(_mm256_madd_epi16(native(first), native(second)));
+}
+
+// Left to itself, GCC adds into the other register and then moves the sum back.
+GATEFUSE_INLINE void add_in_place(Words& sums, Words terms) {
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(terms));
 }
 
 GATEFUSE_INLINE Floats multiply_add(Floats first, Floats second, Floats addend) {

@@ -10,6 +10,11 @@ struct Q5_K;
 
 namespace gatefuse::cpu::GATEFUSE_SET {
 
+// The inputs that share a scale. With 256, one large value in a short row could take a gated product past its
+// tolerance.
+template <class Format>
+inline constexpr int section_values_of = Format::block_values == 256 ? 128 : 32;
+
 // A span is the values that share their multipliers.
 template <class Format>
 struct LaneScales {

@@ -74,14 +74,8 @@ struct IntegerLoop {
 
   // One block of a few tokens, against `vectors` vectors of rows. Totals are [token, vector].
   template <int tokens, int vectors>
-  struct Tokens {
-    const Input* inputs[tokens];
-
-    GATEFUSE_INLINE Tokens(const std::byte* const* rows, int64_t block) {
-#pragma GCC unroll 16
-      for (int token = 0; token < tokens; ++token)
-        inputs[token] = reinterpret_cast<const Input*>(rows[token]) + block;
-    }
+  struct Tokens : BlockInputs<Input, tokens> {
+    using BlockInputs<Input, tokens>::BlockInputs;
 
     GATEFUSE_INLINE void add_run(int64_t run, const Words (*codes)[vectors], const LaneScales<Format>* scales,
                                  Words* totals) const {
@@ -91,24 +85,18 @@ struct IntegerLoop {
       for (int step = 0; step < steps; ++step) {
 #pragma GCC unroll 16
         for (int i = 0; i < tokens * vectors; ++i) {
-          const Input& input = *inputs[i / vectors];
-          const Words products = multiply_step(codes[step][i % vectors], input, run * steps + step);
-          if constexpr (Input::short_sums) {
-            const Words start = Input::has_starts ? broadcast(input.starts[run]) : Words{};
-            partial[i] = add_shorts(step == 0 ? start : partial[i], products);
-            pin(partial[i]);
-          } else {
-            totals[i] += multiply_shorts(products, scales[i % vectors].multipliers[span]);
-            pin(totals[i]);
-          }
+          const Input& input = *this->inputs[i / vectors];
+          const Words products =
+              multiply_bytes(codes[step][i % vectors], broadcast(input.codes[run * steps + step]));
+          const Words start = Input::has_starts ? broadcast(input.starts[run]) : Words{};
+          partial[i] = add_shorts(step == 0 ? start : partial[i], products);
+          pin(partial[i]);
         }
       }
-      if constexpr (Input::short_sums) {
 #pragma GCC unroll 16
-        for (int i = 0; i < tokens * vectors; ++i) {
-          totals[i] += multiply_shorts(partial[i], scales[i % vectors].multipliers[span]);
-          if constexpr (vectors == 1) pin(totals[i]);
-        }
+      for (int i = 0; i < tokens * vectors; ++i) {
+        totals[i] += multiply_shorts(partial[i], scales[i % vectors].multipliers[span]);
+        if constexpr (vectors == 1) pin(totals[i]);
       }
     }
 
@@ -116,21 +104,13 @@ struct IntegerLoop {
                                      Floats* sums) const {
 #pragma GCC unroll 16
       for (int i = 0; i < tokens * vectors; ++i) {
-        const Input& input = *inputs[i / vectors];
+        const Input& input = *this->inputs[i / vectors];
         Floats& sum = sums[i / vectors * panel_vectors + i % vectors];
         sum = multiply_add(scaled(totals[i], scales[i % vectors], input, section),
                            broadcast(input.scales[section]), sum);
       }
     }
   };
-
-  GATEFUSE_INLINE static Words multiply_step(Words codes, const Input& input, int64_t step) {
-    static_assert(Input::short_sums == (Format::zero != 128));
-    const Words inputs = broadcast(input.codes[step]);
-    if constexpr (Input::has_magnitudes)
-      return multiply_signed_bytes(codes, inputs, broadcast(input.magnitudes[step]));
-    return Input::short_sums ? multiply_bytes(codes, inputs) : multiply_signed_bytes(codes, inputs);
-  }
 
   GATEFUSE_INLINE static Floats scaled(Words total, const LaneScales<Format>& scales, const Input& input,
                                        int64_t section) {

@@ -10,23 +10,19 @@ namespace gatefuse::cpu::GATEFUSE_SET {
 template <class Format>
 struct RoundedBlock {
   static constexpr int values = Format::block_values;
-  // With 256, one large value in a short row could take a gated product past its tolerance.
-  static constexpr int section_values = Format::block_values == 256 ? 128 : 32;
+  static constexpr int section_values = section_values_of<Format>;
   static constexpr int sections = values / section_values;
   static constexpr int largest_weight = greater(Format::zero, Format::largest_code - Format::zero);
   // A run is the values whose products are summed in a lane's two shorts, half in each.
   static constexpr int values_that_fit = 2 * (INT16_MAX / (largest_weight * largest_input));
-  static constexpr bool short_sums = values_that_fit >= formats::group_values;
+  static_assert(values_that_fit >= formats::group_values);
   static constexpr int run_values =
-      values_that_fit >= Format::scale_values || !short_sums ? Format::scale_values : formats::group_values;
+      values_that_fit >= Format::scale_values ? Format::scale_values : formats::group_values;
   static constexpr int runs = values / run_values;
-  static constexpr bool has_starts = short_sums && Format::zero != 0;
-  // Only Q8_0's codes span a whole byte, and its -128 has no opposite.
-  static constexpr bool has_magnitudes = !short_sums && Format::largest_code < UINT8_MAX;
+  static constexpr bool has_starts = Format::zero != 0;
   static constexpr int span_pairs = LaneScales<Format>::span_pairs;
 
   uint32_t codes[values / 4];
-  uint32_t magnitudes[has_magnitudes ? values / 4 : 1];
   uint32_t starts[has_starts ? runs : 1];
   uint32_t span_sums[Format::has_minimum ? span_pairs : 1];  // paired as the minimum's multipliers are
   float scales[sections];
@@ -40,10 +36,6 @@ struct RoundedBlock {
             round_section<section_values>(inputs + (i * values + first), block.codes + first / 4);
       }
       if constexpr (has_starts || Format::has_minimum) block.sum();
-      if constexpr (has_magnitudes) {
-        for (int first = 0; first < values / 4; first += lanes)
-          save(as_words(_mm256_abs_epi8(native(load<Words>(block.codes + first)))), block.magnitudes + first);
-      }
     }
   }
 

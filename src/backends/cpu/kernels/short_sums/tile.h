@@ -6,8 +6,19 @@
 
 namespace gatefuse::cpu::GATEFUSE_SET {
 
-// Codes that fill a byte are too large for short sums, and lose their zero here and not through a run's
-// start.
+// One block of each of a few tokens.
+template <class Input, int tokens>
+struct BlockInputs {
+  const Input* inputs[tokens];
+
+  GATEFUSE_INLINE BlockInputs(const std::byte* const* rows, int64_t block) {
+#pragma GCC unroll 16
+    for (int token = 0; token < tokens; ++token)
+      inputs[token] = reinterpret_cast<const Input*>(rows[token]) + block;
+  }
+};
+
+// Codes that fill a byte are signed here, as they are stored.
 template <class Format>
 GATEFUSE_INLINE LaneCodes codes_of(const LaneBlock<Format>& block, int group) {
   const LaneCodes codes = Format::codes(block, group);
