@@ -119,6 +119,16 @@ class Conventions:
     def has(self, name: str) -> bool:
         return name in self._tensors or f"{name}.weight" in self._tensors
 
+    def matrix_shape(self, name: str) -> tuple[int, ...] | None:
+        """Also of `attn_kv_b` in a file that holds it as two banks of heads. None if there is none."""
+        if f"{name}.weight" in self._tensors:
+            return self.shape(name)
+        banks = [name.replace("attn_kv_b", f"attn_{part}_b") for part in "kv"]
+        if not all(f"{bank}.weight" in self._tensors and len(self.shape(bank)) == 3 for bank in banks):
+            return None
+        (heads, latent, keys), (_, values, _) = map(self.shape, banks)
+        return heads * (keys + values), latent
+
     def shape(self, name: str) -> tuple[int, ...]:
         shape: tuple[int, ...] = self._tensors[f"{name}.weight"].shape
         return shape

@@ -35,13 +35,22 @@ class Adapters {
   // Joins all that belong to these views of the file. Where there are none, it adds nothing.
   SideProduct beside(const weights::Projections& projections);
   bool touches(const weights::Projections& projections) const;
+  // Tells that a block has a copy of these rows of the file, which then counts as they do.
+  void follow(const Tensor& rows, const Tensor& copy);
+  // For a block that applies it by itself, to a matrix that the file may hold in another form. Or null.
+  const Lora* take(const std::string& weight, int64_t rows, int64_t columns);
   // Refuses a product that no block has asked for.
   void refuse_unapplied() const;
 
  private:
+  // Rows in memory that a product adds to, and which of its own rows is the first.
+  struct Place {
+    Tensor rows;
+    int64_t first = 0;
+  };
   struct Target {
     const Lora* product;
-    Tensor rows;  // of the file's matrix
+    std::vector<Place> places;
     bool is_applied = false;
   };
 

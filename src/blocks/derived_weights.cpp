@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "backends/reference/matrix.h"
+#include "blocks/adapters.h"
 
 namespace gatefuse::blocks {
 namespace {
@@ -15,6 +16,16 @@ std::vector<double> values_of(const Tensor& tensor, int64_t row = 0) {
   std::vector<double> values(tensor.columns());
   reference::decode_row(tensor, row, values.data());
   return values;
+}
+
+void note_moves(Adapters& adapters, const Tensor& stored, const Tensor& sorted, int64_t groups,
+                std::initializer_list<RowRange> ranges) {
+  int64_t next = 0;
+  for (const auto& [first, count] : ranges) {
+    for (int64_t group = 0; group < groups; ++group, next += count)
+      adapters.follow(stored.slice(0, group * (stored.rows() / groups) + first, count),
+                      sorted.slice(0, next, count));
+  }
 }
 
 }  // namespace
@@ -32,6 +43,7 @@ Projection sort_grouped_rows(Layer& layer, Projection projection, int64_t groups
       for (int64_t group = 0; group < groups; ++group)
         next = std::copy_n(tensor->at() + group * group_bytes + first * row_bytes, count * row_bytes, next);
     }
+    if (tensor == &projection.weight) note_moves(layer.adapters, *tensor, sorted, groups, ranges);
     *tensor = sorted;
   }
   return projection;

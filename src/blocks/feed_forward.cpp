@@ -1,5 +1,6 @@
 #include "blocks/feed_forward.h"
 
+#include "blocks/adapted_feed_forward.h"
 #include "blocks/derived_weights.h"
 #include "blocks/projections.h"
 
@@ -108,28 +109,40 @@ class FeedForwardBesideExperts final : public Block {
                            const FeedForwardStyle& style)
       : activation_(style.activation),
         eps_(layer.eps),
-        gate_(layer.weights.add(weights::Projections{dense.gate})),
-        up_(layer.weights.add(weights::Projections{dense.up})),
-        down_(layer.weights.add(weights::Projections{dense.down})),
-        norm_(layer.weights.add(dense.norm)),
         experts_(layer.weights.add(without_norm(experts))),
         experts_norm_(layer.weights.add(experts.norm_weight)),
         after_dense_(layer.floats("post_ffw_norm_1.weight", {layer.hidden_size})),
         after_experts_(layer.floats("post_ffw_norm_2.weight", {layer.hidden_size})),
-        residual_(layer, style.norm_after, style.ends_layer) {}
+        residual_(layer, style.norm_after, style.ends_layer) {
+    if (layer.adapters.touches({dense.gate, dense.up, dense.down})) {
+      adapted_.emplace(AdaptedGateUp(layer, dense.gate, dense.up, style), PlainProjection(layer, dense.down));
+      return;
+    }
+    gate_ = layer.weights.add(weights::Projections{dense.gate});
+    up_ = layer.weights.add(weights::Projections{dense.up});
+    down_ = layer.weights.add(weights::Projections{dense.down});
+    norm_ = layer.weights.add(dense.norm);
+  }
 
   void emit(const Pass& pass, const Tensor& x) const override {
     const weights::Catalog& weights = pass.weights;
-    const Dense dense{weights[gate_].front(), weights[up_].front(), weights[down_].front(), weights[norm_]};
-    const Tensor first = emit_branch(pass, dense.block(activation_, eps_), dense.norm, x, std::nullopt);
+    const Tensor first = emit_dense(pass, x);
     const Tensor second = emit_branch(pass, weights[experts_], weights[experts_norm_], x, experts_);
     residual_.emit(pass, {first, after_dense_}, {second, after_experts_}, x);
   }
   bool has_state() const override { return false; }
 
  private:
+  Tensor emit_dense(const Pass& pass, const Tensor& x) const {
+    if (adapted_) return adapted_->second.emit(pass, adapted_->first.emit(pass, x));
+    const weights::Catalog& weights = pass.weights;
+    const Dense dense{weights[gate_].front(), weights[up_].front(), weights[down_].front(), weights[norm_]};
+    return emit_branch(pass, dense.block(activation_, eps_), dense.norm, x, std::nullopt);
+  }
+
   ActivationKind activation_;
   float eps_;
+  std::optional<std::pair<AdaptedGateUp, PlainProjection>> adapted_;  // in the place of the next four
   weights::Id<weights::Projections> gate_;
   weights::Id<weights::Projections> up_;
   weights::Id<weights::Projections> down_;

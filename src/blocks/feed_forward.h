@@ -14,8 +14,6 @@ struct FeedForwardStyle {
 };
 
 BlockPointer feed_forward(Layer& layer, const FeedForwardStyle& style = {});
-BlockPointer adapted_feed_forward(Layer& layer, const Projection& gate, const Projection& up,
-                                  const FeedForwardStyle& style);
 BlockPointer experts(Layer& layer, const ExpertStyle& style);
 // Gemma 4's pair of a dense network and experts, whose sum goes through the style's norm_after. Only the
 // experts may stay on the host.

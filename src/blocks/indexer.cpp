@@ -161,6 +161,11 @@ std::shared_ptr<const KeyChoice> indexer(Layer& layer, Rope rope) {
     return std::make_shared<Indexer>(layer, rope, layer.reader.integer(block_key, 2, widest_convolution));
   const Sizes sizes(layer);
   read_inputs(layer, sizes);
+  // Where every key is chosen, an adapter of the indexer changes nothing.
+  layer.adapters.take(join_text("blk.", layer.index, ".indexer.q_proj.weight"), sizes.query_rows(),
+                      layer.hidden_size);
+  layer.adapters.take(join_text("blk.", layer.index, ".indexer.k_proj.weight"), sizes.size,
+                      layer.hidden_size);
   read_norms(layer, sizes);
   return nullptr;
 }

@@ -49,6 +49,7 @@ class HeadMatrices {
   HeadMatrices(Layer& layer, const Sizes& sizes) : numbers_(sizes.heads), value_size_(sizes.value) {
     std::iota(numbers_.begin(), numbers_.end(), 0);
     ids_ = layer.weights.add(Tensor::dense(numbers_.data(), Type::i32, {sizes.heads}));
+    add_adapter(layer, sizes);
     weights::Reader& reader = layer.reader;
     if (!reader.has("attn_kv_b.weight")) {
       keys_ =
@@ -65,14 +66,64 @@ class HeadMatrices {
 
   void to_latents(const Pass& pass, const Tensor& queries, const Tensor& out) const {
     emit(pass, pass.weights[keys_], queries, out);
+    if (rank_ == 0) return;
+    const Tensor inner = new_heads(pass, queries.shape[0], rank_);
+    emit(pass, pass.weights[side_of_keys_.up], queries, inner);
+    pass.program.add(linear_of(as_rows(inner), {pass.weights[side_of_keys_.down]}, as_rows(out),
+                               pass.arithmetic, {.residual = as_rows(out), .settled = true}));
   }
 
   void to_values(const Pass& pass, const Tensor& latents, const Tensor& out) const {
     const Tensor& bank = pass.weights[values_];
     emit(pass, bank.slice(1, bank.shape[1] - value_size_, value_size_), latents, out);
+    if (rank_ == 0) return;
+    const Tensor inner = new_heads(pass, latents.shape[0], rank_);
+    const Tensor side = new_heads(pass, latents.shape[0], value_size_);
+    pass.program.add(linear_of(as_rows(latents), {pass.weights[side_of_values_.down]}, as_rows(inner),
+                               pass.arithmetic, {.settled = true}));
+    emit(pass, pass.weights[side_of_values_.up], inner, side);
+    pass.program.add(ResidualNorm{.x = as_rows(out), .y = as_rows(side)});
   }
 
  private:
+  // Of heads without gaps.
+  static Tensor as_rows(const Tensor& heads) {
+    return Tensor::dense(heads.data, heads.type, {heads.rows(), heads.columns()});
+  }
+
+  Tensor new_heads(const Pass& pass, int64_t tokens, int64_t size) const {
+    return heads_in(pass.program.value(tokens, std::ssize(numbers_) * size), 0, std::ssize(numbers_), size);
+  }
+
+  // The keys' side product runs backwards, as their matrices do, so both of its factors are transposed.
+  void add_adapter(Layer& layer, const Sizes& sizes) {
+    const int64_t rows = sizes.unrotated() + sizes.value;
+    const Lora* product = layer.adapters.take(join_text("blk.", layer.index, ".attn_kv_b.weight"),
+                                              sizes.heads * rows, sizes.latent);
+    if (product == nullptr) return;
+    rank_ = round_up(product->rank, Adapter::rank_step);
+    weights::Catalog& catalog = layer.weights;
+    const Tensor keys_down = catalog.allocate(Type::f16, std::array{sizes.latent, rank_});
+    const Tensor keys_up = catalog.allocate(Type::f16, std::array{sizes.heads, rank_, sizes.unrotated()});
+    const Tensor values_down = catalog.allocate(Type::f16, std::array{rank_, sizes.latent});
+    const Tensor values_up = catalog.allocate(Type::f16, std::array{sizes.heads, sizes.value, rank_});
+    const auto halves = [](std::byte* row) { return reinterpret_cast<uint16_t*>(row); };
+    std::ranges::copy(product->down, halves(values_down.at()));
+    for (int64_t rank = 0; rank < product->rank; ++rank) {
+      for (int64_t column = 0; column < sizes.latent; ++column)
+        halves(keys_down.at(column))[rank] = product->down[rank * sizes.latent + column];
+      for (int64_t own = 0; own < product->rows; ++own) {
+        const int64_t head = (product->first_row + own) / rows;
+        const int64_t row = (product->first_row + own) % rows;
+        uint16_t& place = row < sizes.unrotated() ? halves(keys_up.at(head, rank))[row]
+                                                  : halves(values_up.at(head, row - sizes.unrotated()))[rank];
+        place = product->up[own * product->rank + rank];
+      }
+    }
+    side_of_keys_ = {catalog.add(keys_down), catalog.add(keys_up)};
+    side_of_values_ = {catalog.add(values_down), catalog.add(values_up)};
+  }
+
   // A format's blocks run along the rows, so quantized matrices become F16.
   Tensor transpose(const Tensor& bank, bool has_data) {
     Tensor result = Tensor::dense(nullptr, is_float(bank.type) ? bank.type : Type::f16,
@@ -110,6 +161,9 @@ class HeadMatrices {
   weights::Id<Tensor> ids_;
   weights::Id<Tensor> keys_;
   weights::Id<Tensor> values_;  // each head's last rows
+  int64_t rank_ = 0;            // of the adapter, whose ups are banks of heads
+  SideProduct side_of_keys_;
+  SideProduct side_of_values_;
 };
 
 // [the queries, or their low rank | latent | rotated key]

@@ -2,26 +2,19 @@
 
 #include <cmath>
 
-#include "blocks/projections.h"
-
 namespace gatefuse::blocks {
 namespace {
-
-void project(const Pass& pass, weights::Id<weights::Projections> id, const Tensor& x, const Tensor& out) {
-  pass.program.add(linear_of(x, pass.weights[id].front(), out, pass.arithmetic, {.settled = true}));
-}
 
 class LayerEmbedding final : public Block {
  public:
   LayerEmbedding(Layer& layer, int64_t size)
       : first_(layer.index * size),
         size_(size),
-        gate_(layer.weights.add(weights::Projections{layer.projection("inp_gate", size, layer.hidden_size)})),
+        gate_(layer, layer.projection("inp_gate", size, layer.hidden_size)),
         output_(layer, "proj", size, "post_norm", true) {}
 
   void emit(const Pass& pass, const Tensor& x) const override {
-    const Tensor gated = pass.program.value(x.shape[0], size_);
-    project(pass, gate_, x, gated);
+    const Tensor gated = gate_.emit(pass, x);
     pass.program.add(GatedActivation{.gate = gated,
                                      .up = pass.layer_embeddings.slice(1, first_, size_),
                                      .out = gated,
@@ -34,7 +27,7 @@ class LayerEmbedding final : public Block {
  private:
   int64_t first_;
   int64_t size_;
-  weights::Id<weights::Projections> gate_;
+  PlainProjection gate_;
   OutputProjection output_;
 };
 
@@ -51,8 +44,7 @@ LayerEmbeddings::LayerEmbeddings(Layer& whole, int64_t layers, int64_t size)
       // The norm undoes the projection's factor of 1 / sqrt(hidden size), which leaves its trace only in eps.
       eps_(whole.eps * static_cast<float>(whole.hidden_size)),
       table_(whole.weights.add(read_table(whole, columns()))),
-      projection_(whole.weights.add(
-          weights::Projections{whole.projection("per_layer_model_proj", columns(), whole.hidden_size)})),
+      projection_(whole, whole.projection("per_layer_model_proj", columns(), whole.hidden_size)),
       norm_(whole.floats("per_layer_proj_norm.weight", {size})),
       scale_(whole.weights.add_constant(std::sqrt(static_cast<float>(size) / 2))) {}
 
@@ -61,9 +53,8 @@ void LayerEmbeddings::emit(const Pass& pass, const Tensor& x, const Tensor& out)
   const auto vectors = [&](const Tensor& rows) {
     return Tensor::dense(rows.data, Type::f32, {rows.shape[0] * layers_, size_});
   };
-  const Tensor projected = pass.program.value(x.shape[0], columns());
   pass.program.add(GatherRows{pass.weights[table_], pass.indices.ids, out});
-  project(pass, projection_, x, projected);
+  const Tensor projected = projection_.emit(pass, x);
   pass.program.add(ResidualNorm{.x = vectors(out),
                                 .y = vectors(projected),
                                 .eps = eps_,

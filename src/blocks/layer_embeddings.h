@@ -1,7 +1,7 @@
 // Per-layer embeddings (PLE): a token has a short vector for each layer, which that layer gates and adds.
 #pragma once
 
-#include "blocks/block.h"
+#include "blocks/projections.h"
 
 namespace gatefuse::blocks {
 
@@ -18,7 +18,7 @@ class LayerEmbeddings {
   int64_t size_;
   float eps_;
   weights::Id<Tensor> table_;
-  weights::Id<weights::Projections> projection_;
+  PlainProjection projection_;
   weights::Id<Tensor> norm_;
   weights::Id<Tensor> scale_;
 };

@@ -19,6 +19,18 @@ weights::Projections without_first_rows(const weights::Projections& projections,
 
 }  // namespace
 
+PlainProjection::PlainProjection(Layer& layer, const Projection& projection)
+    : projection_(layer.weights.add(weights::Projections{projection})),
+      side_(layer.adapters.beside({projection})) {}
+
+Tensor PlainProjection::emit(const Pass& pass, const Tensor& x) const {
+  const Projection& projection = pass.weights[projection_].front();
+  const Tensor out = pass.program.value(x.shape[0], projection.weight.shape[0]);
+  pass.program.add(
+      linear_of(x, projection, out, pass.arithmetic, {.settled = true, .adapter = side_.in(pass)}));
+  return out;
+}
+
 InputProjections::InputProjections(Layer& layer, const weights::Projections& projections, const char* norm)
     : norm_(layer.is_bare ? weights::Id<Tensor>{}
                           : layer.floats(join_text(norm, ".weight"), {layer.hidden_size})),

@@ -6,6 +6,17 @@
 
 namespace gatefuse::blocks {
 
+// With nothing around it but its adapter.
+class PlainProjection {
+ public:
+  PlainProjection(Layer& layer, const Projection& projection);
+  Tensor emit(const Pass& pass, const Tensor& x) const;
+
+ private:
+  weights::Id<weights::Projections> projection_;
+  SideProduct side_;
+};
+
 // The projections of rms(x) norm, or in a bare layer of x, side by side in one panel.
 class InputProjections {
  public:

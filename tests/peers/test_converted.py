@@ -75,8 +75,8 @@ def test_load_gguf_matches_transformers(name, converted):
 @EACH
 def test_an_adapter_means_the_same_to_peft_load_gguf_and_the_engine(name, converted, tmp_path):
     path, dense = converted[name]
-    left_out = r"lm_head|visual|shared_expert|kv_b_proj|per_layer|router|hyper_connection|indexer|ple\.|_ba"
-    # PEFT takes experts for namesakes of a dense layer, and Gemma's lies within its layer of experts.
+    left_out = r"lm_head|visual|shared_expert|router"
+    # PEFT takes experts for namesakes of a dense layer.
     left_out += "|mlp" * name.startswith(("deepseek2", "glm4moe", "gemma4 with experts"))
     linears = [key for key, module in dense.named_modules() if isinstance(module, torch.nn.Linear)]
     targets = "|".join(re.escape(key) for key in linears if not re.search(left_out, key))
@@ -90,6 +90,15 @@ def test_an_adapter_means_the_same_to_peft_load_gguf_and_the_engine(name, conver
             load_gguf(path, precision="exact", tokenizer=False)[0], tmp_path
         )
         assert_close(packed(ids).logits[0].numpy(), expected)
+
+
+@pytest.mark.parametrize("name", ["deepseek2 glm", "gemma4 with experts", "glm4moe", "qwen35moe", "qwen4exp"])
+def test_the_engine_applies_all_that_peft_adapts_by_default(name, converted, tmp_path):
+    path = converted[name][0]
+    packed = adapted(load_gguf(path, precision="exact", tokenizer=False)[0], "all-linear", lora_alpha=5)
+    packed.save_pretrained(tmp_path)
+    expected = packed.requires_grad_(False)(torch.tensor([IDS])).logits[0].numpy()
+    assert_close(Model(path, device="cpu", precision="exact", lora=tmp_path).logits(IDS), expected)
 
 
 @EACH

@@ -114,6 +114,9 @@ def _read_peft(folder: FilePath, model: Conventions) -> Iterator[_Pair]:
         raise ValueError(f"{_WEIGHTS}: {error}") from None
     tensors = {}
     for name, tensor in stored:
+        # PEFT saves the whole of an adapted embedding or output matrix.
+        if whole := re.fullmatch(r"(?:base_model\.model\.)?(.*)\.base_layer\.(?:weight|_extra_state)", name):
+            raise UnsupportedError(f"gatefuse applies no adapter to {_shown(whole[1])}")
         if tensor["dtype"] not in ("F32", "F16", "BF16") or not tensor["data"]:
             raise ValueError(f"{_shown(name)}: expected floats, got {tensor['dtype']} {tensor['shape']}")
         data = np.frombuffer(tensor["data"], np.uint8).reshape(*tensor["shape"][:-1], -1)
@@ -134,9 +137,9 @@ def _products(pair: _Pair, model: Conventions) -> Iterator[_native.Lora]:
     label, source, down, up = pair
     if source is None:
         raise UnsupportedError(f"gatefuse applies no adapter to {_shown(label)}")
-    if not all(model.has(f"{part.name}.weight") for part in source.parts):
+    shapes = [shape for part in source.parts if (shape := model.matrix_shape(part.name))]
+    if len(shapes) != len(source.parts):
         raise ValueError(f"the model has no matrix for {_shown(label)}, so it is another model's adapter")
-    shapes = [model.shape(part.name) for part in source.parts]
     spans = [range(shape[0])[part.rows] for part, shape in zip(source.parts, shapes, strict=True)]
     expected, given = [sum(map(len, spans)), *shapes[0][1:]], [len(up), down.shape[1]]
     if given != expected:

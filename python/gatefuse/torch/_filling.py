@@ -13,7 +13,7 @@ from gatefuse._matmul import dequantize, linear
 from gatefuse._moe_layer import MoE, read_layer
 from gatefuse._native import UnsupportedError
 from gatefuse._packed import FLOAT_FORMATS, Packed
-from gatefuse.torch._layers import FusedRMSNorm, RearrangedLinear, RecordedMoE, ScaledEmbedding
+from gatefuse.torch._layers import FixedLinear, FusedRMSNorm, RearrangedLinear, RecordedMoE, ScaledEmbedding
 from gatefuse.torch._modules import PackedEmbedding, PackedExperts, PackedLinear, as_floats, mapped
 
 # Their norms multiply by 1 + weight, and the converter stores that sum.
@@ -124,6 +124,15 @@ class Filler:
         inputs, outputs = (None if one is None else torch.from_numpy(one).to(self._device) for one in orders)
         return RearrangedLinear(arguments, inputs, outputs)
 
+    def _beside_experts(self, name: str, dense: nn.Linear) -> FixedLinear:
+        part, shape = self._source(name).parts[0], (dense.out_features, dense.in_features)
+        if name.endswith("shared_expert_gate"):  # which the file holds as a vector
+            return FixedLinear({"weight": self.floats(f"{part.name}.weight", shape), "precision": "exact"})
+        if name.endswith("router.proj"):  # whose `scale` is another tensor
+            return FixedLinear({"weight": self._matrix(part, shape), "precision": "exact"})
+        weights = {"weight": self._matrix(part, shape), "weight_scale": self._scale(part.name)}
+        return FixedLinear(weights | self._options)
+
     def _latent_heads(self, prefix: str, dense: nn.Linear) -> nn.Linear:
         """The file has the keys' half transposed, which blocks of values do not allow to undo."""
         keys, values = (dequantize(self._take(f"{prefix}{part}_b.weight")) for part in "kv")
@@ -202,10 +211,9 @@ class Filler:
             return self._embedding(self._source(name), module)
         if name.endswith("kv_b_proj") and self.has(f"blk.{layer}.attn_k_b.weight"):
             return self._latent_heads(f"blk.{layer}.attn_", module)
-        if name.endswith("router.proj"):  # whose `scale` is another tensor
-            shape = module.out_features, module.in_features
-            return PackedLinear(self._matrix(self._source(name).parts[0], shape), precision="exact")
-        if isinstance(module, nn.Linear) and not name.endswith("shared_expert_gate"):  # which is a vector
+        if isinstance(module, nn.Linear) and (name.endswith("router.proj") or ".shared_expert" in name):
+            return self._beside_experts(name, module)
+        if isinstance(module, nn.Linear):
             return self._linear(self._source(name), module)
         if kind in _APART:
             return self._experts(layer, module)

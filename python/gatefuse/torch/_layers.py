@@ -12,7 +12,7 @@ from gatefuse._moe_layer import MoE
 from gatefuse._packed import Packed
 from gatefuse._torch_ops.dispatch import run
 from gatefuse._torch_ops.gradients import router_logits
-from gatefuse.torch._modules import PackedEmbedding, PackedLinear, PackedMoE, as_rows
+from gatefuse.torch._modules import PackedEmbedding, PackedLinear, PackedModule, PackedMoE, as_rows
 
 
 class FusedRMSNorm(nn.Module):
@@ -63,6 +63,15 @@ class RearrangedLinear(PackedLinear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         result = super().forward(x if self._inputs is None else x.index_select(-1, self._inputs))
         return result if self._outputs is None else result.index_select(-1, self._outputs)
+
+
+class FixedLinear(PackedModule):
+    """A router or a part of a shared expert. The engine adapts neither, so it is no target for PEFT."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        arguments = self._arguments()
+        arguments["w"], arguments["x"] = arguments["weight"], as_rows(x)
+        return run("linear", arguments["x"], arguments).unflatten(0, x.shape[:-1])
 
 
 def _unchanged(logits: torch.Tensor) -> torch.Tensor:
