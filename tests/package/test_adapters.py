@@ -1,6 +1,5 @@
 """PEFT on what load_gguf gives, and adapters in the engine, against PEFT on the decoded weights."""
 
-import copy
 import json
 import runpy
 import sys
@@ -122,8 +121,8 @@ def test_the_engine_matches_peft(tmp_path, device, name, targets, settings):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapter")
-    dense = write_whole_model(folder / "model.gguf", RECIPES["qwen2moe"], with_vocabulary)
-    adapted(copy.deepcopy(dense), ATTENTION).save_pretrained(folder)
+    write_whole_model(folder / "model.gguf", RECIPES["qwen2moe"], with_vocabulary)
+    adapted(load_gguf(folder / "model.gguf")[0], "all-linear").save_pretrained(folder)
     return folder
 
 
@@ -197,6 +196,22 @@ def test_a_wrong_adapter_is_refused_by_name(saved, tmp_path, edit, error, messag
     save_file(tensors if isinstance(edit, dict) else edit(tensors), tmp_path / "adapter_model.safetensors")
     with pytest.raises(error, match=message):
         Model(saved / "model.gguf", lora=tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_of_the_output_matrix_is_refused_by_name(saved, tmp_path):
+    adapted(load_gguf(saved / "model.gguf")[0], ["q_proj", "lm_head"]).save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedError, match="applies no adapter to 'lm_head'"):
+        Model(saved / "model.gguf", lora=tmp_path)
+
+
+def test_another_architecture_is_named_before_its_vocabulary(tmp_path, capsys):
+    path, keys = tmp_path / "t5.gguf", {"tokenizer.ggml.model": "t5", "tokenizer.ggml.tokens": ["a"]}
+    write_file(path, "t5encoder", keys, {"a": (np.zeros(4, np.float32), Type.F32)})
+    with pytest.raises(UnsupportedError, match="got 't5encoder'"):
+        Model(path)
+    assert main(["run", str(path), "hello"]) == 1
+    assert "got 't5encoder'" in capsys.readouterr().err
 
 
 def test_a_wrong_gguf_file_is_refused_by_name(saved, tmp_path):

@@ -16,7 +16,6 @@ from gatefuse._advice import AdvisedError
 from gatefuse._console import Console
 from gatefuse._extras import FOR_SERVING, require
 from gatefuse._gguf import GGUFFile, locate, open_gguf
-from gatefuse._kinds import refuse_other_kinds
 from gatefuse.llm import _perplexity, _settings
 from gatefuse.llm._chat import Chat
 from gatefuse.llm._grammar import schema_text
@@ -91,7 +90,7 @@ class _Start:
             template = read_text(template, None, _TEMPLATE_BYTES)
 
         def prepared(file: GGUFFile) -> Tokenizer:
-            refuse_other_kinds(file)
+            loading.refuse_unknown(file)
             tokenizer = Tokenizer(file.metadata, template)
             if prepare is not None:
                 prepare(tokenizer, file, loading)

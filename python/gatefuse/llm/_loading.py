@@ -73,6 +73,12 @@ class Loading:
             raise ValueError(f"precision: expected 'fast' or 'exact', got {self.precision!r}")
         refuse_left_out(self.device)
 
+    def refuse_unknown(self, file: GGUFFile) -> None:
+        """Says what a file of another kind or architecture is, before its vocabulary can be found wanting."""
+        refuse_other_kinds(file)
+        if file.metadata.get("general.architecture") not in _native.architectures():
+            self.plan(file)
+
     def plan(self, file: GGUFFile) -> dict[str, Any]:
         """From the header alone, it describes the engine that `load` would give, or refuses as that would."""
         return _native.plan(*self._arguments(file))

@@ -102,6 +102,7 @@ class Model:
         if tokenizer is not None and chat_template is not None:
             raise ValueError("chat_template: give it to the tokenizer, since that is given")
         self._file = file = open_gguf(locate(path, lambda header: examine(header, self._loading, tokenizer)))
+        self._loading.refuse_unknown(file)
         if tokenizer is None and has_vocabulary(file.metadata):
             tokenizer = Tokenizer(file.metadata, chat_template)
         self._tokenizer = tokenizer
