@@ -2,16 +2,10 @@
 // format, and so this kernel, unlike the others, is compiled for each one.
 #pragma once
 
-#include <type_traits>
-
 #include "backends/cpu/kernels/panel.h"
 #include "backends/cpu/kernels/short_sums/loop.h"
-#include "backends/cpu/kernels/short_sums/opposed_loop.h"
 
 namespace gatefuse::cpu::GATEFUSE_SET {
-
-template <class Format>
-using LoopOf = std::conditional_t<Format::zero == 128, OpposedLoop<Format>, IntegerLoop<Format>>;
 
 template <class Loop>
 struct PanelMatmul {

@@ -2,7 +2,7 @@
 //
 // The instruction adds two products of bytes into a short, which such codes would overflow. It cannot if the
 // two inputs have opposite signs. So where they have the same, the second is negated, and its code is
-// complemented to make up for that. What is left over is the sum for weights of zero, which a span starts
+// complemented to make up for that. What is left over is the sum for weights of zero, which a run starts
 // from.
 #pragma once
 
@@ -17,11 +17,12 @@ struct OpposedBlock {
   static constexpr int values = Format::block_values;
   static constexpr int section_values = section_values_of<Format>;
   static constexpr int sections = values / section_values;
-  static constexpr int spans = LaneScales<Format>::spans;
+  static constexpr int run_values = Format::scale_values;
+  static constexpr int runs = values / run_values;
 
   uint32_t codes[values / 4];
   uint32_t masks[values / 4];  // which make signed codes unsigned, and complement some
-  uint32_t starts[spans];
+  uint32_t starts[runs];
   float scales[sections];
 
   static void encode(const float* inputs, int count, std::byte* blocks) {
@@ -32,24 +33,24 @@ struct OpposedBlock {
         block.scales[section] =
             round_section<section_values>(inputs + (i * values + first), block.codes + first / 4);
       }
-      for (int span = 0; span < spans; ++span) block.oppose(span);
+      for (int run = 0; run < runs; ++run) block.oppose(run);
     }
   }
 
  private:
-  GATEFUSE_INLINE void oppose(int span) {
-    const auto rounded = load<Words>(codes + span * lanes);
+  GATEFUSE_INLINE void oppose(int run) {
+    const auto rounded = load<Words>(codes + run * lanes);
     const Words alike = (~(rounded ^ (rounded << 8)) >> 7) & 0x01000100U;
     const Words flips = (alike << 8) - alike;
     const auto opposed =
         reinterpret_cast<Words>(reinterpret_cast<Bytes>(rounded ^ flips) + reinterpret_cast<Bytes>(alike));
     const Words own_masks = flips ^ 0x80808080U;
-    save(opposed, codes + span * lanes);
-    save(own_masks, masks + span * lanes);
+    save(opposed, codes + run * lanes);
+    save(own_masks, masks + run * lanes);
 
     const Words for_zeros = multiply_shorts(multiply_bytes(own_masks, opposed), broadcast(0x00010001U));
-    starts[span] = 0;
-    for (int lane = 0; lane < lanes; ++lane) starts[span] -= for_zeros[lane];
+    starts[run] = 0;
+    for (int lane = 0; lane < lanes; ++lane) starts[run] -= for_zeros[lane];
   }
 };
 
