@@ -1,4 +1,4 @@
-// Decodes part of one row to floats.
+// Decodes part of one row of a float format to f32.
 #pragma once
 
 #include "backends/cpu/kernels/vectors.h"
@@ -6,7 +6,6 @@
 
 namespace gatefuse::cpu::GATEFUSE_SET {
 
-// For a quantized format, `first` and `count` are whole blocks.
 template <class Format>
 void decode(const std::byte* row, int64_t first, int64_t count, float* __restrict values) {
   int64_t done = 0;

@@ -1,4 +1,5 @@
 // What a kernel set has for each format.
+#include "backends/cpu/kernels/decode_codes.h"
 #include "backends/cpu/kernels/unpack.h"
 #include "formats/list.h"
 
@@ -12,8 +13,9 @@ namespace {
 template <class Format>
 consteval FormatKernels kernels_of() {
   if constexpr (Format::quantized) {
-    return {
-        decode<Format>, {Format::block_values, Format::block_bytes, unpack_codes<Format>}, &exact_on_codes};
+    return {decode_codes<Format>,
+            {Format::block_values, Format::block_bytes, unpack_codes<Format>},
+            &exact_on_codes};
   } else {
     return {decode<Format>, {1, Format::block_bytes, unpack_floats<Format>}, &exact_on_floats};
   }
