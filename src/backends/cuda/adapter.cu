@@ -1,5 +1,6 @@
 // An adapter's two products for a few tokens, in one launch. The blocks of a cluster share out the columns of
 // the first and the rows of the second. Both matrices reach shared memory while the main matmul still runs.
+// Where x is known to be ready, both products run beside it too, and only the adding waits.
 
 #include "backends/cuda/access.cuh"
 #include "backends/cuda/adapter.h"
@@ -24,11 +25,31 @@ struct AdapterArguments {
   int block_pieces;  // of a row of `down`
   float eps, scale;
   bool settled;
+  bool has_x;  // from the start
 
   // Odd, so that neighbouring rows share no banks.
   GATEFUSE_INLINE int up_pitch() const { return up.columns / 8 | 1; }
   size_t shared_bytes() const { return 16 * ((up.columns + 4) * block_pieces + block_rows * up_pitch()); }
 };
+
+__device__ __forceinline__ void arrive_in_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;");
+#endif
+}
+
+__device__ __forceinline__ void await_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// Past L1, like load_early.
+__device__ __forceinline__ float4 load_four_early(const View& view, const char* row, int index) {
+  if (view.vectors && view.type == Type::f32) return __ldcg(reinterpret_cast<const float4*>(row) + index / 4);
+  const auto one = [&](int i) { return load_early(row, view.type, index + i); };
+  return {one(0), one(1), one(2), one(3)};
+}
 
 __device__ __forceinline__ float4 widen(uint32_t first, uint32_t second) {
   const float2 low = unpack_halves(first);
@@ -59,6 +80,7 @@ __global__ GATEFUSE_CLUSTER(cluster_blocks)
   auto* down = reinterpret_cast<uint4*>(weighted + 2 * arguments.block_pieces);
   uint4* up = down + ranks * arguments.block_pieces + threadIdx.x * arguments.up_pitch();
 
+  arrive_in_cluster();  // All blocks must be there before any is written to.
   if (arguments.settled) {
     release_next_kernel();
   } else {
@@ -74,21 +96,19 @@ __global__ GATEFUSE_CLUSTER(cluster_blocks)
     copy_16_async(shared_address(up + piece), arguments.up.row(row) + 16 * piece);
   commit_copies();
   touch_arguments(arguments);
-  synchronize_cluster();  // so that all blocks are there to be written to
-  await_previous_kernel(clock);
+  if (!arguments.has_x) await_previous_kernel(clock);
 
   const bool has_norm = arguments.norm_weight.data != nullptr;
-  char* out = arguments.out.row(blockIdx.y);
-  const float before = has_row ? load(out, arguments.out.type, row) : 0;
   for (int four = threadIdx.x; four < 2 * pieces; four += threads) {
     const int column = 8 * first_piece + 4 * four;
-    const float4 values = load_four(arguments.x, arguments.x.row(blockIdx.y), column);
+    const float4 values = load_four_early(arguments.x, arguments.x.row(blockIdx.y), column);
     weighted[four] =
         has_norm ? values * load_four(arguments.norm_weight, arguments.norm_weight.data, column) : values;
     plain[four] = values;
   }
   await_copies<0>();
   __syncthreads();
+  await_cluster();
 
   const int lane = threadIdx.x % rank_lanes;
   // The ranks are even in number, so both halves of a warp take the same turns.
@@ -122,12 +142,20 @@ __global__ GATEFUSE_CLUSTER(cluster_blocks)
   for (int piece = 0; piece < ranks / 8; ++piece)
     sum = add_piece(sum, up[piece], reinterpret_cast<const float4*>(inner) + 2 * piece);
   const float factor = has_norm ? rsqrtf(inner[ranks] / arguments.x.columns + arguments.eps) : 1.0F;
-  store(out, arguments.out.type, row, fmaf(sum, factor * arguments.scale, before));
+  char* out = unforeseen(arguments.out.row(blockIdx.y));
+  const float product = bit_cast<float>(unforeseen(bit_cast<int>(sum * (factor * arguments.scale))));
+  if (arguments.has_x) await_previous_kernel(clock);
+  if (arguments.out.type == Type::f32) {
+    // The memory does the adding, so nothing waits for the old value.
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(reinterpret_cast<float*>(out) + row), "f"(product));
+  } else {
+    store(out, arguments.out.type, row, load_early(out, arguments.out.type, row) + product);
+  }
 }
 
 }  // namespace
 
-void launch_adapter(Launcher& launcher, const Linear& call) {
+void launch_adapter(Launcher& launcher, const Linear& call, bool has_x) {
   const Linear::Fusion& fusion = call.fusion;
   const AdapterArguments arguments{
       .x = view_of(call.x),
@@ -138,7 +166,8 @@ void launch_adapter(Launcher& launcher, const Linear& call) {
       .block_pieces = divide_up(static_cast<int>(call.x.columns() / 8), cluster_blocks),
       .eps = fusion.eps,
       .scale = fusion.residual ? fusion.scale : 1,
-      .settled = fusion.settled};
+      .settled = fusion.settled,
+      .has_x = has_x};
   const int64_t blocks = round_up(divide_up(call.out.columns(), block_rows), cluster_blocks);
   launcher.launch(adapter_kernel, {blocks_of(blocks, call.x.shape[0]), threads, arguments.shared_bytes()},
                   arguments);

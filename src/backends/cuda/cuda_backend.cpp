@@ -200,7 +200,7 @@ class CudaDevice final : public Device {
     const char* kernel =
         std::visit([&](const auto& arguments) { return queue(launcher, arguments); }, operation);
     if (const auto* call = std::get_if<Linear>(&operation); call != nullptr && call->fusion.adapter)
-      launch_adapter(launcher, *call);
+      launch_adapter(launcher, *call, std::string_view(kernel) == "vector");
     return kernel;
   }
 
