@@ -23,7 +23,7 @@ void build(Problem& problem, const Setting& setting, bool has_ids) {
 }
 
 void add(Cases& cases, Setting setting, bool has_ids) {
-  // It has no bias, and is always exact and invariant.
+  // It has no bias, and is always exact.
   setting.bias = false;
   setting.arithmetic = {Precision::exact};
   add_case(cases, TransposedMatmul::name, has_ids ? Uses::bank : Uses::matrix, setting,
@@ -49,6 +49,23 @@ void add_transposed_matmul_cases(Cases& cases) {
   }
   for (const int64_t tokens : {3, 300})
     add(cases, {.label = "tall", .tokens = tokens, .rows = 2100, .columns = 512}, false);
+  // A GPU cuts the rows of few slots into parts, and gives a block several of many tiles.
+  for (const Type format : {Type::q6_k, Type::mxfp4, Type::bf16}) {
+    for (const auto& [tokens, experts] : {std::pair<int64_t, int64_t>{2, 3}, {40, 52}}) {
+      add(cases,
+          {.label = "parts",
+           .tokens = tokens,
+           .rows = tokens == 2 ? 700 : 270,
+           .columns = 768,
+           .experts = experts,
+           .top_k = 3,
+           .format = format,
+           .output = format == Type::q6_k ? Type::bf16 : Type::f16,
+           .scaled = true,
+           .per_slot = true},
+          true);
+    }
+  }
 }
 
 }  // namespace gatefuse::conformance

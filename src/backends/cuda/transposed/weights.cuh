@@ -1,12 +1,14 @@
 // Brings one span of an expert's rows into shared memory as f16, a stage of 64 rows at a time.
 //
-// A stage is four panels of swizzled rows of 64 values. Piece i of panel j holds operand i of group j of each
-// quarter, which leaves a thread with the sums of 16 neighbouring columns. The rows come in the order of the
-// prepared activations.
+// A stage is four panels of swizzled rows of 64 values. Piece 4h + i of panel j holds operands i and i + 4 of
+// group j of quarters 2h and 2h + 1, which leaves two threads with the sums of a whole group. The rows come
+// in the order of the prepared activations, and a warp copies the eight that it decodes. Formats are told
+// apart at run time, once for each stage.
 #pragma once
 
 #include "backends/cuda/matmul/fast_decoders.cuh"
-#include "backends/cuda/transposed/arguments.h"
+#include "backends/cuda/ptx/barrier.cuh"
+#include "backends/cuda/transposed/item.cuh"
 #include "formats/formats.h"
 
 namespace gatefuse::cuda {
@@ -30,16 +32,25 @@ __device__ __forceinline__ void with_packed_format(Type type, Body body) {
 template <bool has_floats>
 class WeightSpan {
  public:
-  __device__ __forceinline__ WeightSpan(const TransposedArguments& arguments, int expert, int span)
+  __device__ __forceinline__ WeightSpan(const TransposedArguments& arguments, const TransposedItem& item)
       : arguments_(arguments),
-        expert_(expert),
-        span_(span),
-        values_(min(span_values, arguments.weights.columns - span * span_values)) {
+        expert_(item.tile.expert),
+        span_(item.span),
+        values_(min(span_values, arguments.weights.columns - item.span * span_values)),
+        bytes_(
+            min(int64_t{arguments.span_bytes}, arguments.row_bytes - int64_t{span_} * arguments.span_bytes)),
+        // The compiler would otherwise work these out again in each stage.
+        start_(unforeseen(arguments.weights.row(expert_) + int64_t{span_} * arguments.span_bytes)),
+        copied_row_(unforeseen(row_within(threadIdx.x / 4))),
+        decoded_row_(unforeseen(row_within(decoded_position()))) {
+    const int first = item.first_stage * TransposedTile::rows;
+    const int end = min(item.end_stage * TransposedTile::rows, arguments.rows);
     if constexpr (has_floats) {
-      settle_range(peak_of_floats(), 1);
+      settle_range(peak_of_floats(first, end), 1);
     } else {
       with_packed_format(arguments.weights.type, [&]<class Format>(Format) {
-        if constexpr (Format::wide_range) settle_range(peak_of_scales<Format>(), operand_unit<Format>);
+        if constexpr (Format::wide_range)
+          settle_range(peak_of_scales<Format>(first, end), operand_unit<Format>);
       });
     }
   }
@@ -50,62 +61,73 @@ class WeightSpan {
   __device__ __forceinline__ void copy(int stage, uint32_t packed) const {
     if constexpr (has_floats) return;
     const int position = threadIdx.x / 4;
-    const char* from = start(row_at(stage, position));
+    const char* from = start(row_at(stage, copied_row_));
     const uint32_t to = packed + position * arguments_.pitch;
-    const int bytes =
-        min(int64_t{arguments_.span_bytes}, arguments_.row_bytes - int64_t{span_} * arguments_.span_bytes);
     if (arguments_.whole_pieces) {
       const int shift = shift_of(from);
-#pragma unroll 1
-      for (int offset = threadIdx.x % 4 * 16; offset < shift + bytes; offset += 64)
-        copy_16_async(to + offset, from - shift + offset);
+      const int own = threadIdx.x % 4 * 16;
+#pragma unroll
+      for (int offset = 0; offset < TransposedTile::most_span_bytes + 15; offset += 64) {
+        if (offset < shift + bytes_ - own) copy_16_async(to + own + offset, from - shift + own + offset);
+      }
     } else {
 #pragma unroll 4
-      for (int offset = threadIdx.x % 4; offset < bytes; offset += 4)
+      for (int offset = threadIdx.x % 4; offset < bytes_; offset += 4)
         write_shared_8(to + offset, from[offset]);
     }
   }
 
   __device__ __forceinline__ void decode(int stage, uint32_t packed, uint32_t decoded) const {
-    // Eight neighbouring lanes take eight rows, so that their stores share no banks.
-    const int position = threadIdx.x / 32 * 8 + threadIdx.x % 8;
+    const int position = decoded_position();
     const int j = threadIdx.x % 32 / 8;
-    const int row = row_at(stage, position);
-    uint32_t operands[4][8];
+    const int row = row_at(stage, decoded_row_);
+    const uint32_t to =
+        decoded + j * TransposedTile::panel_bytes + position * quarter_bytes + position % 8 * 16;
+    uint32_t operands[2][8];
+    const auto put = [&](int quarter) {
+      if (quarter % 2 == 0) return;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        write_shared_128(to ^ (quarter / 2 * 4 + i) * 16,
+                         {operands[0][i], operands[0][i + 4], operands[1][i], operands[1][i + 4]});
+      }
+    };
     if constexpr (has_floats) {
-      read_floats(row, j, operands);
+      read_floats(row, j, operands, put);
     } else {
       const uint32_t address = fresh(packed + position * arguments_.pitch + shift_of(start(row)));
       with_packed_format(arguments_.weights.type,
-                         [&]<class Format>(Format) { unpack<Format>(address, j, operands); });
-    }
-    const uint32_t to = decoded + j * TransposedTile::panel_bytes + position * quarter_bytes;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      write_shared_128(to + (i ^ position % 8) * 16,
-                       {operands[0][i], operands[1][i], operands[2][i], operands[3][i]});
+                         [&]<class Format>(Format) { unpack<Format>(address, j, operands, put); });
     }
   }
 
  private:
+  // Eight neighbouring lanes take eight rows, so that their stores share no banks.
+  __device__ __forceinline__ static int decoded_position() { return threadIdx.x / 32 * 8 + threadIdx.x % 8; }
+  __device__ __forceinline__ static int row_within(int position) {
+    return position / 2 % 4 * 16 + position / 16 * 4 + position % 2 * 2 + position / 8 % 2;
+  }
   // Past the end, the last row stands in, and meets activations of 0.
-  __device__ __forceinline__ int row_at(int stage, int position) const {
-    const int within = position / 2 % 4 * 16 + position / 16 * 4 + position % 2 * 2 + position / 8 % 2;
+  __device__ __forceinline__ int row_at(int stage, int within) const {
     return min(stage * TransposedTile::rows + within, arguments_.rows - 1);
   }
   __device__ __forceinline__ const char* start(int row) const {
-    return arguments_.weights.row(expert_, row) + int64_t{span_} * arguments_.span_bytes;
+    return start_ + static_cast<uint32_t>(row) * arguments_.weights.strides[1];
   }
   __device__ __forceinline__ int shift_of(const char* from) const {
     return arguments_.whole_pieces ? reinterpret_cast<uintptr_t>(from) % 16 : 0;
   }
 
-  template <class Format>
-  __device__ __forceinline__ void unpack(uint32_t address, int j, uint32_t (&operands)[4][8]) const {
+  // These two call put(quarter) once it is among the operands.
+  template <class Format, class Put>
+  __device__ __forceinline__ void unpack(uint32_t address, int j, uint32_t (&operands)[2][8], Put put) const {
+    static_assert(span_values / Format::block_values * Format::block_bytes <=
+                  TransposedTile::most_span_bytes);
     const auto take = [&](RowDecoder<Format>& decoder, int quarter) {
       decoder.begin(quarter, Format::wide_range ? factor_ : 1.0F);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) operands[quarter][i] = decoder.operand(quarter, i);
+      for (int i = 0; i < 8; ++i) operands[quarter % 2][i] = decoder.operand(quarter, i);
+      put(quarter);
     };
     if constexpr (Format::quantized) {
       RowDecoder<Format> decoder(address, j, values_);
@@ -120,7 +142,8 @@ class WeightSpan {
     }
   }
 
-  __device__ __forceinline__ void read_floats(int row, int j, uint32_t (&operands)[4][8]) const {
+  template <class Put>
+  __device__ __forceinline__ void read_floats(int row, int j, uint32_t (&operands)[2][8], Put put) const {
     const char* from = arguments_.weights.row(expert_, row);
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
@@ -131,17 +154,18 @@ class WeightSpan {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float4 scaled = fours[i] * factor_;
-        operands[quarter][2 * i] = pack_halves(scaled.x, scaled.z);
-        operands[quarter][2 * i + 1] = pack_halves(scaled.y, scaled.w);
+        operands[quarter % 2][2 * i] = pack_halves(scaled.x, scaled.z);
+        operands[quarter % 2][2 * i + 1] = pack_halves(scaled.y, scaled.w);
       }
+      put(quarter);
     }
   }
 
-  __device__ __forceinline__ float peak_of_floats() const {
+  __device__ __forceinline__ float peak_of_floats(int first_row, int end_row) const {
     constexpr int step = TransposedTile::threads / 16;
     const int first = span_ * span_values + threadIdx.x % 16 * 4;
     float peak = 0;
-    for (int row = threadIdx.x / 16; row < arguments_.rows; row += step) {
+    for (int row = first_row + threadIdx.x / 16; row < end_row; row += step) {
       float4 fours[4];
       load_fours(arguments_.weights, fours, [&](int i) {
         return Place{arguments_.weights.row(expert_, row), first + 64 * i};
@@ -153,27 +177,29 @@ class WeightSpan {
   }
 
   template <class Format>
-  __device__ __forceinline__ float peak_of_scales() const {
+  __device__ __forceinline__ float peak_of_scales(int first_row, int end_row) const {
     static_assert(!Format::has_minimum && Format::scale_values == Format::block_values);
     constexpr int blocks = span_values / Format::block_values;
     const int block = threadIdx.x % blocks;
-    const int rows = block * Format::block_values < values_ ? arguments_.rows : 0;
+    const int rows = block * Format::block_values < values_ ? end_row : 0;
     float peak = 0;
 #pragma unroll 8
-    for (int row = threadIdx.x / blocks; row < rows; row += TransposedTile::threads / blocks) {
+    for (int row = first_row + threadIdx.x / blocks; row < rows; row += TransposedTile::threads / blocks) {
       const auto* bytes = reinterpret_cast<const uint8_t*>(start(row)) + block * Format::block_bytes;
       peak = fmaxf(peak, Format::scales(formats::PlainBlock(bytes), 0).scale);
     }
     return peak * max(Format::zero, Format::largest_code - Format::zero);
   }
 
-  // A sum runs through all rows, so values that f16 may not hold need one range for all of them.
+  // A sum runs through all of the item's rows, so values that f16 may not hold need one range for all of
+  // them.
   __device__ __forceinline__ void settle_range(float own_peak, float operand_unit) {
     __shared__ float peaks[TransposedTile::threads / 32];
     own_peak = warp_peak(own_peak);
     if (threadIdx.x % 32 == 0) peaks[threadIdx.x / 32] = own_peak;
-    __syncthreads();
+    synchronize_some(1, TransposedTile::threads);
     const Range range = Range::of(warp_peak(peaks[threadIdx.x % (TransposedTile::threads / 32)]));
+    synchronize_some(1, TransposedTile::threads);  // before the next item's peaks
     factor_ = range.factor();
     unit_ = range.inverse() * operand_unit;
   }
@@ -182,6 +208,10 @@ class WeightSpan {
   int expert_;
   int span_;
   int values_;
+  int bytes_;
+  const char* start_;
+  int copied_row_;  // within a stage
+  int decoded_row_;
   float factor_ = 1;
   float unit_ = 1;
 };
