@@ -29,6 +29,7 @@ struct Relay {
 
   struct Signals {
     alignas(128) uint64_t asked;     // with the layer's index and its tokens
+    uint64_t fetch_nanoseconds;      // of the copies of the answer before, if it had any
     alignas(128) uint64_t placed;    // with the count of copies, and whether the host computes
     alignas(128) uint64_t computed;  // only if it does
     alignas(128) uint64_t gave_up;   // not 0 if the GPU ran out of patience
@@ -39,7 +40,9 @@ struct Relay {
     uint32_t ticket;
     uint32_t copies;
     uint32_t computes;
-    uint32_t gave_up;  // from then on it asks nothing, and all slots are empty
+    uint32_t gave_up;      // from then on it asks nothing, and all slots are empty
+    uint64_t fetch_start;  // by its clock
+    uint64_t fetch_end;
   };
 
   // In staging memory. Rows are dense.

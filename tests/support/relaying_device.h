@@ -7,11 +7,12 @@
 #include <thread>
 
 #include "backends/devices.h"
+#include "device/streams.h"
 #include "weights/cache/relay_thread.h"
 
 namespace gatefuse {
 
-class RelayingDevice final : public Device {
+class RelayingDevice final : public Device, public StreamControl {
  public:
   RelayingDevice() {
     info_.host_memory = false;
@@ -59,6 +60,20 @@ class RelayingDevice final : public Device {
     return {&streams_.emplace_back(), [](void* /*stream*/) {}};
   }
   void synchronize(void* stream) override { of(stream).run_until(SIZE_MAX); }
+  // Each look lets one piece of work run.
+  Probe probe(void* stream) override {
+    return [&own = of(stream), end = of(stream).done + of(stream).work.size()] {
+      own.run_until(std::min(end, own.done + 1));
+      return own.done >= end;
+    };
+  }
+  Handle create_copy_stream() override { return create_stream(); }
+  bool can_follow(const Device& other) const override {
+    return dynamic_cast<const RelayingDevice*>(&other) != nullptr;
+  }
+  void follow(void* stream, Device& other, void* other_stream) override {
+    of(stream).work.push_back(other.mark(other_stream));
+  }
 
   bool hurries_copies = false;
   int pins_left = INT32_MAX;

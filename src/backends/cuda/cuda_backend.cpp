@@ -1,12 +1,14 @@
 #include "backends/cuda/cuda_backend.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "backends/cuda/adapter.h"
 #include "backends/cuda/moe/relay.h"
 #include "backends/cuda/operators.h"
 #include "backends/cuda/probes.h"
 #include "base/host.h"
+#include "device/streams.h"
 
 namespace gatefuse::cuda {
 
@@ -21,10 +23,41 @@ bool favours_bytes(const cudaDeviceProp& properties) {
   return properties.major == 8 ? properties.minor != 0 : properties.major > 10;
 }
 
+constexpr bool has_batches = CUDART_VERSION >= 13000;
+
+// The copy engine pauses between the copies of separate calls, which costs pieces of an expert a fifth of the
+// link. Gives whether it has queued them.
+bool queue_as_batch([[maybe_unused]] std::span<const Copy> copies, [[maybe_unused]] cudaStream_t stream) {
+#if CUDART_VERSION >= 13000
+  constexpr size_t least_bytes = size_t{1} << 20;
+  std::vector<void*> targets;
+  std::vector<const void*> sources;
+  std::vector<size_t> sizes;
+  for (const auto& [to, from, bytes] : copies) {
+    if (bytes == 0) continue;
+    targets.push_back(to);
+    sources.push_back(from);
+    sizes.push_back(bytes);
+  }
+  if (stream == nullptr || sizes.size() < 2 || std::reduce(sizes.begin(), sizes.end()) < least_bytes)
+    return false;
+  cudaMemcpyAttributes attributes{};
+  attributes.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
+  attributes.flags = cudaMemcpyFlagPreferOverlapWithCompute;
+  size_t first = 0;
+  check(cudaMemcpyBatchAsync(targets.data(), sources.data(), sizes.data(), sizes.size(), &attributes, &first,
+                             1, stream),
+        "copy");
+  return true;
+#else
+  return false;
+#endif
+}
+
 // The sets: "hopper" uses all that an sm_90 GPU has; "general" keeps to what every GPU from sm_80 on has,
 // apart from dependent launch on those after Hopper; "int8" is the same with products of bytes; "token" and
 // "stream" are the default with that matmul kernel wherever it can serve.
-class CudaDevice final : public Device {
+class CudaDevice final : public Device, public StreamControl {
  public:
   CudaDevice(int index, const DeviceOptions& options) : index_(index) {
     const CurrentGpu current(index);
@@ -100,30 +133,47 @@ class CudaDevice final : public Device {
     copy(host_memory, device_memory, bytes, cudaMemcpyDeviceToHost, stream);
   }
 
-  void queue_copies(Direction /*direction*/, std::span<const Copy> copies, void* stream) override {
+  void queue_copies(Direction direction, std::span<const Copy> copies, void* stream) override {
     const CurrentGpu current(index_);
+    if (direction == Direction::upload && queue_as_batch(copies, static_cast<cudaStream_t>(stream))) return;
     for (const auto& [to, from, bytes] : copies)
       check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)), "copy");
   }
 
   void queue_gather(std::span<const Copy> copies, void* stream) override {
-    if (!info_.relays) return Device::queue_gather(copies, stream);
+    if (has_batches || !info_.relays) return Device::queue_gather(copies, stream);
     const CurrentGpu current(index_);
     Launcher launcher(gpu_, {stream}, nullptr);
     launch_gather(launcher, copies);
   }
 
   Event mark(void* stream) override {
-    const CurrentGpu current(index_);
     return
         [event = queue_event(stream)] { check(cudaEventSynchronize(event.get()), "finish the queued work"); };
   }
 
-  void queue_wait(void* stream, void* other) override {
-    const CurrentGpu current(index_);
-    check(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), queue_event(other).get(), 0),
-          "queue a wait");
+  Probe probe(void* stream) override {
+    return [event = queue_event(stream)] {
+      const cudaError_t state = cudaEventQuery(event.get());
+      if (state != cudaErrorNotReady) check(state, "finish the queued work");
+      return state == cudaSuccess;
+    };
   }
+
+  void queue_wait(void* stream, void* other) override { follow(stream, *this, other); }
+
+  // With one space of addresses, each GPU reaches all memory that was pinned through any.
+  bool can_follow(const Device& other) const override {
+    return dynamic_cast<const CudaDevice*>(&other) != nullptr && info_.relays && other.info().relays;
+  }
+
+  void follow(void* stream, Device& other, void* other_stream) override {
+    const std::shared_ptr<CUevent_st> event = dynamic_cast<CudaDevice&>(other).queue_event(other_stream);
+    const CurrentGpu current(index_);
+    check(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), event.get(), 0), "queue a wait");
+  }
+
+  Handle create_copy_stream() override { return create_stream(); }
 
   Handle create_stream() override {
     const CurrentGpu current(index_);
@@ -204,7 +254,8 @@ class CudaDevice final : public Device {
     return kernel;
   }
 
-  static std::shared_ptr<CUevent_st> queue_event(void* stream) {
+  std::shared_ptr<CUevent_st> queue_event(void* stream) const {
+    const CurrentGpu current(index_);
     cudaEvent_t event = nullptr;
     check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
     std::shared_ptr<CUevent_st> owner(event, cudaEventDestroy);

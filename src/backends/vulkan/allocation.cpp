@@ -1,6 +1,7 @@
 #include "backends/vulkan/allocation.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "base/portable.h"
@@ -46,12 +47,19 @@ Allocation::Allocation(const Connection& connection, Purpose purpose, size_t byt
 
   bytes_ = round_up(bytes, size_t{16});  // shaders read aligned pieces
   buffer_bytes_ = bytes_ <= buffer_bytes_ ? bytes_ : std::bit_floor(buffer_bytes_);
+  // So that no queue needs to hand a buffer to the other.
+  const std::array families{connection.hardware.queue_family, connection.hardware.copy_family};
+  const bool is_shared = families[0] != families[1] && purpose != Purpose::arguments;
   for (size_t offset = 0; offset < bytes_; offset += buffer_bytes_) {
-    buffers_.push_back(connection.create(api.CreateBuffer, api.DestroyBuffer,
-                                         {.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
-                                          .size = std::min(buffer_bytes_, bytes_ - offset),
-                                          .usage = usage_of(purpose)},
-                                         action));
+    buffers_.push_back(
+        connection.create(api.CreateBuffer, api.DestroyBuffer,
+                          {.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
+                           .size = std::min(buffer_bytes_, bytes_ - offset),
+                           .usage = usage_of(purpose),
+                           .sharingMode = is_shared ? VK_SHARING_MODE_CONCURRENT : VK_SHARING_MODE_EXCLUSIVE,
+                           .queueFamilyIndexCount = families.size(),
+                           .pQueueFamilyIndices = families.data()},
+                          action));
   }
   allocate(connection, purpose);
   for (size_t i = 0; i < buffers_.size(); ++i) {

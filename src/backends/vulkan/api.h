@@ -32,7 +32,7 @@ namespace gatefuse::vulkan {
   apply(GetPhysicalDeviceProperties) apply(GetPhysicalDeviceProperties2) \
   apply(GetPhysicalDeviceQueueFamilyProperties) apply(GetQueryPoolResults) apply(MapMemory) \
   apply(QueueSubmit) apply(ResetCommandPool) apply(ResetFences) apply(UpdateDescriptorSets) \
-  apply(WaitForFences)
+  apply(WaitForFences) apply(CreateSemaphore) apply(DestroySemaphore)
 // clang-format on
 
 struct Api {

@@ -15,14 +15,14 @@ constexpr VkPipelineStageFlags everything = VK_PIPELINE_STAGE_ALL_COMMANDS_BIT;
 
 }  // namespace
 
-Commands::Commands(const Connection& connection, Pipelines& pipelines)
+Commands::Commands(const Connection& connection, Pipelines& pipelines, uint32_t family)
     : connection_(connection),
       api_(connection.api),
       pipelines_(pipelines),
-      pool_(connection.create(api_.CreateCommandPool, api_.DestroyCommandPool,
-                              {.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
-                               .queueFamilyIndex = connection.hardware.queue_family},
-                              "make a command pool")) {}
+      pool_(
+          connection.create(api_.CreateCommandPool, api_.DestroyCommandPool,
+                            {.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, .queueFamilyIndex = family},
+                            "make a command pool")) {}
 
 void Commands::record(std::span<const Launch> launches, VkQueryPool clock) {
   restart();

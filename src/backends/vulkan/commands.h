@@ -17,7 +17,7 @@ struct BufferCopy {
 // Each buffer waits for all earlier work on the queue, and all later work waits for it.
 class Commands {
  public:
-  Commands(const Connection& connection, Pipelines& pipelines);
+  Commands(const Connection& connection, Pipelines& pipelines, uint32_t family);
 
   // Both replace what was recorded before. With `clock`, launch i lies between its timestamps i and i + 1.
   void record(std::span<const Launch> launches, VkQueryPool clock = VK_NULL_HANDLE);

@@ -1,4 +1,4 @@
-// A logical device and its queue, ours or an engine's.
+// A logical device and its queues, ours or an engine's.
 #pragma once
 
 #include "backends/vulkan/instance.h"
@@ -25,7 +25,8 @@ struct Connection {
   Hardware hardware;
   VkDevice device = VK_NULL_HANDLE;
   VkQueue queue = VK_NULL_HANDLE;
-  // Both are null for an engine's device.
+  // These are null for an engine's device. The first may be the queue above.
+  VkQueue copy_queue = VK_NULL_HANDLE;
   std::shared_ptr<const Instance> own_instance;
   Owned<VkDevice> own_device;
 };

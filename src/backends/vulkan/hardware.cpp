@@ -1,6 +1,7 @@
 #include "backends/vulkan/hardware.h"
 
 #include <algorithm>
+#include <array>
 
 #include "backends/vulkan/shader_code.h"
 #include "base/text.h"
@@ -127,6 +128,7 @@ void examine_features(const Api& api, Hardware& hardware) {
   hardware.capabilities.keeps_subnormals =
       floats.shaderDenormPreserveFloat16 == VK_TRUE &&
       floats.denormBehaviorIndependence != VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE;
+  hardware.has_timelines = features.core.timelineSemaphore == VK_TRUE;
   hardware.has_subgroup_arithmetic = subgroups.subgroupSize >= 4 && (subgroups.supportedOperations &
                                                                      VK_SUBGROUP_FEATURE_ARITHMETIC_BIT) != 0;
   hardware.fast_dot = dot.integerDotProduct4x8BitPackedSignedAccelerated == VK_TRUE;
@@ -165,6 +167,11 @@ Hardware::Hardware(const Api& api, VkPhysicalDevice physical) : handle(physical)
   };
   const auto best = std::ranges::max_element(queue_families, {}, merit);
   queue_family = best - queue_families.begin();
+  const auto copier = std::ranges::find_if(queue_families, [](const VkQueueFamilyProperties& family) {
+    return (family.queueFlags & ~VkQueueFlags{VK_QUEUE_SPARSE_BINDING_BIT | VK_QUEUE_PROTECTED_BIT}) ==
+           VK_QUEUE_TRANSFER_BIT;
+  });
+  copy_family = copier != queue_families.end() ? copier - queue_families.begin() : queue_family;
 
   if (properties.apiVersion < VK_API_VERSION_1_2) {
     obstacle = join_text("has only Vulkan 1.", VK_API_VERSION_MINOR(properties.apiVersion), ", and not 1.2");
@@ -179,6 +186,7 @@ Owned<VkDevice> Hardware::create_device(const Api& api) const {
   Features features(dot_obstacle.empty(), matrix_obstacle.empty());
   std::vector<const char*> extensions;
   features.core.bufferDeviceAddress = VK_TRUE;
+  features.core.timelineSemaphore = has_timelines ? VK_TRUE : VK_FALSE;
   if (portability_subset) extensions.push_back(portability_extension);
   if (has_budget) extensions.push_back(budget_extension);
   if (dot_obstacle.empty()) {
@@ -192,14 +200,17 @@ Owned<VkDevice> Hardware::create_device(const Api& api) const {
     features.subgroup.subgroupSizeControl = features.subgroup.computeFullSubgroups = VK_TRUE;
   }
   const float priority = 1;
-  const VkDeviceQueueCreateInfo queue{.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
-                                      .queueFamilyIndex = queue_family,
-                                      .queueCount = 1,
-                                      .pQueuePriorities = &priority};
+  const auto queue_of = [&](uint32_t family) {
+    return VkDeviceQueueCreateInfo{.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
+                                   .queueFamilyIndex = family,
+                                   .queueCount = 1,
+                                   .pQueuePriorities = &priority};
+  };
+  const std::array queues{queue_of(queue_family), queue_of(copy_family)};
   const VkDeviceCreateInfo info{.sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
                                 .pNext = &features.head,
-                                .queueCreateInfoCount = 1,
-                                .pQueueCreateInfos = &queue,
+                                .queueCreateInfoCount = copy_family != queue_family ? 2U : 1U,
+                                .pQueueCreateInfos = queues.data(),
                                 .enabledExtensionCount = static_cast<uint32_t>(extensions.size()),
                                 .ppEnabledExtensionNames = extensions.data()};
   VkDevice device = VK_NULL_HANDLE;

@@ -17,7 +17,7 @@ struct Hardware {
     return is_software() || properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
   }
   size_t memory_bytes() const { return memory.memoryHeaps[tensor_heap].size; }
-  // Creates a device with one queue, and with the features of every set that has no obstacle.
+  // Creates a device with its queues, and with the features of every set that has no obstacle.
   Owned<VkDevice> create_device(const Api& api) const;
 
   VkPhysicalDevice handle;
@@ -25,6 +25,7 @@ struct Hardware {
   VkPhysicalDeviceMemoryProperties memory{};
   std::vector<VkQueueFamilyProperties> queue_families;
   uint32_t queue_family = 0;
+  uint32_t copy_family = 0;  // of the copy engine; the same if there is none
   std::string description;
   Capabilities capabilities;
   Quirks quirks;
@@ -32,6 +33,7 @@ struct Hardware {
   VkDeviceSize largest_buffer = 0;
   size_t largest_allocation = SIZE_MAX;
   bool has_budget = false;
+  bool has_timelines = false;  // semaphores that count
   bool portability_subset = false;
   bool has_subgroup_arithmetic = false;
   bool fast_dot = false;  // dot products are instructions, and not emulated

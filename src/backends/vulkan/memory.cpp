@@ -54,9 +54,14 @@ void Memory::release(VkDeviceAddress address) noexcept {
       return;
     }
   }
-  queue_.drain();
+  drain();
   const std::lock_guard lock(mutex_);
   allocations_.erase(address);
+}
+
+void Memory::drain() noexcept {
+  copy_queue_.drain();
+  queue_.drain();
 }
 
 size_t Memory::free_bytes() const {
@@ -140,13 +145,14 @@ void Memory::upload(VkDeviceAddress to, const std::byte* from, size_t bytes) {
     std::memcpy(staging_->mapped() + staged.offset, from + offset, size);
     // Or the weights would be in the host's memory twice.
     if (connection_.hardware.uses_host_memory()) evict_file_pages({from + offset, size});
-    return [this, ticket = submit(std::array{BufferCopy{staged, place, size}})] { queue_.wait(ticket); };
+    return
+        [this, ticket = submit(std::array{BufferCopy{staged, place, size}}, queue_)] { queue_.wait(ticket); };
   });
 }
 
 void Memory::download(std::byte* to, VkDeviceAddress from, size_t bytes) {
   copy_in_pieces(from, bytes, [&](const auto& place, const auto& staged, size_t offset, size_t size) {
-    return [=, this, ticket = submit(std::array{BufferCopy{place, staged, size}})] {
+    return [=, this, ticket = submit(std::array{BufferCopy{place, staged, size}}, queue_)] {
       queue_.wait(ticket);
       std::memcpy(to + offset, staging_->mapped() + staged.offset, size);
     };
@@ -162,12 +168,12 @@ std::byte* Memory::allocate_staging(size_t bytes) {
 }
 
 void Memory::release_staging(const void* memory) noexcept {
-  queue_.drain();
+  drain();
   const std::lock_guard lock(mutex_);
   callers_staging_.erase(reinterpret_cast<uintptr_t>(memory));
 }
 
-void Memory::queue_copies(Direction direction, std::span<const Copy> copies) {
+void Memory::queue_copies(Direction direction, std::span<const Copy> copies, Queue& queue) {
   std::vector<BufferCopy> pieces;
   for (const Copy& copy : copies) {
     if (copy.bytes == 0) continue;
@@ -183,13 +189,13 @@ void Memory::queue_copies(Direction direction, std::span<const Copy> copies) {
       pieces.push_back({from, to, std::min({from.bytes_left, to.bytes_left, copy.bytes - done})});
     }
   }
-  if (!pieces.empty()) submit(pieces);
+  if (!pieces.empty()) submit(pieces, queue);
 }
 
-Ticket Memory::submit(std::span<const BufferCopy> copies) {
-  const std::shared_ptr<Commands> commands = queue_.spare_commands();
+Ticket Memory::submit(std::span<const BufferCopy> copies, Queue& queue) {
+  const std::shared_ptr<Commands> commands = queue.spare_commands();
   commands->record_copies(copies);
-  return queue_.submit(commands);
+  return queue.submit(commands);
 }
 
 }  // namespace gatefuse::vulkan

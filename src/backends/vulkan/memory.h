@@ -11,8 +11,9 @@ namespace gatefuse::vulkan {
 // Callers know memory by its device address, so views are the same as on any other back end.
 class Memory {
  public:
-  Memory(const Connection& connection, Queue& queue) : connection_(connection), queue_(queue) {}
-  ~Memory() { queue_.drain(); }
+  Memory(const Connection& connection, Queue& queue, Queue& copy_queue)
+      : connection_(connection), queue_(queue), copy_queue_(copy_queue) {}
+  ~Memory() { drain(); }
 
   VkDeviceAddress allocate(size_t bytes);
   void release(VkDeviceAddress address) noexcept;
@@ -28,7 +29,7 @@ class Memory {
   std::byte* allocate_staging(size_t bytes);
   void release_staging(const void* memory) noexcept;
   // One submission, or none if an address is wrong.
-  void queue_copies(Direction direction, std::span<const Copy> copies);
+  void queue_copies(Direction direction, std::span<const Copy> copies, Queue& queue);
 
  private:
   struct Entry {
@@ -43,10 +44,12 @@ class Memory {
   Spot in_staging(const void* memory, size_t bytes) const;
   template <class Copier>
   void copy_in_pieces(VkDeviceAddress address, size_t bytes, const Copier& copier);
-  Ticket submit(std::span<const BufferCopy> copies);
+  static Ticket submit(std::span<const BufferCopy> copies, Queue& queue);
+  void drain() noexcept;
 
   const Connection& connection_;
   Queue& queue_;
+  Queue& copy_queue_;
   mutable std::mutex mutex_;
   std::map<VkDeviceAddress, Entry> allocations_;
   std::map<VkDeviceAddress, Entry> spares_;  // small ones that were released

@@ -14,7 +14,8 @@ std::shared_ptr<Commands> Queue::spare_commands() {
     retire();
   }
   std::unique_lock lock(spares_mutex_);
-  if (spare_commands_.empty()) spare_commands_.push_back(std::make_unique<Commands>(connection_, pipelines_));
+  if (spare_commands_.empty())
+    spare_commands_.push_back(std::make_unique<Commands>(connection_, pipelines_, family_));
   Commands* commands = spare_commands_.back().release();
   spare_commands_.pop_back();
   lock.unlock();
@@ -46,14 +47,56 @@ Ticket Queue::submit(const std::shared_ptr<Commands>& commands) {
   const std::lock_guard lock(mutex_);
   Ticket ticket;
   for (const VkCommandBuffer& buffer : commands->buffers()) {
-    retire();
-    ticket = spare_fence();
-    const VkSubmitInfo info{
-        .sType = VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1, .pCommandBuffers = &buffer};
-    check_device(connection_.api.QueueSubmit(connection_.queue, 1, &info, ticket.get()), "queue work");
-    unfinished_.push_back({ticket, commands});
+    ticket =
+        submit({.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1, .pCommandBuffers = &buffer},
+               commands);
   }
   return ticket;
+}
+
+Ticket Queue::submit(const VkSubmitInfo& info, const std::shared_ptr<Commands>& commands) {
+  retire();
+  Ticket ticket = spare_fence();
+  const std::lock_guard lock(submitting_);
+  check_device(connection_.api.QueueSubmit(handle_, 1, &info, ticket.get()), "queue work");
+  unfinished_.push_back({ticket, commands});
+  return ticket;
+}
+
+std::pair<VkSemaphore, uint64_t> Queue::signal() {
+  const std::lock_guard lock(mutex_);
+  if (!timeline_) {
+    const VkSemaphoreTypeCreateInfo type{VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO, nullptr,
+                                         VK_SEMAPHORE_TYPE_TIMELINE};
+    timeline_ = connection_.create(connection_.api.CreateSemaphore, connection_.api.DestroySemaphore,
+                                   {VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &type}, "make a semaphore");
+  }
+  VkSemaphore semaphore = timeline_.get();
+  const uint64_t value = ++signals_;
+  const VkTimelineSemaphoreSubmitInfo values{.sType = VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO,
+                                             .signalSemaphoreValueCount = 1,
+                                             .pSignalSemaphoreValues = &value};
+  submit({.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
+          .pNext = &values,
+          .signalSemaphoreCount = 1,
+          .pSignalSemaphores = &semaphore},
+         nullptr);
+  return {semaphore, value};
+}
+
+void Queue::follow(Queue& other) {
+  const auto [semaphore, value] = other.signal();
+  const VkPipelineStageFlags stages = VK_PIPELINE_STAGE_ALL_COMMANDS_BIT;
+  const VkTimelineSemaphoreSubmitInfo values{.sType = VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO,
+                                             .waitSemaphoreValueCount = 1,
+                                             .pWaitSemaphoreValues = &value};
+  const std::lock_guard lock(mutex_);
+  submit({.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
+          .pNext = &values,
+          .waitSemaphoreCount = 1,
+          .pWaitSemaphores = &semaphore,
+          .pWaitDstStageMask = &stages},
+         nullptr);
 }
 
 Ticket Queue::last_ticket() {

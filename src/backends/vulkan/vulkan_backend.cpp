@@ -32,6 +32,8 @@ class Driver {
     connection.own_device = hardware.create_device(connection.api);
     connection.device = connection.own_device.get();
     connection.api.GetDeviceQueue(connection.device, hardware.queue_family, 0, &connection.queue);
+    if (hardware.has_timelines)
+      connection.api.GetDeviceQueue(connection.device, hardware.copy_family, 0, &connection.copy_queue);
     return std::make_shared<Context>(std::move(connection));
   }
 
@@ -75,7 +77,7 @@ std::unique_ptr<Device> adopt_device(const EngineHandles& handles, const DeviceO
       (hardware.queue_families[handles.queue_family].queueFlags & VK_QUEUE_COMPUTE_BIT) == 0) {
     fail(Status::invalid_argument, "queue_family: expected one that can compute, got ", handles.queue_family);
   }
-  hardware.queue_family = handles.queue_family;
+  hardware.queue_family = hardware.copy_family = handles.queue_family;
   if (!handles.dot && hardware.dot_obstacle.empty()) hardware.dot_obstacle = "the engine has not enabled it";
   if (!handles.matrix && hardware.matrix_obstacle.empty())
     hardware.matrix_obstacle = "the engine has not enabled it";

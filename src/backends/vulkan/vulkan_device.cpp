@@ -4,12 +4,13 @@
 #include "backends/vulkan/operators.h"
 #include "backends/vulkan/probes.h"
 #include "device/shared_memory.h"
+#include "device/streams.h"
 
 namespace gatefuse::vulkan {
 namespace {
 
-// All streams are the one queue, in the order of the calls.
-class VulkanDevice final : public Device, public MayShareMemory {
+// The streams for copies are one queue, and all others another, each in the order of the calls.
+class VulkanDevice final : public Device, public MayShareMemory, public StreamControl {
  public:
   VulkanDevice(std::shared_ptr<Context> context, std::string name, const DeviceOptions& options)
       : context_(std::move(context)), hardware_(context_->connection.hardware) {
@@ -53,20 +54,28 @@ class VulkanDevice final : public Device, public MayShareMemory {
     context_->memory.download(static_cast<std::byte*>(host_memory), address_of(device_memory), bytes);
   }
 
-  void queue_copies(Direction direction, std::span<const Copy> copies, void* /*stream*/) override {
-    context_->memory.queue_copies(direction, copies);
+  void queue_copies(Direction direction, std::span<const Copy> copies, void* stream) override {
+    context_->memory.queue_copies(direction, copies, queue_of(stream));
   }
 
-  Event mark(void* /*stream*/) override {
-    // The context is declared first, so that it outlives the ticket.
-    struct Mark {
-      std::shared_ptr<Context> context;
-      Ticket ticket;
-    };
-    return [last = Mark{context_, context_->queue.last_ticket()}] { last.context->queue.wait(last.ticket); };
+  Event mark(void* stream) override {
+    return [last = mark_of(stream)] { last.queue->wait(last.ticket); };
   }
 
-  void synchronize(void* /*stream*/) override { context_->queue.wait_for_all(); }
+  Probe probe(void* stream) override {
+    return [last = mark_of(stream)] { return last.queue->is_done(last.ticket); };
+  }
+
+  Handle create_copy_stream() override {
+    if (context_->connection.copy_queue == VK_NULL_HANDLE) return {};
+    return {&context_->copy_queue, [](void* /*queue*/) {}};
+  }
+
+  void queue_wait(void* stream, void* other) override {
+    if (&queue_of(stream) != &queue_of(other)) queue_of(stream).follow(queue_of(other));
+  }
+
+  void synchronize(void* stream) override { queue_of(stream).wait_for_all(); }
 
   Replay record(std::span<const Operation> operations, const Execution& execution) override {
     return record_launches(launches_of(operations, execution));
@@ -84,7 +93,7 @@ class VulkanDevice final : public Device, public MayShareMemory {
                            .queryType = VK_QUERY_TYPE_TIMESTAMP,
                            .queryCount = static_cast<uint32_t>(ticks.size())},
                           "make a clock");
-    const auto commands = std::make_shared<Commands>(connection, context_->pipelines);
+    const auto commands = std::make_shared<Commands>(connection, context_->pipelines, hardware_.queue_family);
     commands->record(launches, clock.get());
     context_->queue.submit(commands);
     context_->queue.wait_for_all();
@@ -124,14 +133,28 @@ class VulkanDevice final : public Device, public MayShareMemory {
   }
 
  private:
+  // The context is declared first, so that it outlives the ticket.
+  struct Mark {
+    std::shared_ptr<Context> context;
+    Queue* queue;
+    Ticket ticket;
+  };
+
+  Queue& queue_of(const void* stream) const {
+    return stream == &context_->copy_queue ? context_->copy_queue : context_->queue;
+  }
+  Mark mark_of(const void* stream) const {
+    return {context_, &queue_of(stream), queue_of(stream).last_ticket()};
+  }
+
   Replay record_launches(std::span<const Launch> launches) const {
     // The context is declared first, so that it outlives the commands.
     struct Recording {
       std::shared_ptr<Context> context;
       std::shared_ptr<Commands> commands;
     };
-    const Recording recording{context_,
-                              std::make_shared<Commands>(context_->connection, context_->pipelines)};
+    const Recording recording{context_, std::make_shared<Commands>(context_->connection, context_->pipelines,
+                                                                   hardware_.queue_family)};
     recording.commands->record(launches);
     return [recording] { recording.context->queue.submit(recording.commands); };
   }

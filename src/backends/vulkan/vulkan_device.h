@@ -16,8 +16,10 @@ struct Context {
 
   Connection connection;
   Pipelines pipelines{connection};
-  Queue queue{connection, pipelines};
-  Memory memory{connection, queue};
+  std::mutex submitting;
+  Queue queue{connection, pipelines, connection.queue, connection.hardware.queue_family, submitting};
+  Queue copy_queue{connection, pipelines, connection.copy_queue, connection.hardware.copy_family, submitting};
+  Memory memory{connection, queue, copy_queue};
 
  private:
   std::mutex codebook_mutex_;

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int threads = 256;
 // With 16 bytes for each thread, they keep more under way than the link's latency asks for.
-constexpr int fetching_blocks = 64;
+constexpr int fetching_blocks = 128;
 
 struct RelayArguments {
   Relay relay;
@@ -55,6 +55,8 @@ __global__ __launch_bounds__(threads) void ask_kernel(const __grid_constant__ Re
   await_previous_kernel(clock);
   const uint32_t ticket = __ldcg(&relay.notes->ticket) + 1;
   const bool asks = __ldcg(&relay.notes->gave_up) == 0;
+  if (threadIdx.x == threads - 1 && __ldcg(&relay.notes->copies) != 0)
+    relay.signals->fetch_nanoseconds = __ldcg(&relay.notes->fetch_end) - __ldcg(&relay.notes->fetch_start);
   for (int slot = threadIdx.x; asks && slot < arguments.slots; slot += threads) {
     relay.ids[slot] = __ldcg(arguments.ids + slot);
     relay.weights[slot] = __ldcg(arguments.weights + slot);
@@ -130,7 +132,10 @@ __global__ __launch_bounds__(threads) void fetch_kernel(const __grid_constant__ 
   release_next_kernel();
   touch_arguments(arguments);
   await_previous_kernel(clock);
-  const uint32_t copies = __ldcg(&arguments.relay.notes->copies);
+  Relay::Notes* notes = arguments.relay.notes;
+  const uint32_t copies = __ldcg(&notes->copies);
+  if (copies == 0) return;
+  if (blockIdx.x == 0 && threadIdx.x == 0) notes->fetch_start = nanoseconds();
   for (uint32_t index = 0; index < copies; ++index) {
     const auto* words = reinterpret_cast<const uint64_t*>(arguments.relay.noted_copies + index);
     const uint64_t to = __ldcg(words + offsetof(Copy, to) / sizeof(uint64_t));
@@ -138,6 +143,8 @@ __global__ __launch_bounds__(threads) void fetch_kernel(const __grid_constant__ 
     const uint64_t bytes = __ldcg(words + offsetof(Copy, bytes) / sizeof(uint64_t));
     copy_piece(to, from, bytes);
   }
+  __syncthreads();
+  if (threadIdx.x == 0) atomicMax(reinterpret_cast<unsigned long long*>(&notes->fetch_end), nanoseconds());
 }
 
 __global__ __launch_bounds__(threads) void collect_kernel(const __grid_constant__ RelayArguments arguments,

@@ -11,7 +11,7 @@ void launch_question(Launcher& launcher, const MoeLayer& layer, const Tensor& id
 // After the experts.
 void launch_collection(Launcher& launcher, const MoeLayer& layer);
 
-// The copy engine pauses between pieces, and a kernel does not.
+// For a runtime without batches of copies. The copy engine then pauses between pieces, and a kernel does not.
 void launch_gather(Launcher& launcher, std::span<const Copy> copies);
 
 }  // namespace gatefuse::cuda
