@@ -43,7 +43,7 @@ class Join final : public Block {
     embedding_.emit(pass, temporary);
     normalize(temporary, pass.weights[embedding_norm_], part_of(both, 0, hidden_));
     for (int64_t stream = 0; stream < std::max<int64_t>(streams_, 1); ++stream) {
-      const int64_t place = streams_ != 0 ? stream + 1 : 0;
+      const int64_t place = streams_ + stream;
       Tensor source = part_of(pass.source.rows, place, hidden_);
       // The head was trained on what the logits are made from, which is past the final norm.
       if (const Tensor& final_norm = pass.weights[pass.source.norm])

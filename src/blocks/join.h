@@ -8,7 +8,7 @@ namespace gatefuse::blocks {
 
 // These blocks fill x from pass.source, whose rows may be x itself.
 
-// With several residual streams, which follow a row's plain part, each is joined on its own.
+// With several residual streams, which are the second half of a row, each is joined on its own.
 BlockPointer join(Layer& layer, const Embedding& embedding, int64_t streams);
 // For Gemma 4's assistant, which is narrower than its model, and widens its own rows to take them in again.
 BlockPointer narrowing_join(Layer& whole, const Embedding& embedding);

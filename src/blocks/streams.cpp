@@ -62,10 +62,15 @@ class Start final : public Block {
       : streams_(streams), next_norm_(next_norm), spreads_(spreads) {}
 
   void emit(const Pass& pass, const Tensor& x) const override {
-    StreamNorm call = streams_.hand_on(pass, x, next_norm_);
-    if (spreads_) call.y = streams_.plain(x);
-    call.overwrite = spreads_;
-    pass.program.add(call);
+    if (spreads_) {
+      // The normalized streams cannot take the plain part's place while that is read.
+      const Tensor unused = pass.program.value(x.shape[0], streams_.width());
+      StreamNorm spread = streams_.norm(pass, streams_.raw(x), next_norm_, unused);
+      spread.y = streams_.plain(x);
+      spread.overwrite = true;
+      pass.program.add(spread);
+    }
+    pass.program.add(streams_.hand_on(pass, x, next_norm_));
   }
   bool has_state() const override { return false; }
 
@@ -86,7 +91,6 @@ class Connection final : public Block {
 
   void emit(const Pass& pass, const Tensor& x) const override {
     StreamNorm call = streams_.hand_on(pass, x, next_norm_);
-    // Not the plain part, since experts on the host take only rows without gaps.
     call.y = pass.program.value(x.shape[0], call.x.columns());
     call.gate = mean_.emit(pass, x, call.y);
     call.y_scale = 2;  // so a logit of 0 gives the usual residual

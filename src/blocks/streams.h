@@ -6,7 +6,8 @@
 
 namespace gatefuse::blocks {
 
-// A token's row is [plain | streams | normalized streams]. The plain part serves the embedding and the head.
+// A token's row is [normalized streams | streams]. Before the first layer and after the last, its first
+// columns are the plain part, which serves the embedding and the head.
 //
 // One operator updates the streams and normalizes them, so each block leaves them normalized for the next,
 // and is given that one's weight. They are also divided by their count, as all who read them need.
@@ -16,12 +17,12 @@ class Streams {
 
   int64_t count() const { return count_; }
   int64_t width() const { return count_ * hidden_; }
-  int64_t columns() const { return 2 * width(); }  // after the plain part
+  int64_t columns() const { return 2 * width() - hidden_; }  // after the plain part
   weights::Id<Tensor> read_norm(Layer& layer, const std::string& name) const;
 
   Tensor plain(const Tensor& x) const { return x.slice(1, 0, hidden_); }
-  Tensor raw(const Tensor& x) const { return x.slice(1, hidden_, width()); }
-  Tensor normalized(const Tensor& x) const { return x.slice(1, hidden_ + width(), width()); }
+  Tensor raw(const Tensor& x) const { return x.slice(1, width(), width()); }
+  Tensor normalized(const Tensor& x) const { return x.slice(1, 0, width()); }
   Tensor apart(const Tensor& rows) const;  // [T, count, hidden] of [T, width]
 
   // A call that normalizes `rows` into `out`, and does not divide them.
