@@ -50,7 +50,7 @@ void measure(const Settings& settings, OwnEngine& ours, LlamaEngine& theirs, con
   report.passed = report.passed && passed;
   const std::optional<TimeLimit> limit = workload_limit(ours.decoder(), workload, limits);
   const double limit_rate = limit ? workload.timed_tokens() / limit->seconds() : 0;
-  const size_t cache_bytes = ours.decoder().setup().placement.own.cache.bytes();
+  const size_t cache_bytes = ours.decoder().setup().placement.cache.bytes();
   const std::string cache =
       join_text("caches of ", bytes_text(static_cast<double>(cache_bytes)), "; gatefuse: ", tally.text(),
                 "; llama.cpp: ", cpu_percent, "% of the misses on the CPU");
@@ -76,7 +76,7 @@ void load_peer(std::optional<LlamaEngine>& theirs, const Settings& settings, con
   const int64_t micro_batch = settings.micro_batch != 0 ? settings.micro_batch
                               : info.host_memory        ? 512
                                                         : 4096;
-  const bool is_cached = static_cast<bool>(setup.placement.own.cache);
+  const bool is_cached = static_cast<bool>(setup.placement.cache);
   theirs.emplace(settings.path ? *settings.path : settings.saved_path.value_or(""), info, setup.threads,
                  is_cached ? ours.model().layers : setup.placement.host_layers, static_cast<int>(micro_batch),
                  setup.kv_type, is_cached);
@@ -103,7 +103,7 @@ int compare(const Settings& settings) {
     reserve_for(ours, group);
     placement = ours.decoder().setup().text;
     if (!theirs) load_peer(theirs, settings, info, ours.decoder());
-    const size_t cache_bytes = ours.decoder().setup().placement.own.cache.bytes();
+    const size_t cache_bytes = ours.decoder().setup().placement.cache.bytes();
     for (const int64_t percent : cache_bytes != 0 ? settings.cpu_percents : std::vector<int64_t>{0}) {
       theirs->set_expert_cache(cache_bytes, static_cast<float>(percent) / 100);
       reserve_for(*theirs, group);

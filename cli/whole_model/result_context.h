@@ -11,10 +11,10 @@ inline Json result_context(const gguf::File& file, const models::Model& model, c
                            const DeviceInfo& device) {
   return {{"model", file.label()},
           {"layers", model.layers},
-          {"cpu_expert_layers", setup.placement.host_layers},
-          {"expert_cache_bytes", setup.placement.own.cache.bytes()},
+          {"cpu_expert_layers", setup.host_layers()},
+          {"expert_cache_bytes", setup.placement.cache.bytes()},
           {"kv_type", type_info(setup.kv_type).name},
-          {"device_bytes", setup.device_bytes()},
+          {"device_bytes", setup.bytes_on_devices()},
           {"device", device.name},
           {"hardware", device.description},
           {"kernels", device.kernel_set}};

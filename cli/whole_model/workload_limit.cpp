@@ -66,7 +66,7 @@ void add(Work& /*work*/, const auto& /*call*/, const Workload& /*workload*/) {}
 
 std::optional<TimeLimit> workload_limit(engine::Decoder& decoder, const Workload& workload,
                                         const std::optional<Limits>& limits) {
-  if (!limits || decoder.setup().placement.needs_host()) return {};
+  if (!limits || decoder.setup().host_layers() != 0 || decoder.setup().cache_slots() != 0) return {};
   Work work;
   const engine::StepShape shape{workload.sequences * workload.step_tokens, workload.sequences,
                                 workload.sequences};

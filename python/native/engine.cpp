@@ -32,13 +32,18 @@ void release_pages(const gguf::File& file) {
     release_mapped_pages({tensor.data, tensor.bytes.value_or(0)});
 }
 
+engine::Options on_device(engine::Options options, const Device& device, const std::string& device_name) {
+  if (is_automatic(device_name)) options.further_gpus = [&device] { return open_further_gpus(device); };
+  return options;
+}
+
 struct Loaded {
   Loaded(std::shared_ptr<const gguf::File> opened, const std::string& device_name,
          const engine::Options& options, std::span<const blocks::Lora> adapter)
       : file(std::move(opened)),
         model(models::read_model(*file, adapter)),
         device(open_device(device_name, {options.threads})),
-        engine(model, *device, options) {
+        engine(model, *device, on_device(options, *device, device_name)) {
     // Uploaded weights would otherwise count against the process's memory as well.
     if (engine.reads_file()) return;
     release_pages(*file);
@@ -63,6 +68,7 @@ nb::dict facts_of(const models::Model& model, const engine::Setup& setup, const 
   facts["placement"] = setup.text;
   facts["drafters"] = setup.drafts.text;
   facts["device"] = device.name;
+  facts["devices"] = setup.shares().size();
   facts["host_memory"] = device.host_memory;
   return facts;
 }
@@ -75,7 +81,7 @@ nb::dict plan(nb::handle file, const std::string& device_name, const engine::Opt
   without_gil([&] {
     const models::Model& read = model.emplace(models::read_model(headers));
     const std::unique_ptr<Device> device = open_device(device_name, {options.threads});
-    setup = engine::Engine::plan(read, *device, options);
+    setup = engine::Engine::plan(read, *device, on_device(options, *device, device_name));
     info = device->info();
   });
   return facts_of(model.value(), setup, info);
@@ -202,7 +208,7 @@ class Engine {
     counts["expert_hits"] = counted.expert_hits;
     counts["experts_copied"] = counted.experts_copied;
     counts["experts_on_cpu"] = counted.experts_on_cpu;
-    counts["expert_slots"] = loaded_->engine.setup().placement.cache_slots();
+    counts["expert_slots"] = loaded_->engine.setup().cache_slots();
     counts["rounds"] = counted.drafts.rounds;
     counts["drafted_tokens"] = counted.drafts.drafted_tokens;
     counts["accepted_tokens"] = counted.drafts.accepted_tokens;

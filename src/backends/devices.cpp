@@ -6,6 +6,7 @@
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cuda/cuda_backend.h"
 #include "backends/reference/reference_backend.h"
+#include "device/shared_memory.h"
 
 namespace gatefuse {
 namespace {
@@ -54,7 +55,7 @@ std::unique_ptr<Device> open_several(std::string_view names, const DeviceOptions
   for (size_t start = 0, end = 0; start <= names.size(); start = end + 1) {
     end = std::min(names.find(',', start), names.size());
     const std::string_view name = names.substr(start, end - start);
-    std::unique_ptr<Device> device = name.empty() || name == "auto" ? nullptr : open_device(name, options);
+    std::unique_ptr<Device> device = is_automatic(name) ? nullptr : open_device(name, options);
     if (!device || device->info().host_memory)
       fail(Status::invalid_argument, "device: expected a list of GPUs, such as cuda:0,cuda:1, got '", names,
            "'");
@@ -103,7 +104,7 @@ std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& 
   if (name.find(',') != std::string_view::npos) return open_several(name, options);
   const auto all = backends();
   // The reference is last, and only for checking.
-  if (name.empty() || name == "auto") return open_best_device(std::span(all).first(all.size() - 1), options);
+  if (is_automatic(name)) return open_best_device(std::span(all).first(all.size() - 1), options);
   std::string known = "auto";
   for (const Backend& backend : all) {
     known += join_text(", ", backend.name);
@@ -117,6 +118,26 @@ std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& 
     return backend.open(index, options);
   }
   fail(Status::invalid_argument, "device: expected one of ", known, ", got '", name, "'");
+}
+
+std::vector<std::shared_ptr<Device>> open_further_gpus(const Device& first) {
+  const DeviceInfo& info = first.info();
+  std::vector<std::shared_ptr<Device>> gpus;
+  if (info.host_memory || shares_memory(first)) return gpus;
+  for (const Backend& backend : backends()) {
+    if (!info.name.starts_with(join_text(backend.name, ":"))) continue;
+    const Census census = backend.census();
+    for (int index = 0; index < census.devices - census.emulated; ++index) {
+      if (index == device_index(info.name)) continue;
+      try {
+        if (std::shared_ptr<Device> gpu = backend.open(index, {}); !shares_memory(*gpu))
+          gpus.push_back(std::move(gpu));
+      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): one that is too old or full leaves the model
+                                // to the others
+      }
+    }
+  }
+  return gpus;
 }
 
 std::unique_ptr<Device> adopt_vulkan_device([[maybe_unused]] const vulkan::EngineHandles& handles,

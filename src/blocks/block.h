@@ -102,6 +102,8 @@ class Block {
   virtual ~Block() = default;
 
   // Adds the block's result to x [tokens, hidden]. The values that it makes last only for this call.
+  // A GPU gets the weights and the state that its blocks ask for in a pass of one token with no bound on its
+  // reach, so no other pass may ask for more.
   virtual void emit(const Pass& pass, const Tensor& x) const = 0;
   // Unless it writes state, it may be given only the tokens whose logits are wanted.
   virtual bool has_state() const = 0;

@@ -14,8 +14,8 @@ void add_where_it_lies(const Pass& pass, MoeLayer layer, std::optional<BlockId> 
   const weights::Home home = id ? pass.weights.home_of(*id) : weights::Home::device;
   const weights::RelayAccess& access = pass.weights.relay;
   const int64_t tokens = layer.x.shape[0];
-  layer.index = id ? static_cast<int>(id->index) : -1;
-  layer.settled = home != weights::Home::away;
+  layer.index = id ? static_cast<int>(pass.weights.index_of(*id)) : -1;
+  layer.settled = home != weights::Home::host;
   if (home == weights::Home::cache && tokens <= access.most_tokens) {
     layer.cached = {.places = Tensor::dense(access.places, Type::i32, {tokens, layer.weights.routing.top_k}),
                     .relay = access.relay};

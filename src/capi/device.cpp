@@ -78,7 +78,9 @@ gf_status gf_device_list(const char* const** names, size_t* count) {
 gf_status gf_device_open(const char* name, const gf_device_options* options, gf_device** device) {
   return guard([&] {
     required(device, "device") = nullptr;
-    *device = new gf_device{open_device(name != nullptr ? name : "", import_options(options))};
+    const std::string_view given = name != nullptr ? name : "";
+    *device = new gf_device{.device = open_device(given, import_options(options)),
+                            .is_automatic = is_automatic(given)};
   });
 }
 

@@ -24,4 +24,5 @@ struct gf_device {
   std::shared_ptr<gatefuse::Device> device;  // shared with loaded weights, and released last
   gatefuse::capi::Resources memory;
   gatefuse::capi::Resources streams;
+  bool is_automatic = false;  // the caller did not name it
 };

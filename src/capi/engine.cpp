@@ -88,8 +88,8 @@ gf_status gf_engine_open(const gf_gguf* file, gf_device* device, const gf_model_
                          gf_engine** engine) {
   return guard([&] {
     required(engine, "engine") = nullptr;
-    *engine =
-        new gf_engine(required(file, "file").file, required(device, "device").device, options_of(options));
+    *engine = new gf_engine(required(file, "file").file, required(device, "device").device,
+                            options_of(options, required(device, "device")));
   });
 }
 

@@ -52,7 +52,7 @@ gf_status gf_model_open(const gf_gguf* file, gf_device* device, const gf_model_o
                         gf_model** model) {
   return guard([&] {
     required(model, "model") = nullptr;
-    const engine::Options own = options_of(options);
+    const engine::Options own = options_of(options, required(device, "device"));
     if (own.cache_tokens != 0) {
       fail(Status::invalid_argument,
            "cache_tokens: expected 0, since a gf_model reserves the context of each ", "sequence, got ",

@@ -17,12 +17,7 @@ Setup Decoder::plan(const models::Model& model, const Device& device, const Opti
 Decoder::Decoder(const models::Model& model, Device& device, const Options& options)
     : runner_(model, device, plan(model, device, options), options.progress),
       sequences_(model.state, setup()),
-      saved_{runner_.model().state,
-             setup(),
-             runner_.buffers().state,
-             sequences_,
-             device,
-             runner_.stream(),
+      saved_{runner_.model().state, setup(), runner_.state_parts(), sequences_,
              state::Fingerprints(*model.file)} {
   model.file->check_unchanged();
 }

@@ -40,9 +40,7 @@ models::Model with_named_drafter(const models::Model& model, const Options& opti
   return models::with_drafter(model, file);
 }
 
-bool holds_all_experts(const Setup& setup) {
-  return setup.placement.host_layers == 0 && setup.placement.cache_slots() == 0;
-}
+bool holds_all_experts(const Setup& setup) { return setup.host_layers() == 0 && setup.cache_slots() == 0; }
 
 // Those of each token and of several, as `gatefuse bench drafts` gives them. Tokens share all weights but
 // their experts.

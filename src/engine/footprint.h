@@ -6,11 +6,11 @@
 
 namespace gatefuse::engine {
 
-// Sets the activations' and the workspace's bytes to what a step of any shape needs.
-void plan_working_memory(const models::Model& model, const Device& device, Setup& setup);
+// What a step of any shape needs on that device for its values and workspaces.
+size_t scratch_bytes_of(const models::Model& model, const Device& device, const Setup& setup);
 
-// Sets the bytes of state and of working memory, and gives those of the largest allocation.
-size_t count_bytes(const models::Model& model, Setup& setup);
+// Sets the bytes of state, of working memory and of the largest piece in each share.
+void count_bytes(const models::Model& model, Setup& setup);
 
 std::string size_text(size_t bytes);  // "1.25 GB"
 std::string setup_text(const models::Model& model, const Device& main, const Setup& setup);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 
 #include "base/portable.h"
 #include "gguf/file.h"
@@ -11,6 +12,8 @@
 #include "weights/placement.h"
 
 namespace gatefuse::engine {
+
+using Gpus = std::vector<std::shared_ptr<Device>>;
 
 // Zeros take the defaults.
 struct Options {
@@ -30,6 +33,8 @@ struct Options {
   int page_tokens = 0;            // 128
   size_t gpu_budget = 0;          // in place of device_budget, and only if the device is a GPU
   size_t expert_cache_bytes = 0;  // for benchmarks: a cache of this size on each GPU, even if the model fits
+  // For a device that nobody has named: opens the other GPUs, if it does not hold the model alone.
+  std::function<Gpus()> further_gpus;
 
   // Who drafts for an Engine: "none", "lookup", "head" for the MTP head alone, "auto" for lookup and the head
   // if there is one, or the path of a head or a draft model, which lookup then joins.
@@ -59,8 +64,33 @@ struct DraftSetup {
   int shortlist(int parts) const { return std::min(round_up(divide_up(vocabulary, parts), 64), vocabulary); }
 };
 
-// The options with their defaults filled in, and the memory that they take.
-struct Setup : state::Sizes {
+// What one of several GPUs has of a model.
+struct Portion {
+  int first_layer = 0;
+  int end_layer = 0;
+  size_t first_block = 0;
+  size_t end_block = 0;
+  weights::Catalog weights;          // in which the other GPUs' are empty
+  std::set<size_t> parts_elsewhere;  // of the state
+};
+
+// What lies on one device.
+struct Share {
+  std::shared_ptr<Device> companion;       // null for the device that the model was given
+  std::shared_ptr<const Portion> portion;  // null for the whole model
+  size_t budget = 0;
+  weights::Placement placement;
+  size_t state_bytes = 0;    // on a CPU, only what is written of these is taken from the system
+  size_t working_bytes = 0;  // the scratch memory, and the logits
+  size_t scratch_bytes = 0;  // for a step's values and workspaces
+  size_t largest_piece = 0;  // of the state and the working memory
+
+  size_t device_bytes() const { return placement.device_bytes() + state_bytes + working_bytes; }
+};
+
+// The options with their defaults filled in, and the memory that they take. Its own share has the embedding,
+// the last layers, the head and the drafter.
+struct Setup : state::Sizes, Share {
   int64_t cache_tokens = 0;
   int chunk_tokens = 0;
   int checkpoints = 0;   // recurrent states beyond those of the sequences
@@ -70,16 +100,20 @@ struct Setup : state::Sizes {
   Arithmetic arithmetic;
   DraftSetup drafts;
 
-  weights::Placement placement;
-  size_t state_bytes = 0;    // on a CPU, only what is written of these is taken from the system
-  size_t working_bytes = 0;  // the next two, and the logits
-  size_t activation_bytes = 0;
-  size_t workspace_bytes = 0;
-  std::string text;  // one line for people: what lies where, and the context
+  std::vector<Share> companions;  // the GPUs with the layers before, in their order
+  std::string text;               // one line for people: what lies where, and the context
 
   // Of one pass through the head.
   int logit_rows() const { return std::min(std::clamp(sequences, 64, 256), chunk_tokens); }
-  size_t device_bytes() const { return placement.device_bytes() + state_bytes + working_bytes; }
+
+  // In the order of the layers.
+  std::vector<const Share*> shares() const;
+  std::vector<Share*> shares();
+  // Over all of them:
+  size_t host_layers() const;
+  int64_t cache_slots() const;
+  size_t cached_file_bytes() const;
+  size_t bytes_on_devices() const;
 };
 
 }  // namespace gatefuse::engine

@@ -1,11 +1,13 @@
-// Owns a model's memory on a device, and queues steps there.
+// Owns a model's memory on its devices, and queues steps there.
 #pragma once
 
+#include <deque>
+
 #include "engine/draft_program.h"
+#include "engine/handover.h"
 #include "engine/logit_reader.h"
 #include "program/recordings.h"
-#include "weights/host_layers.h"
-#include "weights/host_lookups.h"
+#include "state/saved_state.h"
 
 namespace gatefuse::engine {
 
@@ -27,18 +29,18 @@ class Runner {
   const models::Model& model() const { return model_; }
   const Setup& setup() const { return setup_; }
   const Buffers& buffers() const { return buffers_; }
-  void* stream() const { return stream_.get(); }
-  program::Uploads& uploads() { return uploads_; }
+  std::vector<state::PlacedPart> state_parts() const;
+  // Both are of the device with the head, on which each step begins and ends.
+  void* stream() const { return stages_.back().stream(); }
+  program::Uploads& uploads() { return stages_.back().uploads(); }
   int64_t replayed_steps() const { return replayed_steps_; }
   // If the CPU computes, queueing a step is doing it, and the weights are read from the file as it goes.
-  bool computes_on_host() const { return device_.info().host_memory || setup_.placement.host_layers != 0; }
+  bool computes_on_host() const { return device_.info().host_memory || setup_.host_layers() != 0; }
   bool reads_file() const {
-    return computes_on_host() || setup_.placement.cached_file_bytes() != 0 || host_lookups_.has_value();
+    return computes_on_host() || setup_.cached_file_bytes() != 0 || !model_.weights.host_tables.empty();
   }
   void check_file();  // and that the host has served the step
-  weights::CacheCounts expert_counts() const {
-    return host_layers_ ? host_layers_->counts() : weights::CacheCounts{};
-  }
+  weights::CacheCounts expert_counts() const;
 
   // A step is queued in two parts, between which masks may be uploaded. The first computes the logits. If the
   // CPU computes a prompt, `progress` gets the share that is done, and may throw to stop it.
@@ -58,30 +60,31 @@ class Runner {
   std::vector<float> last_draft_logits(int depth);  // of the first sequence
 
  private:
-  using Parts = std::vector<std::function<void()>>;
   // The layers with the first pass through the head, and each further pass through the head.
   using Compiled = std::vector<Parts>;
+  // What one stage runs at a stretch.
+  struct Leg {
+    size_t stage;
+    std::vector<program::Segment> segments;
 
-  std::vector<std::vector<program::Segment>> emit(const StepShape& shape) const;
-  blocks::Pass pass_of(program::Program& program, const StepShape& shape) const;
+    std::vector<Operation> operations() const;
+  };
+
+  std::deque<Stage> open_stages(const weights::Progress& progress);
+  std::vector<Leg> emit(const StepShape& shape) const;
   program::Program emit_drafts() const;
-  Parts compile(const std::vector<program::Segment>& segments, bool records);
   Compiled compile(const StepShape& shape, bool records);
   void queue_carried(std::span<const Step::Carried> runs, const Tensor& ids);
-  void* keep(Handle memory) { return memory_.emplace_back(std::move(memory)).get(); }
+  const Execution& execution() const { return stages_.back().execution(); }
 
   models::Model model_;
   Device& device_;
   Setup setup_;
-  weights::PlacedCatalog weights_;
-  std::vector<Handle> memory_;
+  std::optional<weights::HostExperts> host_experts_;
+  std::deque<Stage> stages_;         // in the order of their layers
+  std::vector<Handover> handovers_;  // to each, if there are several
   Buffers buffers_;
-  Handle stream_;
-  Execution execution_;
-  program::Uploads uploads_;
   LogitReader logit_reader_;
-  std::optional<weights::HostLayers> host_layers_;
-  std::optional<weights::HostLookups> host_lookups_;
   std::array<Handle, 2> host_draws_;  // for the step that the caller reads, and the one that runs
 
   program::Recordings<StepShape, Compiled> recordings_;

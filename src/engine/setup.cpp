@@ -7,6 +7,9 @@
 #include "base/cpu_allowance.h"
 #include "base/host.h"
 #include "base/thread_pool.h"
+#include "device/arena.h"
+#include "engine/buffers.h"
+#include "engine/division.h"
 #include "engine/footprint.h"
 
 namespace gatefuse::engine {
@@ -56,10 +59,11 @@ void check_options(const models::Model& model, const Options& options) {
   }
 }
 
-size_t budget_of(const Device& device, const Options& options) {
+// A GPU that is named several times has its memory only once.
+size_t budget_of(const Device& device, const Options& options, size_t namings) {
   const DeviceInfo& info = device.info();
   if (info.host_memory && options.device_budget != 0) return options.device_budget;
-  const size_t free = info.host_memory ? host_memory_bytes() : device.free_memory();
+  const size_t free = info.host_memory ? host_memory_bytes() : device.free_memory() / namings;
   const size_t usable = info.memory_bytes == 0 ? SIZE_MAX : free - std::min(free / 4, reserved_bytes);
   const size_t cap =
       options.gpu_budget != 0 && !info.host_memory ? options.gpu_budget : options.device_budget;
@@ -77,41 +81,55 @@ struct Amounts {
 
 class Planner {
  public:
-  Planner(const models::Model& model, const Device& device, const Options& options, Keeper keeper)
-      : model_(model), device_(device), info_(device.info()), options_(options), keeper_(keeper) {}
+  Planner(const models::Model& model, const Device& device, const Gpus& companions, const Options& options,
+          Keeper keeper)
+      : model_(model), device_(device), info_(device.info()), options_(options), keeper_(keeper) {
+    for (const std::shared_ptr<Device>& companion : companions) working_.companions.push_back({companion});
+    const std::vector<Share*> shares = working_.shares();
+    for (Share* share : shares) {
+      const Device& own = device_of(*share);
+      const auto namings = std::ranges::count(
+          shares, own.info().name, [&](const Share* other) { return device_of(*other).info().name; });
+      share->budget = budget_of(own, options, namings);
+    }
+  }
 
   Setup plan() {
     const Amounts most = wishes();
     working_ = sized(most);
-    plan_working_memory(model_, device_, working_);
+    plan_scratch(working_);
 
     Amounts amounts{most.context, std::max(options_.sequences, 1), options_.cache_tokens,
                     std::min<int64_t>(most.checkpoints, 2)};
+    const Setup undivided = working_;
     for (const int context : {useful_context, shortest_context}) {
       if (options_.context == 0) amounts.context = std::min<int64_t>(most.context, context);
+      working_ = undivided;
+      if (!working_.companions.empty()) divide_layers(amounts);
       place_weights_beside(amounts);
-      if (fits(amounts, budget_)) break;
+      least_ = sized(amounts);
+      if (std::ranges::all_of(least_.shares(),
+                              [&](const Share* share) { return fits(*share, share->budget); }))
+        break;
     }
-    refuse_unless_it_fits(amounts);
+    refuse_unless_it_fits(least_);
 
-    // Some of the memory is left to other programs, and more of a CPU's.
-    const size_t least = sized(amounts).device_bytes();
-    const size_t eighth = (budget_ - least) / 8;
-    const size_t whole = least + (info_.host_memory ? 6 : 7) * eighth;
-    raise(amounts, amounts.draft_states, most.draft_states / 4, 1, least + eighth);
-    raise(amounts, amounts.sequences, most.sequences, 1, least + 2 * eighth);
-    raise(amounts, amounts.checkpoints, most.checkpoints, 1, least + 3 * eighth);
-    raise(amounts, amounts.draft_states, most.draft_states / 2, 1, least + 3 * eighth);
+    // In eighths of the memory that is left. Some of it stays for other programs, and more of a CPU's.
+    const size_t whole = info_.host_memory ? 6 : 7;
+    raise(amounts, amounts.draft_states, most.draft_states / 4, 1, 1);
+    raise(amounts, amounts.sequences, most.sequences, 1, 2);
+    raise(amounts, amounts.checkpoints, most.checkpoints, 1, 3);
+    raise(amounts, amounts.draft_states, most.draft_states / 2, 1, 3);
     raise(amounts, amounts.context, most.context, shortest_context, whole);
     raise(amounts, amounts.cache_tokens, most.cache_tokens, shortest_context, whole);
     raise(amounts, amounts.draft_states, most.draft_states, 1, whole);
 
     Setup setup = sized(amounts);
-    if (setup.chunk_tokens != working_.chunk_tokens || setup.sequences != working_.sequences) {
-      plan_working_memory(model_, device_, setup);
-      count_bytes(model_, setup);
+    if (setup.chunk_tokens != working_.chunk_tokens || setup.sequences != working_.sequences)
+      plan_scratch(setup);
+    for (Share* share : setup.shares()) {
+      if (share->placement.cache) finish_cache(setup, *share);
     }
-    if (setup.placement.own.cache) finish_cache(setup);
     setup.text = setup_text(model_, device_, setup);
     return setup;
   }
@@ -144,7 +162,7 @@ class Planner {
   }
 
   // With the working memory of the largest wishes.
-  Setup sized(const Amounts& amounts, size_t* largest_piece = nullptr) const {
+  Setup sized(const Amounts& amounts) const {
     Setup setup = working_;
     setup.context = static_cast<int>(amounts.context);
     setup.sequences = static_cast<int>(amounts.sequences);
@@ -162,75 +180,114 @@ class Planner {
     setup.arithmetic = options_.arithmetic;
     setup.items.clear();
     for (const state::PoolKind& pool : model_.state.pools) setup.items.push_back(items_of(pool, setup));
-    const size_t largest = count_bytes(model_, setup);
-    if (largest_piece != nullptr) *largest_piece = largest;
+    count_bytes(model_, setup);
     return setup;
   }
 
-  bool fits(const Amounts& amounts, size_t bytes) const {
-    size_t largest_piece = 0;
-    return sized(amounts, &largest_piece).device_bytes() <= bytes &&
-           largest_piece <= info_.largest_allocation;
+  const Device& device_of(const Share& share) const { return share.companion ? *share.companion : device_; }
+
+  void plan_scratch(Setup& setup) const {
+    for (Share* share : setup.shares())
+      share->scratch_bytes = scratch_bytes_of(model_, device_of(*share), setup);
+    count_bytes(model_, setup);
+  }
+
+  bool fits(const Share& share, size_t bytes) const {
+    return share.device_bytes() <= bytes && share.largest_piece <= device_of(share).info().largest_allocation;
+  }
+
+  // Whether each device needs no more than so many eighths of what the least setup leaves it.
+  bool fits(const Amounts& amounts, size_t eighths) const {
+    const Setup setup = sized(amounts);
+    return std::ranges::equal(setup.shares(), least_.shares(), [&](const Share* share, const Share* least) {
+      return fits(*share, least->device_bytes() + (least->budget - least->device_bytes()) / 8 * eighths);
+    });
+  }
+
+  static size_t room_beside(const Share& share) {
+    return share.budget - std::min(share.budget, share.state_bytes + share.working_bytes);
+  }
+
+  // A GPU that gets no layer takes no part.
+  void divide_layers(const Amounts& amounts) {
+    const auto no_layers = std::make_shared<Portion>();
+    for (size_t part = 0; part < model_.state.parts.size(); ++part) no_layers->parts_elsewhere.insert(part);
+    const std::vector<Share*> shares = working_.shares();
+    for (Share* share : shares) share->portion = no_layers;
+    const Setup setup = sized(amounts);
+    std::vector<size_t> rooms;
+    for (const Share* share : setup.shares()) rooms.push_back(room_beside(*share));
+    const auto portions = divide(model_, setup, rooms, std::max(options_.host_layers.value_or(0), 0));
+    for (size_t index = 0; index < shares.size(); ++index) shares[index]->portion = portions[index];
+    std::erase_if(working_.companions, [](const Share& share) { return !share.portion; });
   }
 
   void place_weights_beside(const Amounts& amounts) {
     const Setup setup = sized(amounts);
-    weights::PlacementWishes placing{.room = room_beside(setup),
-                                     .host_layers = options_.host_layers,
-                                     .cache_bytes = options_.expert_cache_bytes,
-                                     .tokens = setup.chunk_tokens,
-                                     .threads = threads_,
-                                     .arithmetic = options_.arithmetic};
-    for (const auto& companion : device_.companions)
-      placing.companion_rooms.push_back(budget_of(*companion, options_));
-    working_.placement = weights::plan_placement(model_.weights, device_, placing);
-  }
-
-  size_t room_beside(const Setup& setup) const {
-    return budget_ - std::min(budget_, setup.state_bytes + setup.working_bytes);
+    const std::vector<const Share*> shares = setup.shares();
+    for (size_t index = 0; index < shares.size(); ++index) {
+      const Share& share = *shares[index];
+      const weights::Catalog& catalog = weights_of(share, model_);
+      std::optional<int> host_layers = options_.host_layers;
+      if (host_layers) host_layers = std::max(*host_layers - static_cast<int>(catalog.first_feed_forward), 0);
+      working_.shares()[index]->placement =
+          weights::plan_placement(catalog, device_of(share),
+                                  {.room = room_beside(share),
+                                   .host_layers = host_layers,
+                                   .cache_bytes = options_.expert_cache_bytes,
+                                   .tokens = setup.chunk_tokens,
+                                   .threads = threads_,
+                                   .arithmetic = options_.arithmetic});
+    }
   }
 
   // The cache takes all that is left. The workspace depends a little on its slots.
-  void finish_cache(Setup& setup) const {
+  void finish_cache(Setup& setup, Share& share) const {
+    const weights::Catalog& catalog = weights_of(share, model_);
+    const Device& device = device_of(share);
     const auto fill = [&] {
       if (options_.expert_cache_bytes == 0)
-        weights::fill_room(setup.placement, model_.weights, info_, room_beside(setup));
+        weights::fill_room(share.placement, catalog, device.info(), room_beside(share));
     };
     fill();
-    setup.workspace_bytes = std::max(setup.workspace_bytes,
-                                     weights::workspace_bytes_of(setup.placement.own, model_.weights, device_,
-                                                                 setup.chunk_tokens, setup.arithmetic));
+    share.scratch_bytes += round_up(weights::added_workspace_bytes(share.placement.cache, catalog, device,
+                                                                   setup.chunk_tokens, setup.arithmetic),
+                                    Arena::alignment);
     count_bytes(model_, setup);
     fill();
   }
 
-  void refuse_unless_it_fits(const Amounts& amounts) const {
-    size_t largest_piece = 0;
-    const Setup setup = sized(amounts, &largest_piece);
+  void refuse_unless_it_fits(const Setup& setup) const {
     const auto require_room = [&](const std::string& where, size_t needed, size_t room) {
       if (needed <= room) return;
       throw DoesNotFit(join_text("the model needs ", size_text(needed), " on ", where,
                                  ", which has room for ", size_text(room), " (",
                                  setup_text(model_, device_, setup), "; sequences: ", setup.sequences, ")"));
     };
-    require_room(info_.name, setup.device_bytes(), budget_);
-    if (const size_t room = host_memory_bytes(); room != 0)
-      require_room("cpu", setup.placement.host_weight_bytes, room);
-    if (largest_piece <= info_.largest_allocation) return;
-    fail(Status::out_of_memory, "the cache or the working memory needs ", largest_piece,
-         " bytes in one piece, and the driver of ", info_.name, " allows ", info_.largest_allocation,
-         "; take a smaller --context, or fewer sequences");
+    size_t host_weight_bytes = 0;
+    for (const Share* share : setup.shares()) {
+      require_room(device_of(*share).info().name, share->device_bytes(), share->budget);
+      host_weight_bytes += share->placement.host_weight_bytes;
+    }
+    if (const size_t room = host_memory_bytes(); room != 0) require_room("cpu", host_weight_bytes, room);
+    for (const Share* share : setup.shares()) {
+      const DeviceInfo& info = device_of(*share).info();
+      if (share->largest_piece <= info.largest_allocation) continue;
+      fail(Status::out_of_memory, "the cache or the working memory needs ", share->largest_piece,
+           " bytes in one piece, and the driver of ", info.name, " allows ", info.largest_allocation,
+           "; take a smaller --context, or fewer sequences");
+    }
   }
 
-  // Raises one of the amounts to `most`, or else by as many steps as fit the bytes.
-  void raise(const Amounts& amounts, int64_t& amount, int64_t most, int64_t step, size_t bytes) const {
+  // Raises one of the amounts to `most`, or else by as many steps as fit.
+  void raise(const Amounts& amounts, int64_t& amount, int64_t most, int64_t step, size_t eighths) const {
     const int64_t least = std::exchange(amount, most);
-    if (fits(amounts, bytes)) return;
+    if (fits(amounts, eighths)) return;
     int64_t fitting = 0;
     for (int64_t too_many = divide_up(most - least, step); fitting + 1 < too_many;) {
       const int64_t middle = (fitting + too_many) / 2;
       amount = least + middle * step;
-      (fits(amounts, bytes) ? fitting : too_many) = middle;
+      (fits(amounts, eighths) ? fitting : too_many) = middle;
     }
     amount = least + fitting * step;
   }
@@ -241,8 +298,8 @@ class Planner {
   const Options& options_;
   Keeper keeper_;
   int threads_ = options_.threads != 0 ? options_.threads : cpu_allowance();
-  size_t budget_ = budget_of(device_, options_);
   Setup working_;
+  Setup least_;  // the smallest that will do
 };
 
 // Names only settings that are enough.
@@ -265,16 +322,29 @@ std::string way_to_fit(Options options, const DeviceInfo& device,
 
 Setup plan_setup(const models::Model& model, const Device& device, const Options& options, Keeper keeper) {
   check_options(model, options);
-  const auto fits = [&](const Options& tried) {
+  Gpus companions;
+  // The device owns those that were named with it.
+  for (const std::unique_ptr<Device>& named : device.companions)
+    companions.emplace_back(named.get(), [](Device*) {});
+  const auto try_to_plan = [&](const Options& tried) -> std::optional<Setup> {
     try {
-      Planner(model, device, tried, keeper).plan();
-      return true;
+      return Planner(model, device, companions, tried, keeper).plan();
     } catch (const Error&) {
-      return false;
+      return {};
     }
   };
+  const auto fits = [&](const Options& tried) { return try_to_plan(tried).has_value(); };
+  if (options.further_gpus && companions.empty()) {
+    const std::optional<Setup> alone = try_to_plan(options);
+    if (alone && alone->cache_slots() == 0 && (options.host_layers || alone->host_layers() == 0))
+      return *alone;
+    companions = options.further_gpus();
+    if (const std::optional<Setup> shared = companions.empty() ? std::nullopt : try_to_plan(options))
+      return *shared;
+    if (alone) return *alone;
+  }
   try {
-    return Planner(model, device, options, keeper).plan();
+    return Planner(model, device, companions, options, keeper).plan();
   } catch (const DoesNotFit& error) {
     fail(error.status(), error.what(), "; ", way_to_fit(options, device.info(), fits));
   }

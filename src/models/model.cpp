@@ -3,33 +3,63 @@
 #include "models/draft_model.h"
 
 namespace gatefuse::models {
+namespace {
+
+void emit(const auto& part, const blocks::Pass& pass, const auto&... rows) {
+  const program::Program::Scope scope(pass.program);
+  part.emit(pass, rows...);
+}
+
+}  // namespace
 
 int64_t Model::draft_vocabulary() const {
   return drafter ? std::min(vocabulary(), drafter->model.vocabulary()) : 0;
 }
 
+std::vector<size_t> Model::layer_starts() const {
+  std::vector<size_t> starts;
+  for (size_t index = 0; index < blocks.size(); ++index) {
+    if (blocks[index]->has_state() && (index == 0 || !blocks[index - 1]->has_state()))
+      starts.push_back(starts.empty() ? 0 : index);
+  }
+  return starts;
+}
+
+Tensor Model::take_values(blocks::Pass& pass) const {
+  const int64_t tokens = pass.indices.ids.shape[0];
+  const Tensor x = take_rows(pass.program, tokens);
+  if (layer_embeddings) pass.layer_embeddings = pass.program.value(tokens, layer_embeddings->columns());
+  return x;
+}
+
+void Model::emit_start(const blocks::Pass& pass, const Tensor& x) const {
+  if (join) {
+    emit(*join, pass, x);
+  } else {
+    emit(embedding, pass, x.slice(1, 0, hidden_size()));
+  }
+  if (layer_embeddings) emit(*layer_embeddings, pass, x, pass.layer_embeddings);
+}
+
+void Model::emit_blocks(const blocks::Pass& pass, const Tensor& x, size_t first, size_t end) const {
+  for (size_t index = first; index < end; ++index) emit(*blocks[index], pass, x);
+}
+
 Tensor Model::emit_layers(const blocks::Pass& step) const {
   blocks::Pass pass = step;
-  const auto emit = [&](const auto& part, const auto&... rows) {
-    const program::Program::Scope scope(pass.program);
-    part.emit(pass, rows...);
-  };
-  const int64_t tokens = step.indices.ids.shape[0];
-  const Tensor x = take_rows(pass.program, tokens);
-  if (join) {
-    emit(*join, x);
-  } else {
-    emit(embedding, x.slice(1, 0, hidden_size()));
-  }
-  if (layer_embeddings) {
-    pass.layer_embeddings = pass.program.value(tokens, layer_embeddings->columns());
-    emit(*layer_embeddings, x, pass.layer_embeddings);
-  }
+  const Tensor x = take_values(pass);
+  emit_start(pass, x);
+  return emit_rest(pass, x, 0);
+}
+
+Tensor Model::emit_rest(const blocks::Pass& step, const Tensor& x, size_t first) const {
+  blocks::Pass pass = step;
+  const int64_t tokens = x.shape[0];
   size_t stateful_end = blocks.size();
   while (!finishes_all_tokens && stateful_end != 0 && !blocks[stateful_end - 1]->has_state()) --stateful_end;
-  for (size_t index = 0; index < stateful_end; ++index) {
+  for (size_t index = first; index < stateful_end; ++index) {
     pass.wants_only_state = step.wants_only_state && index + 1 == stateful_end;
-    emit(*blocks[index], x);
+    emit(*blocks[index], pass, x);
   }
 
   // From here on, the other tokens change nothing.
@@ -41,16 +71,20 @@ Tensor Model::emit_layers(const blocks::Pass& step) const {
     pass.program.add(GatherRows{all, step.indices.output_rows, some});
     return some;
   };
+  // A copy of most rows would save little work, and add to the memory of the last layer.
+  if (2 * outputs > tokens) {
+    emit_blocks(pass, x, stateful_end, blocks.size());
+    return of_outputs(x);
+  }
   const Tensor rows = of_outputs(x);
   pass.layer_embeddings = of_outputs(pass.layer_embeddings);
   pass.indices = step.indices.of_outputs();
-  for (const auto& block : std::span(blocks).subspan(stateful_end)) emit(*block, rows);
+  emit_blocks(pass, rows, stateful_end, blocks.size());
   return rows;
 }
 
 void Model::emit_head(const blocks::Pass& pass, const Tensor& rows, const Tensor& logits) const {
-  const program::Program::Scope scope(pass.program);
-  head.emit(pass, rows.slice(1, 0, hidden_size()), logits);
+  emit(head, pass, rows.slice(1, 0, hidden_size()), logits);
 }
 
 }  // namespace gatefuse::models

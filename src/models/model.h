@@ -39,6 +39,17 @@ struct Model {
   // Emits all but the head, and gives the head's input: a row for each of the step's outputs.
   Tensor emit_layers(const blocks::Pass& step) const;
   void emit_head(const blocks::Pass& pass, const Tensor& rows, const Tensor& logits) const;
+
+  // The parts of emit_layers(), for a pass that goes through several GPUs.
+
+  // The first block of each layer that writes state.
+  std::vector<size_t> layer_starts() const;
+  // Takes all values that pass from layer to layer, and gives the rows.
+  Tensor take_values(blocks::Pass& pass) const;
+  void emit_start(const blocks::Pass& pass, const Tensor& x) const;
+  void emit_blocks(const blocks::Pass& pass, const Tensor& x, size_t first, size_t end) const;
+  // From one of the layers' starts on.
+  Tensor emit_rest(const blocks::Pass& step, const Tensor& x, size_t first) const;
 };
 
 }  // namespace gatefuse::models

@@ -7,11 +7,17 @@
 namespace gatefuse::program {
 
 Tensor Program::value(int64_t rows, int64_t columns, Type type) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): there may be no memory
-  const Tensor tensor = Tensor::dense(reinterpret_cast<void*>(start_ + used_), type, {rows, columns});
+  Tensor tensor = Tensor::dense(nullptr, type, {rows, columns});
   used_ += round_up(static_cast<size_t>(tensor.bytes()), Arena::alignment);
   peak_ = std::max(peak_, used_);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): there may be no memory
+  tensor.data = reinterpret_cast<void*>(end_ - used_);
   return tensor;
+}
+
+void Program::add(const Operation& operation) {
+  segments_.back().operations.push_back(operation);
+  used_at_.push_back(used_);
 }
 
 void Program::add_on_host(const MoeLayer& layer) {
@@ -22,12 +28,25 @@ void Program::add_on_host(const MoeLayer& layer) {
     break;
   }
   segments_.back().on_host = layer;
+  used_at_.push_back(used_);
   segments_.emplace_back();
 }
 
 void Program::add_on_host(Lookup lookup) {
   segments_.back().lookup = std::move(lookup);
   segments_.emplace_back();
+}
+
+std::vector<Segment> Program::take_segments() {
+  used_at_.clear();
+  return std::exchange(segments_, std::vector<Segment>(1));
+}
+
+size_t Program::scratch_bytes(const std::function<size_t(const Operation&)>& workspace_of) const {
+  size_t bytes = peak_;
+  auto used = used_at_.begin();
+  for (const Operation& operation : operations()) bytes = std::max(bytes, *used++ + workspace_of(operation));
+  return bytes;
 }
 
 std::vector<Operation> Program::operations() const {

@@ -28,8 +28,10 @@ struct Segment {
 
 class Program {
  public:
-  // The values are cut from `activations`. Without that, the program only serves to plan.
-  explicit Program(void* activations = nullptr) : start_(reinterpret_cast<uintptr_t>(activations)) {}
+  // The values are cut from the end of the scratch memory downwards, and each operation's workspace from its
+  // start. The largest workspace and the most values are seldom needed at the same time.
+  explicit Program(void* scratch_end) : end_(reinterpret_cast<uintptr_t>(scratch_end)) {}
+  Program() = default;  // only serves to plan
 
   // The values that are made while it lives give their memory to later ones.
   class Scope {
@@ -45,20 +47,23 @@ class Program {
   };
 
   Tensor value(int64_t rows, int64_t columns, Type type = Type::f32);  // dense
-  void add(const Operation& operation) { segments_.back().operations.push_back(operation); }
+  void add(const Operation& operation);
   void add_on_host(const MoeLayer& layer);
   void add_on_host(Lookup lookup);
 
   // What was added since the last call. The values stay.
-  std::vector<Segment> take_segments() { return std::exchange(segments_, std::vector<Segment>(1)); }
+  std::vector<Segment> take_segments();
   std::vector<Operation> operations() const;  // of all segments, the host's included
-  size_t activation_bytes() const { return peak_; }
+  size_t value_bytes() const { return peak_; }
+  // What those operations and the values need together.
+  size_t scratch_bytes(const std::function<size_t(const Operation&)>& workspace_of) const;
 
  private:
-  uintptr_t start_;
+  uintptr_t end_ = uintptr_t{1} << 46;
   size_t used_ = 0;
   size_t peak_ = 0;
   std::vector<Segment> segments_{1};
+  std::vector<size_t> used_at_;  // each operation
 };
 
 }  // namespace gatefuse::program

@@ -26,13 +26,16 @@ std::vector<float> angles_of(const Rotation& rotation, int first, int end) {
 
 }  // namespace
 
-Memory::Memory(const Layout& layout, const Sizes& sizes, const Allocate& allocate)
-    : layout_(layout), context_(sizes.context) {
+Memory::Memory(const Layout& layout, const Sizes& sizes, const Allocate& allocate, std::set<size_t> elsewhere)
+    : layout_(layout), context_(sizes.context), elsewhere_(std::move(elsewhere)) {
   const auto placed = [&](Tensor tensor) {
     tensor.data = allocate(tensor.bytes());
     return tensor;
   };
-  for (const Part& part : layout.parts) parts_.push_back(placed(shape_of(layout, part, sizes)));
+  for (const Part& part : layout.parts) {
+    const Tensor shape = shape_of(layout, part, sizes);
+    parts_.push_back(holds({parts_.size()}) ? placed(shape) : shape);
+  }
   const Tensor table =
       Tensor::dense(nullptr, Type::i32, {sizes.sequences, divide_up(sizes.context, sizes.page_tokens)});
   for (const PoolKind& pool : layout.pools) tables_.push_back(pool.is_recurrent ? Tensor{} : placed(table));
@@ -52,7 +55,7 @@ void Memory::apply(const Changes& changes, Device& device, void* stream, program
     std::vector<Copy> copies;
     for (size_t index = 0; index < parts_.size(); ++index) {
       const Tensor& part = parts_[index];
-      if (layout_.parts[index].pool == pool)
+      if (layout_.parts[index].pool == pool && holds({index}))
         copies.push_back({part.at(to), part.at(from), static_cast<size_t>(part.strides[0])});
     }
     device.queue_copies(Direction::within, copies, stream);

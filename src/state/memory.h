@@ -1,6 +1,8 @@
 // A layout's state on a device.
 #pragma once
 
+#include <set>
+
 #include "program/uploads.h"
 #include "state/layout.h"
 
@@ -28,10 +30,14 @@ struct Changes {
 class Memory {
  public:
   using Allocate = std::function<void*(size_t bytes)>;
-  // The layout must outlive it.
-  Memory(const Layout& layout, const Sizes& sizes, const Allocate& allocate);
+  // The layout must outlive it. Other devices have the parts in `elsewhere`.
+  Memory(const Layout& layout, const Sizes& sizes, const Allocate& allocate, std::set<size_t> elsewhere = {});
 
-  const Tensor& operator[](PartId id) const { return parts_[id.index]; }
+  bool holds(PartId id) const { return !elsewhere_.contains(id.index); }
+  const Tensor& operator[](PartId id) const {
+    if (asked != nullptr) asked->insert(id.index);
+    return parts_[id.index];
+  }
   Tensor page_table(PartId id, int tokens) const;  // as much of each row as these need
   const Tensor& operator[](RotationId id) const {
     return angles_[id.index];
@@ -41,11 +47,14 @@ class Memory {
   // Queues the changes. The caller flushes the uploads.
   void apply(const Changes& changes, Device& device, void* stream, program::Uploads& uploads);
 
+  std::set<size_t>* asked = nullptr;  // if given, it gets the parts that are asked for
+
  private:
   void extend_angles(int length, program::Uploads& uploads);
 
   const Layout& layout_;
   int context_;
+  std::set<size_t> elsewhere_;
   std::vector<Tensor> parts_;
   std::vector<Tensor> tables_;  // of each pool
   std::vector<Tensor> angles_;

@@ -94,9 +94,10 @@ void SavedStates::save(int slot, std::span<std::byte> bytes) const {
   for (size_t index = 0; length != 0 && index < layout.parts.size(); ++index) {
     const Part& part = layout.parts[index];
     const int64_t size = saved_shape(layout, part, length, sizes.kv_type).bytes();
-    for_runs(memory[PartId{index}], sequences.items(slot, part.pool), size,
+    const PlacedPart& source = parts[index];
+    for_runs(source.memory, sequences.items(slot, part.pool), size,
              [&](const void* from, int64_t offset, int64_t count) {
-               device.download(next + offset, from, count, stream);
+               source.device->download(next + offset, from, count, source.stream);
              });
     next += size;
   }
@@ -142,16 +143,17 @@ void SavedStates::restore(int slot, std::span<const std::byte> bytes) {
     const std::byte* next = bytes.data() + header_bytes;
     for (size_t index = 0; length != 0 && index < layout.parts.size(); ++index) {
       const Part& part = layout.parts[index];
-      const Tensor& target = memory[PartId{index}];
+      const PlacedPart& target = parts[index];
       Tensor saved = saved_shape(layout, part, length, kv_type);
       // A copy, since the caller's bytes may lie at any alignment.
       std::vector<std::byte> own(next, next + saved.bytes());
       next += own.size();
       saved.data = own.data();
-      if (saved.type != target.type) own = converted(saved, target.type, *cpu);
-      for_runs(
-          target, sequences.items(slot, part.pool), std::ssize(own),
-          [&](void* to, int64_t offset, int64_t count) { device.upload(to, &own[offset], count, stream); });
+      if (saved.type != target.memory.type) own = converted(saved, target.memory.type, *cpu);
+      for_runs(target.memory, sequences.items(slot, part.pool), std::ssize(own),
+               [&](void* to, int64_t offset, int64_t count) {
+                 target.device->upload(to, &own[offset], count, target.stream);
+               });
     }
   } catch (...) {
     sequences.truncate(slot, 0);

@@ -14,14 +14,19 @@ struct Fingerprints {
   uint64_t current = 0;
 };
 
+// A part's memory, and the stream that orders its use.
+struct PlacedPart {
+  Tensor memory;
+  Device* device;
+  void* stream;
+};
+
 // All that it is given must outlive it. The sequences keep all their pages.
 struct SavedStates {
   const Layout& layout;
   const Sizes& sizes;
-  const Memory& memory;
+  std::vector<PlacedPart> parts;
   Sequences& sequences;
-  Device& device;
-  void* stream;
   Fingerprints fingerprints;
 
   size_t bytes(int slot) const;

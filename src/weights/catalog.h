@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <set>
 
 #include "weights/moe_block.h"
 
@@ -33,18 +34,27 @@ struct RelayAccess {
 enum class Home {
   device,
   cache,  // its experts come and go
-  away,   // on the host, or on another GPU
+  host,
+};
+
+// Some of a catalog's weights, by the indices of their ids.
+struct Selection {
+  std::set<size_t> tensors;
+  std::set<size_t> projections;
+  std::set<size_t> feed_forwards;
 };
 
 struct Catalog {
   std::vector<Tensor> tensors{Tensor{}};  // the first stands for all that are left out
   std::vector<Projections> projections;
   std::vector<MoeBlock> feed_forwards;  // in the order of the layers
+  size_t first_feed_forward = 0;        // the id of the first, where another GPU has the earlier layers
   size_t draft_feed_forwards = 0;  // how many of the last are a drafter's, which stay whole on the device
   std::vector<Home> homes;         // of those, once they are placed
   RelayAccess relay;
   std::vector<HostTable> host_tables;
   std::vector<std::shared_ptr<std::vector<std::byte>>> derived;  // the memory of weights that no file holds
+  Selection* asked = nullptr;  // if given, it gets the ids that are asked for
 
   Id<Tensor> add(const Tensor& tensor) { return append(tensors, tensor); }
   Id<Projections> add(const Projections& group) { return append(projections, group); }
@@ -64,10 +74,20 @@ struct Catalog {
     return add_constant(std::vector<float>(count, value));
   }
 
-  const Tensor& operator[](Id<Tensor> id) const { return tensors[id.index]; }
-  const Projections& operator[](Id<Projections> id) const { return projections[id.index]; }
-  const MoeBlock& operator[](Id<MoeBlock> id) const { return feed_forwards[id.index]; }
-  Home home_of(Id<MoeBlock> id) const { return homes.empty() ? Home::device : homes[id.index]; }
+  const Tensor& operator[](Id<Tensor> id) const {
+    if (asked != nullptr) asked->tensors.insert(id.index);
+    return tensors[id.index];
+  }
+  const Projections& operator[](Id<Projections> id) const {
+    if (asked != nullptr) asked->projections.insert(id.index);
+    return projections[id.index];
+  }
+  const MoeBlock& operator[](Id<MoeBlock> id) const {
+    if (asked != nullptr) asked->feed_forwards.insert(id.index);
+    return feed_forwards[index_of(id)];
+  }
+  size_t index_of(Id<MoeBlock> id) const { return id.index - first_feed_forward; }
+  Home home_of(Id<MoeBlock> id) const { return homes.empty() ? Home::device : homes[index_of(id)]; }
 
  private:
   template <class Kind>

@@ -1,9 +1,7 @@
-// Runs the feed-forward layers that need the host: those on the CPU, on other GPUs and in an expert cache.
+// Runs one GPU's feed-forward layers that need the host: those on the CPU, and those in an expert cache.
 #pragma once
 
-#include <list>
-
-#include "weights/companion.h"
+#include "weights/cache/expert_cache.h"
 #include "weights/cpu_layers.h"
 #include "weights/placed_catalog.h"
 
@@ -11,10 +9,10 @@ namespace gatefuse::weights {
 
 class HostLayers {
  public:
-  // A step has at most `tokens`. The execution is the GPU's. `file` has the host's views, and must outlive
-  // it.
+  // The execution is the GPU's. `file` has the host's views, and must outlive it. `host` is needed only with
+  // a cache.
   HostLayers(const Catalog& file, PlacedCatalog& placed, const Placement& placement, Device& device,
-             const Execution& execution, int tokens, int threads, Arithmetic arithmetic);
+             const Execution& execution, HostExperts* host, int threads, const CacheSettings& settings);
 
   void begin_step();
   // Its x and out are dense, and lie on the device.
@@ -22,15 +20,11 @@ class HostLayers {
   // Call it before a step's results are used. If it throws, all steps that were queued are spoiled.
   void check();
 
-  CacheCounts counts() const;
-  std::string remark() const;  // for the placement's text, if something will be slower than it could be
+  CacheCounts counts() const { return cache_ ? cache_->counts() : CacheCounts{}; }
+  bool stages_experts() const { return cache_ && !cache_->is_pinned(); }
 
  private:
-  std::vector<const ExpertCache*> caches() const;
-
   std::optional<CpuLayers> cpu_layers_;
-  std::optional<HostExperts> host_experts_;
-  std::list<Companion> companions_;
   std::optional<ExpertCache> cache_;
 };
 

@@ -41,14 +41,17 @@ Projections upload_merged(const Projections& group, Device& device, std::vector<
 
 using Announce = std::function<void(size_t bytes)>;
 
-void place_share(const Share& share, Device& device, PlacedCatalog& placed, const Announce& announce) {
-  std::vector<std::optional<Experts>> banks(share.end_layer);
-  for (const PoolLayout& pool : share.cache.pools) {
+void place_feed_forwards(const Placement& placement, Device& device, PlacedCatalog& placed,
+                         const Announce& announce) {
+  std::vector<std::optional<Experts>> banks(placed.feed_forwards.size());
+  for (const PoolLayout& pool : placement.cache.pools) {
     void* memory = placed.memory.emplace_back(device.allocate(pool.bytes())).get();
     for (const size_t layer : pool.layers)
       banks[layer] = banks_in(pool, memory, placed.feed_forwards[layer].weights.experts);
   }
-  for (size_t layer = share.first_layer; layer < share.end_layer; ++layer) {
+  placed.homes.assign(placement.host_layers, Home::host);
+  for (size_t layer = placement.host_layers; layer < banks.size(); ++layer) {
+    placed.homes.push_back(banks[layer] ? Home::cache : Home::device);
     MoeBlock& block = placed.feed_forwards[layer];
     if (banks[layer]) block = without_experts(block);
     announce(block.bytes());
@@ -64,8 +67,7 @@ void place_share(const Share& share, Device& device, PlacedCatalog& placed, cons
 PlacedCatalog place(const Catalog& catalog, const Placement& placement, Device& device,
                     const Progress& progress) {
   PlacedCatalog placed{catalog};
-  size_t total = placement.device_weight_bytes;
-  for (const Share& share : placement.companions) total += share.weight_bytes;
+  const size_t total = placement.device_weight_bytes;
   size_t done = 0;
   const auto announce = [&](size_t bytes) {
     if (progress) progress(done, total);
@@ -80,15 +82,7 @@ PlacedCatalog place(const Catalog& catalog, const Placement& placement, Device& 
       announce(bytes_of(group));
       group = upload_merged(group, device, placed.memory);
     }
-    place_share(placement.own, device, placed, announce);
-    place_share({placement.own.end_layer, placed.feed_forwards.size()}, device, placed, announce);
-    for (size_t index = 0; index < placement.companions.size(); ++index)
-      place_share(placement.companions[index], *device.companions[index], placed, announce);
-    placed.homes.assign(placement.own.first_layer, Home::away);
-    placed.homes.resize(placed.feed_forwards.size(), Home::device);
-    for (const PoolLayout& pool : placement.own.cache.pools) {
-      for (const size_t layer : pool.layers) placed.homes[layer] = Home::cache;
-    }
+    place_feed_forwards(placement, device, placed, announce);
   }
   if (progress) progress(total, total);
   return placed;

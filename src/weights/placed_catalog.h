@@ -5,7 +5,7 @@
 
 namespace gatefuse::weights {
 
-// A catalog whose views are addresses on the GPU that holds them, but for the host's layers. A cached layer
+// A catalog whose views are addresses on the device, but for the host's layers. A cached layer
 // has its pool in the place of its banks.
 struct PlacedCatalog : Catalog {
   std::vector<Handle> memory;

@@ -157,7 +157,7 @@ TEST_F(Decoding, ExpertsMoveToACacheAndThenToTheCpuUntilTheRestFits) {
     RemoteDevice remote;
     Decoder decoder(recurrent_.model, remote, {.device_budget = budget, .arithmetic = invariant});
     EXPECT_EQ(decoder.setup().placement.host_layers, host_layers);
-    EXPECT_EQ(decoder.setup().placement.cache_slots(), slots);
+    EXPECT_EQ(decoder.setup().cache_slots(), slots);
     EXPECT_EQ(remote.allocated, decoder.setup().device_bytes());
     EXPECT_LE(remote.allocated, budget);
     feed(decoder, std::span(ids_).first(89));

@@ -172,7 +172,7 @@ TEST_P(Drafts, OfLookupAndTheHead) {
 TEST_P(Drafts, WithACacheOfAFewExperts) {
   options_.expert_cache_bytes = 30'000;
   options_.draft_tokens = 3;
-  ASSERT_EQ(Engine::plan(loaded_.model, *device_, options_).placement.cache_slots() != 0,
+  ASSERT_EQ(Engine::plan(loaded_.model, *device_, options_).cache_slots() != 0,
             !device_->info().host_memory && architecture() != "gemma3");
   expect_some_right(expect_same_answers());
 }

@@ -1,4 +1,4 @@
-// Whole models with an expert cache of a few experts, and on several GPUs.
+// Whole models with an expert cache of a few experts.
 #include <gtest/gtest.h>
 
 #include "support/engine_helpers.h"
@@ -134,17 +134,11 @@ TEST_P(CachedModels, TwoGpusShareTheLayersWithACacheEach) {
   Decoder whole(loaded_.model, *device_, options_of(invariant));
   const Logits expected = run_script(whole, 3, steps_);
   device_->companions.push_back(open_gpu(kind_));
-  Options options = options_of(invariant);
-  Decoder roomy(loaded_.model, *device_, options);
-  ASSERT_FALSE(roomy.setup().placement.companions.at(0).is_empty());
-  EXPECT_EQ(roomy.setup().placement.cached_file_bytes(), 0);
-  EXPECT_FALSE(roomy.reads_file() && !whole.reads_file());
-  EXPECT_TRUE(run_script(roomy, 3, steps_) == expected);
-
-  options.expert_cache_bytes = all_bytes_ / 4;
+  Options options = options_of(invariant, all_bytes_ / 4);
   Decoder cached(loaded_.model, *device_, options);
-  const weights::Placement& placement = cached.setup().placement;
-  ASSERT_TRUE(placement.own.cache && placement.companions.at(0).cache);
+  // The second layer of Gemma 4 reads the cache of the first.
+  ASSERT_EQ(cached.setup().shares().size(), std::get<1>(GetParam()) == "gemma4" ? 1 : 2);
+  for (const Share* share : cached.setup().shares()) ASSERT_TRUE(share->placement.cache);
   EXPECT_TRUE(run_script(cached, 3, steps_) == expected);
   options.arithmetic = exact;
   Decoder helped(loaded_.model, *device_, options);
@@ -263,6 +257,19 @@ TEST_F(CacheFaults, AnEngineFailsItsRequestAndGoesOn) {
   EXPECT_EQ(ids_of(answer(engine, request)), right);
 }
 
+// CUDA refuses to pin memory a second time.
+TEST(CachedSteps, AreRightIfTheDriverRefusesToPin) {
+  NEEDS_DEVICE("cuda");
+  const Loaded loaded(with_many_experts("qwen3moe"));
+  const std::unique_ptr<Device> device = open_device("cuda");
+  const Options options = options_of(invariant, bytes_of_experts(loaded.model) / 3);
+  Decoder pinned(loaded.model, *device, options);
+  Decoder staged(loaded.model, *device, options);
+  EXPECT_EQ(pinned.setup().text.find("not pinned"), std::string::npos);
+  EXPECT_NE(staged.setup().text.find("not pinned"), std::string::npos);
+  EXPECT_TRUE(run_script(staged, 0, 8) == run_script(pinned, 0, 8));
+}
+
 TEST(CachedSteps, StayInOneRecording) {
   const Loaded loaded(with_many_experts("qwen3moe"));
   RelayingDevice device;
@@ -271,13 +278,6 @@ TEST(CachedSteps, StayInOneRecording) {
   for (int step = 0; step < 3; ++step) feed(decoder, text_of(1));
   EXPECT_EQ(device.questions, 3 * loaded.model.layers);
   EXPECT_EQ(decoder.runner().replayed_steps(), 2);
-}
-
-TEST(SeveralGpus, AreNamedInAList) {
-  for (const char* names : {"cpu,cpu", ",", "auto,auto"})
-    expect_error(Status::invalid_argument, "a list of GPUs", [&] { open_device(names); });
-  NEEDS_DEVICE("vulkan");
-  EXPECT_EQ(open_device("vulkan,vulkan:0")->companions.size(), 1);
 }
 
 }  // namespace

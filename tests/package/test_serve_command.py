@@ -64,12 +64,16 @@ class Gpu:
     state: int
     sequences: int | None = None
     cpu_experts: object = "auto"
+    device: str = "auto"
 
     def plan(self, file):
+        assert self.sequences is None or self.device == "cuda:0"
         left = self.room - (self.sequences or 1) * self.state
         if left < 8192 and self.cpu_experts != "auto":
             raise MemoryError
         return {
+            "device": "cuda:0",
+            "devices": 1,
             "host_memory": False,
             "context": min(max(left, 8192), 100_000),
             "cache_tokens": max(left, 8192),

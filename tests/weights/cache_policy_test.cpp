@@ -127,5 +127,23 @@ TEST(Costs, OneSlowRunDoesNotRuleTheCpuOut) {
   EXPECT_LT(slow.on_host(work), usual);
 }
 
+TEST(Costs, ALinkThatWasTimedWronglyIsCorrected) {
+  constexpr double seconds = expert_bytes / link_rate;
+  for (const double error : {0.05, 0.7, 1.5, 20.0}) {
+    Costs costs(link_rate * error);
+    for (int sample = 0; sample < 60; ++sample) costs.note_on_link(expert_bytes, seconds);
+    EXPECT_NEAR(costs.on_link(expert_bytes), seconds, seconds / 50) << error;
+    costs.note_on_link(expert_bytes, 1);
+    EXPECT_LT(costs.on_link(expert_bytes), 1.2 * seconds);
+  }
+  Costs slow(link_rate / 20);
+  slow.note_on_link_within(expert_bytes, 1);
+  EXPECT_DOUBLE_EQ(slow.on_link(expert_bytes), 20 * seconds);
+  for (int layer = 0; layer < 2000; ++layer) slow.note_idle_link();
+  EXPECT_LT(slow.on_link(expert_bytes), seconds);
+  slow.note_on_link_within(expert_bytes, 2 * seconds);
+  EXPECT_NEAR(slow.on_link(expert_bytes), 2 * seconds, seconds / 50);
+}
+
 }  // namespace
 }  // namespace gatefuse::weights

@@ -14,6 +14,8 @@ def sequences_for(file: GGUFFile, loading: Loading) -> int | None:
     plain = replace(loading, sequences=None).plan(file)
     if plain["host_memory"]:
         return None
+    if plain["devices"] == 1:  # more sequences are no reason to take further GPUs
+        loading = replace(loading, device=plain["device"])
     cpu_experts = 0 if loading.cpu_experts == "auto" else loading.cpu_experts
     for sequences in (256, 128, 64, 32, 16):
         with contextlib.suppress(MemoryError):

@@ -19,16 +19,21 @@ class Costs {
   // The CPU is taken to be about as fast as the link until it has been timed.
   explicit Costs(double link_bytes_per_second);
 
-  double on_link(int64_t bytes) const { return static_cast<double>(bytes) * link_byte_; }
+  double on_link(int64_t bytes) const { return static_cast<double>(bytes) * link_byte_ * link_lenience_; }
+  double backlog() const { return on_link(backlog_bytes_); }  // until the link is free
   double to_send(int64_t bytes) const {
     return static_cast<double>(bytes) * sent_byte_;
   }  // the host's part in that
   double on_host(const HostWork& work) const;
 
+  void note_backlog(int64_t bytes) { backlog_bytes_ = bytes; }
+  void note_on_link(int64_t bytes, double seconds);
+  void note_on_link_within(int64_t bytes, double seconds);  // they may have taken less
   void note_sending(int64_t bytes, double seconds);
   void note_on_host(const HostWork& work, double seconds);
-  // A CPU that seemed slow once gets another try in time.
+  // A CPU or a link that seemed slow once gets another try in time.
   void note_idle_host();
+  void note_idle_link();
 
  private:
   using Terms = std::array<double, 4>;
@@ -37,7 +42,9 @@ class Costs {
   double link_byte_;
   double sent_byte_ = 0;
   Terms host_rates_;  // for a call, and for each unit of the three counts
-  double lenience_ = 1;
+  double host_lenience_ = 1;
+  double link_lenience_ = 1;
+  int64_t backlog_bytes_ = 0;
 };
 
 }  // namespace gatefuse::weights

@@ -5,8 +5,8 @@
 
 namespace gatefuse::weights {
 
-Exchange::Exchange(const Catalog& catalog, const CacheLayout& layout, int tokens, void* device_memory,
-                   void* staging_memory)
+Exchange::Exchange(const Catalog& catalog, const CacheLayout& layout, int tokens, const DeviceInfo& gpu,
+                   void* device_memory, void* staging_memory)
     : relay_tokens(std::min(tokens, CachePolicy::most_short_tokens)) {
   int64_t top_k = 0;
   int64_t hidden = 0;
@@ -26,7 +26,7 @@ Exchange::Exchange(const Catalog& catalog, const CacheLayout& layout, int tokens
   ids = device.take<int32_t>(choices);
   weights = device.take<float>(choices);
   places = device.take<int32_t>(choices);
-  sums = device.take<float>(values);
+  if (!gpu.relays) sums = device.take<float>(values);
   Arena staging(staging_memory);
   host = {.x = staging.take<float>(values),
           .ids = staging.take<int32_t>(choices),

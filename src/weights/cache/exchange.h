@@ -9,14 +9,14 @@ namespace gatefuse::weights {
 
 struct Exchange {
   // Without memory it only counts the bytes.
-  Exchange(const Catalog& catalog, const CacheLayout& layout, int tokens, void* device_memory = nullptr,
-           void* staging_memory = nullptr);
+  Exchange(const Catalog& catalog, const CacheLayout& layout, int tokens, const DeviceInfo& gpu,
+           void* device_memory = nullptr, void* staging_memory = nullptr);
 
   // On the device, with room for a step's tokens:
   int32_t* ids;
   float* weights;
   int32_t* places;
-  float* sums;
+  float* sums = nullptr;  // unless the GPU reads the host's
   HostRows host;
   // It uses the same rows on the host.
   Relay relay;

@@ -1,14 +1,15 @@
 #include "weights/cache/expert_cache.h"
 
+#include <cmath>
 #include <utility>
 
 namespace gatefuse::weights {
 namespace {
 
 constexpr size_t measured_bytes = size_t{32} << 20;
-// Of the time for which the link was free. What is copied past that time may be of no use, and delays the
+// Of what the link carried between two layers. What is copied past that time may be of no use, and delays the
 // rest.
-constexpr double share_used_ahead = 0.95;
+constexpr double share_sent_unseen = 0.75;
 
 template <class Value>
 Tensor choices_at(Value* values, const MoeLayer& layer) {
@@ -31,20 +32,20 @@ ExpertCache::ExpertCache(const Catalog& file, const Catalog& placed, const Cache
       host_(host),
       arithmetic_(settings.arithmetic),
       layers_(layers_of(file, placed, layout)),
-      device_memory_(device.allocate(Exchange(file, layout, settings.tokens).device_bytes)),
-      staging_memory_(device.allocate_staging(Exchange(file, layout, settings.tokens).staging_bytes)),
-      exchange_(file, layout, settings.tokens, device_memory_.get(), staging_memory_.get()),
+      device_memory_(device.allocate(Exchange(file, layout, settings.tokens, device.info()).device_bytes)),
+      staging_memory_(
+          device.allocate_staging(Exchange(file, layout, settings.tokens, device.info()).staging_bytes)),
+      exchange_(file, layout, settings.tokens, device.info(), device_memory_.get(), staging_memory_.get()),
       link_(open_link(settings.may_pin)),
-      short_costs_(measure_link(true)),
-      prompt_costs_(short_costs_),
-      rate_ahead_(measure_link(false)) {
+      short_costs_(measure_link()),
+      prompt_costs_(short_costs_) {
   for (const PoolLayout& pool : layout.pools) {
     int64_t experts = 0;
     for (const size_t layer : pool.layers)
       experts = std::max(experts, file.feed_forwards[layer].weights.experts.count());
     policies_.emplace_back(static_cast<int>(pool.layers.size()), static_cast<int>(experts), pool.slots);
   }
-  if (!settings.may_relay || !device.info().relays) return;
+  if (!device.info().relays) return;
   relay_tokens_ = count_relay_tokens();
   const Relay::Notes notes{};
   device.upload(exchange_.relay.notes, &notes, sizeof(notes), execution.stream);
@@ -97,15 +98,16 @@ Link ExpertCache::open_link(bool may_pin) const {
   return {device_, host_, sources, may_pin, largest};
 }
 
-// With real experts, since copies of their size are slower than one long one. The slots still count as empty.
-double ExpertCache::measure_link(bool is_awaited) {
+// A first estimate. It takes real experts, since copies of their size are slower than one long one. The slots
+// still count as empty.
+double ExpertCache::measure_link() {
   const Layer& layer = layers_.begin()->second;
   const auto wanted = static_cast<int64_t>(std::max<size_t>(measured_bytes / staged_bytes(layer), 1));
   const int64_t count =
       std::min({wanted, layer.parts.front().file.shape[0], layer.parts.front().bank.shape[0]});
   std::vector<Fill> fills(count);
   for (int expert = 0; expert < count; ++expert) fills[expert] = {expert, expert};
-  return link_.measure(copies_of(layer, fills), is_awaited);
+  return link_.measure(copies_of(layer, fills));
 }
 
 // The relay makes all copies of a layer at once. Without the CPU, even a step of nothing but misses must fit.
@@ -154,24 +156,26 @@ Decision ExpertCache::decide(const Layer& layer, const Choices& choices, Costs& 
   Decision decision = policies_[layer.pool].place(choices, arithmetic_.batch_invariant ? nullptr : &costs,
                                                   {places, choices.ids.size()});
   if (!decision.fills.empty() && decision.host.bytes == 0) costs.note_idle_host();
+  if (decision.fills.empty() && decision.host.bytes != 0) costs.note_idle_link();
   const std::lock_guard lock(counts_mutex_);
   counts_ += decision.counts;
   return decision;
 }
 
-void ExpertCache::compute(const Layer& layer, int tokens, const HostWork& work, Costs& costs) {
+void ExpertCache::compute(const Layer& layer, int tokens, const HostWork& work, Costs& costs,
+                          const Stopwatch& since_start) {
   HostRows rows = exchange_.host;
   rows.tokens = tokens;
   rows.sum_type = sum_type(tokens);
-  const Stopwatch watch;
   host_.compute(*layer.file, rows);
-  costs.note_on_host(work, watch.seconds());
+  costs.note_on_host(work, since_start.seconds());
 }
 
 void ExpertCache::answer(Relay::Signal question) {
   const Relay& relay = exchange_.relay;
   const Layer& layer = layers_.at(question.first);
   const int tokens = question.second;
+  const uint64_t fetch_nanoseconds = RelayThread::read(relay.signals->fetch_nanoseconds);
   const Decision decision = decide(layer, note_choices(layer, tokens), short_costs_, relay.places);
   std::vector<Copy> copies = copies_of(layer, decision.fills);
   if (!copies.empty()) {
@@ -183,8 +187,12 @@ void ExpertCache::answer(Relay::Signal question) {
   const bool computes = decision.host.bytes != 0;
   RelayThread::signal(relay.signals->placed, {question.ticket, static_cast<uint16_t>(copies.size()),
                                               static_cast<uint16_t>(computes)});
+  const int64_t fetched_bytes =
+      std::exchange(relayed_bytes_, std::ssize(decision.fills) * layer.expert_bytes);
+  if (fetched_bytes != 0 && fetch_nanoseconds != 0)
+    short_costs_.note_on_link(fetched_bytes, 1e-9 * static_cast<double>(fetch_nanoseconds));
   if (!computes) return rouse_host();
-  compute(layer, tokens, decision.host, short_costs_);
+  compute(layer, tokens, decision.host, short_costs_, {});
   RelayThread::signal(relay.signals->computed, {question.ticket});
 }
 
@@ -196,8 +204,14 @@ void ExpertCache::rouse_host() {
 void ExpertCache::begin_step() {
   rouse_host();
   // The last one may have ended early.
-  if (std::exchange(is_copying_ahead_, false)) device_.queue_wait(execution_.stream, link_.stream());
+  ahead_ = {};
+  queue_wait_for_copies();
   wake();
+}
+
+void ExpertCache::queue_wait_for_copies() {
+  if (has_new_copies_) device_.queue_wait(execution_.stream, link_.stream());
+  has_new_copies_ = false;
 }
 
 void ExpertCache::wake() {
@@ -218,21 +232,28 @@ void ExpertCache::check() {
 // Copies that are still under way must not land in a slot after its next expert.
 void ExpertCache::forget_experts() {
   for (CachePolicy& policy : policies_) policy.clear();
-  pace_ = {};
-  device_.synchronize(link_.stream());
+  ahead_ = {};
+  relayed_bytes_ = 0;
+  link_.finish();
 }
 
 void ExpertCache::run(const MoeLayer& layer) {
   rouse_host();
-  const Event has_input = route(layer);
-  const Stopwatch since_routing;
-  check();
+  const auto tokens = static_cast<int>(layer.x.shape[0]);
+  const bool is_prompt = tokens > CachePolicy::most_short_tokens;
+  const Routed routed = route(layer);
+  // Before a step's first layer, the relay may still be serving the step before.
+  if (ahead_.layer != layer.index) {
+    ahead_ = {};
+    routed.await_ids();
+    check();
+  }
   const std::lock_guard lock(mutex_);
   try {
+    Costs& costs = is_prompt ? prompt_costs_ : short_costs_;
+    await_routing(routed, is_prompt, costs);
     const Layer& own = layers_.at(layer.index);
-    const auto tokens = static_cast<int>(layer.x.shape[0]);
     const Choices choices = note_choices(own, tokens);
-    Costs& costs = tokens > CachePolicy::most_short_tokens ? prompt_costs_ : short_costs_;
     Decision decision;
     // Without the CPU, a step that needs more experts than fit is cut by its tokens.
     for (int first = 0, count = tokens; first < tokens; first += count) {
@@ -240,10 +261,15 @@ void ExpertCache::run(const MoeLayer& layer) {
         count = policies_[own.pool].tokens_that_fit(choices.of_tokens(first, tokens - first));
       decision = queue_experts(layer, choices.of_tokens(first, count), first, costs);
     }
-    if (tokens > CachePolicy::most_short_tokens) queue_next_layer(layer, decision, since_routing);
+    const Stopwatch since_queueing;
+    ahead_ = holds(layer.next_index) ? Ahead{layer.next_index, &own} : Ahead{};
+    // The host cannot watch the link while it computes. If it must stage the experts, it cannot feed it
+    // either.
+    if (is_prompt && link_.is_pinned())
+      copy_ahead(std::llround(share_sent_unseen * static_cast<double>(idle_link_bytes_)), costs);
     if (decision.host.bytes != 0) {
-      has_input();
-      compute(own, tokens, decision.host, costs);
+      routed.await_input();
+      compute(own, tokens, decision.host, costs, since_queueing);
       queue_sums(layer.out);
     }
   } catch (...) {
@@ -252,8 +278,7 @@ void ExpertCache::run(const MoeLayer& layer) {
   }
 }
 
-// Waits for the ids. The event tells when the host has all else that it needs to compute.
-Event ExpertCache::route(const MoeLayer& layer) {
+ExpertCache::Routed ExpertCache::route(const MoeLayer& layer) {
   MoeLayer routing = layer;
   routing.chosen_ids = choices_at(exchange_.ids, layer);
   routing.chosen_weights = choices_at(exchange_.weights, layer);
@@ -263,23 +288,58 @@ Event ExpertCache::route(const MoeLayer& layer) {
   const auto bytes = static_cast<size_t>(routing.chosen_ids.bytes());
   const std::array all{Copy{host.ids, exchange_.ids, bytes}, Copy{host.weights, exchange_.weights, bytes},
                        Copy{host.x, layer.x.data, static_cast<size_t>(layer.x.bytes())}};
-  const auto download = [&](std::span<const Copy> copies) {
-    device_.queue_copies(Direction::download, copies, execution_.stream);
-    return device_.mark(execution_.stream);
-  };
   // The copies of a prompt's experts need not wait for its rows.
   const bool is_apart = arithmetic_.batch_invariant || layer.x.shape[0] > CachePolicy::most_short_tokens;
-  const Event has_ids = download(std::span(all).first(is_apart ? 1 : all.size()));
-  Event has_input = is_apart && !arithmetic_.batch_invariant ? download(std::span(all).subspan(1)) : has_ids;
-  has_ids();
-  return has_input;
+  void* stream = execution_.stream;
+  device_.queue_copies(Direction::download, std::span(all).first(is_apart ? 1 : all.size()), stream);
+  Routed routed{probe_of(device_, stream), device_.mark(stream), [] {}};
+  if (is_apart && !arithmetic_.batch_invariant) {
+    device_.queue_copies(Direction::download, std::span(all).subspan(1), stream);
+    routed.await_input = device_.mark(stream);
+  }
+  return routed;
+}
+
+// Meanwhile it times the link, and in a prompt keeps it busy with the experts that the layer will likely
+// need.
+void ExpertCache::await_routing(const Routed& routed, bool is_prompt, Costs& costs) {
+  for (bool has_more = is_prompt; !routed.has_ids();) {
+    link_.poll(costs);
+    if (has_more && link_.batches_under_way() < 2) {
+      has_more = copy_ahead(Link::batch_bytes, costs);
+    } else if (link_.batches_under_way() == 0) {
+      routed.await_ids();
+    } else {
+      std::this_thread::yield();
+    }
+  }
+  link_.poll(costs);
+  if (ahead_.before != nullptr && is_prompt)
+    idle_link_bytes_ = std::max<int64_t>(ahead_.bytes - link_.bytes_under_way(), 0);
+}
+
+// Gives whether there was any to copy, and room for it.
+bool ExpertCache::copy_ahead(int64_t bytes, Costs& costs) {
+  if (ahead_.before == nullptr || link_.stream() == nullptr) return false;
+  const Layer& next = layers_.at(ahead_.layer);
+  const std::vector<Fill> fills =
+      policies_[next.pool].place_ahead(next.index, static_cast<int>(next.file->weights.experts.count()),
+                                       next.pool == ahead_.before->pool ? ahead_.before->index : -1,
+                                       std::max<int64_t>(bytes / next.expert_bytes, 1));
+  std::vector<Copy> copies = copies_of(next, fills);
+  ahead_.bytes += std::ssize(fills) * next.expert_bytes;
+  has_new_copies_ = true;
+  link_.queue(copies, false, costs);
+  return !fills.empty();
 }
 
 Decision ExpertCache::queue_experts(const MoeLayer& layer, const Choices& choices, int first_token,
                                     Costs& costs) {
   const Layer& own = layers_.at(layer.index);
   const int64_t first_choice = int64_t{first_token} * choices.top_k;
+  costs.note_backlog(link_.bytes_under_way());
   Decision decision = decide(own, choices, costs, exchange_.host.places + first_choice);
+  costs.note_backlog(0);
   const Copy places{exchange_.places + first_choice, exchange_.host.places + first_choice,
                     choices.ids.size_bytes()};
   device_.queue_copies(Direction::upload, {&places, 1}, execution_.stream);
@@ -287,11 +347,11 @@ Decision ExpertCache::queue_experts(const MoeLayer& layer, const Choices& choice
     // The earlier tokens may still need these slots.
     if (first_token != 0) device_.queue_wait(link_.stream(), execution_.stream);
     const Stopwatch watch;
-    link_.queue(copies, true);
+    has_new_copies_ = true;
+    link_.queue(copies, true, costs);
     costs.note_sending(std::ssize(decision.fills) * own.expert_bytes, watch.seconds());
   }
-  device_.queue_wait(execution_.stream, link_.stream());
-  is_copying_ahead_ = false;
+  queue_wait_for_copies();
   MoeLayer some = layer;
   some.x = layer.x.slice(0, first_token, choices.tokens());
   some.out = layer.out.slice(0, first_token, choices.tokens());
@@ -300,31 +360,10 @@ Decision ExpertCache::queue_experts(const MoeLayer& layer, const Choices& choice
   return decision;
 }
 
-// The link is free from the end of a layer's copies to the next routing, and about as long in each layer.
-void ExpertCache::queue_next_layer(const MoeLayer& layer, const Decision& decision,
-                                   const Stopwatch& since_routing) {
-  const Layer& own = layers_.at(layer.index);
-  const int64_t bytes = std::ssize(decision.fills) * own.expert_bytes + decision.host.row_bytes;
-  const Pace last = std::exchange(pace_, {layer.next_index, since_routing, prompt_costs_.on_link(bytes)});
-  if (!link_.is_pinned() || link_.stream() == nullptr || !holds(layer.next_index) ||
-      last.next_layer != layer.index)
-    return;
-  const Layer& next = layers_.at(layer.next_index);
-  const double free_seconds = last.since_routing.seconds() - since_routing.seconds() - last.link_seconds;
-  const double count = share_used_ahead * free_seconds * rate_ahead_ / static_cast<double>(next.expert_bytes);
-  const auto experts = static_cast<int>(next.file->weights.experts.count());
-  const std::vector<Fill> fills =
-      policies_[next.pool].place_ahead(next.index, experts, next.pool == own.pool ? own.index : -1,
-                                       static_cast<size_t>(std::clamp<double>(count, 0, experts)));
-  std::vector<Copy> copies = copies_of(next, fills);
-  is_copying_ahead_ = true;
-  link_.queue(copies, false);
-}
-
 void ExpertCache::queue_sums(const Tensor& out) {
   Tensor sums = Tensor::dense(exchange_.host.sums, sum_type(out.shape[0]), {out.shape[0], out.columns()});
   // Where it can, the GPU reads them itself, since a copy would wait behind the next layer's experts.
-  if (!device_.info().relays) {
+  if (exchange_.sums != nullptr) {
     const Copy copy{exchange_.sums, std::exchange(sums.data, exchange_.sums),
                     static_cast<size_t>(sums.bytes())};
     device_.queue_copies(Direction::upload, {&copy, 1}, execution_.stream);

@@ -13,7 +13,6 @@ struct CacheSettings {
   int tokens = 0;  // the most in a step
   Arithmetic arithmetic;
   bool may_pin = true;
-  bool may_relay = true;
 };
 
 class ExpertCache {
@@ -48,11 +47,17 @@ class ExpertCache {
     std::vector<Part> parts;
     int64_t expert_bytes;
   };
-  // The last layer of a prompt that was run, from which follows how long the link is free in each.
-  struct Pace {
-    int next_layer = -1;
-    Stopwatch since_routing;
-    double link_seconds = 0;
+  // A layer whose routing is queued.
+  struct Routed {
+    Probe has_ids;
+    Event await_ids;
+    Event await_input;  // all else that the host needs to compute
+  };
+  // The layer of a step that comes next, for which experts may be copied ahead.
+  struct Ahead {
+    int layer = -1;
+    const Layer* before = nullptr;  // whose slots are in use
+    int64_t bytes = 0;              // copied so far
   };
 
   static std::map<int, Layer> layers_of(const Catalog& file, const Catalog& placed,
@@ -60,19 +65,22 @@ class ExpertCache {
   static std::vector<Copy> copies_of(const Layer& layer, std::span<const Fill> fills);
   static size_t staged_bytes(const Layer& layer);
   Link open_link(bool may_pin) const;
-  double measure_link(bool is_awaited);
+  double measure_link();
   int count_relay_tokens() const;
 
   void rouse_host();
   Type sum_type(int64_t tokens) const;
   Choices note_choices(const Layer& layer, int tokens);
   Decision decide(const Layer& layer, const Choices& choices, Costs& costs, int32_t* places);
-  void compute(const Layer& layer, int tokens, const HostWork& work, Costs& costs);
+  void compute(const Layer& layer, int tokens, const HostWork& work, Costs& costs,
+               const Stopwatch& since_start);
   void answer(Relay::Signal question);
 
-  Event route(const MoeLayer& layer);
+  Routed route(const MoeLayer& layer);
+  void await_routing(const Routed& routed, bool is_prompt, Costs& costs);
   Decision queue_experts(const MoeLayer& layer, const Choices& choices, int first_token, Costs& costs);
-  void queue_next_layer(const MoeLayer& layer, const Decision& decision, const Stopwatch& since_routing);
+  bool copy_ahead(int64_t bytes, Costs& costs);
+  void queue_wait_for_copies();
   void queue_sums(const Tensor& out);
   void forget_experts();
 
@@ -91,9 +99,10 @@ class ExpertCache {
   std::vector<CachePolicy> policies_;
   Costs short_costs_;
   Costs prompt_costs_;
-  double rate_ahead_;  // in bytes a second, of copies beside the GPU's work
-  Pace pace_;
-  bool is_copying_ahead_ = false;  // and the step's stream has yet to wait for that
+  int64_t relayed_bytes_ = 0;  // of the copies in the relay's last answer
+  Ahead ahead_;
+  int64_t idle_link_bytes_ = 0;  // what the link could carry between the last two layers of a prompt
+  bool has_new_copies_ = false;  // for which the step's stream has yet to wait
   mutable std::mutex counts_mutex_;
   CacheCounts counts_;
 

@@ -1,15 +1,22 @@
 #include "weights/cache/link.h"
 
 #include <cmath>
+#include <thread>
 #include <utility>
 
 #include "base/file_watch.h"
-#include "weights/cache/stopwatch.h"
 
 namespace gatefuse::weights {
 namespace {
 
 constexpr size_t usual_half_bytes = size_t{16} << 20;
+constexpr double largest_unseen_share = 1.0 / 16;
+
+int64_t bytes_in(std::span<const Copy> copies) {
+  int64_t bytes = 0;
+  for (const Copy& copy : copies) bytes += static_cast<int64_t>(copy.bytes);
+  return bytes;
+}
 
 // Views that touch or interleave, as the halves of a merged bank do, share one.
 std::vector<std::span<const std::byte>> ranges_of(std::span<const Tensor> views) {
@@ -31,7 +38,7 @@ std::vector<std::span<const std::byte>> ranges_of(std::span<const Tensor> views)
 
 Link::Link(Device& device, HostExperts& host, std::span<const Tensor> sources, bool may_pin,
            size_t least_staging_bytes)
-    : device_(device), host_(host), stream_(device.create_stream()) {
+    : device_(device), host_(host), stream_(copy_stream_of(device)) {
   if (may_pin) pin(sources);
   if (is_pinned()) return;
   half_bytes_ = std::max(usual_half_bytes, least_staging_bytes);
@@ -79,37 +86,71 @@ void Link::queue_reachable(std::span<const Copy> copies, bool is_awaited) {
   device_.queue_copies(Direction::upload, copies, stream());
 }
 
-void Link::queue(std::span<Copy> copies, bool is_awaited) {
-  if (is_pinned()) {
-    make_reachable(copies);
-    return queue_reachable(copies, is_awaited);
-  }
+void Link::queue(std::span<Copy> copies, bool is_awaited, Costs& costs) {
+  const size_t most_bytes = !is_pinned() ? half_bytes_ : is_awaited ? SIZE_MAX : batch_bytes;
   while (!copies.empty()) {
-    size_t count = 0;
-    for (size_t used = 0;
-         count < copies.size() && (used += staged_bytes(copies[count].bytes)) <= half_bytes_;)
+    size_t count = 1;
+    for (size_t used = staged_bytes(copies.front().bytes);
+         count < copies.size() && (used += staged_bytes(copies[count].bytes)) <= most_bytes;)
       ++count;
+    const std::span<Copy> batch = copies.first(count);
+    if (is_pinned()) {
+      make_reachable(batch);
+    } else {
+      for (; batches_.size() > 1; poll(costs)) std::this_thread::yield();
+      stage(batch, (1 - half_) * half_bytes_);
+    }
+    poll(costs);
+    if (batches_.empty()) since_start_ = since_look_ = {};
+    queue_reachable(batch, is_awaited);
+    batches_.push_back({probe_of(device_, stream()), bytes_in(batch)});
     half_ = 1 - half_;
-    std::exchange(half_read_[half_], [] {})();
-    stage(copies.first(count), half_ * half_bytes_);
-    queue_reachable(copies.first(count), is_awaited);
-    half_read_[half_] = device_.mark(stream());
     copies = copies.subspan(count);
   }
 }
 
-double Link::measure(std::vector<Copy> copies, bool is_awaited) {
+// The host knows when a batch arrived only if it had looked just before. Otherwise it has an upper bound.
+void Link::poll(Costs& costs) {
+  const size_t before = batches_.size();
+  for (; !batches_.empty() && batches_.front().has_arrived(); batches_.pop_front())
+    arrived_bytes_ += batches_.front().bytes;
+  const double unseen = std::exchange(since_look_, {}).seconds();
+  if (batches_.size() == before) return;
+  const double seconds = since_start_.seconds();
+  const bool is_exact = unseen < largest_unseen_share * seconds;
+  if (is_exact) {
+    costs.note_on_link(arrived_bytes_, seconds);
+  } else {
+    costs.note_on_link_within(arrived_bytes_, seconds);
+  }
+  if (!is_exact && !batches_.empty()) return;
+  since_start_ = {};
+  arrived_bytes_ = 0;
+}
+
+// The first is taken to be half done.
+int64_t Link::bytes_under_way() const {
+  int64_t bytes = 0;
+  for (const Batch& batch : batches_) bytes += batch.bytes;
+  return batches_.empty() ? 0 : bytes - batches_.front().bytes / 2;
+}
+
+void Link::finish() {
+  device_.synchronize(stream());
+  batches_.clear();
+  arrived_bytes_ = 0;
+}
+
+double Link::measure(std::vector<Copy> copies) {
   make_reachable(copies);
-  size_t bytes = 0;
-  for (const Copy& copy : copies) bytes += copy.bytes;
   double shortest = INFINITY;
   for (int round = 0; round < 3; ++round) {
     const Stopwatch watch;
-    queue_reachable(copies, is_awaited);
+    queue_reachable(copies, true);
     device_.synchronize(stream());
     shortest = std::min(shortest, watch.seconds());
   }
-  return static_cast<double>(bytes) / std::max(shortest, 1e-9);
+  return static_cast<double>(bytes_in(copies)) / std::max(shortest, 1e-9);
 }
 
 }  // namespace gatefuse::weights

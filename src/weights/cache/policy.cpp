@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <tuple>
+#include <utility>
 
 namespace gatefuse::weights {
 namespace {
@@ -93,8 +94,9 @@ size_t CachePolicy::count_worth_copying(const Choices& choices, std::span<const 
   for (size_t count = 0;; ++count) {
     const HostWork rest = work_of(choices, static_cast<int64_t>(misses.size() - count), host_tokens);
     const auto copies = static_cast<double>(count);
-    const double seconds = std::max(copies * a_copy + on_gpu, copies * a_sending + costs.on_host(rest)) +
-                           costs.on_link(rest.row_bytes) - saved;
+    const double seconds =
+        std::max(costs.backlog() + copies * a_copy + on_gpu, copies * a_sending + costs.on_host(rest)) +
+        costs.on_link(rest.row_bytes) - saved;
     if (seconds < least) std::tie(least, best) = std::pair(seconds, count);
     if (count == victims.size()) return best;
     host_tokens -= misses[count].tokens;
@@ -152,8 +154,7 @@ std::vector<Fill> CachePolicy::place_ahead(int layer, int experts, int running, 
   table_.find_victims(
       std::min(count, missing.size()),
       [&](ExpertId id) { return id.layer < 0 || (id.layer < layer && id.layer != running); }, victims);
-  layer_ahead_ = layer;
-  is_ahead_.assign(is_ahead_.size(), false);
+  if (std::exchange(layer_ahead_, layer) != layer) is_ahead_.assign(is_ahead_.size(), false);
   std::vector<Fill> fills;
   for (size_t index = 0; index < victims.size(); ++index) {
     table_.put({layer, missing[index]}, victims[index]);

@@ -62,7 +62,7 @@ TEST_F(VulkanSharedMemory, OnlyADiscreteGpuGetsACacheOfExpertsUnasked) {
       return weights::plan_placement(loaded.model.weights, *device, {.room = room});
     };
     const weights::Placement tight = place(place(SIZE_MAX).device_bytes() - 1);
-    EXPECT_EQ(tight.cache_slots() != 0, type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU);
+    EXPECT_EQ(tight.cache.slots() != 0, type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU);
     EXPECT_EQ(tight.host_layers != 0, type == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU);
   }
 }
