@@ -100,6 +100,14 @@ TEST(CachePolicy, UsesCountMoreTheMoreOftenAndTheLaterTheyCame) {
     EXPECT_EQ(step(policy, 0, counting(first, top_k)).counts.hits, top_k);
 }
 
+TEST(CachePolicy, ALayerIsCopiedAheadEvenIfTheLayersBeforeHaveNoSlots) {
+  CachePolicy policy(4, experts, 32);
+  for (const int layer : {3, 2, 1, 0}) step(policy, layer, counting(0, 8));
+  const std::vector<Fill> fills = policy.place_ahead(1, experts, 0, 12);
+  EXPECT_EQ(fills.size(), 12);
+  for (const int layer : {0, 1}) EXPECT_EQ(step(policy, layer, counting(0, 8)).counts.hits, 8);
+}
+
 TEST(CachePolicy, TheSplitFollowsTheMeasuredRates) {
   const auto computed_at = [](double speedup) {
     const Costs costs = learnt(speedup * link_rate);

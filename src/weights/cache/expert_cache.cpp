@@ -268,7 +268,7 @@ void ExpertCache::run(const MoeLayer& layer) {
     if (is_prompt && link_.is_pinned())
       copy_ahead(std::llround(share_sent_unseen * static_cast<double>(idle_link_bytes_)), costs);
     if (decision.host.bytes != 0) {
-      routed.await_input();
+      await_inputs_();
       compute(own, tokens, decision.host, costs, since_queueing);
       queue_sums(layer.out);
     }
@@ -284,20 +284,20 @@ ExpertCache::Routed ExpertCache::route(const MoeLayer& layer) {
   routing.chosen_weights = choices_at(exchange_.weights, layer);
   routing.cached = {.places = choices_at(exchange_.places, layer), .only_routes = true};
   device_.run(routing, execution_);
-  const HostRows& host = exchange_.host;
-  const auto bytes = static_cast<size_t>(routing.chosen_ids.bytes());
-  const std::array all{Copy{host.ids, exchange_.ids, bytes}, Copy{host.weights, exchange_.weights, bytes},
-                       Copy{host.x, layer.x.data, static_cast<size_t>(layer.x.bytes())}};
-  // The copies of a prompt's experts need not wait for its rows.
-  const bool is_apart = arithmetic_.batch_invariant || layer.x.shape[0] > CachePolicy::most_short_tokens;
-  void* stream = execution_.stream;
-  device_.queue_copies(Direction::download, std::span(all).first(is_apart ? 1 : all.size()), stream);
-  Routed routed{probe_of(device_, stream), device_.mark(stream), [] {}};
-  if (is_apart && !arithmetic_.batch_invariant) {
-    device_.queue_copies(Direction::download, std::span(all).subspan(1), stream);
-    routed.await_input = device_.mark(stream);
-  }
-  return routed;
+  const Copy ids{exchange_.host.ids, exchange_.ids, static_cast<size_t>(routing.chosen_ids.bytes())};
+  device_.queue_copies(Direction::download, {&ids, 1}, execution_.stream);
+  // A prompt's rows take long, and so wait until the CPU is known to need them.
+  if (!arithmetic_.batch_invariant && layer.x.shape[0] <= CachePolicy::most_short_tokens) queue_inputs(layer);
+  return {probe_of(device_, execution_.stream), device_.mark(execution_.stream)};
+}
+
+// All else that the host needs to compute.
+void ExpertCache::queue_inputs(const MoeLayer& layer) {
+  const std::array copies{Copy{exchange_.host.weights, exchange_.weights,
+                               static_cast<size_t>(choices_at(exchange_.weights, layer).bytes())},
+                          Copy{exchange_.host.x, layer.x.data, static_cast<size_t>(layer.x.bytes())}};
+  device_.queue_copies(Direction::download, copies, execution_.stream);
+  await_inputs_ = device_.mark(execution_.stream);
 }
 
 // Meanwhile it times the link, and in a prompt keeps it busy with the experts that the layer will likely
@@ -340,6 +340,7 @@ Decision ExpertCache::queue_experts(const MoeLayer& layer, const Choices& choice
   costs.note_backlog(link_.bytes_under_way());
   Decision decision = decide(own, choices, costs, exchange_.host.places + first_choice);
   costs.note_backlog(0);
+  if (decision.host.bytes != 0 && choices.tokens() > CachePolicy::most_short_tokens) queue_inputs(layer);
   const Copy places{exchange_.places + first_choice, exchange_.host.places + first_choice,
                     choices.ids.size_bytes()};
   device_.queue_copies(Direction::upload, {&places, 1}, execution_.stream);

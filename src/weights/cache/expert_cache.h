@@ -51,7 +51,6 @@ class ExpertCache {
   struct Routed {
     Probe has_ids;
     Event await_ids;
-    Event await_input;  // all else that the host needs to compute
   };
   // The layer of a step that comes next, for which experts may be copied ahead.
   struct Ahead {
@@ -78,6 +77,7 @@ class ExpertCache {
 
   Routed route(const MoeLayer& layer);
   void await_routing(const Routed& routed, bool is_prompt, Costs& costs);
+  void queue_inputs(const MoeLayer& layer);
   Decision queue_experts(const MoeLayer& layer, const Choices& choices, int first_token, Costs& costs);
   bool copy_ahead(int64_t bytes, Costs& costs);
   void queue_wait_for_copies();
@@ -99,7 +99,8 @@ class ExpertCache {
   std::vector<CachePolicy> policies_;
   Costs short_costs_;
   Costs prompt_costs_;
-  int64_t relayed_bytes_ = 0;  // of the copies in the relay's last answer
+  int64_t relayed_bytes_ = 0;   // of the copies in the relay's last answer
+  Event await_inputs_ = [] {};  // of the CPU
   Ahead ahead_;
   int64_t idle_link_bytes_ = 0;  // what the link could carry between the last two layers of a prompt
   bool has_new_copies_ = false;  // for which the step's stream has yet to wait

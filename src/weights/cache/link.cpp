@@ -10,6 +10,8 @@ namespace gatefuse::weights {
 namespace {
 
 constexpr size_t usual_half_bytes = size_t{16} << 20;
+// The link starts on a batch only when the host has queued all of it.
+constexpr size_t awaited_batch_bytes = size_t{32} << 20;
 constexpr double largest_unseen_share = 1.0 / 16;
 
 int64_t bytes_in(std::span<const Copy> copies) {
@@ -87,7 +89,7 @@ void Link::queue_reachable(std::span<const Copy> copies, bool is_awaited) {
 }
 
 void Link::queue(std::span<Copy> copies, bool is_awaited, Costs& costs) {
-  const size_t most_bytes = !is_pinned() ? half_bytes_ : is_awaited ? SIZE_MAX : batch_bytes;
+  const size_t most_bytes = !is_pinned() ? half_bytes_ : is_awaited ? awaited_batch_bytes : batch_bytes;
   while (!copies.empty()) {
     size_t count = 1;
     for (size_t used = staged_bytes(copies.front().bytes);

@@ -150,10 +150,14 @@ std::vector<Fill> CachePolicy::place_ahead(int layer, int experts, int running, 
   std::ranges::stable_sort(missing, std::greater(), [&](int expert) {
     return table_.worth_of({layer, expert});
   });
+  // The running layer may have all slots of those before it, so later layers must give up some more.
+  const size_t wanted = std::min(count, missing.size());
   std::vector<int> victims;
   table_.find_victims(
-      std::min(count, missing.size()),
-      [&](ExpertId id) { return id.layer < 0 || (id.layer < layer && id.layer != running); }, victims);
+      wanted, [&](ExpertId id) { return id.layer < 0 || (id.layer < layer && id.layer != running); },
+      victims);
+  table_.find_victims(
+      wanted, [&](ExpertId id) { return id.layer > layer && id.layer != running; }, victims);
   if (std::exchange(layer_ahead_, layer) != layer) is_ahead_.assign(is_ahead_.size(), false);
   std::vector<Fill> fills;
   for (size_t index = 0; index < victims.size(); ++index) {

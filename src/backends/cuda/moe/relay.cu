@@ -10,7 +10,7 @@ namespace {
 
 constexpr int threads = 256;
 // With 16 bytes for each thread, they keep more under way than the link's latency asks for.
-constexpr int fetching_blocks = 128;
+constexpr int fetching_blocks = 64;
 
 struct RelayArguments {
   Relay relay;
