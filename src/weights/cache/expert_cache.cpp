@@ -340,10 +340,14 @@ Decision ExpertCache::queue_experts(const MoeLayer& layer, const Choices& choice
   costs.note_backlog(link_.bytes_under_way());
   Decision decision = decide(own, choices, costs, exchange_.host.places + first_choice);
   costs.note_backlog(0);
-  if (decision.host.bytes != 0 && choices.tokens() > CachePolicy::most_short_tokens) queue_inputs(layer);
+  const bool is_prompt = layer.x.shape[0] > CachePolicy::most_short_tokens;
+  if (decision.host.bytes != 0 && is_prompt) queue_inputs(layer);
   const Copy places{exchange_.places + first_choice, exchange_.host.places + first_choice,
                     choices.ids.size_bytes()};
-  device_.queue_copies(Direction::upload, {&places, 1}, execution_.stream);
+  // From another stream, they might get their turn on the copy engine only after the next layer's experts.
+  has_new_copies_ = has_new_copies_ || is_prompt;
+  device_.queue_copies(Direction::upload, {&places, 1},
+                       is_prompt && link_.stream() != nullptr ? link_.stream() : execution_.stream);
   if (std::vector<Copy> copies = copies_of(own, decision.fills); !copies.empty()) {
     // The earlier tokens may still need these slots.
     if (first_token != 0) device_.queue_wait(link_.stream(), execution_.stream);
