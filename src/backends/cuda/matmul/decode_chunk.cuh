@@ -9,6 +9,7 @@ namespace gatefuse::cuda {
 template <class Format>
 struct RowRanges {
   Range sides[2];
+  bool lasting = false;  // over many chunks, so that most of them change nothing
 
   __device__ __forceinline__ float factor(int side) const {
     return Format::wide_range ? sides[side].factor() : 1.0F;
@@ -20,9 +21,14 @@ struct RowRanges {
   // Calls rescale(first, second) with what the earlier sums must be multiplied by, if a row's range grows.
   template <class Rescale>
   __device__ __forceinline__ void widen(float first_peak, float second_peak, Rescale rescale) {
+    const auto exceeds = [&](int side, float peak) {
+      return __float_as_uint(peak) >> 23 > sides[side].exponent;
+    };
+    if (lasting && !__any_sync(all_lanes, exceeds(0, first_peak) || exceeds(1, second_peak))) return;
     const float first_change = widen_side(0, first_peak);
     const float second_change = widen_side(1, second_peak);
-    if (__any_sync(all_lanes, first_change * second_change != 1.0F)) rescale(first_change, second_change);
+    if (lasting || __any_sync(all_lanes, first_change * second_change != 1.0F))
+      rescale(first_change, second_change);
   }
 
   __device__ __forceinline__ float widen_side(int side, float peak) {

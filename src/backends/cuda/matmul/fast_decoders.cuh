@@ -146,7 +146,7 @@ template <>
 class RowDecoder<formats::MXFP4, true> {
  public:
   __device__ __forceinline__ RowDecoder(uint32_t address, int j, int values)
-      : address_(address + (j & 2) * 2 * Format::block_bytes), shift_(j % 2 * 4) {
+      : address_(address + (j & 2) * 2 * Format::block_bytes), is_high_(j % 2) {
     const int own_values = values - (j & 2) * 2 * Format::block_values;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
@@ -163,14 +163,15 @@ class RowDecoder<formats::MXFP4, true> {
 
   // The scale is 2^(exponent - 128) times the factor and 2^5, or 0 if that is no normal f16.
   __device__ __forceinline__ void begin(int quarter, float factor) {
-    nibbles_ = read_unaligned(address_ + quarter + 1, 16 * quarter, shift_);
+    // From one bit before the lane's first nibble, which leaves each in bits 1 to 4 of a byte.
+    nibbles_ = read_unaligned(address_ + quarter + is_high_, 16 * quarter, 7 - 4 * is_high_);
     const int bias = (__float_as_int(factor) >> 23) - 127 - 128 + 5 + 15;
-    scale_ = bit_cast<half2>(min(max(exponents_[quarter] + bias, 0), 31) * 0x04000400U);
+    scale_ = bit_cast<half2>(__viaddmin_s32_relu(exponents_[quarter], bias, 31) * 0x04000400U);
   }
 
   __device__ __forceinline__ uint32_t operand(int /*quarter*/, int index) const {
     const uint32_t word = nibbles_.words[index / 2];
-    const uint32_t bytes = select_bits(0x80808080U, word * 16, word * 2);
+    const uint32_t bytes = select_bits(0x80808080U, word * 8, word);
     return bit_cast<uint32_t>(
         __hmul2(bit_cast<half2>(bytes * (index % 2 == 0 ? 256 : 1) & 0x8E008E00U), scale_));
   }
@@ -180,7 +181,7 @@ class RowDecoder<formats::MXFP4, true> {
   static constexpr int absent = -256;
 
   uint32_t address_;
-  int shift_;
+  int is_high_;
   int exponents_[4];
   formats::WordCodes nibbles_;
   half2 scale_;

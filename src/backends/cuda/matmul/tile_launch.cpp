@@ -3,44 +3,23 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <numeric>
 
+#include "backends/cuda/matmul/hopper/boxes.h"
 #include "backends/cuda/matmul/load.h"
 #include "backends/cuda/matmul/matmul.h"
 #include "backends/cuda/matmul/wide/arguments.h"
-#include "backends/cuda/tensor_map.h"
 
 namespace gatefuse::cuda {
 
 namespace {
 
-constexpr int longest_period = 8;
 constexpr int bytes_under_way = 54 * 1024;           // of weights, to one multiprocessor
 constexpr int streamed_bytes_under_way = 72 * 1024;  // where few activations compete with them
 // Up to this many tokens an expert, weights are read once and had better not stay in L2.
 constexpr int most_load_of_one_tile = 20;
+constexpr int fewest_boxes_to_join = 8;  // of a warpgroup; see Boxes
 constexpr int most_parts = 16;
 constexpr int block_rows = HopperTile::groups * HopperTile::group_rows;
-
-int period_of(const Tensor& bank) { return static_cast<int>(16 / std::gcd<int64_t>(bank.strides[1], 16)); }
-
-// Whether the copy engine can cut the bank into Boxes.
-bool has_boxes(const Tensor& bank) {
-  constexpr int64_t stride_limit = int64_t{1} << 40;
-  const int64_t expert_bytes = bank.shape[1] * bank.strides[1];
-  if (reinterpret_cast<uintptr_t>(bank.data) % 16 != 0 || bank.row_bytes() % 2 != 0 ||
-      bank.strides[1] < bank.row_bytes() || expert_bytes >= stride_limit ||
-      bank.row_bytes() > INT32_MAX / (2 * longest_period))
-    return false;
-  if (bank.shape[0] > 1 &&
-      (bank.strides[0] % 16 != 0 || bank.strides[0] < expert_bytes || bank.strides[0] >= stride_limit))
-    return false;
-  const int period = period_of(bank);
-  return period == 1 ||
-         (!kernels_of(bank.type).aligned && bank.strides[1] == bank.row_bytes() && period <= longest_period &&
-          kernels_of(bank.type).pitch * HopperTile::group_rows / 2 / period % 128 == 0 &&
-          bank.shape[1] % period == 0);
-}
 
 bool uses_hopper(const Gpu& gpu, const Banks& banks) {
   return gpu.warpgroups && has_boxes(banks.side(0)) && has_boxes(banks.side(1)) &&
@@ -94,44 +73,63 @@ void launch_general(Launcher& launcher, const Banks& banks, TileArguments argume
                   arguments);
 }
 
-CUtensorMap map_of(const Tensor& bank, int pitch, int box_rows) {
-  using Size = cuuint64_t;
-  const int period = period_of(bank);
-  const int64_t expert_stride = bank.shape[0] > 1 ? bank.strides[0] : bank.shape[1] * bank.strides[1];
-  return tensor_map<3>(
-      bank.data, {Size(period * bank.row_bytes() / 2), Size(bank.shape[1] / period), Size(bank.shape[0])},
-      {Size(period * bank.strides[1]), Size(expert_stride)}, {cuuint32_t(pitch / 2), cuuint32_t(box_rows), 1},
-      CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+// The microseconds that the Hopper kernel takes over a dense matmul, fitted to an H200.
+double dense_microseconds(const Gpu& gpu, const Banks& banks, int tokens, int parts) {
+  constexpr double an_item = 2;
+  constexpr double a_span = 0.72;
+  constexpr double a_group_and_token = 0.0051;  // in each span
+  constexpr double least_a_group = 0.3;
+  const int tiles = divide_up(tokens, HopperTile::most_tokens);
+  const int64_t spans = divide_up(divide_up(banks.first.columns(), span_values), parts);
+  const double a_group = std::max(least_a_group, a_group_and_token * divide_up(tokens, tiles));
+  const auto round = [&](int groups) {
+    return an_item + static_cast<double>(spans) * (a_span + groups * a_group);
+  };
+  const int64_t items =
+      int64_t{tiles} * parts * divide_up(int64_t{banks.rows()} * (banks.up ? 2 : 1), block_rows);
+  const int64_t whole_rounds = items / gpu.multiprocessors;
+  const int64_t left = items % gpu.multiprocessors;
+  const int last_groups = 4 * left <= gpu.multiprocessors ? 1 : 2 * left <= gpu.multiprocessors ? 2 : 4;
+  return static_cast<double>(whole_rounds) * round(HopperTile::groups) + (left != 0 ? round(last_groups) : 0);
+}
+
+// In tokens, or 0 if the wide kernel cannot serve or would be slower.
+int choose_wide_width(const Gpu& gpu, const Banks& banks, const TileArguments& tiles) {
+  if (!suits_wide(tiles)) return 0;
+  const WideChoice wide = choose_wide(gpu, banks, tiles.tokens);
+  return wide.microseconds < dense_microseconds(gpu, banks, tiles.tokens, 1) ? wide.width : 0;
 }
 
 void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& tiles, int parts) {
   const Gpu& gpu = launcher.gpu();
   const MatmulKernels kernels = kernels_of(banks.first.type);
   const int panels = banks.up ? 2 : 1;
-  const int period = period_of(banks.side(0));
-  const int box_rows = HopperTile::group_rows / panels / period;
   const double load = expected_load(int64_t{tiles.tokens} * tiles.top_k, banks.experts());
 
   HopperArguments all{};
   HopperArguments::Plain& arguments = all.plain;
   const int stage_bytes = HopperTile::group_rows * kernels.pitch;
-  arguments.boxes = {
-      panels,
-      std::countr_zero(static_cast<unsigned>(period)),
-      box_rows,
-      box_rows * kernels.pitch,
-      static_cast<int>(tiles.weights.row_bytes),
-      divide_up(load <= most_load_of_one_tile ? streamed_bytes_under_way : bytes_under_way, stage_bytes),
-      load <= most_load_of_one_tile};
+  // A block that takes only some warpgroups' rows would waste most of a tall box. That is the last round.
+  const double items = expected_experts(int64_t{tiles.tokens} * tiles.top_k, banks.experts()) *
+                       std::ceil(load / HopperTile::most_tokens) *
+                       divide_up(panels * banks.rows(), block_rows);
+  const int wide_width = parts == 1 ? choose_wide_width(gpu, banks, tiles) : 0;
+  const bool is_tall = wide_width == 0 && panels * period_of(banks.side(0)) >= fewest_boxes_to_join &&
+                       items >= 2 * gpu.multiprocessors;
+  Boxes& boxes = arguments.boxes =
+      boxes_of(banks.side(0), panels, is_tall ? std::countr_zero(unsigned{HopperTile::groups}) : 0);
+  boxes.read_once = load <= most_load_of_one_tile;
+  boxes.stages_under_way = divide_up(boxes.read_once ? streamed_bytes_under_way : bytes_under_way,
+                                     stage_bytes << boxes.group_bits);
   for (int panel = 0; panel < panels && launcher.launches(); ++panel)
-    all.maps[panel] = map_of(banks.side(panel), kernels.pitch, box_rows);
+    all.maps[panel] = map_of(banks.side(panel), boxes);
   arguments.tiles = tiles;
   arguments.row_groups = divide_up(panels * banks.rows(), HopperTile::group_rows);
   arguments.parts = parts;
   arguments.part_spans = divide_up(tiles.weights.spans, parts);
   arguments.part_bytes = parts == 1 ? 0 : round_up(banks.rows(), 4) * static_cast<int>(sizeof(float));
   arguments.tiles.row_blocks = parts * divide_up(arguments.row_groups, HopperTile::groups);
-  if (launch_wide_matmul(launcher, banks.first.type, kernels.pitch, all)) return;
+  if (wide_width != 0) return launch_wide_matmul(launcher, banks.first.type, wide_width, all);
 
   // Small tiles wait for the weights, and large ones for the activations.
   const int room = static_cast<int>(gpu.shared_bytes) - HopperTile::fixed_bytes;
@@ -153,25 +151,6 @@ void launch_hopper(Launcher& launcher, const Banks& banks, const TileArguments& 
       all);
 }
 
-// The microseconds that the Hopper kernel takes over a dense matmul, fitted to an H200.
-double dense_microseconds(const Gpu& gpu, const Banks& banks, int tokens, int parts) {
-  constexpr double an_item = 2;
-  constexpr double a_span = 0.8;
-  constexpr double a_group_and_token = 0.0057;  // in each span
-  constexpr double least_a_group = 0.33;
-  const int tiles = divide_up(tokens, HopperTile::most_tokens);
-  const int64_t spans = divide_up(divide_up(banks.first.columns(), span_values), parts);
-  const double a_group = std::max(least_a_group, a_group_and_token * divide_up(tokens, tiles));
-  const auto round = [&](int groups) {
-    return an_item + static_cast<double>(spans) * (a_span + groups * a_group);
-  };
-  const int64_t items = int64_t{tiles} * parts * divide_up(banks.rows(), block_rows);
-  const int64_t whole_rounds = items / gpu.multiprocessors;
-  const int64_t left = items % gpu.multiprocessors;
-  const int last_groups = 4 * left <= gpu.multiprocessors ? 1 : 2 * left <= gpu.multiprocessors ? 2 : 4;
-  return static_cast<double>(whole_rounds) * round(HopperTile::groups) + (left != 0 ? round(last_groups) : 0);
-}
-
 }  // namespace
 
 int64_t tile_part_values(const Gpu& gpu, const Banks& banks, int tokens) {
@@ -190,12 +169,15 @@ int choose_tile_parts(const Gpu& gpu, const Banks& banks, int tokens, bool needs
   const int64_t spans = divide_up(banks.first.columns(), span_values);
   const int64_t part_values = int64_t{tokens} * round_up(banks.rows(), 4);
   int best = 1;
-  double least = INFINITY;
+  const auto adding = [&](int parts) {
+    return parts > 1 || needs_launch
+               ? a_launch + static_cast<double>(parts * part_values) / sums_a_microsecond
+               : 0;
+  };
+  double least = choose_wide(gpu, banks, tokens).microseconds + adding(1);
   for (int parts = 1; parts == 1 || (parts <= most_parts && parts * part_values <= room); ++parts) {
     if ((parts - 1) * divide_up(spans, parts) >= spans) continue;  // The last part would be empty.
-    const double adding = a_launch + static_cast<double>(parts * part_values) / sums_a_microsecond;
-    const double time =
-        dense_microseconds(gpu, banks, tokens, parts) + (parts > 1 || needs_launch ? adding : 0);
+    const double time = dense_microseconds(gpu, banks, tokens, parts) + adding(parts);
     if (time >= least) continue;
     least = time;
     best = parts;

@@ -25,12 +25,14 @@ struct HopperTile {
 
 // A warpgroup's rows come as one panel, or as a gate panel and an up panel. The copy engine needs strides
 // that are multiples of 16, so it sees 2^period_bits packed rows as one. A box takes one row of each such
-// period.
+// period. Where that makes many small boxes, one warp cannot ask for them fast enough. A box, and a stage of
+// weights, then hold the rows of all warpgroups.
 struct Boxes {
   int panels;
   int period_bits;
-  int rows;   // of one box
-  int bytes;  // of one box
+  int group_bits;  // a box serves 2^group_bits warpgroups
+  int rows;        // of one warpgroup in a box
+  int bytes;       // of one box
   int row_bytes;
   int stages_under_way;
   bool read_once;

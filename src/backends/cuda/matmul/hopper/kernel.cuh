@@ -6,46 +6,13 @@
 // batch-invariant.
 #pragma once
 
+#include "backends/cuda/matmul/hopper/lane_rows.cuh"
 #include "backends/cuda/matmul/hopper/producers.cuh"
 #include "backends/cuda/matmul/hopper/products.cuh"
 
 namespace gatefuse::cuda {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-// Where a lane's two rows lie in a stage of weights.
-template <class Format>
-class LaneRows {
- public:
-  // Of the warpgroup's 32 pairs. Rows two apart share no banks, so gated lanes take the even pairs first.
-  __device__ __forceinline__ static int pair(bool gated) {
-    const int g = threadIdx.x % 32 / 4;
-    return threadIdx.x / 32 % 4 * warp_pairs + (gated ? g % 4 * 2 + g / 4 : g);
-  }
-
-  __device__ __forceinline__ LaneRows(const Boxes& boxes, bool gated) {
-    const int period_bits = Chunk<Format>::aligned ? 0 : boxes.period_bits;
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const int row = gated ? pair(true) : 2 * pair(false) + side;
-      const int residue = row & ((1 << period_bits) - 1);
-      const int box = (gated ? side << period_bits : 0) + residue;
-      offsets_[side] =
-          box * boxes.bytes + (row >> period_bits) * Chunk<Format>::pitch + residue * boxes.row_bytes % 16;
-    }
-  }
-
-  __device__ __forceinline__ uint2 addresses(uint32_t stage, int chunk) const {
-    const auto address = [&](uint32_t offset) {
-      if constexpr (Chunk<Format>::bytes % 16 == 0) return stage + offset;
-      return stage + ((offset & ~15U) | ((offset + chunk * Chunk<Format>::bytes) & 15U));
-    };
-    return {address(offsets_[0]), address(offsets_[1])};
-  }
-
- private:
-  uint32_t offsets_[2];
-};
 
 template <class Format, int tokens>
 __device__ __forceinline__ void multiply_tile(const Weights& matrix, Spans spans,
@@ -71,13 +38,13 @@ __device__ __forceinline__ void multiply_tile(const Weights& matrix, Spans spans
         [&](int step, uint32_t(&left)[4 * steps]) {
           const bool is_last = step + steps == 4 * Shape::quarters;
           settle(left);
-          if (is_last) weights.release();
           if (step != 0) await_products<tokens>(sums);
           if (step != 0 && step % (4 * quarters) == 0) activations.release();
           if (place(step) == 0) activations.await_full();
           start_products<tokens>(sums, left,
                                  tokens_descriptor(activations.stage(), quarters * 8 * quarter_bytes) +
                                      (place(step) / 4 * 64 + place(step) % 4 * 2));
+          if (is_last) weights.release();  // see start_products
         });
     // The compiler would serialize all products if any were under way at the end of the loop.
     await_products<tokens>(sums);
@@ -107,9 +74,10 @@ __device__ __forceinline__ void multiply_tiles(const HopperArguments::Plain& arg
   const Epilogue& epilogue = arguments.tiles.epilogue;
   const Weights& matrix = arguments.tiles.weights;
   const int group = __shfl_sync(all_lanes, threadIdx.x / 128 - 1, 0);
-  const LaneRows<Format> rows(arguments.boxes, epilogue.gated);
+  const int group_bits = group_bits_of<Format>(arguments.boxes);
+  const LaneRows<Format> rows(arguments.boxes, epilogue.gated, group & ((1 << group_bits) - 1));
 
-  Ring weights = pipeline.weights(Chunk<Format>::pitch, group, HopperTile::groups);
+  Ring weights = pipeline.weights<Format>(group >> group_bits, HopperTile::groups >> group_bits);
   Ring activations = pipeline.activations();
   for (Ring ring = pipeline.notes();; ring.release()) {
     ring.await_full();
@@ -134,11 +102,13 @@ __device__ __forceinline__ void multiply_tiles(const HopperArguments::Plain& arg
       continue;
     }
     float sums[HopperTile::most_tokens / 2];
-    RowRanges<Format> ranges;
+    RowRanges<Format> ranges{.lasting = true};
     with_width<16, HopperTile::most_tokens>(count, [&](auto tokens) {
       multiply_tile<Format, tokens.value>(matrix, spans, rows, weights, activations, ranges, sums);
     });
 
+    rows.template restore_order<HopperTile::most_tokens>(sums);
+    rows.restore_order(ranges.sides[0].exponent, ranges.sides[1].exponent);
     finish_tile(epilogue, sums, ranges, notes.tokens, notes.work.tile.expert, count,
                 (notes.work.first_group + group) * HopperTile::group_rows / 2 + rows.pair(epilogue.gated));
   }
@@ -156,7 +126,7 @@ __global__ __launch_bounds__(HopperTile::threads,
   touch_arguments(arguments.plain);
   const int warp = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
   if (elect_one()) {
-    pipeline.initialize(warp);
+    pipeline.initialize<Format>(warp);
     publish_barriers();
   }
   prefetch_codebook<Format>();

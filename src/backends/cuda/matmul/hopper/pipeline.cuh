@@ -2,7 +2,7 @@
 //
 //   notes         one stage for each piece of work, from the planner to all but the weights' loader
 //   activations   one, two or four quarters of the tile's tokens, as [octet][quarter][8 swizzled rows]
-//   weights       one chunk of one warpgroup's rows, as [box][row]; the warpgroups take turns
+//   weights       one chunk of the warpgroups' rows, as [box][row]; they share a stage or take turns
 #pragma once
 
 #include "backends/cuda/matmul/hopper/arguments.h"
@@ -65,19 +65,26 @@ class WorkList {
 
 inline constexpr int gather_threads = 64;
 
+// Aligned formats have few boxes.
+template <class Format>
+__device__ __forceinline__ int group_bits_of(const Boxes& boxes) {
+  return Chunk<Format>::aligned ? 0 : boxes.group_bits;
+}
+
 class Pipeline {
  public:
   __device__ __forceinline__ Pipeline(const HopperArguments::Plain& arguments, uint32_t memory)
       : arguments_(arguments), memory_(memory) {}
 
   // By one thread of each warp, since a warp sets up barriers one at a time.
+  template <class Format>
   __device__ __forceinline__ void initialize(int warp) const {
     constexpr int warps = 4 * HopperTile::groups;
     constexpr int weight_stages = HopperTile::groups * HopperTile::most_weight_stages;
     static_assert(weight_stages + HopperTile::note_stages == HopperTile::threads / 32);
     if (warp < HopperTile::most_stages) activations().initialize(warp, gather_threads, warps);
     if (warp < weight_stages) {
-      weights(0, 0, 1).initialize(warp, 1, 4);
+      weights<Format>(0, 1).initialize(warp, 1, 4 << group_bits_of<Format>(arguments_.boxes));
     } else {
       notes().initialize(warp - weight_stages, 32, warps + gather_threads / 32);
     }
@@ -91,11 +98,13 @@ class Pipeline {
             HopperTile::activation_bytes};
   }
   // Every `step`th stage from `first` on.
-  __device__ __forceinline__ Ring weights(int pitch, int first, int step) const {
-    const int bytes = HopperTile::group_rows * pitch;
+  template <class Format>
+  __device__ __forceinline__ Ring weights(int first, int step) const {
+    const int group_bits = group_bits_of<Format>(arguments_.boxes);
+    const int bytes = HopperTile::group_rows * Chunk<Format>::pitch << group_bits;
     return {memory_ + 16 * (HopperTile::note_stages + HopperTile::most_stages + first),
             rings() + arguments_.tiles.activation_stages * HopperTile::activation_bytes + first * bytes,
-            HopperTile::groups * arguments_.tiles.weight_stages, bytes, step};
+            (HopperTile::groups >> group_bits) * arguments_.tiles.weight_stages, bytes, step};
   }
 
  private:

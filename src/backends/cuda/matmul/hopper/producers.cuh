@@ -19,7 +19,10 @@ __device__ __forceinline__ void load_weights(const HopperArguments& all, const P
   if (!arguments.tiles.early) await_previous_kernel(nullptr);
   const uint64_t policy = boxes.read_once ? read_once_policy() : normal_policy();
   constexpr int span_bytes = Chunk<Format>::per_span * Chunk<Format>::bytes;
-  Ring ring = pipeline.weights(Chunk<Format>::pitch, 0, 1);
+  const int stage_groups = 1 << group_bits_of<Format>(boxes);
+  const int stages = (HopperTile::groups >> group_bits_of<Format>(boxes)) * arguments.tiles.weight_stages;
+  const int stage_bytes = stage_groups * HopperTile::group_rows * Chunk<Format>::pitch;
+  Ring ring = pipeline.weights<Format>(0, 1);
   Ring oldest = ring;
   int under_way = 0;
   WorkList list(arguments);
@@ -34,15 +37,13 @@ __device__ __forceinline__ void load_weights(const HopperArguments& all, const P
     for (int offset = spans.first * span_bytes; offset < spans.end * span_bytes;
          offset += Chunk<Format>::bytes) {
 #pragma unroll 1
-      for (int group = 0; group < HopperTile::groups; ++group, ring.advance()) {
+      for (int group = 0; group < HopperTile::groups; group += stage_groups, ring.advance()) {
         ring.await_empty();
         const int most = group < groups ? boxes.stages_under_way * (groups <= 2 ? 2 : 1) : INT_MAX;
-        for (; under_way >= min(most, HopperTile::groups * arguments.tiles.weight_stages);
-             --under_way, oldest.advance())
-          oldest.await_full();
+        for (; under_way >= min(most, stages); --under_way, oldest.advance()) oldest.await_full();
         ++under_way;
         if (elect_one()) {
-          arrive_and_expect(ring.full(), group < groups ? HopperTile::group_rows * Chunk<Format>::pitch : 0);
+          arrive_and_expect(ring.full(), group < groups ? stage_bytes : 0);
           uint32_t to = ring.stage();
 #pragma unroll
           for (int panel = 0; panel < 2; ++panel) {

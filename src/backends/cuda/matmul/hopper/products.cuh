@@ -51,7 +51,9 @@ __device__ __forceinline__ void settle(uint32_t (&left)[registers]) {
   for (int i = 0; i < registers; i += 4) asm volatile("" : GATEFUSE_FOUR("+r", left, i)::"memory");
 }
 
-// Starts sums += left times some neighbouring steps of the tokens.
+// Starts sums += left times some neighbouring steps of the tokens. Only from then on is it certain that the
+// reads behind `left` are over: an arrival at a barrier does not wait for them, and a bulk copy may pass
+// them.
 template <int tokens, int registers>
 __device__ __forceinline__ void start_products(float* sums, const uint32_t (&left)[registers],
                                                uint64_t right) {

@@ -1,8 +1,10 @@
 // How the wide kernel divides its threads and its shared memory, and what it takes.
 #pragma once
 
+#include <cmath>
+
 #include "backends/cuda/launcher.h"
-#include "backends/cuda/matmul/hopper/arguments.h"
+#include "backends/cuda/matmul/banks.h"
 
 namespace gatefuse::cuda {
 
@@ -21,18 +23,28 @@ struct WideTile {
 };
 
 struct WideArguments {
-  CUtensorMap weights;  // as in HopperArguments
-  CUtensorMap tokens;   // [1, tokens, values]
+  CUtensorMap weights[2];  // as in HopperArguments
+  CUtensorMap tokens;      // [1, tokens, values]
   Boxes boxes;
   TileArguments tiles;  // `row_blocks` counts those of a whole cluster as one
   int token_blocks;
 };
 
 using WideKernel = void (*)(WideArguments, uint64_t*);
-// For 192 or 256 tokens. Null where there is none.
+// For 128, 192 or 256 tokens. Null where there is none.
 WideKernel wide_kernel(Type format, int tokens);
 
-// Takes a launch of the Hopper tile kernel over, and returns true, if it would be faster.
-bool launch_wide_matmul(Launcher& launcher, Type format, int pitch, const HopperArguments& arguments);
+struct WideChoice {
+  int width = 0;  // in tokens; 0 where the kernel cannot serve
+  double microseconds = INFINITY;
+};
+// By the shapes of a dense matmul.
+WideChoice choose_wide(const Gpu& gpu, const Banks& banks, int tokens);
+
+// Whether it is a dense matmul, with an epilogue that the kernel has.
+bool suits_wide(const TileArguments& tiles);
+
+// Takes a launch of the Hopper tile kernel over.
+void launch_wide_matmul(Launcher& launcher, Type format, int width, const HopperArguments& arguments);
 
 }  // namespace gatefuse::cuda

@@ -1,12 +1,16 @@
-// The wide kernel: a dense matmul of thousands of tokens on Hopper. Each decoded weight serves twice as many
-// tokens as in the tile kernel, whose decoders and order of summing it shares, and the copy engine brings
-// both operands. The blocks of a cluster take neighbouring rows, and each fetches a part of the tokens for
-// all.
+// The wide kernel: a dense matmul of hundreds of tokens or more on Hopper. Each decoded weight serves up to
+// twice as many tokens as in the tile kernel, whose decoders and order of summing it shares, and the copy
+// engine brings both operands. The blocks of a cluster take neighbouring rows, and each fetches a part of the
+// tokens for all.
 
-#include "backends/cuda/matmul/hopper/kernel.cuh"
+#include "backends/cuda/matmul/decode_chunk.cuh"
+#include "backends/cuda/matmul/hopper/lane_rows.cuh"
+#include "backends/cuda/matmul/ring.cuh"
 #include "backends/cuda/matmul/wide/arguments.h"
 #include "backends/cuda/matmul/wide/products.cuh"
+#include "backends/cuda/ptx/bulk_copy.cuh"
 #include "backends/cuda/ptx/cluster.cuh"
+#include "backends/cuda/ptx/dependency.cuh"
 #include "formats/formats.h"
 
 namespace gatefuse::cuda {
@@ -41,7 +45,7 @@ class WideBlock {
   __device__ __forceinline__ void load_weights() {
     const Boxes& boxes = arguments_.boxes;
     const uint64_t policy = normal_policy();
-    for_each_item([&](int first_row, int /*first_token*/) {
+    for_each_item([&](int first_group, int /*first_token*/) {
 #pragma unroll 1
       for (int span = 0; span < arguments_.tiles.weights.spans; ++span, weights_.advance()) {
         weights_.await_empty();
@@ -49,11 +53,13 @@ class WideBlock {
         uint32_t to = weights_.stage();
 #pragma unroll 1
         for (int group = 0; group < WideTile::groups; ++group) {
-          const int box_row = (first_row / HopperTile::group_rows + group) * boxes.rows;
+          const int box_row = (first_group + group) * boxes.rows;
 #pragma unroll 1
-          for (int box = 0; box < 1 << boxes.period_bits; ++box, to += boxes.bytes) {
-            const uint32_t start = span * Chunk<Format>::bytes + box * boxes.row_bytes;
-            copy_box(to, arguments_.weights, int3{static_cast<int>(start / 16 * 8), box_row, 0},
+          for (int box = 0; box < boxes.panels << boxes.period_bits; ++box, to += boxes.bytes) {
+            const int panel = box >> boxes.period_bits;
+            const uint32_t start =
+                span * Chunk<Format>::bytes + (box - (panel << boxes.period_bits)) * boxes.row_bytes;
+            copy_box(to, arguments_.weights[panel], int3{static_cast<int>(start / 16 * 8), box_row, 0},
                      weights_.full(), policy);
           }
         }
@@ -63,7 +69,7 @@ class WideBlock {
 
   __device__ __forceinline__ void load_tokens() {
     const int own = blockIdx.x % cluster_blocks * (tokens / cluster_blocks);
-    for_each_item([&](int /*first_row*/, int first_token) {
+    for_each_item([&](int /*first_group*/, int first_token) {
 #pragma unroll 1
       for (int quarter = 0; quarter < 4 * arguments_.tiles.weights.spans; ++quarter, activations_.advance()) {
         activations_.await_empty();
@@ -82,9 +88,9 @@ class WideBlock {
 
   __device__ __forceinline__ void multiply() {
     const int group = __shfl_sync(all_lanes, threadIdx.x / 128 - 1, 0);
-    const LaneRows<Format> rows(arguments_.boxes, false);
     const TileArguments& tiles = arguments_.tiles;
-    for_each_item([&](int first_row, int first_token) {
+    const LaneRows<Format> rows(arguments_.boxes, tiles.epilogue.gated);
+    for_each_item([&](int first_group, int first_token) {
       float scales[tokens / 32];  // a warp holds those of all tokens
 #pragma unroll
       for (int i = 0; i < tokens / 32; ++i)
@@ -101,9 +107,9 @@ class WideBlock {
             tiles.weights.columns - span * span_values, unused, [](float, float) {},
             [&](int step, uint32_t(&left)[16]) {
               settle(left);
-              if (step == 12) weights_.release();
               activations_.await_full();
               start_quarter<tokens>(sums, left, activations_.stage());
+              if (step == 12) weights_.release();  // see start_products
               // One quarter stays under way while the next is decoded.
               asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
               if (step != 0 || span != 0) release(last_barrier);
@@ -113,7 +119,13 @@ class WideBlock {
       } while (++span < tiles.weights.spans);
       await_products<tokens>(sums);
       release(last_barrier);
-      store(sums, scales, first_row + group * HopperTile::group_rows + 2 * rows.pair(false), first_token);
+      const int pair = (first_group + group) * HopperTile::group_rows / 2 + rows.pair(tiles.epilogue.gated);
+      if (tiles.epilogue.gated) {
+        store_gated(sums, scales, pair, first_token);
+      } else {
+        rows.template restore_order<tokens>(sums);
+        store(sums, scales, 2 * pair, first_token);
+      }
     });
   }
 
@@ -132,7 +144,7 @@ class WideBlock {
       const uint32_t first = item / band_items * band;
       const uint32_t width = min(band, arguments_.token_blocks - first);
       const uint32_t within = item % band_items;
-      body((within / width * cluster_blocks + blockIdx.x % cluster_blocks) * WideTile::rows,
+      body((within / width * cluster_blocks + blockIdx.x % cluster_blocks) * WideTile::groups,
            (first + within % width) * tokens);
     }
   }
@@ -197,8 +209,40 @@ class WideBlock {
         put_word(count, to, pack_bfloats(first, second));
       });
     }
-#undef GATEFUSE_IF_POSITIVE
   }
+
+  // The same for the gate and the up of `row`, without biases and to bf16.
+  __device__ __forceinline__ void store_gated(const float* sums, const float* scales, int row,
+                                              int first_token) const {
+    const Epilogue& epilogue = arguments_.tiles.epilogue;
+    const View& out = epilogue.out;
+    const float2 factors{epilogue.scales.of(0, 0), epilogue.scales.of(1, 0)};
+    const int own = threadIdx.x % 4 * 2;
+    const int left = row < out.columns ? arguments_.tiles.tokens - first_token - own : 0;
+    const int64_t seven_rows = 7 * out.strides[0];
+    const auto store_all = [&](auto kind) {
+      char* to = out.row(first_token + own) + int64_t{row} * 2;
+#pragma unroll
+      for (int i = 0; i < tokens / 4; ++i) {
+        const int token = i / 2 * 8 + i % 2;
+        const float scale = __shfl_sync(all_lanes, scales[token / 32], token % 32 + own);
+        const float* pair = sums + i / 2 * 4 + i % 2;
+        // With a bias of 0, for the tile kernel's bits.
+        const float value =
+            activate<kind.value>(Activation{.kind = kind.value}, fmaf(pair[0] * factors.x, scale, 0),
+                                 fmaf(pair[2] * factors.y, scale, 0));
+        asm volatile(GATEFUSE_IF_POSITIVE "st.global.cg.b16 [%1], %2;\n}" ::"r"(left - token), "l"(to),
+                     "h"(static_cast<uint16_t>(pack_bfloats(value, 0))));
+        to += i % 2 == 0 ? out.strides[0] : seven_rows;
+      }
+    };
+    if (epilogue.activation.kind == ActivationKind::swiglu) {
+      store_all(std::integral_constant<ActivationKind, ActivationKind::swiglu>{});
+    } else {
+      store_all(std::integral_constant<ActivationKind, ActivationKind::geglu>{});
+    }
+  }
+#undef GATEFUSE_IF_POSITIVE
 
   const WideArguments& arguments_;
   Ring activations_;
@@ -244,10 +288,11 @@ __global__ GATEFUSE_CLUSTER(cluster_blocks)
 WideKernel wide_kernel(Type format, int tokens) {
   return formats::visit(format, [&]<class Format>(Format) -> WideKernel {
     constexpr Type type = Format::type;
-    if constexpr (type == Type::q4_k || type == Type::q5_k || type == Type::q4_0) {
-      return tokens == 192 ? wide_matmul_kernel<Format, 192> : wide_matmul_kernel<Format, 256>;
-    } else if constexpr (type == Type::q6_k || type == Type::q8_0) {
-      return tokens == 192 ? nullptr : wide_matmul_kernel<Format, 256>;  // they are slower to decode
+    if constexpr (type == Type::q4_k || type == Type::q5_k || type == Type::q6_k || type == Type::q4_0 ||
+                  type == Type::q8_0) {
+      return tokens == 128   ? wide_matmul_kernel<Format, 128>
+             : tokens == 192 ? wide_matmul_kernel<Format, 192>
+                             : wide_matmul_kernel<Format, 256>;
     } else {
       return nullptr;
     }

@@ -7,32 +7,50 @@ namespace gatefuse::cuda {
 
 namespace {
 
-constexpr int fewest_tokens = 1024;
 constexpr int cluster_blocks = WideTile::cluster_blocks;
+
+int row_blocks_of(int64_t rows) { return static_cast<int>(divide_up(rows, WideTile::rows * cluster_blocks)); }
 
 }  // namespace
 
-bool launch_wide_matmul(Launcher& launcher, Type format, int pitch, const HopperArguments& arguments) {
+WideChoice choose_wide(const Gpu& gpu, const Banks& banks, int tokens) {
+  // Fitted to an H200.
+  constexpr double an_item = 3;
+  constexpr double a_token = 0.0103;  // in each span
+  constexpr int decoding_in_tokens = 28;
+  WideChoice best;
+  if (banks.experts() != 1 || tokens <= HopperTile::most_tokens) return best;
+  const int64_t row_blocks = row_blocks_of(int64_t{banks.rows()} * (banks.up ? 2 : 1));
+  const auto spans = static_cast<double>(divide_up(banks.first.columns(), span_values));
+  for (const int width : {128, 192, 256}) {
+    // The last round takes as long as a full one.
+    const int64_t rounds =
+        divide_up(row_blocks * divide_up(tokens, width), gpu.multiprocessors / cluster_blocks);
+    const double time =
+        static_cast<double>(rounds) * (an_item + spans * a_token * (width + decoding_in_tokens));
+    if (time < best.microseconds && wide_kernel(banks.first.type, width) != nullptr) best = {width, time};
+  }
+  return best;
+}
+
+bool suits_wide(const TileArguments& tiles) {
+  const Epilogue& epilogue = tiles.epilogue;
+  if (tiles.sorted.slots != nullptr || tiles.top_k != 1 || !epilogue.out.vectors) return false;
+  const ActivationKind kind = epilogue.activation.kind;
+  return !epilogue.gated || (epilogue.out.type == Type::bf16 && epilogue.biases[0].data == nullptr &&
+                             epilogue.biases[1].data == nullptr &&
+                             (kind == ActivationKind::swiglu || kind == ActivationKind::geglu));
+}
+
+void launch_wide_matmul(Launcher& launcher, Type format, int width, const HopperArguments& arguments) {
   const Gpu& gpu = launcher.gpu();
   const TileArguments& tiles = arguments.plain.tiles;
-  if (tiles.tokens < fewest_tokens || tiles.sorted.slots != nullptr || tiles.top_k != 1 ||
-      tiles.epilogue.gated || arguments.plain.parts != 1 || !tiles.epilogue.out.vectors ||
-      tiles.weights.experts != 1)
-    return false;
-  const int row_blocks = divide_up(tiles.epilogue.out.columns, WideTile::rows * cluster_blocks);
+  const int pitch = kernels_of(format).pitch;
+  const int row_blocks = row_blocks_of(int64_t{arguments.plain.row_groups} * HopperTile::group_rows);
   const int clusters = gpu.multiprocessors / cluster_blocks;
-  // The last round takes as long as a full one.
-  const auto cost = [&](int width) {
-    constexpr int decoding_in_tokens = 12;
-    return divide_up(int64_t{row_blocks} * divide_up(tiles.tokens, width), clusters) *
-           (width + decoding_in_tokens);
-  };
-  const int width = wide_kernel(format, 192) != nullptr && cost(192) < cost(256) ? 192 : 256;
-  const WideKernel kernel = wide_kernel(format, width);
   const int token_blocks = divide_up(tiles.tokens, width);
-  if (kernel == nullptr || int64_t{row_blocks} * token_blocks < 2 * clusters) return false;
-
-  WideArguments wide{.weights = arguments.maps[0],
+  const WideKernel kernel = wide_kernel(format, width);
+  WideArguments wide{.weights = {arguments.maps[0], arguments.maps[1]},
                      .boxes = arguments.plain.boxes,
                      .tiles = tiles,
                      .token_blocks = token_blocks};
@@ -52,7 +70,6 @@ bool launch_wide_matmul(Launcher& launcher, Type format, int pitch, const Hopper
                   {blocks_of(int64_t{clusters} * cluster_blocks), WideTile::threads,
                    static_cast<size_t>(other_bytes + wide.tiles.activation_stages * stage_bytes)},
                   wide);
-  return true;
 }
 
 }  // namespace gatefuse::cuda

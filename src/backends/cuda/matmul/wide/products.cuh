@@ -1,4 +1,4 @@
-// A warpgroup's product of 64 rows of weights, in registers, with 192 or 256 tokens in shared memory.
+// A warpgroup's product of 64 rows of weights, in registers, with 128 to 256 tokens in shared memory.
 #pragma once
 
 #include "backends/cuda/matmul/hopper/products.cuh"
@@ -14,7 +14,9 @@ namespace gatefuse::cuda {
 
 template <int tokens>
 __device__ __forceinline__ void start_wide_product(float* sums, const uint32_t* left, uint64_t right) {
-  if constexpr (tokens == 192) {
+  if constexpr (tokens == 128) {
+    start_product<tokens>(sums, left, right);
+  } else if constexpr (tokens == 192) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n192k16.f32.f16.f16 {" WIDE_NAMES_90 ", %90, %91, %92, %93, %94, %95}, "
                  "{%96, %97, %98, %99}, %100, 1, 1, 1, 0;"
                  : WIDE_RUN(0), WIDE_RUN(32), WIDE_RUN(64) : GATEFUSE_FOUR("r", left, 0), "l"(right) : "memory");
