@@ -24,7 +24,7 @@ add_library(gatefuse_cli_common STATIC
 target_include_directories(gatefuse_cli_common PUBLIC .)
 target_link_libraries(gatefuse_cli_common PUBLIC gatefuse_conformance nlohmann_json::nlohmann_json
                                           PRIVATE CLI11::CLI11 fmt::fmt-header-only)
-set_source_files_properties(command.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON
+set_source_files_properties(command.cpp PROPERTIES COMPILE_OPTIONS -O0
                             COMPILE_DEFINITIONS GATEFUSE_VERSION_TEXT="${PROJECT_VERSION}")
 
 add_executable(gatefuse_cli main.cpp bench_moe.cpp check.cpp devices.cpp formats.cpp inspect.cpp moe.cpp)

@@ -21,11 +21,10 @@ endfunction()
 set(standard <algorithm> <array> <atomic> <chrono> <cmath> <functional> <map> <memory> <mutex> <optional> <set> <span>
              <string> <variant> <vector>)
 # The kernels of other instruction sets have flags that rule it out.
-set(parts base ops device reference cpu backends gguf program weights state engine capi synthetic)
+set(parts base ops device reference cpu backends vulkan gguf program weights state blocks models engine capi synthetic
+          conformance)
 list(TRANSFORM parts PREPEND gatefuse_)
 gatefuse_precompile("${standard}" ${parts})
-# These are optimized less, and from GCC 13 on that makes the others' headers useless to them.
-gatefuse_precompile("${standard}" gatefuse_blocks gatefuse_models gatefuse_vulkan gatefuse_conformance)
 gatefuse_precompile("${standard};<nlohmann/json.hpp>" gatefuse_cli_common)
 gatefuse_precompile("${standard};<nlohmann/json.hpp>" gatefuse_cli)
 get_property(programs GLOBAL PROPERTY GATEFUSE_TEST_PROGRAMS)

@@ -204,6 +204,41 @@ void add_fused_cases(Cases& cases) {
                     1);
 }
 
+// A few dozen tokens, for which a GPU cuts the projections of one input into equal shares of rows and
+// columns.
+void add_share_cases(Cases& cases) {
+  constexpr std::array formats{Type::q4_k, Type::q5_k, Type::q6_k, Type::q8_0};
+  size_t index = 0;
+  for (const int64_t tokens : {9, 17, 33, 64}) {
+    for (const int64_t columns : {512, 1024}) {
+      ++index;
+      add_normed(cases,
+                 {.label = "shares",
+                  .tokens = tokens,
+                  .rows = 200,
+                  .columns = columns,
+                  .format = turn(formats, index),
+                  .arithmetic = {Precision::exact},
+                  .input = turn(float_types, index),
+                  .output = turn(float_types, index / 2),
+                  .bias = index % 2 == 0,
+                  .scaled = index % 3 == 0,
+                  .uneven_tokens = index % 4 == 1,
+                  .small = columns == 512},
+                 {{turn(formats, index + 1), 12}, {turn(formats, index + 2), 36}, {Type::q4_k, 7}});
+    }
+  }
+  // More units of work than a GPU has multiprocessors, so that shares end inside rows and cross panels.
+  add_with_residual(cases,
+                    {.label = "shares",
+                     .tokens = 33,
+                     .rows = 580,
+                     .columns = 8960,
+                     .arithmetic = {Precision::exact},
+                     .in_place = true},
+                    0.25F);
+}
+
 // Enough rows for a GPU to give each block several strips, and long ones, which it cuts into parts.
 std::vector<Setting> large_settings() {
   std::vector<Setting> settings;
@@ -258,6 +293,7 @@ void add_linear_cases(Cases& cases) {
             build);
   add_cases(cases, Linear::name, Uses::matrix, {nan_settings()}, build_with_nan);
   add_fused_cases(cases);
+  add_share_cases(cases);
   add_adapter_cases(cases);
 }
 

@@ -180,6 +180,28 @@ void add_dense(Cases& cases) {
   }
   add(cases, {.label = "dense", .rows = 17408, .columns = 1024, .experts = 1, .top_k = 1, .in_place = true},
       {.block = true, .reports_choice = false});
+  // A GPU may round the gated products for down while it adds up their parts.
+  for (const int64_t tokens : {9, 20, 50}) {
+    for (const auto& [rows, columns] : {std::pair{288, 4352}, {4352, 256}}) {
+      add(cases,
+          {.label = "dense-shares",
+           .tokens = tokens,
+           .rows = rows,
+           .columns = columns,
+           .experts = 1,
+           .top_k = 1,
+           .format = Type::q4_k,
+           .up_format = tokens == 20 ? Type::q5_k : Type::q4_k,
+           .down_format = rows == 288 ? Type::q8_0 : Type::q6_k,
+           .arithmetic = {Precision::exact},
+           .activation = {static_cast<ActivationKind>(++index % 4)},
+           .bias = tokens != 20,
+           .scaled = tokens == 50,
+           .in_place = true,
+           .small = tokens == 9 && rows == 288},
+          {.block = tokens != 50, .reports_choice = false});
+    }
+  }
   const Setting lone{.label = "dense", .tokens = 3, .experts = 1, .top_k = 1};
   add(cases, lone, {.reports_choice = false, .routing = {.normalize = false, .score = Score::sigmoid}});
   add(cases, lone, {.block = true, .reports_choice = false, .routing = {.scale = 2.5F}});

@@ -1,7 +1,7 @@
 // The operators without routing: projections, and plain feed-forward layers.
 //
 // Whether the vector kernel serves depends on addresses. It needs less workspace than the others, so a plan
-// is theirs.
+// is theirs. So does whether the narrow kernel serves, and a plan has room for both it and the others.
 
 #include "backends/cuda/moe/dense.h"
 
@@ -9,6 +9,7 @@
 #include <array>
 #include <vector>
 
+#include "backends/cuda/matmul/narrow/launch.h"
 #include "backends/cuda/matmul/vector/launch.h"
 #include "backends/cuda/moe/routed_matmul.h"
 #include "backends/cuda/operators.h"
@@ -87,9 +88,16 @@ const char* queue(Launcher& launcher, const Linear& operation) {
 
   const char* name = "router";
   MatmulInput input{{view_of(x), call.norm_weight, call.eps}};
+  const auto tokens = static_cast<int>(x.shape[0]);
   std::vector<StreamMatmul> group;
+  std::vector<NarrowProduct> narrow;
   for (const VectorProduct& product : products) {
     const Banks& banks = product.banks;
+    const bool is_light = products.size() == 1 && is_too_light_for_narrow(tokens, banks.first);
+    if (!is_light && suits_narrow(launcher, operation.arithmetic, tokens, banks.first)) {
+      narrow.push_back({banks, product.out});
+      if (launcher.launches()) continue;
+    }
     if (queue_few_float_rows(launcher, operation, input.source, banks, product.out)) continue;
     RoutedMatmul matmul(launcher,
                         dense_way(launcher.gpu(), operation.arithmetic, x, fusion.norm_weight, {banks.first}),
@@ -97,8 +105,7 @@ const char* queue(Launcher& launcher, const Linear& operation) {
     if (fusion.settled) matmul.allow_early_start();
     if (fusion.residual) {
       matmul.multiply_and_combine(input, banks, combination, Type::f32, product.out);
-    } else if (matmul.streams(input, banks) && gains_from_group(banks, static_cast<int>(x.shape[0])) &&
-               launcher.launches()) {
+    } else if (matmul.streams(input, banks) && gains_from_group(banks, tokens) && launcher.launches()) {
       group.push_back(matmul.plan_stream(input, banks, product.out));
     } else {
       matmul.multiply(input, banks, product.out, false);
@@ -106,6 +113,10 @@ const char* queue(Launcher& launcher, const Linear& operation) {
     name = matmul.kernel_name();
   }
   launch_stream_group(launcher, group);
+  if (!narrow.empty()) {
+    queue_narrow_projections(launcher, {input.source, tokens, fusion.settled, combination}, narrow);
+    if (tokens <= most_narrow_tokens) name = "narrow";
+  }
   return as_vector ? "vector" : name;
 }
 
@@ -155,11 +166,26 @@ const char* queue_dense_layer(Launcher& launcher, const MoeLayer& layer) {
     return "vector";
   }
 
+  const auto tokens = static_cast<int>(layer.x.shape[0]);
+  const bool is_light =
+      is_too_light_for_narrow(tokens, gate_up.first) && is_too_light_for_narrow(tokens, down.first);
+  const bool may_be_narrow =
+      !is_light &&
+      std::ranges::all_of(std::array{gate_up.first, gate_up.up, down.first}, [&](const Tensor& matrix) {
+        return suits_narrow(launcher, layer.arithmetic, tokens, matrix);
+      });
+  if (may_be_narrow) {
+    queue_narrow_layer(launcher, {input.source, tokens, layer.settled, combination}, gate_up,
+                       {down, layer.out});
+    if (launcher.launches()) return "narrow";
+  }
+
   if (layer.settled) matmul.allow_early_start();
   const Tensor hidden = matmul.take_slots(type, experts.ffn_size());
   matmul.multiply(input, gate_up, hidden, false);
   launcher.begin_stage("down");
   queue_down(input_of(hidden));
+  if (may_be_narrow && tokens <= most_narrow_tokens) return "narrow";
   return as_vector ? "vector" : matmul.kernel_name();
 }
 

@@ -17,7 +17,7 @@ namespace gatefuse::cuda {
 
 namespace {
 
-constexpr int cluster_blocks = WideTile::cluster_blocks;
+[[maybe_unused]] constexpr int cluster_blocks = WideTile::cluster_blocks;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
