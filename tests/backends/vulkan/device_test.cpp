@@ -1,10 +1,12 @@
 // How the back end meets drivers that are absent, small or failing, and what it asks of them.
 #include <numeric>
 #include <set>
+#include <thread>
 
 #include "backends/cpu/cpu_backend.h"
 #include "backends/devices.h"
 #include "backends/vulkan/shader_code.h"
+#include "device/streams.h"
 #include "mock_driver.h"
 
 namespace gatefuse::vulkan {
@@ -194,6 +196,30 @@ TEST_F(VulkanDevice, KeepsTwoStepsInFlight) {
     events[step % 2] = device->mark(nullptr);
   }
   EXPECT_LT(driver.live_objects, 100);
+}
+
+TEST_F(VulkanDevice, AStreamForCopiesTakesTurnsWithTheKernelsAndNoWaitOfTheHost) {
+  const auto device = open();
+  const Handle stream = copy_stream_of(*device);
+  ASSERT_TRUE(stream);
+  const Split split(*device);
+  const Handle staging = device->allocate_staging(2 * sizeof(Split::Values));
+  auto* steps = static_cast<Split::Values*>(staging.get());
+  steps[0] = {1, 2, 3};
+  steps[1] = {4, 5, 6};
+  for (Split::Values& values : std::span(steps, 2)) {
+    device->queue_copies(Direction::upload, std::array{Copy{split.memory.get(), &values, sizeof(values)}},
+                         stream.get());
+    device->queue_wait(nullptr, stream.get());
+    device->run(split.call, {});
+    device->queue_wait(stream.get(), nullptr);
+    device->queue_copies(Direction::download, std::array{Copy{&values, split.memory.get(), sizeof(values)}},
+                         stream.get());
+  }
+  for (const Probe is_done = probe_of(*device, stream.get()); !is_done();) std::this_thread::yield();
+  EXPECT_EQ(driver.waits, 0);
+  EXPECT_EQ(steps[0], (Split::Values{1, 2, 3, 1, 2, 3}));
+  EXPECT_EQ(steps[1], (Split::Values{4, 5, 6, 4, 5, 6}));
 }
 
 TEST_F(VulkanDevice, AnEventWaitsOnlyForWhatCameBeforeIt) {

@@ -339,6 +339,7 @@ PFN_vkVoidFunction find_function(VkInstance instance, const char* name) {
       OBJECT(Fence),
       OBJECT(PipelineLayout),
       OBJECT(QueryPool),
+      OBJECT(Semaphore),
       REPLACE(CreateShaderModule, create_shader),
       DESTROYER(DestroyShaderModule)};
   const auto found = replacements.find(name);
