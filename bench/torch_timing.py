@@ -28,8 +28,14 @@ def as_graph(call: Call) -> Call:
     return graph.replay
 
 
-def median_seconds(calls: Mapping[str, Call], device: str, seconds: float) -> dict[str, float]:
-    """The calls take turns, so that a drift of the machine's speed falls on all alike."""
+def median_seconds(
+    calls: Mapping[str, Call], device: str, seconds: float, sustained: bool = False
+) -> dict[str, float]:
+    """The calls take turns, so that a drift of the machine's speed falls on all alike.
+
+    A GPU at its limit of power runs faster for a while after lighter work. So if `sustained`, each timed call
+    follows one of its own kind.
+    """
 
     def timed(call: Call) -> float:
         start = time.perf_counter()
@@ -38,11 +44,16 @@ def median_seconds(calls: Mapping[str, Call], device: str, seconds: float) -> di
             torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    for call in calls.values():
+    def after_itself(call: Call) -> float:
         timed(call)
+        return timed(call)
+
+    if not sustained:
+        for call in calls.values():
+            timed(call)
     rounds: list[list[float]] = []
     while len(rounds) < 3 or sum(map(sum, rounds)) < seconds:
-        rounds.append([timed(call) for call in calls.values()])
+        rounds.append([(after_itself if sustained else timed)(call) for call in calls.values()])
     return {
         name: statistics.median(times) for name, times in zip(calls, zip(*rounds, strict=True), strict=True)
     }

@@ -23,8 +23,8 @@ from gatefuse.diffusers._minimax import fuse_blocks
 
 HEAD_SIZE, PAIRS, TIME_SIZE = 128, 48, 2688
 LORAS, RANK = 4, 32
-# Calls between two waits. After a few, a GPU is at its limit of power, as in a stack of blocks.
-IN_A_ROW = 24
+# Calls between two waits. They are enough for a GPU to settle at its limit of power, as in a stack of blocks.
+IN_A_ROW = 60
 
 
 def random_weights(rows: int, columns: int, device: str) -> gatefuse.Packed:
@@ -95,7 +95,7 @@ def main() -> None:
         inputs = x, torch.randn(1, TIME_SIZE, device=device), rows, (angles.cos(), angles.sin())
         checked_error(blocks["gatefuse"](*inputs) - x, blocks["dense"](*inputs) - x, 5e-2)
         calls: dict[str, Call] = {name: partial(in_a_row, block, inputs) for name, block in blocks.items()}
-        times = median_seconds(calls, device, options.seconds)
+        times = median_seconds(calls, device, options.seconds, sustained=True)
         print(f"{tokens:6}" + "".join(f"{1e3 * time / count:17.2f}" for time in times.values()), flush=True)
     print(hardware(device))
 
