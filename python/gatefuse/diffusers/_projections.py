@@ -45,11 +45,13 @@ def _add_adapters(x: torch.Tensor, layers: list[tuple[Any, list[str], torch.Tens
     every = [(layer, name) for layer, names, _ in layers for name in names]
     downs = torch.cat([layer.lora_A[name].weight for layer, name in every])
     runs = tuple((float(layer.scaling[name]), layer.lora_A[name].weight.shape[0]) for layer, name in every)
-    scales = (_repeated if torch.compiler.is_compiling() else _remembered)(runs, x.device)
-    inner, first = (x @ downs.to(x.dtype).T).mul_(scales), 0
+    inner, first, common = x @ downs.to(x.dtype).T, 0, runs[0][0]
+    if any(scale != common for scale, _ in runs):
+        inner.mul_((_repeated if torch.compiler.is_compiling() else _remembered)(runs, x.device))
+        common = 1
     for layer, names, result in layers:
         ups = torch.cat([layer.lora_B[name].weight for name in names], dim=1).to(x.dtype)
-        result.addmm_(inner[:, first : first + ups.shape[1]], ups.T)
+        result.addmm_(inner[:, first : first + ups.shape[1]], ups.T, alpha=common)
         first += ups.shape[1]
 
 
