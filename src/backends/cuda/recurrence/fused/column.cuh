@@ -26,6 +26,25 @@ class Column {
     if (row < count_) __stcg(address, value);
   }
 
+  // These two are for what nothing reads again soon. L2 lets it go first, and keeps what was fetched ahead.
+  __device__ __forceinline__ float4 load_once(int row) const {
+    const float4* address = at<float4>(row);
+    float4 value{};
+    if (row < count_) {
+      asm volatile(
+          "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
+          "ld.global.cg.L2::cache_hint.v4.f32 {%0, %1, %2, %3}, [%4], policy;\n}"
+          : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+          : "l"(address));
+    }
+    return value;
+  }
+
+  __device__ __forceinline__ void store_once(int row, float4 value) const {
+    float4* address = at<float4>(row);
+    if (row < count_) __stcs(address, value);
+  }
+
  private:
   template <class Value>
   __device__ __forceinline__ Value* at(int row) const {

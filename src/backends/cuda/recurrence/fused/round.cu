@@ -3,7 +3,7 @@
 // before its own.
 
 #include "backends/cuda/ptx/dependency.cuh"
-#include "backends/cuda/recurrence/fused/head_state.cuh"
+#include "backends/cuda/recurrence/fused/head_inputs.cuh"
 
 namespace gatefuse::cuda::delta {
 
@@ -50,32 +50,11 @@ __global__ __launch_bounds__(threads, blocks_at_once) void round_kernel(
   if (stretch.first == stretch.end) return leave_idle(true, clock);
   const int own_end = min(begin + arguments.share_tokens, stretch.end);
 
-  // Half of the threads convolve q, and the others k and v.
-  const int index = threadIdx.x % size;
-  const bool has_k = threadIdx.x >= size;
-  const bool has_key = index < arguments.q.columns;
-  const bool has_value = has_k && index < arguments.v.columns;
-  const int key_channel =
-      (has_k ? arguments.key_channel(key_head) : arguments.query_channel(key_head)) + index;
-  const int value_channel = arguments.value_channel(head) + index;
-  Channel<usual_width> key;
-  Channel<usual_width> value;
-  if (has_key) key.load_past(arguments, stretch, key_channel);
-  if (has_value) value.load_past(arguments, stretch, value_channel);
-
-  const int quad = threadIdx.x / 32 * 4 + threadIdx.x % 4;
-  const int part = threadIdx.x % 32 / 4;
-  const bool has_quad = 4 * quad < arguments.v.columns;
-  const auto cells = [&](int slot, bool wanted) {
-    return Column(arguments.state_row(slot, head, 4 * part), arguments.state.strides[1], 4 * quad,
-                  has_quad && wanted ? arguments.q.columns - 4 * part : 0);
-  };
-  float4 state[own_rows];
-  const Column old_cells = cells(stretch.slot, !stretch.fresh);
-#pragma unroll
-  for (int i = 0; i < own_rows; ++i) state[i] = old_cells.load<float4>(i / 4 * 4 * parts + i % 4);
-  if (has_key) key.load_taps(arguments, key_channel);
-  if (has_value) value.load_taps(arguments, value_channel);
+  OwnChannels channels(arguments, stretch, key_head, head);
+  OwnState state(arguments, stretch, head);
+  channels.load_taps(arguments);
+  const int index = channels.index;
+  const bool has_k = channels.has_k;
   // The half that convolves no v has the gates, which it leaves in shared memory.
   const bool has_gate = !has_k && index < arguments.v.columns;
   const float weight = has_gate ? load(arguments.norm_weight.data, arguments.norm_weight.type, index) : 0;
@@ -94,8 +73,9 @@ __global__ __launch_bounds__(threads, blocks_at_once) void round_kernel(
     for (int token = 0; token < most_tokens; ++token) {
       const bool loads = is_real && token < end;
       const View& other = has_k ? arguments.v : arguments.gate;
-      key_inputs[token] =
-          loads && has_key ? *floats_at((has_k ? arguments.k : arguments.q).row(token, key_head), index) : 1;
+      key_inputs[token] = loads && channels.has_key
+                              ? *floats_at((has_k ? arguments.k : arguments.q).row(token, key_head), index)
+                              : 1;
       other_inputs[token] =
           loads && index < arguments.v.columns ? *floats_at(other.row(token, head), index) : 1;
     }
@@ -114,45 +94,29 @@ __global__ __launch_bounds__(threads, blocks_at_once) void round_kernel(
 #pragma unroll
     for (int token = 0; token < most_tokens; ++token) {
       if (token >= end) break;
-      reinterpret_cast<float*>(shared.tokens[token].q_and_k)[threadIdx.x] = key.output(key_inputs[token]);
-      if (has_k) {
-        reinterpret_cast<float*>(shared.tokens[token].v)[index] = value.output(other_inputs[token]);
-      } else {
-        shared.gated[token][index] = weight * output_gate(arguments, other_inputs[token]);
-      }
+      channels.convolve(key_inputs[token], other_inputs[token], shared.tokens[token]);
+      if (!has_k) shared.gated[token][index] = weight * output_gate(arguments, other_inputs[token]);
       if (!is_real) break;
-      key.push(key_inputs[token]);
-      value.push(other_inputs[token]);
-      if (token < first_own) continue;
-      const int slot = __shfl_sync(all_lanes, named, token);
-      if (has_key && member == 0) key.store_past(arguments, slot, key_channel);
-      if (has_value) value.store_past(arguments, slot, value_channel);
+      channels.push(key_inputs[token], other_inputs[token]);
+      if (token >= first_own)
+        channels.store_past(arguments, __shfl_sync(all_lanes, named, token), member == 0);
     }
     __syncthreads();
 
 #pragma unroll 1
     for (int token = 0; token < end; ++token) {
-      const float4 result = advance(state, shared.tokens[token], quad, part, shared.kept[token],
-                                    shared.strength[token], arguments);
+      const float4 result = advance(state.cells, shared.tokens[token], state.quad, state.part,
+                                    shared.kept[token], shared.strength[token], arguments);
       if (token < first_own) continue;
-      const Column new_cells = cells(shared.slots[token], is_real);
-#pragma unroll
-      for (int i = 0; i < own_rows; ++i) new_cells.store(i / 4 * 4 * parts + i % 4, state[i]);
-      float squares = add_dot(0, result, result);
-      squares += __shfl_xor_sync(all_lanes, squares, 1);
-      squares += __shfl_xor_sync(all_lanes, squares, 2);
-      if (lane == 0) reinterpret_cast<float*>(shared.squares[token])[threadIdx.x / 32] = squares;
-      if (part < 4) shared.gated[token][4 * quad + part] *= element(result, part);
+      state.store(arguments, shared.slots[token], head, is_real);
+      note_squares(result, shared.squares[token]);
+      if (state.part < 4) shared.gated[token][4 * state.quad + state.part] *= element(result, state.part);
     }
     __syncthreads();
 
 #pragma unroll 1
     for (int token = first_own + threadIdx.x / size; token < end; token += threads / size) {
-      const float4 ones{1, 1, 1, 1};
-      const float squares =
-          add_dot(0, shared.squares[token][0], ones) + add_dot(0, shared.squares[token][1], ones);
-      const float gated =
-          shared.gated[token][index] * rsqrtf(__fdividef(squares, arguments.v.columns) + arguments.eps);
+      const float gated = shared.gated[token][index] * norm_factor(arguments, shared.squares[token]);
       if (is_real && index < arguments.v.columns) *floats_at(arguments.out.row(token, head), index) = gated;
     }
     if (!is_real) meet(arguments.arrivals + key_head, together, own_end == stretch.end);
