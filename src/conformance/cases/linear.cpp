@@ -170,10 +170,14 @@ void add_fused_cases(Cases& cases) {
     add_normed(cases, setting(Type::q6_k, 304, 9472), {});
     add_normed(cases, setting(Type::q5_k, 1500, 5120),
                {{Type::q4_k, 700}, {Type::q8_0, 24}, {Type::q8_0, 23}});
+    add_normed(cases, setting(Type::q8_0, 200, 2880), {{Type::mxfp4, 72}, {Type::f16, 9}});
     add_normed(cases, setting(Type::q4_k, 40, 512), {{Type::q8_0, 24}}, false);
-    for (const int64_t columns : {256, 512, 2048, 4352, 9472})
+    for (const int64_t columns : {256, 512, 2048, 3328, 4352, 9472})
       add_with_residual(cases, setting(Type::q6_k, 304, columns), columns == 512 ? 0.25F : 1);
   }
+  // A block of the stream kernel has more sums of one tile than it can hold.
+  add_normed(cases,
+             {.label = "fused-sums", .tokens = 1000, .rows = 170, .columns = 4096, .format = Type::q8_0}, {});
   // A GPU may multiply long rows of any formats in one launch.
   for (const Type format : formats::decodable_types) {
     if (is_quantized(format))

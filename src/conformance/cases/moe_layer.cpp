@@ -283,6 +283,19 @@ void add_moe_layer_cases(Cases& cases) {
       }
     }
   }
+  // One of their size in another format can share their launches.
+  for (const int64_t tokens : {5, 8, 9, 36}) {
+    add(cases,
+        {.label = "shared-joined",
+         .tokens = tokens,
+         .rows = 256,
+         .columns = 512,
+         .experts = 70,
+         .top_k = 4,
+         .in_place = true,
+         .small = tokens == 5},
+        {.block = tokens != 9, .shared_size = 256, .shared_gated = tokens != 8});
+  }
   for (const int64_t tokens : {1, 8, 24}) {
     add(cases,
         {.label = "real-size",

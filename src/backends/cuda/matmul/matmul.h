@@ -19,13 +19,12 @@ int choose_tile_parts(const Gpu& gpu, const Banks& banks, int tokens, bool needs
 
 // By its shape and type alone.
 bool suits_stream(const Gpu& gpu, const Tensor& bank);
-// The values of a slot's row of partial sums on the stream kernel; 0 if it takes whole rows.
-int64_t stream_part_values(const Banks& banks);
-int64_t most_stream_slots(const Banks& banks);
+// The room for the stream kernel's partial sums, by shapes alone, and no less for more slots.
+int64_t stream_part_values(const Gpu& gpu, const Banks& banks, int64_t slots);
 // Whether the stream kernel can take the tile kernel's place, and would be faster. It depends on addresses.
 bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, int64_t slots);
-// Of a projection that streams. Only long rows do, since each would also need a launch that adds its parts.
-bool gains_from_group(const Banks& banks, int tokens);
+// Whether two matmuls that stream can share a launch.
+bool joins_routed_stream(const Banks& dense, const Banks& routed);
 
 // What a launch of the token kernel holds while the next one starts; nothing, unless it has one block on each
 // multiprocessor.
@@ -44,9 +43,8 @@ struct StreamMatmul {
 // These fill in the weights, the epilogue and the launch's shape. The caller gives the other arguments.
 Occupation launch_token_matmul(Launcher& launcher, const Banks& banks, const Tensor& out,
                                TokenArguments arguments, Occupation before);
-void launch_stream_matmul(Launcher& launcher, const StreamMatmul& matmul);
-// Up to four projections of one input, each of which `gains_from_group`.
-void launch_stream_group(Launcher& launcher, std::span<const StreamMatmul> matmuls);
+// Up to four projections of one input, or a routed matmul and a dense one that joins it.
+void launch_stream_matmuls(Launcher& launcher, std::span<const StreamMatmul> matmuls);
 // This one takes the epilogue from the caller.
 void launch_tile_matmul(Launcher& launcher, const Banks& banks, TileArguments arguments, int parts);
 

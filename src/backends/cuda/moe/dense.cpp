@@ -11,6 +11,7 @@
 
 #include "backends/cuda/matmul/narrow/launch.h"
 #include "backends/cuda/matmul/vector/launch.h"
+#include "backends/cuda/moe/few_tokens.h"
 #include "backends/cuda/moe/routed_matmul.h"
 #include "backends/cuda/operators.h"
 
@@ -91,8 +92,14 @@ const char* queue(Launcher& launcher, const Linear& operation) {
   const auto tokens = static_cast<int>(x.shape[0]);
   std::vector<StreamMatmul> group;
   std::vector<NarrowProduct> narrow;
+  std::vector<const VectorProduct*> floats;
   for (const VectorProduct& product : products) {
     const Banks& banks = product.banks;
+    if (launcher.launches() && is_quantized(products.front().banks.first.type) &&
+        suits_float_rows(operation.arithmetic, input.source, banks, tokens)) {
+      floats.push_back(&product);
+      continue;
+    }
     const bool is_light = products.size() == 1 && is_too_light_for_narrow(tokens, banks.first);
     if (!is_light && suits_narrow(launcher, operation.arithmetic, tokens, banks.first)) {
       narrow.push_back({banks, product.out});
@@ -105,18 +112,19 @@ const char* queue(Launcher& launcher, const Linear& operation) {
     if (fusion.settled) matmul.allow_early_start();
     if (fusion.residual) {
       matmul.multiply_and_combine(input, banks, combination, Type::f32, product.out);
-    } else if (matmul.streams(input, banks) && gains_from_group(banks, tokens) && launcher.launches()) {
+    } else if (matmul.streams(input, banks) && launcher.launches()) {
       group.push_back(matmul.plan_stream(input, banks, product.out));
     } else {
       matmul.multiply(input, banks, product.out, false);
     }
     name = matmul.kernel_name();
   }
-  launch_stream_group(launcher, group);
+  launch_stream_matmuls(launcher, group);
   if (!narrow.empty()) {
     queue_narrow_projections(launcher, {input.source, tokens, fusion.settled, combination}, narrow);
     if (tokens <= most_narrow_tokens) name = "narrow";
   }
+  for (const VectorProduct* rows : floats) launch_float_rows(launcher, input.source, rows->banks, rows->out);
   return as_vector ? "vector" : name;
 }
 

@@ -3,9 +3,11 @@
 #include "backends/cuda/operators.h"
 
 #include <array>
+#include <optional>
 
 #include "backends/cuda/matmul/vector/launch.h"
 #include "backends/cuda/moe/dense.h"
+#include "backends/cuda/moe/few_tokens.h"
 #include "backends/cuda/moe/relay.h"
 #include "backends/cuda/moe/routed_matmul.h"
 
@@ -111,20 +113,58 @@ bool shares_launches(const Launcher& launcher, const MoeLayer& layer, Way way) {
          uses_stream(launcher.gpu(), banks.down, {View{.vectors = true}}, slots);
 }
 
-Tensor queue_shared_expert(Launcher& launcher, const MoeLayer& layer, Way way, MatmulInput& input) {
-  const ExpertBanks shared = banks_of(layer.weights.shared_as_experts());
-  launcher.begin_stage("shared expert");
-  RoutedMatmul matmul(launcher, way, layer.arithmetic.precision, dense_slots(layer.x), false);
-  matmul.allow_early_start();
-  const Type type = intermediate_type(layer.arithmetic, way);
-  const Tensor hidden = matmul.take_slots(type, shared.down.first.columns());
-  // f32 on either kernel, so that a workspace for many tokens also serves a few.
-  const Tensor out = matmul.take_slots(Type::f32, layer.x.columns());
-  matmul.multiply(input, shared.gate_up, hidden, false);
-  MatmulInput hidden_input = input_of(hidden);
-  matmul.multiply(hidden_input, shared.down, out, false);
-  return out;
-}
+// A shared expert that is no slot. Its two matmuls join the launches of the routed experts if all four
+// stream, and otherwise come between those.
+class SharedMatmuls {
+ public:
+  SharedMatmuls(Launcher& launcher, const MoeLayer& layer, Way way, RoutedMatmul& routed,
+                const MatmulInput& input)
+      : launcher_(launcher),
+        routed_(routed),
+        banks_(banks_of(layer.weights.shared_as_experts())),
+        matmul_(launcher, way, layer.arithmetic.precision, dense_slots(layer.x), false),
+        hidden_(matmul_.take_slots(intermediate_type(layer.arithmetic, way), banks_.down.first.columns())),
+        // f32 on either kernel, so that a workspace for many tokens also serves a few.
+        out_(matmul_.take_slots(Type::f32, layer.x.columns())) {
+    const ExpertBanks experts = banks_of(layer.weights.experts);
+    const auto joins = [&](const MatmulInput& both, const Banks& own, const Banks& other) {
+      const auto has_one_format = [](const Banks& banks) {
+        return !banks.up || banks.up.type == banks.first.type;
+      };
+      return has_one_format(own) && has_one_format(other) && joins_routed_stream(own, other) &&
+             matmul_.streams(both, own) && routed.streams(both, other);
+    };
+    matmul_.allow_early_start();
+    joins_ = launcher.launches() && joins(input, banks_.gate_up, experts.gate_up) &&
+             joins(input_of(hidden_), banks_.down, experts.down);
+  }
+
+  void before_gate_up(MatmulInput& input) {
+    if (joins_) routed_.bring_along(matmul_.plan_stream(input, banks_.gate_up, hidden_));
+  }
+
+  // Returns where the results will be.
+  View before_down(MatmulInput& input) {
+    MatmulInput hidden = input_of(hidden_);
+    if (joins_) {
+      routed_.bring_along(matmul_.plan_stream(hidden, banks_.down, out_));
+    } else {
+      launcher_.begin_stage("shared expert");
+      matmul_.multiply(input, banks_.gate_up, hidden_, false);
+      matmul_.multiply(hidden, banks_.down, out_, false);
+    }
+    return view_of(out_);
+  }
+
+ private:
+  Launcher& launcher_;
+  RoutedMatmul& routed_;
+  ExpertBanks banks_;
+  RoutedMatmul matmul_;
+  Tensor hidden_;
+  Tensor out_;
+  bool joins_ = false;
+};
 
 // The router kernels read floats.
 Tensor float_router(Launcher& launcher, const Tensor& router) {
@@ -210,6 +250,16 @@ MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, RoutedMatmu
     launch_tile_router(launcher, {input.source, router, routing.logits, tokens},
                        layer.arithmetic.batch_invariant);
     launcher.begin_stage("top-k");
+    input.is_old = true;
+    // A plan goes without, since it must also serve the tile kernel.
+    if (launcher.launches() && routing.has_few_experts() &&
+        matmul.streams(input, Banks::of(layer_weights.experts.gate_up))) {
+      launch_few_routing(
+          launcher,
+          {input.source, routing, view_of(layer_weights.shared.router), column_of(routed.shared_logit)},
+          tokens);
+      return input;
+    }
     PrepareArguments preparation = matmul.plan_preparation(input, layer_weights.experts.gate_up.gate.type);
     preparation.routing = routing;
     preparation.shared_router = view_of(layer_weights.shared.router);
@@ -335,10 +385,12 @@ const char* queue(Launcher& launcher, const MoeLayer& operation) {
   MatmulInput input = queue_routing(launcher, operation, matmul, routed);
   if (operation.cached.only_routes) return "route";
   launch_question(launcher, operation, routed.ids, routed.weights);
+  std::optional<SharedMatmuls> apart;
+  if (shared.gate && !slots.with_shared)
+    apart.emplace(launcher, operation, way, matmul, input).before_gate_up(input);
   MatmulInput hidden = queue_gate_up(launcher, matmul, input, banks, type);
   Combination combination = routed.combination(operation);
-  if (shared.gate && !slots.with_shared)
-    combination.shared = view_of(queue_shared_expert(launcher, operation, way, input));
+  if (apart) combination.shared = apart->before_down(input);
   launcher.begin_stage("down");
   matmul.multiply_and_combine(hidden, banks.down, combination, type, operation.out);
   launch_collection(launcher, operation);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 namespace gatefuse::cuda {
 
@@ -89,9 +90,7 @@ float* RoutedMatmul::take_part_sums(const Banks& banks) {
   if (way_ != Way::tiles) return nullptr;
   const Gpu& gpu = launcher_.gpu();
   const int64_t slots = int64_t{slots_.tokens} * (slots_.top_k + (has_ids_ && !slots_.with_shared ? 1 : 0));
-  const int64_t streamed = suits_stream(gpu, banks.first)
-                               ? std::min(slots, most_stream_slots(banks)) * stream_part_values(banks)
-                               : 0;
+  const int64_t streamed = suits_stream(gpu, banks.first) ? stream_part_values(gpu, banks, slots) : 0;
   return launcher_.arena().take<float>(std::max(streamed, tile_part_values(gpu, banks, slots_.tokens)));
 }
 
@@ -123,8 +122,6 @@ StreamMatmul RoutedMatmul::plan_stream(MatmulInput& input, const Banks& banks, c
     if (has_ids_) reserve_sorted();
     reserve_prepared(input, banks.first.type);
   }
-  const bool takes_prepared =
-      input.is_prepared && !input.per_slot && input.prepared.order == Order::interleaved;
   streamed_ = true;
   return {banks,
           out,
@@ -132,11 +129,11 @@ StreamMatmul RoutedMatmul::plan_stream(MatmulInput& input, const Banks& banks, c
           {.x = input.source.x,
            .norm_weight = input.source.norm_weight,
            .eps = input.source.eps,
-           .prepared = takes_prepared ? input.prepared : Activations{},
            .residual = combination.residual,
            .scale = combination.scale,
            .slots = slots_,
-           .early = std::exchange(early_, true)}};
+           .early = std::exchange(early_, true),
+           .keeps_inputs = input.is_old && slots_.tokens <= StreamTile::tokens}};
 }
 
 int RoutedMatmul::tile_parts(const Banks& banks, const Combination& combination, const Tensor& out) const {
@@ -183,7 +180,10 @@ void RoutedMatmul::multiply_one_format(MatmulInput& input, const Banks& banks, c
   if (!uses_tiles()) {
     occupation_ = launch_token_matmul(launcher_, banks, out, token_arguments(input), occupation_);
   } else if (streams(input, banks)) {
-    launch_stream_matmul(launcher_, plan_stream(input, banks, out, combination));
+    std::vector group{plan_stream(input, banks, out, combination)};
+    if (companion_) group.push_back(*companion_);
+    companion_.reset();
+    launch_stream_matmuls(launcher_, group);
   } else {
     tile(input, banks, combination, out);
   }

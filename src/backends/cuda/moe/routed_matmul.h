@@ -14,6 +14,7 @@ struct MatmulInput {
   bool per_slot = false;
   Activations prepared;
   bool is_prepared = false;  // or else it only has its room
+  bool is_old = false;       // a row for each token, which an earlier kernel of the operator has waited for
 };
 
 inline MatmulInput input_of(const Tensor& x) { return {{view_of(x)}, x.rank == 3}; }
@@ -62,6 +63,8 @@ class RoutedMatmul {
   // In the place of `multiply`, for a matmul of one format that streams. The caller launches it.
   StreamMatmul plan_stream(MatmulInput& input, const Banks& banks, const Tensor& out,
                            const Combination& combination = {});
+  // It shares the launch of the next matmul, which must stream.
+  void bring_along(const StreamMatmul& companion) { companion_ = companion; }
 
   Tensor take_slots(Type type, int64_t columns);
 
@@ -87,6 +90,7 @@ class RoutedMatmul {
   RoutingArguments routing_;
   std::optional<SortedSlots> sorted_;
   int sorted_tile_tokens_ = 0;
+  std::optional<StreamMatmul> companion_;
 };
 
 }  // namespace gatefuse::cuda

@@ -1,93 +1,90 @@
-// Brings a stream block's weights into shared memory.
+// The warps that bring a stream block's weights into shared memory.
 #pragma once
 
+#include "backends/cuda/matmul/ring.cuh"
 #include "backends/cuda/matmul/stream/items.cuh"
-#include "backends/cuda/ptx/barrier.cuh"
 #include "backends/cuda/ptx/bulk_copy.cuh"
+#include "backends/cuda/ptx/dependency.cuh"
 
 namespace gatefuse::cuda {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Of the block's part of the rows.
-__device__ __forceinline__ int first_span(const StreamArguments& arguments) {
-  return blockIdx.x * arguments.part_spans;
-}
+// One lane starts the copies, and they all end on one barrier. A run keeps its offset from a multiple of 16.
+struct RunCopier {
+  uint32_t barrier;
+  uint64_t policy;
+  uint32_t total = 0;  // of bytes
 
-// Copies a team's strips, one after the other. A panel is one run of bytes, or else one for each row, and the
-// members share those out, since a warp starts one copy at a time. A run keeps its offset from a multiple
-// of 16.
-template <class Format>
-class StripCopier {
- public:
-  __device__ __forceinline__ static int runs(const StreamArguments& arguments) {
-    return arguments.staging.packed ? 1 : warp_pairs;
+  // `count` runs that have one offset.
+  template <int count>
+  __device__ __forceinline__ void copy(uint32_t to, const char* from, int run_bytes, int pitch = 0,
+                                       int stride = 0) {
+    const auto shift = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(from)) % 16;
+    const uint32_t bytes = (shift + run_bytes + 15) & ~15;
+    from -= shift;
+#pragma unroll
+    for (int i = 0; i < count; ++i, from += stride, to += pitch) copy_bulk(to, from, bytes, barrier, policy);
+    total += count * bytes;
   }
 
-  __device__ __forceinline__ StripCopier(const StreamArguments& arguments, const StreamItems& items,
-                                         uint32_t first_item, int member)
-      : arguments_(arguments),
-        items_(items),
-        first_run_(arguments.part_spans - 1 - member),
-        left_(first_run_ < runs(arguments) ? static_cast<int>(items.end - first_item) : 0),
-        position_(first_item) {}
-
-  __device__ __forceinline__ void copy_next(uint32_t stage, uint32_t barrier) {
-    if (left_ <= 0) return;
-    const Staging& staging = arguments_.staging;
-    const int side = threadIdx.x % 2;
-    const int run = first_run_ + threadIdx.x % 32 / 2 * arguments_.part_spans;
-    const bool goes_straight = keeps_shift && position_ < straight_end_;
-    if (!goes_straight) {
-      for (; position_ >= arguments_.strips; position_ -= arguments_.strips) ++tile_;
-      // The last strip may have fewer rows.
-      straight_end_ =
-          min(arguments_.strips, position_ + arguments_.strips - 1 - items_.strip(tile_, position_));
+  // Up to 8 rows. Every other one has the same offset, unless their bytes are no multiple of 8.
+  __device__ __forceinline__ void copy_rows(uint32_t to, const char* from, int rows, int row_bytes, int pitch,
+                                            int stride) {
+    if (rows >= warp_pairs && stride % 8 == 0) {
+      copy<warp_pairs / 2>(to, from, row_bytes, 2 * pitch, 2 * stride);
+      copy<warp_pairs / 2>(to + pitch, from + stride, row_bytes, 2 * pitch, 2 * stride);
+      return;
     }
-    if (run < runs(arguments_)) {
-      if (goes_straight) {
-        from_ += arguments_.teams * arguments_.strip_rows * arguments_.weights.sides[side].stride;
-      } else {
-        locate(side, run);
-      }
-      arrive_and_expect(barrier, bytes_);
-      if (bytes_ > 0) {
-        copy_bulk(stage + side * staging.panel_bytes + run * staging.pitch, from_, bytes_, barrier,
-                  arguments_.read_once ? read_once_policy() : normal_policy());
-      }
-    }
-    __syncwarp();
-    position_ += arguments_.teams;
-    left_ -= arguments_.teams;
+#pragma unroll 1
+    for (int left = min(rows, warp_pairs); left > 0; --left, from += stride, to += pitch)
+      copy<1>(to, from, row_bytes);
   }
-
- private:
-  // From one strip to the next.
-  static constexpr bool keeps_shift = Format::block_bytes % 2 == 0;
-
-  __device__ __forceinline__ void locate(int side, int run) {
-    const Weights& weights = arguments_.weights;
-    const int skipped = first_span(arguments_) * Chunk<Format>::bytes;
-    const int row_bytes =
-        min(static_cast<int>(weights.row_bytes) - skipped, arguments_.part_spans * Chunk<Format>::bytes);
-    const int row = items_.strip(tile_, position_) * arguments_.strip_rows + run;
-    const char* from = weights.start(side, items_.expert(tile_)) + row * weights.sides[side].stride + skipped;
-    const int shift = Chunk<Format>::aligned ? 0 : reinterpret_cast<uintptr_t>(from) & 15;
-    const int rows = min(weights.sides[side].rows - row, arguments_.staging.packed ? warp_pairs : 1);
-    from_ = from - shift;
-    bytes_ = rows > 0 ? (shift + rows * row_bytes + 15) & ~15 : 0;
-  }
-
-  const StreamArguments& arguments_;
-  const StreamItems& items_;
-  uint32_t first_run_;
-  int left_;      // the block's items from the next one on
-  int position_;  // in the tile
-  int tile_ = 0;
-  int straight_end_ = 0;  // up to this position, a run is the one before it, moved on by some rows
-  const char* from_ = nullptr;
-  int bytes_ = 0;
 };
+
+// A panel is one run of bytes, or else one for each row. Each copier has one side, and shares its rows with
+// every other copier.
+__device__ __forceinline__ void copy_bands(const StreamArguments& arguments, StreamMemory& memory,
+                                           const StreamItems& items, Ring ring, int copier) {
+  const Staging& staging = arguments.staging;
+  const int side = copier % 2;
+  const Side& rows = arguments.weights.sides[side];
+  const auto stride = static_cast<int>(rows.stride);
+  const int skipped = first_span(arguments) * arguments.span_bytes;
+  const int row_bytes = min(static_cast<int>(arguments.weights.row_bytes) - skipped,
+                            arguments.part_spans * arguments.span_bytes);
+  const int panel_rows = arguments.teams * warp_pairs;
+  const uint64_t policy = arguments.read_once ? read_once_policy() : normal_policy();
+  const View& bias = arguments.epilogue.biases[side];
+  if (!elect_one()) return;
+  uint32_t item = items.begin;
+#pragma unroll 1
+  for (uint32_t tile = 0, first_item = 0; item < items.end; ++tile, first_item += arguments.bands) {
+    const int expert = items.expert(tile);
+    const char* start = arguments.weights.start(side, expert) + skipped;
+#pragma unroll 1
+    for (const uint32_t end = min(items.end, first_item + arguments.bands); item < end;
+         ++item, ring.advance()) {
+      const int row = items.band(tile, item - first_item) * arguments.band_rows;
+      const int count = min(rows.rows - row, panel_rows);
+      const char* from = start + int64_t{row} * stride;
+      const uint32_t to = ring.stage() + side * staging.panel_bytes;
+      RunCopier runs{ring.full(), policy};
+      if (item - items.begin == arguments.first_stages) await_phase(shared_address(&memory.has_inputs), 0);
+      ring.await_empty();
+      if (!staging.packed) {
+#pragma unroll 1
+        for (int first = copier / 2 * warp_pairs; first < count; first += arguments.copiers / 2 * warp_pairs)
+          runs.copy_rows(to + first * staging.pitch, from + int64_t{first} * stride, count - first, row_bytes,
+                         staging.pitch, stride);
+      } else if (count > 0) {
+        runs.copy<1>(to, from, count * row_bytes);
+      }
+      arrive_and_expect(ring.full(), runs.total);
+      if (bias.data != nullptr) prefetch_to_l2(bias.row(expert) + row * (bias.type == Type::f32 ? 4 : 2));
+    }
+  }
+}
 
 #endif
 

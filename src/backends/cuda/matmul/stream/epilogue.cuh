@@ -1,4 +1,4 @@
-// Adds up an item's sums and stores them.
+// Adds up the sums of some bands and stores them.
 #pragma once
 
 #include "backends/cuda/access.cuh"
@@ -14,88 +14,149 @@ __device__ __forceinline__ void store_global(char* row, int index, Value value) 
   reinterpret_cast<Value*>(row)[index] = value;
 }
 
-// By a whole warp, when it takes up a tile. `slot` is that of token lane / 4.
-__device__ __forceinline__ void note_out_rows(const StreamArguments& arguments, Slot slot, char** out_rows) {
-  __syncwarp();
-  if (threadIdx.x % 4 == 0) {
-    out_rows[threadIdx.x % 32 / 4] =
-        slot.token >= 0 ? arguments.epilogue.out.row(slot.token, slot.choice) : nullptr;
-  }
-  __syncwarp();
-}
+// The sums of two rows for two tokens.
+class Cell {
+ public:
+  __device__ __forceinline__ Cell(const StreamArguments& arguments, const StreamMemory& memory, int row,
+                                  int pair)
+      : arguments_(arguments),
+        rows_{row, row + (arguments.epilogue.gated ? 0 : arguments.teams * warp_pairs)},
+        places_{memory.tokens[2 * pair], memory.tokens[2 * pair + 1]} {}
 
-// By one warp, from the sums that the team's members left. A lane has two rows for tokens 2j and 2j + 1.
-__device__ __forceinline__ void finish_strip(const StreamArguments& arguments, const StreamItems& items,
-                                             uint32_t tile, int first_row, uint32_t partials,
-                                             char* const* out_rows) {
-  const Epilogue& epilogue = arguments.epilogue;
-  const View& out = epilogue.out;
-  const int lane = threadIdx.x % 32;
-  const int rows[2] = {first_row + lane / 4, first_row + lane / 4 + (epilogue.gated ? 0 : warp_pairs)};
-  char* const targets[2] = {out_rows[lane % 4 * 2], out_rows[lane % 4 * 2 + 1]};
-  const auto exists = [&](int i) { return rows[i / 2] < out.columns && targets[i % 2] != nullptr; };
-  float4 total{};
-#pragma unroll 1
-  for (int first = 0; first < arguments.part_spans; first += 4) {
+  // Before the sums are added up, so that the loads have that time.
+  __device__ __forceinline__ void load_extras(int expert) {
+    const Epilogue& epilogue = arguments_.epilogue;
 #pragma unroll
-    for (int member = first; member < first + 4; ++member) {
-      if (member >= arguments.part_spans) continue;
-      const uint4 part = read_shared_128(partials + member * StreamTile::sum_bytes + 16 * lane);
-      total = add_scaled(total, bit_cast<float4>(part), 1.0F);
-    }
-  }
-  float sums[4] = {total.x, total.y, total.z, total.w};
-  if (gridDim.x > 1) {
+    for (int side = 0; side < 2; ++side) factors_[side] = epilogue.scales.of(side, expert);
+    with_loader([&](auto load_value) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int place = epilogue.gated ? 2 * blockIdx.x + i / 2 : blockIdx.x;
-      if (exists(i)) store_global(targets[i % 2], place * arguments.part_columns + rows[i / 2], sums[i]);
-    }
-    return;
-  }
-  if (arguments.has_extras) {
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const float factor = epilogue.scales.of(side, items.expert(tile));
-      sums[2 * side] *= factor;
-      sums[2 * side + 1] *= factor;
-      const View& bias = epilogue.biases[side];
-      if (bias.data == nullptr || rows[side] >= out.columns) continue;
-      const float value = load(bias.row(items.expert(tile)), bias.type, rows[side]);
-      sums[2 * side] += value;
-      sums[2 * side + 1] += value;
-    }
-    if (const View& residual = arguments.residual; residual.data != nullptr) {
-      float residuals[4] = {};
+      for (int side = 0; side < 2; ++side) {
+        const View& bias = epilogue.biases[side];
+        if (bias.data != nullptr && rows_[side] < epilogue.out.columns)
+          biases_[side] = load_value(bias.row(expert), bias.type, rows_[side]);
+      }
+      if (arguments_.residual.data == nullptr) return;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int token = items.first_token(tile) + lane % 4 * 2 + i % 2;
-        if (exists(i)) residuals[i] = load(residual.row(token), residual.type, rows[i / 2]);
+        if (exists(i))
+          residuals_[i] = load_value(places_[i % 2].residual, arguments_.residual.type, rows_[i / 2]);
       }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i] = fmaf(sums[i], arguments.scale, residuals[i]);
-    }
-  }
-  if (epilogue.gated) {
-    with_activation(epilogue.activation, [&](auto activate) {
-      sums[0] = activate(sums[0], sums[2]);
-      sums[1] = activate(sums[1], sums[3]);
     });
   }
-  const auto store_all = [&](auto convert) {
+
+  __device__ __forceinline__ void store_part(float4 total) const {
+    const float sums[4] = {total.x, total.y, total.z, total.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (exists(i) && (i < 2 || !epilogue.gated))
-        store_global(targets[i % 2], rows[i / 2], convert(sums[i]));
+      const int place = arguments_.epilogue.gated ? 2 * blockIdx.x + i / 2 : blockIdx.x;
+      if (exists(i))
+        store_global(places_[i % 2].out, place * arguments_.part_columns + rows_[i / 2], sums[i]);
     }
-  };
-  if (out.type == Type::bf16) {
-    store_all([](float value) { return __float2bfloat16_rn(value); });
-  } else if (out.type == Type::f32) {
-    store_all([](float value) { return value; });
-  } else {
-    store_all([](float value) { return __float2half_rn(value); });
   }
-}
+
+  __device__ __forceinline__ void finish(float4 total) const {
+    const Epilogue& epilogue = arguments_.epilogue;
+    float sums[4] = {total.x, total.y, total.z, total.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      sums[i] = fmaf(fmaf(sums[i], factors_[i / 2], biases_[i / 2]), arguments_.scale, residuals_[i]);
+    if (epilogue.gated) {
+      with_activation(epilogue.activation, [&](auto activate) {
+        sums[0] = activate(sums[0], sums[2]);
+        sums[1] = activate(sums[1], sums[3]);
+      });
+    }
+    const auto store_all = [&](auto convert) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (exists(i) && (i < 2 || !epilogue.gated))
+          store_global(places_[i % 2].out, rows_[i / 2], convert(sums[i]));
+      }
+    };
+    if (epilogue.out.type == Type::bf16) {
+      store_all([](float value) { return __float2bfloat16_rn(value); });
+    } else if (epilogue.out.type == Type::f32) {
+      store_all([](float value) { return value; });
+    } else {
+      store_all([](float value) { return __float2half_rn(value); });
+    }
+  }
+
+ private:
+  __device__ __forceinline__ bool exists(int i) const {
+    return rows_[i / 2] < arguments_.epilogue.out.columns && places_[i % 2].out != nullptr;
+  }
+
+  // Loads of f32 need no branches, so they are all in flight together.
+  template <class Body>
+  __device__ __forceinline__ void with_loader(Body body) const {
+    if (arguments_.has_f32_extras) {
+      body([](const char* row, Type, int index) {
+        return __ldcg(reinterpret_cast<const float*>(row) + index);
+      });
+    } else {
+      body([](const char* row, Type type, int index) { return load_early(row, type, index); });
+    }
+  }
+
+  const StreamArguments& arguments_;
+  int rows_[2];
+  StreamMemory::Token places_[2];
+  float factors_[2] = {1, 1};
+  float biases_[2] = {};
+  float residuals_[4] = {};
+};
+
+// Where the sums wait until they are finished together, as [band][warp][row][pair of tokens]. So a tile with
+// few tokens has room for more bands.
+class HeldSums {
+ public:
+  __device__ __forceinline__ HeldSums(const StreamArguments& arguments, uint32_t start, int tokens)
+      : arguments_(arguments),
+        start_(start),
+        pair_bits_(tokens <= 2   ? 0
+                   : tokens <= 4 ? 1
+                                 : 2) {}
+
+  __device__ __forceinline__ int most_bands() const { return arguments_.held_bands << (2 - pair_bits_); }
+  __device__ __forceinline__ uint32_t band_bytes() const { return arguments_.multipliers * warp_bytes(); }
+  __device__ __forceinline__ bool has_own() const { return threadIdx.x % 4 >> pair_bits_ == 0; }
+  __device__ __forceinline__ uint32_t own() const {
+    return start_ + 16 * ((threadIdx.x / 4 << pair_bits_) + threadIdx.x % 4);
+  }
+
+  // By all warps that multiply, for `count` bands of a tile from `position` on.
+  __device__ __forceinline__ void finish(const StreamMemory& memory, const StreamItems& items, uint32_t tile,
+                                         int position, int count) const {
+    const int members = arguments_.part_spans;
+    const uint32_t cells = count * arguments_.teams * warp_pairs << pair_bits_;
+#pragma unroll 1
+    for (uint32_t index = pinned(threadIdx.x); index < cells; index += 32 * arguments_.multipliers) {
+      const uint32_t strip = index >> pair_bits_ >> 3;
+      const uint32_t band = strip * arguments_.teams_reciprocal >> 16;
+      const int row = items.band(tile, position + band) * arguments_.band_rows + (index >> pair_bits_) -
+                      band * arguments_.teams * warp_pairs;
+      Cell cell(arguments_, memory, row, index & ((1 << pair_bits_) - 1));
+      if (arguments_.has_extras) cell.load_extras(items.expert(tile));
+      uint32_t part = fresh(start_) + 16 * index + strip * (members - 1) * warp_bytes();
+      float4 total{};
+#pragma unroll 1
+      for (int left = members; left > 0; left -= 4) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i, part += warp_bytes()) {
+          if (i < left) total = add_scaled(total, bit_cast<float4>(read_shared_128(part)), 1.0F);
+        }
+      }
+      gridDim.x > 1 ? cell.store_part(total) : cell.finish(total);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ uint32_t warp_bytes() const { return 16 * warp_pairs << pair_bits_; }
+
+  const StreamArguments& arguments_;
+  uint32_t start_;
+  int pair_bits_;
+};
 
 }  // namespace gatefuse::cuda

@@ -56,11 +56,14 @@ class IntegerRow {
 };
 
 // All four multipliers at once, and high nibbles left in place.
-template <>
-class IntegerRow<formats::Q4_K> {
+template <class Format>
+requires(Format::type == Type::q4_k || Format::type == Type::q5_k) class IntegerRow<Format> {
  public:
   __device__ __forceinline__ IntegerRow(uint32_t address, int j)
-      : address_(address + 16 + (j & 2) * 32 + (j & 1) * 16) {
+      : address_(address + (has_fifth_bits ? 48 : 16) + (j & 2) * 32 + (j & 1) * 16),
+        first_bit_((j & 2) * 2) {
+    if constexpr (has_fifth_bits)
+      fifth_bits_ = bit_cast<formats::WordCodes>(read_shared_128(address + 16 + (j & 1) * 16));
     const uint4 header = read_shared_128(address);
     // The top two bits of each byte are to be ignored.
     const auto six_bits = [&](uint32_t word, int nibble) {
@@ -87,13 +90,28 @@ class IntegerRow<formats::Q4_K> {
 
   __device__ __forceinline__ uint32_t operand(int quarter, int index) const {
     const half2 both = multipliers_[quarter % 2];
-    const uint32_t codes = codes_.words[index / 2] >> (index % 2 * 8) & 0x000F000FU << (quarter % 2 * 4);
+    const int place = quarter % 2 * 4;
+    uint32_t word = codes_.words[index / 2];
+    // That of a high nibble goes to the next byte, or from the last byte to the first.
+    if constexpr (has_fifth_bits) {
+      word = select_bits(0x0F0F0F0FU << place, word,
+                         rotate_right(fifth_bits_.words[index / 2], first_bit_ + quarter - 4 - place));
+    }
+    const uint32_t codes = rotate_right(word, index % 2 * 8) & Format::largest_code * 0x10001U << place;
     return bit_cast<uint32_t>(
         __hmul2(bit_cast<half2>(codes), quarter < 2 ? __low2half2(both) : __high2half2(both)));
   }
 
  private:
+  static constexpr bool has_fifth_bits = Format::type == Type::q5_k;
+
+  __device__ __forceinline__ static uint32_t rotate_right(uint32_t word, int bits) {
+    return __funnelshift_r(word, word, bits);
+  }
+
   uint32_t address_;
+  int first_bit_;  // among the fifth bits of a byte
+  formats::WordCodes fifth_bits_;
   uint32_t factors_;
   uint32_t minimum_multipliers_;
   half2 multipliers_[2];

@@ -1,173 +1,133 @@
-// Where the stream kernel serves, and the shape of its launch.
+// Where the stream kernel serves, and its launch.
 
 #include <algorithm>
-#include <optional>
+#include <utility>
 #include <vector>
 
 #include "backends/cuda/matmul/load.h"
-#include "backends/cuda/matmul/matmul.h"
-#include "backends/cuda/matmul/stream/group.h"
+#include "backends/cuda/matmul/stream/shape.h"
 
 namespace gatefuse::cuda {
 
 namespace {
 
-// Small blocks start sooner, and leave room for their neighbours in the stream to start early.
-constexpr int block_warps = 8;
-constexpr int most_parts = 16;
+constexpr int long_part_spans = 8;
+constexpr int short_part_spans = 4;
+constexpr int most_spans = 128;
 
-int strip_rows_of(const Banks& banks) { return banks.up ? warp_pairs : 2 * warp_pairs; }
-int spans_of(const Tensor& bank) { return static_cast<int>(divide_up(bank.columns(), span_values)); }
-
+// Of rows that are too long for a team.
 int parts_of(const Tensor& bank) {
   const int spans = spans_of(bank);
-  if (spans <= StreamTile::most_warps) return 1;
-  // Two teams of half a block leave no warp idle, which pays unless the parts become many.
-  constexpr int half_block = block_warps / 2;
-  const bool halves = bank.rank == 2 && spans % block_warps == half_block && spans < 4 * block_warps;
-  return divide_up(spans, halves ? half_block : block_warps);
+  if (spans <= StreamTile::most_multipliers) return 1;
+  if (bank.rank != 2) return divide_up(spans, long_part_spans);
+  // Very long rows take one team of a roomy block, and others two teams if those divide them.
+  constexpr int roomy_part_spans = 6;
+  if (spans > 8 * long_part_spans) return divide_up(spans, StreamTile::roomy_multipliers);
+  if (spans % roomy_part_spans == 0) return spans / roomy_part_spans;
+  // Short parts leave no warp idle, which pays unless they become many.
+  const bool are_short = spans % long_part_spans == short_part_spans && spans < 4 * long_part_spans;
+  return divide_up(spans, are_short ? short_part_spans : long_part_spans);
 }
 
-int64_t most_tiles(int64_t slots, int64_t experts) {
-  return slots / StreamTile::tokens + std::min(slots, experts + 1);
+// Each block reads the activations of its part. If a small matmul has many, that takes longer than its
+// products, and than a launch that adds up short parts.
+int parts_for_many_tokens(const Gpu& gpu, const Tensor& bank, int64_t strips) {
+  const int spans = spans_of(bank);
+  constexpr int64_t most_products = 32;  // of a strip and a span, on a multiprocessor
+  const bool cuts = bank.rank == 2 && parts_of(bank) == 1 && spans > long_part_spans &&
+                    strips * spans <= most_products * gpu.multiprocessors;
+  return cuts ? divide_up(spans, short_part_spans) : parts_of(bank);
 }
 
-size_t shared_bytes_of(const StreamArguments& arguments) {
-  return sizeof(StreamMemory) + arguments.sort_bytes +
-         static_cast<size_t>(arguments.teams) *
-             (arguments.sets() * arguments.part_spans * StreamTile::sum_bytes +
-              2 * arguments.stages * arguments.staging.panel_bytes);
+int parts_of(const Gpu& gpu, std::span<const StreamMatmul> matmuls) {
+  const StreamMatmul& first = matmuls.front();
+  const int tokens = first.arguments.slots.tokens;
+  if (tokens <= StreamTile::tokens / 2 || tokens > StreamTile::tokens) return parts_of(first.banks.first);
+  int64_t strips = 0;
+  for (const StreamMatmul& matmul : matmuls) strips += strips_of(matmul.banks);
+  return parts_for_many_tokens(gpu, first.banks.first, strips);
 }
 
-// Fills in the shape of a block, and returns how many fit a multiprocessor.
-int64_t shape_block(const Gpu& gpu, const Banks& banks, StreamArguments& arguments) {
-  constexpr int largest_batch = 4;
-  const Slots& slots = arguments.slots;
-  const int spans = arguments.part_spans = divide_up(arguments.weights.spans, parts_of(banks.first));
-  arguments.staging = staging_of(arguments.weights, kernels_of(banks.first.type), spans);
-  arguments.counts_bytes = round_up(4 * (slots.experts + 1), 16);
-  arguments.sort_bytes = arguments.counts_bytes + 2 * round_up(slots.tokens * slots.top_k, 32);
-  arguments.teams = std::clamp(block_warps / spans, 1, StreamTile::most_teams);
-  arguments.stages = 2;
-  arguments.batch = std::min(spans, largest_batch);
-  // All weights of a small matrix can be under way at once, with one block on each multiprocessor.
-  const int64_t items = divide_up(slots.tokens, StreamTile::tokens) * arguments.strips;
-  if (banks.first.rank == 2 && arguments.weights.spans <= block_warps &&
-      items <= int64_t{StreamTile::most_stages} * arguments.teams * gpu.multiprocessors) {
-    arguments.stages = StreamTile::most_stages;
-    return 1;
-  }
-  return std::min<int64_t>(StreamTile::most_warps / (arguments.teams * spans),
-                           gpu.multiprocessor_bytes() / (shared_bytes_of(arguments) + Gpu::reserved_bytes));
+// Of a slot's row of partial sums.
+int64_t part_values(const Banks& banks, int64_t parts) {
+  return parts == 1 ? 0 : parts * (banks.up ? 2 : 1) * round_up(int64_t{banks.rows()}, 4);
 }
 
-// A matmul whose arguments lack only its runs.
-struct ShapedMatmul {
-  ShapedMatmul(const Gpu& gpu, const StreamMatmul& matmul);
+// Partial sums take room, so long rows stream only while each expert has about one tile.
+int64_t most_slots(const Banks& banks) {
+  if (parts_of(banks.first) == 1) return StreamTile::most_slots;
+  return std::min<int64_t>(StreamTile::most_slots, std::max<int64_t>(4 * banks.experts(), 16));
+}
 
-  void set_runs(int64_t runs) {
-    arguments.runs = static_cast<int>(runs);
-    arguments.run_share = divide_up(int64_t{1} << 32, runs);
-  }
-
-  Grid grid() const {
-    return {.blocks = blocks_of(parts, arguments.runs),
-            .threads = 32 * arguments.part_spans,
-            .shared_bytes = shared_bytes_of(arguments),
-            .teams = arguments.teams};
-  }
-
-  StreamArguments arguments;
-  int parts;
-  int64_t resident_runs = 0;  // that the GPU has room for
-  int64_t most_runs = 0;
-  std::optional<SumPartsArguments> finish;
-};
-
-ShapedMatmul::ShapedMatmul(const Gpu& gpu, const StreamMatmul& matmul)
-    : arguments(matmul.arguments), parts(parts_of(matmul.banks.first)) {
+// All but what depends on the shape of the blocks.
+StreamArguments arguments_of(const StreamMatmul& matmul, int parts) {
   const Banks& banks = matmul.banks;
-  const Slots& slots = arguments.slots;
-  const int64_t all_slots = int64_t{slots.tokens} * slots.top_k;
-  const bool dense = banks.first.rank == 2;
-  arguments.weights = weights_of(banks, warp_pairs, 1);
+  StreamArguments arguments = matmul.arguments;
+  const int slots = arguments.slots.tokens * arguments.slots.top_k;
+  const auto is_f32 = [](const View& view) { return view.type == Type::f32; };
+  const bool has_residual = arguments.residual.columns != 0;
   arguments.epilogue = epilogue_of(banks, matmul.out);
-  arguments.strip_rows = strip_rows_of(banks);
-  arguments.strips = divide_up(banks.rows(), arguments.strip_rows);
-  arguments.read_once = !dense || all_slots <= StreamTile::tokens;
-  arguments.top_k_reciprocal = divide_up(1 << 20, slots.top_k);
-  arguments.has_extras =
-      banks.first_bias || banks.up_bias || arguments.epilogue.scales.given || arguments.residual.columns != 0;
-  resident_runs = shape_block(gpu, banks, arguments) * gpu.multiprocessors / parts;
-  // The activations would queue behind the weights, unless those have a long start.
-  arguments.first_stages = arguments.early && !dense ? arguments.stages : 1;
-  const int64_t tiles =
-      dense ? divide_up(all_slots, StreamTile::tokens) : most_tiles(all_slots, banks.experts());
-  most_runs = std::max(divide_up(tiles * arguments.strips, arguments.teams), tiles);
-  if (parts == 1) return;
-
-  const Tensor sums =
-      Tensor::dense(matmul.part_sums, Type::f32, {slots.tokens, slots.top_k, stream_part_values(banks)});
-  const bool is_prepared = arguments.prepared.values != nullptr;
-  finish = {view_of(sums),
-            parts,
-            slots,
-            is_prepared ? NormedInput{} : NormedInput{arguments.x, arguments.norm_weight, arguments.eps},
-            arguments.epilogue,
-            arguments.residual,
-            arguments.scale};
-  arguments.part_columns = round_up(banks.rows(), 4);
-  arguments.epilogue.out = view_of(sums);
-  arguments.epilogue.out.columns = banks.rows();
-  arguments.residual = {};
+  arguments.scale = has_residual ? arguments.scale : 1;
+  arguments.format = banks.first.type;
+  arguments.has_extras = banks.first_bias || banks.up_bias || arguments.epilogue.scales.given || has_residual;
+  arguments.has_f32_extras =
+      is_f32(arguments.residual) && std::ranges::all_of(arguments.epilogue.biases, is_f32);
+  arguments.read_once = banks.first.rank != 2 || slots <= StreamTile::tokens;
+  arguments.span_bytes = kernels_of(arguments.format).span_bytes;
+  arguments.part_spans = divide_up(spans_of(banks.first), parts);
+  arguments.counts_bytes = round_up(4 * (arguments.slots.experts + 1), 16);
+  arguments.sort_bytes = arguments.counts_bytes + 2 * round_up(slots, 32);
+  arguments.top_k_reciprocal = divide_up(1 << 20, arguments.slots.top_k);
+  arguments.part_spans_reciprocal = divide_up(1 << 16, arguments.part_spans);
+  return arguments;
 }
 
-// Each further run goes to the member whose blocks have the most to read.
-void share_runs(std::span<ShapedMatmul> members) {
-  const auto bytes_to_read = [](const ShapedMatmul& member) {
-    const StreamArguments& arguments = member.arguments;
-    return arguments.runs < member.most_runs
-               ? divide_up(member.most_runs, arguments.runs) * arguments.staging.panel_bytes
-               : 0;
-  };
-  for (ShapedMatmul& member : members) member.set_runs(1);
-  const int64_t room = std::ranges::min_element(members, {}, &ShapedMatmul::resident_runs)->resident_runs;
-  for (int64_t runs = std::ssize(members); runs < room; ++runs) {
-    ShapedMatmul& slowest = *std::ranges::max_element(members, {}, bytes_to_read);
-    if (bytes_to_read(slowest) != 0) slowest.set_runs(slowest.arguments.runs + 1);
-  }
+// Has the kernel store plain sums, and returns what finishes them.
+SumPartsArguments leave_to_sum(const StreamMatmul& matmul, int parts, StreamArguments& arguments) {
+  const Slots& slots = arguments.slots;
+  const View sums = view_of(Tensor::dense(matmul.part_sums, Type::f32,
+                                          {slots.tokens, slots.top_k, part_values(matmul.banks, parts)}));
+  const SumPartsArguments finish{sums,
+                                 parts,
+                                 slots,
+                                 {arguments.x, arguments.norm_weight, arguments.eps},
+                                 arguments.epilogue,
+                                 arguments.residual,
+                                 arguments.scale};
+  arguments.part_columns = round_up(matmul.banks.rows(), 4);
+  arguments.epilogue.out = sums;
+  arguments.epilogue.out.columns = matmul.banks.rows();
+  arguments.has_extras = false;
+  return finish;
 }
 
 }  // namespace
 
 bool suits_stream(const Gpu& gpu, const Tensor& bank) {
   return gpu.warpgroups && gpu.preference != Preference::token && is_quantized(bank.type) &&
-         bank.columns() <= most_parts * block_warps * span_values;
+         bank.columns() <= most_spans * span_values;
 }
 
-int64_t stream_part_values(const Banks& banks) {
-  const int64_t parts = parts_of(banks.first);
-  return parts == 1 ? 0 : parts * (banks.up ? 2 : 1) * round_up(int64_t{banks.rows()}, 4);
-}
-
-// Partial sums take room, so long rows stream only while each expert has about one tile.
-int64_t most_stream_slots(const Banks& banks) {
-  if (parts_of(banks.first) == 1) return StreamTile::most_slots;
-  return std::min<int64_t>(StreamTile::most_slots, std::max<int64_t>(4 * banks.experts(), 16));
+int64_t stream_part_values(const Gpu& gpu, const Banks& banks, int64_t slots) {
+  const int short_parts = parts_for_many_tokens(gpu, banks.first, strips_of(banks));
+  return std::max(std::min(slots, most_slots(banks)) * part_values(banks, parts_of(banks.first)),
+                  std::min<int64_t>(slots, StreamTile::tokens) * part_values(banks, short_parts));
 }
 
 bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, int64_t slots) {
   const int64_t experts = banks.experts();
-  const int64_t strips = divide_up(banks.rows(), strip_rows_of(banks));
-  const int64_t tiles = most_tiles(slots, experts);
-  if (!suits_stream(gpu, banks.first) || slots > most_stream_slots(banks) ||
-      experts > StreamTile::most_slots || tiles * strips > INT32_MAX ||
-      stream_part_values(banks) > INT32_MAX / 4 || divide_up(banks.rows(), 512) > UINT16_MAX ||
+  const int64_t strips = strips_of(banks);
+  const int64_t tiles = most_stream_tiles(slots, experts);
+  if (!suits_stream(gpu, banks.first) || slots > most_slots(banks) || experts > StreamTile::most_slots ||
+      tiles * strips > INT32_MAX || part_values(banks, parts_of(banks.first)) > INT32_MAX / 4 ||
+      divide_up(banks.rows(), 512) > UINT16_MAX ||
       tiles / std::max(gpu.multiprocessors / parts_of(banks.first), 1) + 3 > StreamTile::most_block_tiles)
     return false;
   const Weights weights = weights_of(banks, warp_pairs, 1);
   const View& norm = input.norm_weight;
   if (!weights.whole_pieces || !input.x.vectors ||
+      std::ranges::any_of(weights.sides,
+                          [](const Side& side) { return !std::in_range<int>(2 * side.stride); }) ||
       (norm.columns != 0 && !(norm.vectors && norm.type == Type::f32)))
     return false;
   if (gpu.preference == Preference::stream) return true;
@@ -179,7 +139,7 @@ bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, i
       experts == 1 ? divide_up(slots, StreamTile::tokens) : std::max(1.0, (load + 3.5) / StreamTile::tokens);
   const double all_strips = expected_experts(slots, experts) * static_cast<double>(strips);
   const double microseconds_a_pass =
-      all_strips * weights.spans / (StreamTile::most_warps * gpu.multiprocessors);
+      all_strips * weights.spans / (StreamTile::most_multipliers * gpu.multiprocessors);
   // Rows that are cut into parts come more slowly than the tile kernel's, if that has work for most of the
   // GPU. One tile of a dense matrix comes as fast, and suffers less when the clock drops.
   const double tile_items = all_strips * 2 * warp_pairs / (HopperTile::groups * HopperTile::group_rows);
@@ -193,41 +153,22 @@ bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, i
   return passes * microseconds_a_pass <= std::max<double>(1.45 * microseconds_a_pass, weights.spans + 2);
 }
 
-bool gains_from_group(const Banks& banks, int tokens) {
-  return parts_of(banks.first) > 1 && tokens <= StreamTile::tokens;
+bool joins_routed_stream(const Banks& dense, const Banks& routed) {
+  return dense.first.columns() == routed.first.columns() && parts_of(routed.first) == 1;
 }
 
-void launch_stream_matmul(Launcher& launcher, const StreamMatmul& matmul) {
-  ShapedMatmul shaped(launcher.gpu(), matmul);
-  shaped.set_runs(std::clamp<int64_t>(shaped.resident_runs, 1, shaped.most_runs));
-  launcher.launch(stream_kernel_of(matmul.banks.first.type), shaped.grid(), shaped.arguments);
-  if (shaped.finish) launch_sum_parts(launcher, {&*shaped.finish, 1});
-}
-
-void launch_stream_group(Launcher& launcher, std::span<const StreamMatmul> matmuls) {
+void launch_stream_matmuls(Launcher& launcher, std::span<const StreamMatmul> matmuls) {
   if (matmuls.empty()) return;
-  if (matmuls.size() == 1) return launch_stream_matmul(launcher, matmuls.front());
-  std::vector<ShapedMatmul> members;
-  members.reserve(matmuls.size());
-  for (const StreamMatmul& matmul : matmuls) members.emplace_back(launcher.gpu(), matmul);
-  share_runs(members);
-
+  const int parts = parts_of(launcher.gpu(), matmuls);
   StreamGroup group{};
-  std::ranges::fill(group.first_runs, UINT32_MAX);
-  Grid grid = members.front().grid();
-  grid.blocks.y = 0;
   std::vector<SumPartsArguments> finishes;
-  for (size_t i = 0; i < members.size(); ++i) {
-    const ShapedMatmul& member = members[i];
-    group.first_runs[i] = grid.blocks.y;
-    group.formats[i] = matmuls[i].banks.first.type;
-    group.members[i] = member.arguments;
-    grid.blocks.y += member.arguments.runs;
-    grid.shared_bytes = std::max(grid.shared_bytes, member.grid().shared_bytes);
-    if (member.finish) finishes.push_back(*member.finish);
+  for (size_t i = 0; i < matmuls.size(); ++i) {
+    group.members[i] = arguments_of(matmuls[i], parts);
+    if (parts > 1) finishes.push_back(leave_to_sum(matmuls[i], parts, group.members[i]));
   }
-  launcher.launch(stream_group_kernel(), grid, group);
-  launch_sum_parts(launcher, finishes);
+  const Grid grid = shape_group(launcher.gpu(), matmuls, parts, group);
+  launcher.launch(stream_kernel(), grid, group);
+  if (parts > 1) launch_sum_parts(launcher, finishes);
 }
 
 }  // namespace gatefuse::cuda
