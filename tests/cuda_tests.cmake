@@ -11,3 +11,8 @@ target_link_libraries(cuda_runtime_test PRIVATE gatefuse_internal CUDA::cudart_s
 target_link_options(cuda_runtime_test PRIVATE ${mocked})
 gtest_discover_tests(cuda_runtime_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 add_dependencies(tests cuda_runtime_test)
+
+add_executable(cuda_layers_test ${CMAKE_CURRENT_LIST_DIR}/backends/cuda/layers_test.cpp)
+target_link_libraries(cuda_layers_test PRIVATE gatefuse_conformance CUDA::cudart_static GTest::gtest_main)
+gtest_discover_tests(cuda_layers_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+add_dependencies(tests cuda_layers_test)

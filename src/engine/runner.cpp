@@ -182,7 +182,8 @@ void Runner::queue_pass(const Step& step, const state::Changes& changes, const P
   const bool is_slow = computes_on_host() && shape_.tokens != shape_.sequences && !shape_.has_drafts;
   compiled_ = is_slow ? nullptr : recordings_.find(shape_, [&] { return compile(shape_, true); });
   if (compiled_ == nullptr) {
-    unrecorded_ = compile(shape_, false);
+    // A GPU may run a recording of one token on other kernels, and the first such step must give their bits.
+    unrecorded_ = compile(shape_, shape_.tokens == 1);
     compiled_ = &unrecorded_;
   } else {
     ++replayed_steps_;

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "backends/cuda/adapter.h"
+#include "backends/cuda/layers/launch.h"
 #include "backends/cuda/moe/relay.h"
 #include "backends/cuda/operators.h"
 #include "backends/cuda/probes.h"
@@ -272,11 +273,18 @@ class CudaDevice final : public Device, public StreamControl {
   Replay capture(std::span<const Operation> operations, const Execution& execution, Timeline* timeline) {
     const CurrentGpu current(index_);
     auto* stream = static_cast<cudaStream_t>(execution.stream);
+    for (const Operation& operation : operations) admit(operation, execution, [](auto&&...) {});
+    const auto launches = layers::find_launches(gpu_, operations, *this, mails_, stream);
     check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "start recording");
     cudaGraph_t graph = nullptr;
     try {
-      for (const Operation& operation : operations) {
-        admit(operation, execution, [&](const Operation& step, const Execution& own) {
+      for (size_t index = 0; index < operations.size();) {
+        if (const auto found = launches.find(index); found != launches.end()) {
+          found->second.queue(gpu_, execution, timeline);
+          index += found->second.operations();
+          continue;
+        }
+        admit(operations[index++], execution, [&](const Operation& step, const Execution& own) {
           Launcher launcher(gpu_, own, timeline);
           queue_any(launcher, step);
         });
@@ -294,7 +302,7 @@ class CudaDevice final : public Device, public StreamControl {
     check(error, "instantiate a graph");
     const std::shared_ptr<CUgraphExec_st> owner(executable, cudaGraphExecDestroy);
     check(cudaGraphUpload(executable, stream), "upload a graph");
-    return [owner, stream, index = index_] {
+    return [launches, owner, stream, index = index_] {
       const CurrentGpu replaying(index);
       check(cudaGraphLaunch(owner.get(), stream), "replay a graph");
     };
@@ -304,6 +312,7 @@ class CudaDevice final : public Device, public StreamControl {
   bool is_integrated_ = false;  // its memory is the system's
   DeviceInfo info_;
   Gpu gpu_;
+  layers::Mails mails_;
 };
 
 Census census() {

@@ -2,14 +2,12 @@
 #pragma once
 
 #include "backends/cuda/matmul/ring.cuh"
-#include "backends/cuda/matmul/token/spans.cuh"
 #include "backends/cuda/matmul/vector/shares.cuh"
+#include "backends/cuda/matmul/vector/staged_span.cuh"
 #include "backends/cuda/ptx/late_release.cuh"
 #include "formats/list.h"
 
 namespace gatefuse::cuda {
-
-__device__ __forceinline__ int sum_index(int lane) { return lane / 8 * 4 + lane % 4; }
 
 // Of the lane's 8 values in a span of the inputs; null past the end of a row.
 __device__ __forceinline__ const float4* input_address(const VectorArguments& arguments, int span) {
@@ -27,7 +25,6 @@ __device__ __forceinline__ const float4* input_address(const VectorArguments& ar
 template <int batch, bool norms>
 __device__ __forceinline__ float stage_inputs(const VectorArguments& arguments, int warp, StagedSpan* staged,
                                               uint64_t* clock) {
-  const int lane = threadIdx.x % 32;
   const auto* norm = reinterpret_cast<const float4*>(arguments.norm_weight.data) + IntegerSpan::offset() / 4;
   float squares = 0;
   int first = warp;
@@ -61,10 +58,7 @@ __device__ __forceinline__ float stage_inputs(const VectorArguments& arguments, 
       }
       IntegerSpan rounded;
       rounded.round(x[i]);
-      *reinterpret_cast<uint4*>(staged[span].words[lane]) = {rounded.words[0], rounded.words[1],
-                                                             rounded.words[2], rounded.words[3]};
-      if (!IntegerSpan::has_low_bytes()) staged[span].sums[sum_index(lane)] = rounded.sum;
-      if (lane == 0) staged[span].scale = rounded.scale;
+      store_span(staged[span], rounded);
     }
   } while ((first += batch * VectorBlock::multipliers) < arguments.input_spans);
   return squares;
@@ -81,10 +75,7 @@ __device__ __forceinline__ float2 multiply_spans(const Parcel& parcel, int& span
     const uint2 rows = *reinterpret_cast<const uint2*>(parcel.rows[lane / 4]);
 #pragma unroll 1
     do {
-      const StagedSpan& own = staged[parcel.first_input_span + span];
-      const uint4 words = *reinterpret_cast<const uint4*>(own.words[lane]);
-      const TokenSpan<Format> operand{
-          {{words.x, words.y, words.z, words.w}, own.sums[sum_index(lane)], own.scale}};
+      const TokenSpan<Format> operand = load_span<Format>(staged[parcel.first_input_span + span]);
       const uint32_t skipped = span * Chunk<Format>::bytes;
       const float2 sum =
           operand.multiply({rows.x + skipped, rows.y + skipped}, parcel.values - span * span_values);
