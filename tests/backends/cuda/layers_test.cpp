@@ -1,7 +1,9 @@
 // The kernel that runs a model's layers for one token. Its plans need no GPU.
 #include <future>
+#include <random>
 
 #include "backends/cuda/layers/plan.h"
+#include "base/half.h"
 #include "formats/formats.h"
 #include "support/decoder_helpers.h"
 #include "support/described_device.h"
@@ -55,6 +57,32 @@ double error_against_cpu(const Loaded& loaded, Type kv_type, int prompt, int ste
   return typical_error(got, expected);
 }
 
+// Gives every projection of the mixers and the dense layers a side product. Three of them have over 64 ranks.
+void adapt(Loaded& loaded) {
+  constexpr int64_t rank = 27;
+  std::mt19937 random(1);
+  const auto halves = [&](int64_t rows, int64_t columns) {
+    const float reach = 1 / std::sqrt(static_cast<float>(columns));
+    std::vector<uint16_t> values(rows * columns);
+    for (uint16_t& value : values)
+      value = float_to_half(std::uniform_real_distribution(-reach, reach)(random));
+    return values;
+  };
+  std::vector<blocks::Lora> products;
+  for (int layer = 0; layer < 4; ++layer) {
+    for (const char* kind : {"attn_q", "attn_k", "attn_v", "attn_qkv", "attn_gate", "attn_output",
+                             "ssm_alpha", "ssm_beta", "ssm_out", "ffn_gate", "ffn_up", "ffn_down"}) {
+      const std::string name = join_text("blk.", layer, ".", kind, ".weight");
+      const gguf::TensorInfo* info = loaded.file.find_tensor(name);
+      if (info == nullptr) continue;
+      const Tensor matrix = loaded.file.view(*info);
+      products.push_back(
+          {name, name, 0, matrix.rows(), rank, halves(rank, matrix.columns()), halves(matrix.rows(), rank)});
+    }
+  }
+  loaded.model = models::read_model(loaded.file, products);
+}
+
 class Layers : public testing::TestWithParam<LayeredModel> {
  protected:
   Loaded loaded_{GetParam().tiny()};
@@ -74,6 +102,24 @@ TEST_P(Layers, MatchTheCpu) {
     EXPECT_LT(error_against_cpu(loaded_, Type::f16, prompt, 24), 3e-3) << prompt;
     EXPECT_LT(error_against_cpu(loaded_, Type::q8_0, prompt, 24), 1e-2) << prompt;
   }
+}
+
+TEST_P(Layers, AnAdapterTakesNoOtherLaunch) {
+  adapt(loaded_);
+  EXPECT_TRUE(takes_all_layers(loaded_, {}));
+}
+
+TEST_P(Layers, ApplyAnAdapterAsTheCpuDoes) {
+  NEEDS_DEVICE("cuda");
+  const std::unique_ptr<Device> device = open_device("cuda");
+  const auto logits = [&] {
+    Decoder decoder(loaded_.model, *device, exact);
+    return decode(decoder, text_of(4));
+  };
+  const Logits plain = logits();
+  adapt(loaded_);
+  EXPECT_GT(typical_error(logits(), plain), 0.1);
+  EXPECT_LT(error_against_cpu(loaded_, Type::f16, 0, 12), 3e-3);
 }
 
 // A decoder's first step is not yet a replay.

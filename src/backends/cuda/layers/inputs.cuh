@@ -1,7 +1,7 @@
 // The way of a product's input from the mail to shared memory.
 #pragma once
 
-#include "backends/cuda/layers/worker.cuh"
+#include "backends/cuda/layers/adapter.cuh"
 #include "backends/cuda/matmul/vector/staged_span.cuh"
 
 namespace gatefuse::cuda::layers {
@@ -17,12 +17,14 @@ struct LaneQuads {
   int place;  // counted from the input's start; absent past the end of a row
   float4 values[2] = {};
   float4 weights[2] = {};
+  uint2 downs[2] = {};
 
   __device__ __forceinline__ static int offset() {
     return IntegerSpan::offset() - (IntegerSpan::has_low_bytes() ? 4 : 0);
   }
 
-  __device__ __forceinline__ void start(const Input& input, const float* mail, int span) {
+  __device__ __forceinline__ void start(const Input& input, const float* mail, const uint16_t* down,
+                                        int span) {
     const bool is_first = span < input.first_spans;
     const int later = is_first ? 0 : span - input.first_spans;
     const int slot = input.slot_spans.quotient(later);
@@ -31,6 +33,10 @@ struct LaneQuads {
     place = column < (is_first ? input.first_columns : input.slot_columns) ? row + column : absent;
     values[0] = values[1] = weights[0] = weights[1] = {};
     fetch(mail);
+    if (down != nullptr && place != absent) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) downs[i] = __ldg(reinterpret_cast<const uint2*>(down + place) + 2 * i);
+    }
     if (input.norm_weight == nullptr || place == absent) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i)
@@ -50,21 +56,23 @@ struct LaneQuads {
 // Collects and rounds the warp's spans, each while the next is on its way. It calls `meanwhile` once the
 // first is.
 template <class Meanwhile>
-__device__ __forceinline__ void stage_input(const Worker& worker, const Input& input, Meanwhile meanwhile) {
+__device__ __forceinline__ void stage_input(const Worker& worker, const Input& input, const uint16_t* down,
+                                            Meanwhile meanwhile) {
   const float* mail = worker.mail(input.values);
   const int spans = input.spans;
   const bool norms = input.norm_weight != nullptr;
   const bool keeps_floats = input.keeps_floats;
   int span = worker.from_the_last();
   LaneQuads next{absent};
-  if (span < spans) next.start(input, mail, span);
+  if (span < spans) next.start(input, mail, down, span);
   meanwhile();
   float squares = 0;
+  float inner = 0;
 #pragma unroll 1
   for (; span < spans; span += Block::workers) {
     LaneQuads own = next;
     next.place = absent;
-    if (span + Block::workers < spans) next.start(input, mail, span + Block::workers);
+    if (span + Block::workers < spans) next.start(input, mail, down, span + Block::workers);
 #pragma unroll 1
     while (true) {
       const bool lacks = own.lacks();
@@ -82,12 +90,19 @@ __device__ __forceinline__ void stage_input(const Worker& worker, const Input& i
         if (keeps_floats) *reinterpret_cast<float4*>(kept) = own.values[i];
       }
     }
+    if (down != nullptr && own.place != absent)
+      inner = add_dot_of_halves(add_dot_of_halves(inner, own.downs[0], own.values[0]), own.downs[1],
+                                own.values[1]);
     IntegerSpan rounded;
     rounded.round(own.values);
     const uint32_t second = rounded.words[2];
     rounded.words[2] = rounded.words[1];
     rounded.words[1] = second;
     store_span(worker.scratch<StagedSpan>()[span], rounded);
+  }
+  if (down != nullptr) {
+    inner = warp_sum(inner);
+    if (threadIdx.x % 32 == 0) worker.memory.inner_parts[worker.warp] = inner;
   }
   if (norms) {
     squares = warp_sum(squares);

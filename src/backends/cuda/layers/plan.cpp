@@ -23,8 +23,8 @@ bool is_row(const Tensor& tensor) {
 }
 
 bool suits(const Linear& call) {
-  return call.fusion.settled && !call.fusion.adapter && !call.arithmetic.batch_invariant && is_row(call.x) &&
-         is_row(call.out) && is_plain(call.fusion.norm_weight);
+  return call.fusion.settled && !call.arithmetic.batch_invariant && is_row(call.x) && is_row(call.out) &&
+         is_plain(call.fusion.norm_weight);
 }
 
 bool suits(const MoeLayer& layer) {
@@ -37,6 +37,11 @@ bool suits(const MoeLayer& layer) {
          !layer.chosen_ids && !layer.chosen_weights && !weights.folds && !layer.arithmetic.batch_invariant &&
          is_plain(layer.norm_weight) && weights.experts.first_expert == 0 &&
          (layer.is_dense() || routes_simply);
+}
+
+Projection rows_of(const Projection& all, int64_t first, int64_t count) {
+  return {all.weight.slice(0, first, count), all.bias ? all.bias.slice(0, first, count) : all.bias,
+          all.scale};
 }
 
 // Sets an array of the token, and returns whether earlier stages have no other.
@@ -56,13 +61,16 @@ class Planner {
     const Progress before = progress_;
     const size_t stages = plan_.stages.size();
     const auto* layer = call_at<MoeLayer>(operations, 0);
-    const size_t count = layer != nullptr ? add_feed_forward(*layer) : add_mixer(operations);
+    const auto* activation = call_at<GatedActivation>(operations, 1);
+    const size_t count = layer != nullptr        ? add_feed_forward(*layer)
+                         : activation != nullptr ? add_adapted_feed_forward(operations)
+                                                 : add_mixer(operations);
     if (count == 0) {
       progress_ = before;
       plan_.stages.erase(plan_.stages.begin() + static_cast<ptrdiff_t>(stages), plan_.stages.end());
       plan_.names.resize(stages);
     } else {
-      ++(layer != nullptr ? feed_forwards_ : mixers_);
+      ++(layer != nullptr || activation != nullptr ? feed_forwards_ : mixers_);
       x_.place = plan_.stages.back().product.matrices[0].out;
       plan_.operations += count;
     }
@@ -159,29 +167,73 @@ class Planner {
     return true;
   }
 
+  // To the last stage. Returns whether the kernel can serve.
+  bool add_adapter(const Adapter& adapter) {
+    if (!adapter) return true;
+    if (adapter.down.rows() > blocks_ || adapter.up.strides[0] != adapter.up.row_bytes()) return false;
+    plan_.stages.back().product.adapter = {
+        static_cast<const uint16_t*>(adapter.down.data), static_cast<const char*>(adapter.up.data),
+        static_cast<int>(adapter.up.row_bytes()), static_cast<int>(adapter.down.rows()),
+        take_mail(adapter.down.rows())};
+    prefetch({adapter.down, adapter.up});
+    return true;
+  }
+
+  // Whether the first projects the normed x, and the last adds to x.
+  bool enclose_block(const Linear* first, const Linear* last) const {
+    return first != nullptr && last != nullptr && suits(*first) && suits(*last) &&
+           same_view(first->x, x_.row) && first->fusion.norm_weight && !last->fusion.norm_weight &&
+           same_view(last->out, x_.row) && same_view(last->fusion.residual, x_.row);
+  }
+
+  bool add_output(const char* name, const Linear& call, int input) {
+    const Banks output = Banks::of(call.projections().front());
+    return add_residual(name, {&output, 1}, 1, input, call.fusion.scale) && add_adapter(call.fusion.adapter);
+  }
+
+  // A dense layer with an adapter comes as three operations. Its gate and up may have been joined.
+  size_t add_adapted_feed_forward(std::span<const Operation> operations) {
+    const auto* first = call_at<Linear>(operations, 0);
+    const auto& middle = std::get<GatedActivation>(operations[1]);
+    const auto* last = call_at<Linear>(operations, 2);
+    if (!enclose_block(first, last)) return 0;
+    const int64_t size = middle.out.columns();
+    std::array<Projection, 4> sides = first->projections();
+    if (!sides[1].weight && first->weight.rows() == 2 * size)
+      sides = {rows_of(sides[0], 0, size), rows_of(sides[0], size, size)};
+    const Projection& gate = sides[0];
+    const Projection& up = sides[1];
+    if (!up.weight || gate.weight.rows() != size || up.weight.rows() != size || sides[2].weight ||
+        middle.gate_bias || middle.up_bias || middle.out_scale != 1 ||
+        !same_view(middle.gate, first->out.slice(1, 0, size)) ||
+        !same_view(middle.up, first->out.slice(1, size, size)) || !same_view(middle.out, last->x))
+      return 0;
+    const Banks gate_up = Banks::of(
+        GateUp{gate.weight, up.weight, gate.bias, up.bias, middle.activation, gate.scale, up.scale});
+    const Product* product =
+        add_normed("gate/up", {{&gate_up, 1}}, first->fusion.norm_weight, first->fusion.eps);
+    if (product == nullptr || !add_adapter(first->fusion.adapter)) return 0;
+    return add_output("down", *last, product->matrices[0].out) ? 3 : 0;
+  }
+
   size_t add_mixer(std::span<const Operation> operations) {
     const auto* rotation = call_at<QkNormRope>(operations, 1);
     const size_t count = rotation != nullptr ? 4 : 3;
     const auto* first = call_at<Linear>(operations, 0);
     const auto* last = call_at<Linear>(operations, count - 1);
-    if (first == nullptr || last == nullptr || !suits(*first) || !suits(*last) ||
-        !same_view(first->x, x_.row) || !first->fusion.norm_weight || last->fusion.norm_weight ||
-        !same_view(last->out, x_.row) || !same_view(last->fusion.residual, x_.row))
-      return 0;
+    if (!enclose_block(first, last)) return 0;
     std::vector<Banks> inputs;
     for (const Projection& projection : first->projections()) {
       if (projection.weight) inputs.push_back(Banks::of(projection));
     }
     const Product* product = add_normed(Linear::name, {inputs}, first->fusion.norm_weight, first->fusion.eps);
-    if (product == nullptr) return 0;
+    if (product == nullptr || !add_adapter(first->fusion.adapter)) return 0;
     const Posted panel{first->out, product->matrices[0].out};
     const Posted mixed{last->x, take_mail(last->x.columns())};
     const bool mixes = rotation != nullptr
                            ? add_attention(*rotation, call_at<CachedAttention>(operations, 2), panel, mixed)
                            : add_delta(call_at<GatedDelta>(operations, 1), panel, mixed);
-    const Banks output = Banks::of(last->projections().front());
-    if (!mixes || !add_residual(Linear::name, {&output, 1}, 1, mixed.place, last->fusion.scale)) return 0;
-    return count;
+    return mixes && add_output(Linear::name, *last, mixed.place) ? count : 0;
   }
 
   bool add_attention(const QkNormRope& rotation, const CachedAttention* call, const Posted& panel,

@@ -14,6 +14,8 @@ struct Output {
   float weight = 1;
   float out_scale = 1;
   float residual = 0;
+  int up_row = 0;  // of an adapter
+  float side_product = 0;
 };
 
 // Of all slots, where they are combined.
@@ -43,6 +45,7 @@ __device__ __forceinline__ Output locate_output(const Worker& worker, const Prod
   const int row = strip.first_row + own_row;
   const int side = threadIdx.x / warp_pairs % 2;
   if (!product.gated || side == 0) output.place = matrix.out + strip.slot * matrix.rows + row;
+  output.up_row = product.gated ? side * matrix.rows + row : output.place - product.matrices[0].out;
   // The block has collected it before, as an input.
   if (product.residual != absent) output.residual = load_relaxed(worker.mail(product.residual) + row);
   const float* bias = matrix.biases[side];
@@ -74,6 +77,7 @@ __device__ __forceinline__ void finish_output(const Worker& worker, const Produc
   const float rms = rsqrtf(fmaf(sum_of_workers(worker.memory.squares), ending.inverse_columns, ending.eps));
   float sum =
       fmaf(sum_of_workers(parts) * (ending.inverse_columns != 0 ? rms : 1), output.scale, output.bias);
+  sum = fmaf(output.side_product, ending.inverse_columns != 0 ? rms : 1, sum);
   if (gated) {
     const float up = __shfl_xor_sync(all_lanes, sum, warp_pairs);
     with_activation(ending.activation, [&](auto activate) { sum = activate(sum, up); });
@@ -97,17 +101,23 @@ __device__ __forceinline__ void run_product(const Worker& worker, const Product&
     if (worker.from_the_last() == 1) weigh_shared_expert(worker, product.choice);
     synchronize_workers();
   }
+  const SideProduct& adapter = product.adapter;
+  const bool has_rank = own_rank() < adapter.ranks;
+  const uint16_t* down = has_rank ? adapter.down + own_rank() * product.input.first_columns : nullptr;
+  const bool finishes = 32 * worker.warp < strips * Block::strip_places;
   Output output;
   // After a router, the input has no spans.
-  stage_input(worker, product.input, [&] {
+  stage_input(worker, product.input, down, [&] {
     output = locate_output(worker, product, strips);
     __syncwarp();
     units.begin(strips * product.strip_units);
   });
   if (!routes) synchronize_workers();
+  if (has_rank && worker.from_the_last() == 0) post_inner(worker, adapter);
   units.multiply(worker, product.input);
+  if (adapter.ranks != 0 && finishes) output.side_product = side_product(worker, adapter, output.up_row);
   synchronize_workers();
-  if (32 * worker.warp < strips * Block::strip_places) finish_output(worker, product, output);
+  if (finishes) finish_output(worker, product, output);
   if (routes && worker.from_the_last() == 0) await_answer();
   // The next stage's loads would hold up the stores.
   synchronize_workers();

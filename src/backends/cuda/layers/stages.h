@@ -82,6 +82,15 @@ struct Matrix {
   bool packed;  // a side is copied in one piece, as it is wherever a parcel has several slots
 };
 
+// An Adapter, of a product without slots. Its rank is 0 if there is none.
+struct SideProduct {
+  const uint16_t* down;
+  const char* up;  // the rows of all matrices, or those of gate and then of up
+  int up_stride;
+  int ranks;  // no more than there are blocks
+  int inner;  // [ranks] in the mail
+};
+
 // One row, and then one for each slot.
 struct Input {
   const float* norm_weight;  // optional
@@ -118,6 +127,7 @@ struct alignas(16) Ending {
 struct Product {
   Matrix matrices[VectorBlock::most_matrices];
   Input input;
+  SideProduct adapter;
   Choice choice;
   Ending ending;
   float* result;  // optional: gets what the mail does
@@ -265,6 +275,7 @@ struct alignas(128) Memory {
   Choices chosen;
   float4 corrections[Delta::largest_head / 4];
   float4 squares[Block::workers / 4];
+  float inner_parts[Block::workers];
   float logits[few_experts];
   float scores[few_experts];
   float shared_weight;
