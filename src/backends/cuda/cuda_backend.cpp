@@ -56,7 +56,7 @@ bool queue_as_batch([[maybe_unused]] std::span<const Copy> copies, [[maybe_unuse
 }
 
 // The sets: "hopper" uses all that an sm_90 GPU has; "general" keeps to what every GPU from sm_80 on has,
-// apart from dependent launch on those after Hopper; "int8" is the same with products of bytes; "token" and
+// apart from dependent launch on those that have it; "int8" is the same with products of bytes; "token" and
 // "stream" are the default with that matmul kernel wherever it can serve.
 class CudaDevice final : public Device, public StreamControl {
  public:
@@ -88,7 +88,7 @@ class CudaDevice final : public Device, public StreamControl {
     gpu_.bytes_a_nanosecond = 2e-6 * kilohertz * properties.memoryBusWidth / 8;
     gpu_.warpgroups = code.warpgroups && !is_general;
     info_.fuses_adapters = gpu_.warpgroups;
-    gpu_.dependent_launch = code.dependent_launch && (gpu_.warpgroups || !code.warpgroups);
+    gpu_.dependent_launch = code.dependent_launch;
     gpu_.shared_bytes = gpu_.warpgroups ? properties.sharedMemPerBlockOptin : general_shared_bytes;
     if (info_.kernel_set == "token") gpu_.preference = Preference::token;
     if (info_.kernel_set == "stream") gpu_.preference = Preference::stream;

@@ -14,7 +14,6 @@ namespace gatefuse::cuda {
 inline constexpr int warp_pairs = 8;
 inline constexpr int span_values = 256;
 inline constexpr int quarter_bytes = 128;  // of one token's activations
-inline constexpr int deepest_ring = 4;
 
 enum class Order {
   // A lane's four groups are those that share their bytes in the K formats.
@@ -76,19 +75,10 @@ GATEFUSE_INLINE constexpr int stage_quarters(int tokens, int most_tokens) {
 
 struct GeneralTile {
   static constexpr int most_tokens = 64;
-  static constexpr int most_warps = 8;  // that multiply
-  static constexpr int producer_threads = 128;
-  static constexpr int most_threads = producer_threads + 32 * most_warps;
-  static constexpr int activation_bytes = most_tokens * quarter_bytes;
-  static constexpr int most_stages = 8;  // of activations
-  static constexpr int barrier_bytes = most_stages * 16;
-};
-
-// The general tile kernel's stage of activations, where those are ByteSpans.
-struct ByteTile {
-  static constexpr int tokens = 16;
-  static constexpr int pitch = sizeof(ByteSpan) + 16;  // which spreads 8 tokens over the banks
-  static constexpr int activation_bytes = tokens * pitch;
+  static constexpr int long_tokens = 96;  // the most where there is room
+  static constexpr int most_warps = 8;
+  static constexpr int strips = 2;  // of a warp
+  static constexpr int pairs = strips * warp_pairs;
 };
 
 }  // namespace gatefuse::cuda

@@ -9,7 +9,7 @@
 namespace gatefuse::cuda {
 
 // Of the tile kernel that serves these banks. It depends on their addresses.
-int most_tile_tokens(const Gpu& gpu, const Banks& banks);
+int most_tile_tokens(const Gpu& gpu, const Banks& banks, int64_t slots);
 
 // A dense matmul with little work for the tile kernel has its rows cut into parts, whose sums another launch
 // adds up. This gives the room for those, by shapes alone, and no less for more tokens.

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "backends/cuda/matmul/general/launch.h"
 #include "backends/cuda/matmul/hopper/boxes.h"
 #include "backends/cuda/matmul/load.h"
 #include "backends/cuda/matmul/matmul.h"
@@ -32,45 +33,6 @@ dim3 persistent_blocks(const Gpu& gpu, const TileArguments& arguments, int64_t e
   const int64_t most_items = (slots / tile_tokens + std::min(slots, experts)) * arguments.row_blocks;
   return blocks_of(
       std::min<int64_t>(int64_t{blocks_of(most_items).x} * blocks_per_item, gpu.multiprocessors));
-}
-
-// More warps share the activations and hide each other's latency; fewer spread a small matmul over the GPU.
-int choose_general_warps(const Gpu& gpu, double tiles, int pairs) {
-  const auto cost = [&](int warps) {
-    constexpr int overhead_in_warps = 4;
-    const double rounds = tiles * divide_up(pairs, warps * warp_pairs) / gpu.multiprocessors;
-    // The blocks of a last, partial round have the memory to themselves.
-    return (rounds < 1 ? 1 : (rounds + std::ceil(rounds)) / 2) * (warps + overhead_in_warps);
-  };
-  constexpr int most = GeneralTile::most_warps;
-  return cost(most / 2) < cost(most) ? most / 2 : most;
-}
-
-void launch_general(Launcher& launcher, const Banks& banks, TileArguments arguments) {
-  const Gpu& gpu = launcher.gpu();
-  const MatmulKernels kernels = kernels_of(banks.first.type);
-  const int pairs = arguments.weights.sides[0].rows;
-  const int64_t slots = int64_t{arguments.tokens} * arguments.top_k;
-  const double tiles = expected_experts(slots, banks.experts()) *
-                       std::ceil(expected_load(slots, banks.experts()) / GeneralTile::most_tokens);
-  const int warps = choose_general_warps(gpu, tiles, pairs);
-  arguments.row_blocks = divide_up(pairs, warps * warp_pairs);
-
-  // The weights get what a few stages of activations leave, and the activations what the weights then leave.
-  const bool in_bytes = arguments.x.order == Order::bytes;
-  const int stage_bytes = in_bytes ? ByteTile::activation_bytes : GeneralTile::activation_bytes;
-  const int least_stages = in_bytes ? 4 : 3;
-  constexpr int fixed_bytes = GeneralTile::barrier_bytes + 128 + 16;
-  const int room = static_cast<int>(gpu.shared_bytes) - fixed_bytes;
-  const int level_bytes = warps * 2 * warp_pairs * kernels.pitch;
-  arguments.weight_stages = std::min(deepest_ring, (room - least_stages * stage_bytes) / level_bytes);
-  const int weight_bytes = arguments.weight_stages * level_bytes;
-  arguments.activation_stages = std::min(GeneralTile::most_stages, (room - weight_bytes) / stage_bytes);
-  const size_t shared_bytes = fixed_bytes + weight_bytes + arguments.activation_stages * stage_bytes;
-  launcher.launch(in_bytes ? kernels.byte_tile : kernels.general_tile,
-                  {persistent_blocks(gpu, arguments, banks.experts(), GeneralTile::most_tokens, 1),
-                   GeneralTile::producer_threads + 32 * warps, shared_bytes},
-                  arguments);
 }
 
 // The microseconds that the Hopper kernel takes over a dense matmul, fitted to an H200.
@@ -185,18 +147,18 @@ int choose_tile_parts(const Gpu& gpu, const Banks& banks, int tokens, bool needs
   return best;
 }
 
-int most_tile_tokens(const Gpu& gpu, const Banks& banks) {
-  return uses_hopper(gpu, banks) ? HopperTile::most_tokens : GeneralTile::most_tokens;
+int most_tile_tokens(const Gpu& gpu, const Banks& banks, int64_t slots) {
+  return uses_hopper(gpu, banks) ? HopperTile::most_tokens : general_tile_tokens(gpu, banks, slots);
 }
 
 void launch_tile_matmul(Launcher& launcher, const Banks& banks, TileArguments arguments, int parts) {
   arguments.weights = weights_of(banks, 1, 2);
-  const int tiles = divide_up(arguments.tokens, most_tile_tokens(launcher.gpu(), banks));
+  const int tiles = divide_up(arguments.tokens, most_tile_tokens(launcher.gpu(), banks, arguments.tokens));
   arguments.dense_tile_tokens = round_up(divide_up(arguments.tokens, tiles), 16);
   if (uses_hopper(launcher.gpu(), banks)) {
     launch_hopper(launcher, banks, arguments, parts);
   } else {
-    launch_general(launcher, banks, arguments);
+    launch_general_matmul(launcher, banks, arguments);
   }
 }
 

@@ -97,7 +97,7 @@ float* RoutedMatmul::take_part_sums(const Banks& banks) {
 void RoutedMatmul::sort(const MatmulInput& input, const Banks& banks) {
   if (!uses_tiles() || !has_ids_ || slots_.experts == 0 || streams(input, banks)) return;
   const SortedSlots& sorted = reserve_sorted();
-  const int tile_tokens = most_tile_tokens(launcher_.gpu(), banks);
+  const int tile_tokens = most_tile_tokens(launcher_.gpu(), banks, int64_t{slots_.tokens} * slots_.top_k);
   if (tile_tokens == sorted_tile_tokens_) return;
   launch_sort(launcher_, slots_, tile_tokens, sorted);
   sorted_tile_tokens_ = tile_tokens;

@@ -1,10 +1,12 @@
-// The general tile kernel's products in 8-bit integers: a span of 16 rows of codes times 8 tokens' ByteSpans.
+// The general tile kernel's products in 8-bit integers: a warp's two strips of codes times a tile's
+// ByteSpans.
 //
 // A product takes 32 values, and lane (g, j) holds word j of each of its groups. The scales of both sides are
-// applied to its sums. What is left of the minimums takes one product of halves for the whole span.
+// applied to its sums. What is left of the minimums takes one product of halves for half a span.
 #pragma once
 
-#include "backends/cuda/matmul/decode_chunk.cuh"
+#include "backends/cuda/matmul/general/memory.h"
+#include "backends/cuda/matmul/general/sums.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 
 namespace gatefuse::cuda {
@@ -37,64 +39,63 @@ struct WordOfBlock : SharedBlock<aligned> {
   }
 };
 
+// 16 x 8 by 8 x 8 in f16.
+__device__ __forceinline__ void multiply_f16_short(float* sums, uint2 left, uint32_t right) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(left.x), "r"(left.y), "r"(right));
+}
+
 template <class Format>
-class ByteRows {
+class ByteProducts {
  public:
-  // `rows` are the addresses of the lane's two rows. It calls rescale(first, second) if their ranges grow.
-  template <class Rescale>
-  __device__ __forceinline__ ByteRows(uint2 rows, RowRanges<Format>& ranges, Rescale rescale) {
-    const uint32_t addresses[2] = {fresh(rows.x), fresh(rows.y)};
-    if constexpr (Format::wide_range) {
-      const auto peak = [&](int side) {
-        return RowDecoder<Format>(addresses[side], threadIdx.x % 4, span_values).peak();
-      };
-      ranges.widen(peak(0), peak(1), rescale);
-    }
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      read_codes(side, addresses[side]);
-      read_scales(side, addresses[side], ranges.factor(side));
-    }
-    // The stage is filled anew before these are used, so the compiler must not put off reading them.
-#pragma unroll
-    for (auto& words : codes_) asm volatile("" : "+r"(words[0]), "+r"(words[1]));
-    if constexpr (Format::has_minimum) {
-#pragma unroll
-      for (uint32_t& word : offsets_) asm volatile("" : "+r"(word));
-    }
+  static constexpr GeneralMemory memory = GeneralMemory::of<Format>(true);
+  static constexpr int most_tokens = memory.tokens;
+  using Sums = WarpSums<Format, most_tokens>;
+
+  // A token's pieces are eight of codes, one of scales and one of sums.
+  static constexpr int pitch = memory.token_pitch;
+  static constexpr int token_pieces = Format::has_minimum ? 10 : 9;
+  static constexpr bool pairs_are_adjacent = false;
+
+  __device__ __forceinline__ static uint32_t source(uint32_t span, int half, uint32_t piece) {
+    static_assert(offsetof(ByteSpan, scales) == 32 * 8 && offsetof(ByteSpan, sums) == 32 * 9);
+    return span * sizeof(ByteSpan) + (piece < 8 ? 128 * half + 16 * piece : 32 * piece + 16 * half);
+  }
+  __device__ __forceinline__ static uint32_t place(uint32_t token, uint32_t piece) {
+    return token * pitch + 16 * piece;
+  }
+  __device__ __forceinline__ static uint32_t later_place(uint32_t place, int tokens) {
+    return place + tokens * pitch;
   }
 
-  // `tokens` is the address of the first of 8 ByteSpans, which lie ByteTile::pitch apart.
-  __device__ __forceinline__ void multiply(float* sums, uint32_t tokens) const {
-    const int lane = threadIdx.x % 32;
-    const uint32_t codes = tokens + lane % 8 * ByteTile::pitch + lane / 8 * 16;
-    const uint32_t scales = tokens + lane % 4 * 2 * ByteTile::pitch + offsetof(ByteSpan, scales);
+  template <class Feed>
+  __device__ __forceinline__ static void multiply_item(Feed& feed, Sums& sums, int count) {
+#pragma unroll 1
+    do {
+      feed.meet();
+      feed.copy_tokens(0);
+      if constexpr (Format::wide_range) {
 #pragma unroll
-    for (int first = 0; first < products; first += 4) {
-      const uint4 right[2] = {load_matrices(codes + 32 * first), load_matrices(codes + 32 * first + 64)};
-      const uint4 both[2] = {read_shared_128(scales + 4 * first),
-                             read_shared_128(scales + 4 * first + ByteTile::pitch)};
-      const auto* words = reinterpret_cast<const uint32_t*>(right);
-      const auto* token_scales = reinterpret_cast<const float*>(both);
-#pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        float terms[4];
-        multiply_32(terms, first + index, words[2 * index], words[2 * index + 1]);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums[i] = fmaf(terms[i], token_scales[i % 2 * 4 + index], sums[i]);
+        for (int strip = 0; strip < strips; ++strip) {
+          const uint2 rows = feed.rows(strip);
+          sums.template widen<most_octets>(strip, peak_of(rows.x), peak_of(rows.y));
+        }
       }
-    }
-    if constexpr (Format::has_minimum) {
-      const uint2 right =
-          read_shared_64(tokens + lane / 4 * ByteTile::pitch + offsetof(ByteSpan, sums) + lane % 4 * 8);
-      multiply_f16(sums, offsets_, right.x, right.y);
-    }
-    // The compiler must not put off reading the scales until the tokens' stage is released.
-    asm volatile("" : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]));
+      ByteProducts(feed, sums, 0).multiply(sums, feed.stage(0), count, [](int) {});
+      const ByteProducts second(feed, sums, 1);
+      feed.meet();
+      feed.copy_tokens(1);
+      feed.begin_refill();
+      second.multiply(sums, feed.stage(1), count,
+                      [&](int octet) { feed.template refill<most_octets / 2>(octet); });
+    } while (feed.end_span());
   }
 
  private:
-  static constexpr int groups = span_values / formats::group_values;
+  static constexpr int strips = GeneralTile::strips;
+  static constexpr int most_octets = most_tokens / 8;
+  static constexpr int groups = span_values / 2 / formats::group_values;
   static constexpr int products = groups / 2;
   static constexpr int scale_groups = Format::scale_values / formats::group_values;
   // Codes count from here, which keeps the offsets, and so their rounding errors, small.
@@ -102,50 +103,141 @@ class ByteRows {
   // An integer sum that starts at this float's bits is the float plus that sum, which saves a conversion.
   static constexpr float start = 0x1.8p23F;
 
-  __device__ __forceinline__ void read_codes(int side, uint32_t address) {
-    constexpr int block_groups = Format::block_values / formats::group_values;
-    static_assert(Format::largest_code - middle < 128 && middle <= 128);
+  struct Row {
+    uint32_t codes[groups];
+    float steps[groups / scale_groups];
+    float corrections[products];  // take `start` back out
+    uint32_t offsets;             // the values of code `middle`, as a left operand
+  };
+
+  // The reads are volatile, so that they stay between the barriers of their stage.
+  struct Octet {
+    uint32_t words[groups];
+    float scales[2][products];  // of tokens 2j and 2j + 1
+    uint32_t sums;
+
+    __device__ __forceinline__ static Octet read(uint32_t tokens) {
+      const int lane = threadIdx.x % 32;
+      Octet octet;
 #pragma unroll
-    for (int group = 0; group < groups; ++group) {
-      const WordOfBlock<Chunk<Format>::aligned> block{
-          {{}, address + group / block_groups * Format::block_bytes}, static_cast<int>(threadIdx.x % 4)};
-      const uint32_t word = block.template codes<Format>(group % block_groups);
-      codes_[group][side] = (word + (128 - middle) * 0x01010101U) ^ 0x80808080U;
+      for (int i = 0; i < 2; ++i) {
+        const uint4 words = load_matrices(tokens + place(lane % 8, 4 * i + lane / 8));
+        uint4 scales;
+        asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(scales.x), "=r"(scales.y), "=r"(scales.z), "=r"(scales.w)
+                     : "r"(tokens + place(lane % 4 * 2 + i, 8)));
+        memcpy(octet.words + 4 * i, &words, sizeof(words));
+        memcpy(octet.scales[i], &scales, sizeof(scales));
+      }
+      if constexpr (Format::has_minimum)
+        asm volatile("ld.shared.u32 %0, [%1];"
+                     : "=r"(octet.sums)
+                     : "r"(tokens + place(lane / 4, 9) + lane % 4 * 4));
+      return octet;
+    }
+  };
+
+  // Reads that half of the staged span.
+  template <class Feed>
+  __device__ __forceinline__ ByteProducts(const Feed& feed, const Sums& sums, int half) {
+#pragma unroll
+    for (int strip = 0; strip < strips; ++strip) {
+      const uint2 addresses = feed.rows(strip);
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        const uint32_t address = side == 0 ? addresses.x : addresses.y;
+        read_codes(rows_[strip][side], half, address);
+        read_scales(rows_[strip][side], half, address, sums.ranges[strip].factor(side));
+      }
     }
   }
 
-  // Each of a row's four lanes reads the scales of four groups, and gets the others from its neighbours.
-  __device__ __forceinline__ void read_scales(int side, uint32_t address, float factor) {
-    static_assert(!Format::wide_range || !Format::has_minimum);
-    const LaneGroups<Format> own(address, threadIdx.x % 4, span_values);
-    float offsets[4];
+  // It calls begin(octet) before each octet, also one that the tile lacks.
+  template <class Begin>
+  __device__ __forceinline__ void multiply(Sums& sums, uint32_t stage, int count, Begin begin) const {
+    // Twice the steps leave no registers for reading ahead.
+    constexpr bool reads_ahead = scale_groups > 1;
+    Octet next = Octet::read(stage);
 #pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      const formats::Scales scales = own.scales(quarter);
-      const float step = scales.scale * scales.multiplier * factor / operand_unit<Format>;
-      offsets[quarter] = step * (middle - Format::zero) - scales.minimum * scales.minimum_multiplier;
+    for (int octet = 0; octet < most_octets; ++octet) {
+      begin(octet);
+      if (octet != 0 && 8 * octet >= count) {
 #pragma unroll
-      for (int j = 0; j < 4; j += scale_groups)
-        steps_[group_of(Order::interleaved, quarter, j) / scale_groups][side] =
-            __shfl_sync(all_lanes, step, j, 4);
+        for (int later = octet + 1; later < most_octets; ++later) begin(later);
+        return;
+      }
+      const Octet right = reads_ahead || octet == 0 ? next : Octet::read(stage + octet * 8 * pitch);
+      if (reads_ahead && octet + 1 < most_octets) next = Octet::read(stage + (octet + 1) * 8 * pitch);
+#pragma unroll
+      for (int strip = 0; strip < strips; ++strip) {
+        if constexpr (Format::has_minimum) {
+          multiply_f16_short(sums.values[strip] + 4 * octet,
+                             {rows_[strip][0].offsets, rows_[strip][1].offsets}, right.sums);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < products * strips; ++i) {
+        const int index = i / strips;
+        float terms[4];
+        multiply_32(terms, rows_[i % strips], index, right.words[2 * index], right.words[2 * index + 1]);
+        float* own = sums.values[i % strips] + 4 * octet;
+#pragma unroll
+        for (int sum = 0; sum < 4; ++sum) own[sum] = fmaf(terms[sum], right.scales[sum % 2][index], own[sum]);
+      }
     }
-    offsets_[side] = pack_halves(offsets[0], offsets[1]);
-    offsets_[2 + side] = pack_halves(offsets[2], offsets[3]);
+  }
+
+  __device__ __forceinline__ static float peak_of(uint32_t row) {
+    return RowDecoder<Format>(row, threadIdx.x % 4, span_values).peak();
+  }
+
+  __device__ __forceinline__ static void read_codes(Row& row, int half, uint32_t address) {
+    constexpr int block_groups = Format::block_values / formats::group_values;
+    static_assert(Format::largest_code - middle < 128 && middle <= 128);
+#pragma unroll
+    for (int i = 0; i < groups; ++i) {
+      const int group = half * groups + i;
+      const WordOfBlock<Chunk<Format>::aligned> block{
+          {{}, address + group / block_groups * Format::block_bytes}, static_cast<int>(threadIdx.x % 4)};
+      const uint32_t word = block.template codes<Format>(group % block_groups);
+      row.codes[i] = (word + (128 - middle) * 0x01010101U) ^ 0x80808080U;
+    }
+    pin(row.codes);
+  }
+
+  // Each of a row's four lanes reads the scales of two groups, in the order of a ByteSpan's sums, and gets
+  // the others from its neighbours.
+  __device__ __forceinline__ static void read_scales(Row& row, int half, uint32_t address, float factor) {
+    static_assert(!Format::wide_range || !Format::has_minimum);
+    const int j = threadIdx.x % 4;
+    const LaneGroups<Format> own(address, 2 * half + j / 2, span_values);
+    float offsets[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const formats::Scales scales = own.scales(j % 2 * 2 + i);
+      const float step = scales.scale * scales.multiplier * factor / operand_unit<Format>;
+      offsets[i] = step * (middle - Format::zero) - scales.minimum * scales.minimum_multiplier;
+#pragma unroll
+      for (int lane = 0; lane < 4 / scale_groups; ++lane)
+        row.steps[(lane % 2 * 4 + 2 * i + lane / 2) / scale_groups] = __shfl_sync(all_lanes, step, lane, 4);
+    }
+    row.offsets = pack_halves(offsets[0], offsets[1]);
+    if constexpr (Format::has_minimum) pin(row.offsets);
 #pragma unroll
     for (int index = 0; index < products; ++index) {
       // A step has few enough bits for this to be exact.
-      const float steps = scale_groups == 2 ? steps_[index][side]
-                                            : steps_[2 * index / scale_groups][side] +
-                                                  steps_[(2 * index + 1) / scale_groups][side];
-      corrections_[index][side] = -start * steps;
+      const float steps =
+          scale_groups == 2 ? row.steps[index]
+                            : row.steps[2 * index / scale_groups] + row.steps[(2 * index + 1) / scale_groups];
+      row.corrections[index] = -start * steps;
     }
   }
 
   // The sums of one product, with the weights' scales.
-  __device__ __forceinline__ void multiply_32(float (&terms)[4], int index, uint32_t low,
-                                              uint32_t high) const {
+  __device__ __forceinline__ static void multiply_32(float (&terms)[4], const Row (&rows)[2], int index,
+                                                     uint32_t low, uint32_t high) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) terms[i] = corrections_[index][i / 2];
+    for (int i = 0; i < 4; ++i) terms[i] = rows[i / 2].corrections[index];
 #pragma unroll
     for (int group = 2 * index; group < 2 * index + 2; group += scale_groups) {
       int sums[4];
@@ -153,22 +245,20 @@ class ByteRows {
       for (int& sum : sums) sum = __float_as_int(start);
       if constexpr (scale_groups == 2) {
         multiply_signed_bytes(
-            sums, {codes_[group][0], codes_[group][1], codes_[group + 1][0], codes_[group + 1][1]}, low,
-            high);
+            sums,
+            {rows[0].codes[group], rows[1].codes[group], rows[0].codes[group + 1], rows[1].codes[group + 1]},
+            low, high);
       } else {
-        multiply_signed_bytes(sums, {codes_[group][0], codes_[group][1]}, group % 2 == 0 ? low : high);
+        multiply_signed_bytes(sums, {rows[0].codes[group], rows[1].codes[group]},
+                              group % 2 == 0 ? low : high);
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        terms[i] = fmaf(__int_as_float(sums[i]), steps_[group / scale_groups][i / 2], terms[i]);
+        terms[i] = fmaf(__int_as_float(sums[i]), rows[i / 2].steps[group / scale_groups], terms[i]);
     }
   }
 
-  // The last index is the side.
-  uint32_t codes_[groups][2];
-  float steps_[groups / scale_groups][2];
-  float corrections_[products][2];  // take `start` back out
-  uint32_t offsets_[4];             // the values of code `middle`, as a left operand
+  Row rows_[strips][2];
 };
 
 }  // namespace gatefuse::cuda

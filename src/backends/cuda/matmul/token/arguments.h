@@ -35,8 +35,8 @@ struct Rounds {
   int unit_bytes;  // the same in shared memory
   Staging staging;
   bool bulk;              // by the copy engine
-  int parcels_under_way;  // at most, in bulk
-  int delay;              // nanoseconds from the block's start to its first bulk copy
+  int parcels_under_way;  // at most
+  int delay;              // nanoseconds from the block's start to its first copy
 };
 
 // For numbers below 2^31. A division would take some 30 instructions.

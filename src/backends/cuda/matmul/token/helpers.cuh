@@ -71,28 +71,37 @@ __device__ __forceinline__ void route(const TokenArguments& arguments, int token
   }
 }
 
-template <class Format>
+template <bool bulk, class Format>
 __device__ __forceinline__ void copy_rounds(Round<Format> round, TokenMemory& memory) {
   const Rounds& rounds = round.arguments.rounds;
   const TokenBarriers barriers(rounds);
+  const uint64_t first_copy_time = rounds.delay != 0 ? nanoseconds() + rounds.delay : 0;
+  if (threadIdx.x % 32 < rounds.strips * rounds.slots)
+    initialize_barrier(shared_address(memory.landed + threadIdx.x % 32), bulk ? 2 << round.row_bits() : 32);
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  if (rounds.bulk) {
-    const uint64_t first_copy_time = rounds.delay != 0 ? nanoseconds() + rounds.delay : 0;
-    if (threadIdx.x % 32 < rounds.strips * rounds.slots)
-      initialize_barrier(shared_address(memory.landed + threadIdx.x % 32), 2 << round.row_bits());
-    publish_barriers();
-#pragma unroll 1
-    for (int done = 0;; ++done) {
-      const auto first_run = round.lane_run(0);
-      done == 0 ? barriers.pass_on_slots() : barriers.between_rounds();
-      while (rounds.delay != 0 && nanoseconds() < first_copy_time) __nanosleep(100);
-      round.copy_in_bulk(first_run, shared_address(memory.landed), done % 2);
-      if (!round.advance()) return;
-    }
-  }
+  if constexpr (bulk) publish_barriers();
 #endif
-  barriers.pass_on_slots();
-  while (round.advance()) barriers.between_rounds();
+  int done = 0;
+#pragma unroll 1
+  do {
+    const auto first_run = round.lane_run(0);
+    done == 0 ? barriers.pass_on_slots() : barriers.between_rounds();
+    while (rounds.delay != 0 && nanoseconds() < first_copy_time) __nanosleep(100);
+    round.template copy<bulk>(first_run, shared_address(memory.landed), done++ % 2);
+  } while (round.advance());
+  if constexpr (!bulk) {
+    commit_copies();
+    await_copies<0>();
+  }
+}
+
+// The copying warp's work.
+template <class Format>
+__device__ __forceinline__ void copy_weights(const Round<Format>& round, TokenMemory& memory) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  if (round.arguments.rounds.bulk) return copy_rounds<true>(round, memory);
+#endif
+  copy_rounds<false>(round, memory);
 }
 
 }  // namespace gatefuse::cuda

@@ -65,8 +65,7 @@ __device__ __forceinline__ void multiply_round(const Round<Format>& round, Round
     for (int unit = 0; unit < most_warp_units; ++unit) {
       const int slot = role.slot + unit * rounds.slot_step;
       if (!(is_live ? filled[unit] : unit < rounds.warp_units)) continue;
-      if (rounds.bulk && is_live)
-        await_phase(shared_address(memory.landed + strip * rounds.slots + slot), done % 2);
+      if (is_live) await_phase(shared_address(memory.landed + strip * rounds.slots + slot), done % 2);
       const uint32_t further = is_live ? unit * rounds.unit_bytes : 0;
       float2 sum = operands[unit].multiply({rows.x + further, rows.y + further},
                                            values - (rounds.slot_step == 0 ? unit * span_values : 0));
@@ -122,7 +121,7 @@ __global__ __launch_bounds__((most_token_warps + 2) * 32,
     }
     return barriers.announce_slots();
   }
-  if (warp == blockDim.x / 32 - 2) return copy_rounds(round, memory);
+  if (warp == blockDim.x / 32 - 2) return copy_weights(round, memory);
 
   touch_arguments(arguments);
   const Rounds::Role role = rounds.roles[warp];
@@ -136,13 +135,7 @@ __global__ __launch_bounds__((most_token_warps + 2) * 32,
       const int units = is_live ? round.units(role) : 0;
       const char* x_row = arguments.x.row(token, first_choice + round.first_slot + role.slot);
       const int first = (round.first_span + role.first_span) * span_values + TokenSpan<Format>::offset();
-      // A block that starts early has its weights under way before it waits.
-      const auto begin_round = [&] {
-        done == 0 ? barriers.await_slots() : barriers.between_rounds();
-        if (!rounds.bulk) round.copy_in_pieces();
-      };
-      const bool copies_first = done > 0 || (arguments.early && !rounds.bulk);
-      if (is_live && copies_first) begin_round();
+      if (done > 0) barriers.between_rounds();
       const View& norm_weight = arguments.norm_weight;
       if constexpr (norms) {
 #pragma unroll 1
@@ -163,11 +156,7 @@ __global__ __launch_bounds__((most_token_warps + 2) * 32,
       TokenSpan<Format> operands[most_warp_units];
 #pragma unroll
       for (int i = 0; i < most_warp_units; ++i) operands[i].round(x + 2 * i);
-      if (is_live && !copies_first) begin_round();
-      if (is_live && !rounds.bulk) {
-        await_copies<0>();
-        barriers.among_multipliers();
-      }
+      if (done == 0) barriers.await_slots();
       multiply_round(round, role, units, operands, done, memory, all_sums);
       ++done;
     } while (is_live && round.advance());

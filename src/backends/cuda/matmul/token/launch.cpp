@@ -116,9 +116,11 @@ Occupation launch_token_matmul(Launcher& launcher, const Banks& banks, const Ten
   rounds.parcels_under_way = std::max(is_lone ? 2 : 1, bytes_under_way / parcel_bytes);
 
   int64_t blocks = int64_t{all_choices} * divide_up(strips, rounds.strips);
-  const bool starts_early = is_lone && gpu.warpgroups && blocks <= gpu.multiprocessors &&
+  const bool starts_early = is_lone && gpu.dependent_launch && blocks <= gpu.multiprocessors &&
                             (arguments.early || arguments.routing.top_k != 0);
-  arguments.rehearses = starts_early && arguments.early;
+  // Without the room that Hopper has, a block starts only as the small ones before it end, too late to
+  // rehearse.
+  arguments.rehearses = starts_early && arguments.early && (gpu.warpgroups || !follows_small_blocks);
   arguments.rehearses_routing = starts_early && !arguments.early;
   int bytes = lay_out_memory(arguments, kernels.span_bytes);
   if (starts_early && is_dense) {

@@ -1,9 +1,11 @@
 // Brings one round of a token block's weights into shared memory, as [strip][slot][panel][row].
 #pragma once
 
+#include "backends/cuda/arithmetic.cuh"
 #include "backends/cuda/matmul/token/arguments.h"
 #include "backends/cuda/ptx/barrier.cuh"
 #include "backends/cuda/ptx/bulk_copy.cuh"
+#include "backends/cuda/ptx/guarded_copy.cuh"
 
 namespace gatefuse::cuda {
 
@@ -61,64 +63,84 @@ struct Round {
     int bytes;
   };
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // The lane's run among those of the parcels from `first` on. It does not depend on the experts.
   __device__ __forceinline__ Run lane_run(int first) const {
     return run((2 * first << row_bits()) + threadIdx.x % 32);
   }
 
-  // By one warp, from lane_run(0). A parcel's barrier counts its runs. Copies beyond what the memory can
-  // serve would only queue up, and every load, store and instruction fetch of the multiprocessor would wait
-  // behind them.
-  __device__ __forceinline__ void copy_in_bulk(Run own, uint32_t barriers, uint32_t parity) const {
-    const uint64_t policy = read_once_policy();
+  // By one warp, from lane_run(0). A parcel's barrier counts its runs in bulk, and else the lanes. Copies
+  // beyond what the memory can serve would only queue up, and every load, store and instruction fetch of the
+  // multiprocessor would wait behind them.
+  template <bool bulk>
+  __device__ __forceinline__ void copy(Run own, uint32_t barriers, uint32_t parity) const {
     const int parcels = arguments.rounds.strips * arguments.rounds.slots;
     const int batch = 16 >> row_bits();
 #pragma unroll 1
     for (int first = 0;; own = lane_run(first)) {
       const char* from = source(own);
       const int shift = shift_of(from);
-      const int bytes = from != nullptr ? round_up(shift + own.bytes, 16) : 0;
-      const uint32_t barrier = barriers + 8 * own.parcel;
+      const int bytes = from != nullptr ? shift + own.bytes : 0;
 #pragma unroll 1
       for (int parcel = first; parcel < min(first + batch, parcels); ++parcel) {
+        const uint32_t barrier = barriers + 8 * parcel;
         const int earlier = parcel - arguments.rounds.parcels_under_way;
         if (earlier >= 0) await_phase(barriers + 8 * earlier, parity);
-        if (own.parcel == parcel) {
-          arrive_and_expect(barrier, bytes);
-          if (bytes > 0) copy_bulk(own.to, from - shift, bytes, barrier, policy);
+        if constexpr (!bulk) {
+          copy_in_pieces(2 * (parcel - first) << row_bits(), own.to, from - shift, bytes, barrier);
+        } else if (own.parcel == parcel) {
+          copy_in_bulk(own.to, from - shift, round_up(bytes, 16), barrier);
         }
         __syncwarp();
       }
       if ((first += batch) >= parcels) return;
     }
   }
-#endif
-
-  // By all warps that multiply, as one group of asynchronous copies.
-  __device__ __forceinline__ void copy_in_pieces() const {
-    const int lane = threadIdx.x % 32;
-    const int runs = 2 * arguments.rounds.strips * slots() << row_bits();
-#pragma unroll 1
-    for (int index = threadIdx.x / 32; index < runs;
-         index += arguments.rounds.teams * arguments.rounds.team_warps) {
-      const Run own = run(index);
-      const char* from = source(own);
-      if (from == nullptr) continue;
-      if (arguments.weights.whole_pieces) {
-        const int shift = shift_of(from);
-#pragma unroll 2
-        for (int i = 16 * lane; i < shift + own.bytes; i += 512)
-          stream_16_async(own.to + i, from - shift + i);
-      } else {
-#pragma unroll 2
-        for (int i = lane; i < own.bytes; i += 32) write_shared_8(own.to + i, from[i]);
-      }
-    }
-    commit_copies();
-  }
 
  private:
+  __device__ __forceinline__ static void copy_in_bulk(uint32_t to, const char* from, int bytes,
+                                                      uint32_t barrier) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    arrive_and_expect(barrier, bytes);
+    if (bytes > 0) copy_bulk(to, from, bytes, barrier, read_once_policy());
+#endif
+  }
+
+  // A parcel, whose runs the lanes from `first_lane` on have found. Half a warp takes each side.
+  __device__ __forceinline__ void copy_in_pieces(int first_lane, uint32_t own_to, const char* own_from,
+                                                 int own_bytes, uint32_t barrier) const {
+    constexpr int batch = 8;
+    const bool whole_pieces = arguments.weights.whole_pieces;
+    const int start = threadIdx.x % 16 * (whole_pieces ? 16 : 1);
+#pragma unroll 1
+    for (int row = 0; row < 1 << row_bits(); ++row) {
+      const int lane = first_lane + (threadIdx.x / 16 % 2 << row_bits()) + row;
+      uint32_t to = __shfl_sync(all_lanes, own_to, lane) + start;
+      const char* from =
+          reinterpret_cast<const char*>(__shfl_sync(all_lanes, reinterpret_cast<uintptr_t>(own_from), lane)) +
+          start;
+      int left = __shfl_sync(all_lanes, own_bytes, lane) - start;
+      if (whole_pieces) {
+#pragma unroll 1
+        for (; left > 0; left -= 256 * batch, to += 256 * batch, from += 256 * batch) {
+#pragma unroll
+          for (int i = 0; i < batch; ++i) stream_16_async_if(256 * i < left, to + 256 * i, from + 256 * i);
+        }
+      } else {
+#pragma unroll 1
+        for (; left > 0; left -= 16 * batch, to += 16 * batch, from += 16 * batch) {
+          char bytes[batch];
+#pragma unroll
+          for (int i = 0; i < batch; ++i) bytes[i] = 16 * i < left ? from[16 * i] : 0;
+#pragma unroll
+          for (int i = 0; i < batch; ++i) {
+            if (16 * i < left) write_shared_8(to + 16 * i, bytes[i]);
+          }
+        }
+      }
+    }
+    whole_pieces ? arrive_after_copies(barrier) : arrive(barrier);
+  }
+
   __device__ __forceinline__ uint32_t place(int strip, int slot, int side, int row) const {
     const Rounds& rounds = arguments.rounds;
     return memory + (2 * (strip * rounds.slots + slot) + side) * rounds.staging.panel_bytes +
