@@ -74,13 +74,13 @@ class CudaDevice final : public Device, public StreamControl {
     info_.relays = properties.unifiedAddressing != 0;
     info_.memory_bytes = properties.totalGlobalMem;
     info_.cache_bytes = properties.l2CacheSize;
-    info_.kernel_sets = {"general", "int8", "token"};
-    if (favours_bytes(properties)) info_.kernel_sets = {"int8", "general", "token"};
+    info_.kernel_sets = {"general", "int8", "token", "stream"};
+    if (favours_bytes(properties)) info_.kernel_sets = {"int8", "general", "token", "stream"};
     if (code.warpgroups) info_.kernel_sets = {"hopper", "general", "int8", "token", "stream"};
     apply_options(info_, options);
 
     gpu_.byte_products =
-        info_.kernel_set == "int8" || (info_.kernel_set == "token" && favours_bytes(properties));
+        info_.kernel_set == "int8" || (info_.kernel_set != "general" && favours_bytes(properties));
     const bool is_general = info_.kernel_set == "general" || gpu_.byte_products;
     gpu_.multiprocessors = properties.multiProcessorCount;
     int kilohertz = 0;

@@ -24,7 +24,7 @@ int64_t stream_part_values(const Gpu& gpu, const Banks& banks, int64_t slots);
 // Whether the stream kernel can take the tile kernel's place, and would be faster. It depends on addresses.
 bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, int64_t slots);
 // Whether two matmuls that stream can share a launch.
-bool joins_routed_stream(const Banks& dense, const Banks& routed);
+bool joins_routed_stream(const Gpu& gpu, const Banks& dense, const Banks& routed);
 
 // What a launch of the token kernel holds while the next one starts; nothing, unless it has one block on each
 // multiprocessor.

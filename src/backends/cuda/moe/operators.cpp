@@ -131,8 +131,9 @@ class SharedMatmuls {
       const auto has_one_format = [](const Banks& banks) {
         return !banks.up || banks.up.type == banks.first.type;
       };
-      return has_one_format(own) && has_one_format(other) && joins_routed_stream(own, other) &&
-             matmul_.streams(both, own) && routed.streams(both, other);
+      return has_one_format(own) && has_one_format(other) &&
+             joins_routed_stream(launcher.gpu(), own, other) && matmul_.streams(both, own) &&
+             routed.streams(both, other);
     };
     matmul_.allow_early_start();
     joins_ = launcher.launches() && joins(input, banks_.gate_up, experts.gate_up) &&

@@ -55,6 +55,7 @@ struct StreamArguments {
   Type format;
   bool has_extras;      // a bias, a scale of the weights or a residual
   bool has_f32_extras;  // the biases and the residual, where there are any
+  bool bulk;            // by the copy engine
   bool read_once;
   bool shift_varies;  // bands differ in their offset from a multiple of 16 bytes
   Staging staging;

@@ -1,4 +1,4 @@
-// The matmul for a few tokens an expert, built for bandwidth, on Hopper's copy engine.
+// The matmul for a few tokens an expert, built for bandwidth.
 //
 // A team of warps, one for each span, multiplies a strip of 16 whole rows by a tile of up to 8 tokens, with
 // the activations in registers for as long as the tile lasts. An item is a band, which has a strip for each
@@ -10,10 +10,9 @@
 
 #include "backends/cuda/matmul/stream/copier.cuh"
 #include "backends/cuda/matmul/stream/multiplier.cuh"
+#include "backends/cuda/matmul/stream/piece_copier.cuh"
 
 namespace gatefuse::cuda {
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 __device__ __forceinline__ void stream_block(const StreamArguments& arguments, uint32_t run,
                                              uint64_t* clock) {
@@ -26,9 +25,12 @@ __device__ __forceinline__ void stream_block(const StreamArguments& arguments, u
                   arguments.stages, 2 * arguments.staging.panel_bytes);
   touch_arguments(arguments);
   if (warp == arguments.multipliers) {
-    if (lane < arguments.stages) ring.initialize(lane, arguments.copiers, arguments.multipliers);
+    const int writers = arguments.bulk ? arguments.copiers : 32 * arguments.copiers;
+    if (lane < arguments.stages) ring.initialize(lane, writers, arguments.multipliers);
     if (lane == 0) initialize_barrier(shared_address(&memory.has_inputs), 1);
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
     publish_barriers();
+#endif
   }
   visit_quantized(arguments.format, []<class Format>(Format) { prefetch_codebook<Format>(); });
   StreamItems items(arguments, run, memory);
@@ -38,10 +40,11 @@ __device__ __forceinline__ void stream_block(const StreamArguments& arguments, u
   } else if (warp < arguments.multipliers + arguments.copiers) {
     if (!arguments.early) await_previous_kernel(clock, 32 * arguments.multipliers);
     items.sort();
-    copy_bands(arguments, memory, items, ring, warp - arguments.multipliers);
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if (arguments.bulk) return copy_bands(arguments, memory, items, ring, warp - arguments.multipliers);
+#endif
+    copy_bands_in_pieces(arguments, memory, items, ring, warp - arguments.multipliers);
   }
 }
-
-#endif
 
 }  // namespace gatefuse::cuda

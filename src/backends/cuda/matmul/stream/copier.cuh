@@ -1,4 +1,4 @@
-// The warps that bring a stream block's weights into shared memory.
+// The warps that bring a stream block's weights into shared memory on Hopper's copy engine.
 #pragma once
 
 #include "backends/cuda/matmul/ring.cuh"

@@ -12,12 +12,10 @@ constexpr int most_threads = 32 * (StreamTile::most_multipliers + StreamTile::mo
 __global__ __launch_bounds__(most_threads,
                              1) void stream_group_kernel(const __grid_constant__ StreamGroup group,
                                                          uint64_t* clock) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   int index = 0;
 #pragma unroll
   for (int i = 1; i < StreamGroup::most_members; ++i) index += group.first_runs[i] <= blockIdx.y ? 1 : 0;
   stream_block(group.members[index], blockIdx.y - group.first_runs[index], clock);
-#endif
 }
 
 }  // namespace

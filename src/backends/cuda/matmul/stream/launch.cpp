@@ -16,10 +16,12 @@ constexpr int short_part_spans = 4;
 constexpr int most_spans = 128;
 
 // Of rows that are too long for a team.
-int parts_of(const Tensor& bank) {
+int parts_of(const Gpu& gpu, const Tensor& bank) {
   const int spans = spans_of(bank);
-  if (spans <= StreamTile::most_multipliers) return 1;
-  if (bank.rank != 2) return divide_up(spans, long_part_spans);
+  // Only Hopper has the shared memory for more than a long part.
+  if (spans <= (gpu.warpgroups ? StreamTile::most_multipliers : long_part_spans)) return 1;
+  if (bank.rank != 2 || (!gpu.warpgroups && spans > 8 * long_part_spans))
+    return divide_up(spans, long_part_spans);
   // Very long rows take one team of a roomy block, and others two teams if those divide them.
   constexpr int roomy_part_spans = 6;
   if (spans > 8 * long_part_spans) return divide_up(spans, StreamTile::roomy_multipliers);
@@ -34,15 +36,16 @@ int parts_of(const Tensor& bank) {
 int parts_for_many_tokens(const Gpu& gpu, const Tensor& bank, int64_t strips) {
   const int spans = spans_of(bank);
   constexpr int64_t most_products = 32;  // of a strip and a span, on a multiprocessor
-  const bool cuts = bank.rank == 2 && parts_of(bank) == 1 && spans > long_part_spans &&
+  const bool cuts = bank.rank == 2 && parts_of(gpu, bank) == 1 && spans > long_part_spans &&
                     strips * spans <= most_products * gpu.multiprocessors;
-  return cuts ? divide_up(spans, short_part_spans) : parts_of(bank);
+  return cuts ? divide_up(spans, short_part_spans) : parts_of(gpu, bank);
 }
 
 int parts_of(const Gpu& gpu, std::span<const StreamMatmul> matmuls) {
   const StreamMatmul& first = matmuls.front();
   const int tokens = first.arguments.slots.tokens;
-  if (tokens <= StreamTile::tokens / 2 || tokens > StreamTile::tokens) return parts_of(first.banks.first);
+  if (tokens <= StreamTile::tokens / 2 || tokens > StreamTile::tokens)
+    return parts_of(gpu, first.banks.first);
   int64_t strips = 0;
   for (const StreamMatmul& matmul : matmuls) strips += strips_of(matmul.banks);
   return parts_for_many_tokens(gpu, first.banks.first, strips);
@@ -54,9 +57,10 @@ int64_t part_values(const Banks& banks, int64_t parts) {
 }
 
 // Partial sums take room, so long rows stream only while each expert has about one tile.
-int64_t most_slots(const Banks& banks) {
-  if (parts_of(banks.first) == 1) return StreamTile::most_slots;
-  return std::min<int64_t>(StreamTile::most_slots, std::max<int64_t>(4 * banks.experts(), 16));
+int64_t most_slots(const Gpu& gpu, const Banks& banks) {
+  if (parts_of(gpu, banks.first) == 1) return StreamTile::most_slots;
+  return std::min<int64_t>(StreamTile::most_slots,
+                           std::max<int64_t>(4 * banks.experts(), gpu.warpgroups ? 16 : 32));
 }
 
 // All but what depends on the shape of the blocks.
@@ -104,13 +108,13 @@ SumPartsArguments leave_to_sum(const StreamMatmul& matmul, int parts, StreamArgu
 }  // namespace
 
 bool suits_stream(const Gpu& gpu, const Tensor& bank) {
-  return gpu.warpgroups && gpu.preference != Preference::token && is_quantized(bank.type) &&
+  return gpu.preference != Preference::token && is_quantized(bank.type) &&
          bank.columns() <= most_spans * span_values;
 }
 
 int64_t stream_part_values(const Gpu& gpu, const Banks& banks, int64_t slots) {
   const int short_parts = parts_for_many_tokens(gpu, banks.first, strips_of(banks));
-  return std::max(std::min(slots, most_slots(banks)) * part_values(banks, parts_of(banks.first)),
+  return std::max(std::min(slots, most_slots(gpu, banks)) * part_values(banks, parts_of(gpu, banks.first)),
                   std::min<int64_t>(slots, StreamTile::tokens) * part_values(banks, short_parts));
 }
 
@@ -118,10 +122,11 @@ bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, i
   const int64_t experts = banks.experts();
   const int64_t strips = strips_of(banks);
   const int64_t tiles = most_stream_tiles(slots, experts);
-  if (!suits_stream(gpu, banks.first) || slots > most_slots(banks) || experts > StreamTile::most_slots ||
-      tiles * strips > INT32_MAX || part_values(banks, parts_of(banks.first)) > INT32_MAX / 4 ||
+  if (!suits_stream(gpu, banks.first) || slots > most_slots(gpu, banks) || experts > StreamTile::most_slots ||
+      tiles * strips > INT32_MAX || part_values(banks, parts_of(gpu, banks.first)) > INT32_MAX / 4 ||
       divide_up(banks.rows(), 512) > UINT16_MAX ||
-      tiles / std::max(gpu.multiprocessors / parts_of(banks.first), 1) + 3 > StreamTile::most_block_tiles)
+      tiles / std::max(gpu.multiprocessors / parts_of(gpu, banks.first), 1) + 3 >
+          StreamTile::most_block_tiles)
     return false;
   const Weights weights = weights_of(banks, warp_pairs, 1);
   const View& norm = input.norm_weight;
@@ -140,10 +145,14 @@ bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, i
   const double all_strips = expected_experts(slots, experts) * static_cast<double>(strips);
   const double microseconds_a_pass =
       all_strips * weights.spans / (StreamTile::most_multipliers * gpu.multiprocessors);
+  // The general tile kernel is slower still, and cuts no rows into parts.
+  if (!gpu.warpgroups)
+    return passes * microseconds_a_pass <=
+           std::max<double>(1.7 * microseconds_a_pass, 1.5 * weights.spans + 2);
   // Rows that are cut into parts come more slowly than the tile kernel's, if that has work for most of the
   // GPU. One tile of a dense matrix comes as fast, and suffers less when the clock drops.
   const double tile_items = all_strips * 2 * warp_pairs / (HopperTile::groups * HopperTile::group_rows);
-  if (parts_of(banks.first) > 1 && (experts > 1 || slots > StreamTile::tokens) &&
+  if (parts_of(gpu, banks.first) > 1 && (experts > 1 || slots > StreamTile::tokens) &&
       kernels_of(banks.first.type).aligned && tile_items >= 0.8 * gpu.multiprocessors)
     return false;
   // The tile kernel can cut dense rows into parts, and then wins unless the matrix is small.
@@ -153,8 +162,8 @@ bool uses_stream(const Gpu& gpu, const Banks& banks, const NormedInput& input, i
   return passes * microseconds_a_pass <= std::max<double>(1.45 * microseconds_a_pass, weights.spans + 2);
 }
 
-bool joins_routed_stream(const Banks& dense, const Banks& routed) {
-  return dense.first.columns() == routed.first.columns() && parts_of(routed.first) == 1;
+bool joins_routed_stream(const Gpu& gpu, const Banks& dense, const Banks& routed) {
+  return dense.first.columns() == routed.first.columns() && parts_of(gpu, routed.first) == 1;
 }
 
 void launch_stream_matmuls(Launcher& launcher, std::span<const StreamMatmul> matmuls) {

@@ -72,9 +72,10 @@ class Member {
     StreamArguments& own = *arguments_;
     const auto items =
         static_cast<int>(std::min<int64_t>(divide_up(most_items(), own.runs), most_held_bands));
+    const int least_stages = shared_bytes() <= room ? 2 : 1;
     hold(std::min(items, 2));
     own.stages = std::min(items, std::clamp(ring_bytes / blocks / stage_bytes(), 3, StreamTile::most_stages));
-    while (own.stages > 2 && shared_bytes() > room) --own.stages;
+    while (own.stages > least_stages && shared_bytes() > room) --own.stages;
     hold(items);
     while (own.held_bands > 1 && shared_bytes() > room) hold(own.held_bands - 1);
     // The activations would queue behind more.
@@ -163,13 +164,17 @@ Grid shape_group(const Gpu& gpu, std::span<const StreamMatmul> matmuls, int part
   share_runs(members, occupancy.blocks * gpu.multiprocessors / parts);
 
   // A warp starts one copy at a time, so many single rows take more of them.
-  const int copiers =
-      !first.staging.packed && teams > 1 && first.multipliers > half_block ? StreamTile::most_copiers : 2;
+  // So do pieces, where a block has the multiprocessor to itself.
+  const bool takes_many = gpu.warpgroups
+                              ? !first.staging.packed && teams > 1 && first.multipliers > half_block
+                              : occupancy.shares == 1;
+  const int copiers = takes_many ? StreamTile::most_copiers : 2;
   Grid grid{.blocks = blocks_of(parts, 0), .threads = 32 * (first.multipliers + copiers)};
   std::ranges::fill(group.first_runs, UINT32_MAX);
   for (size_t i = 0; i < members.size(); ++i) {
     StreamArguments& arguments = members[i].arguments();
-    arguments.copiers = arguments.staging.packed ? 2 : copiers;
+    arguments.bulk = gpu.warpgroups;
+    arguments.copiers = arguments.bulk && arguments.staging.packed ? 2 : copiers;
     members[i].fill(room(), occupancy.blocks);
     group.first_runs[i] = std::exchange(grid.blocks.y, grid.blocks.y + arguments.runs);
     grid.shared_bytes = std::max(grid.shared_bytes, members[i].shared_bytes());
