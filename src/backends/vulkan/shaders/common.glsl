@@ -56,6 +56,14 @@ Wide advance(Wide address, Wide stride, uint count) {
 bool given(Wide address) { return (address.x | address.y) != 0; }
 bool given(View view) { return given(view.data); }
 
+// Of an optional array. lavapipe runs a load that all threads share even under a false test, so there the word at
+// `spare`, which must exist, is read in its place.
+uint word_or(uint absent, Wide words, uint index, Wide spare) {
+  if (!in_software) return given(words) ? InputWords(words).at[index] : absent;
+  const uint word = InputWords(given(words) ? advance(words, 4 * index) : Wide(spare.x & ~3u, spare.y)).at[0];
+  return given(words) ? word : absent;
+}
+
 Wide row_of(View view, uint first) { return advance(view.data, view.stride0, first); }
 Wide row_of(View view, uint first, uint second) { return advance(row_of(view, first), view.stride1, second); }
 Wide row_of(View view, uint first, uint second, uint third) {

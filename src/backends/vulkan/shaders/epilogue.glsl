@@ -5,11 +5,7 @@ bool is_gated() { return given(arguments.second); }
 vec4 bias_of(View bias, uint expert, uint quad) { return plain_call ? vec4(0) : load_quad_or(0, bias, expert, quad); }
 
 float scale_of(Wide scales, uint expert) {
-  if (!in_software) return given(scales) ? uintBitsToFloat(InputWords(scales).at[expert]) : 1;
-  // lavapipe reads a uniform address even in a short branch that no thread takes, so it gets one that exists.
-  const Wide spare = Wide(arguments.result.data.x & ~3u, arguments.result.data.y);
-  const uint bits = InputWords(given(scales) ? scales : spare).at[given(scales) ? expert : 0];
-  return given(scales) ? uintBitsToFloat(bits) : 1;
+  return uintBitsToFloat(word_or(floatBitsToUint(1.0), scales, expert, arguments.result.data));
 }
 
 // An empty slot gives zeros, whatever the sums.

@@ -60,11 +60,7 @@ void store_tile(uint index, Tile tile) {
   Quads(address).at[1] = uvec4(tile.least, tile.winner_level, tile.winner, 0);
 }
 
-// It always reads a valid address, since newer lavapipe runs a load that all threads share even under a false test.
-uint word_or(uint absent, Wide words, uint index) {
-  const uint word = InputWords(given(words) ? advance(words, 4 * index) : arguments.logits.data).at[0];
-  return given(words) ? word : absent;
-}
+uint word_or(uint absent, Wide words, uint index) { return word_or(absent, words, index, arguments.logits.data); }
 
 // Of a row as long as the vocabulary.
 uint token_word_or(uint past_the_end, Wide words, uint token) {

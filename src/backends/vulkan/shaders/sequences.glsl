@@ -22,9 +22,8 @@ Stretch stretch_of(Stretches list, uint index) {
   return stretch;
 }
 
-// Where the state after this token goes. It always reads a valid address, since newer lavapipe runs a load that all
-// threads share even under a false test.
+// Where the state after this token goes.
 uint slot_after(Stretches list, Stretch stretch, uint token) {
-  const uint slot = InputWords(given(list.token_slots) ? advance(list.token_slots, 4 * token) : list.slots).at[0];
-  return given(list.token_slots) && slot < list.slot_count ? slot : stretch.slot;
+  const uint slot = word_or(~0u, list.token_slots, token, list.slots);
+  return slot < list.slot_count ? slot : stretch.slot;
 }
