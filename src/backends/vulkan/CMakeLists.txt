@@ -23,16 +23,17 @@ function(gatefuse_shader_set extension)
 endfunction()
 
 set(shaders accept_drafts attention_float attention_merge block_choice block_scores combine convolution copy decode
-            delta gated hadamard norm normed_residual prepare probe_float probe_memory rope route
+            delta delta_step gated hadamard norm normed_residual prepare probe_float probe_memory rope rope_plain route
             sample_finish sample_scan sort sparse_attention sparse_merge stream_norm tile_float token transposed)
-# A device that has subgroup arithmetic gets these as NAME_subgroups, compiled with SUBGROUPS defined.
-set(with_subgroups norm normed_residual prepare route stream_norm token)
+# A device that has subgroup arithmetic gets these as NAME_subgroups, compiled with SUBGROUPS defined. No other gets thin.
+set(with_subgroups norm normed_residual prepare route stream_norm thin token)
 list(TRANSFORM with_subgroups APPEND _subgroups)
 list(APPEND shaders ${with_subgroups})
 list(TRANSFORM shaders REPLACE ".+" "${generated}/\\0.spv" OUTPUT_VARIABLE baseline)
 set_property(GLOBAL PROPERTY GATEFUSE_BASELINE_SHADERS ${baseline})
-gatefuse_shader_set(GL_EXT_integer_dot_product probe_dot tile_dot)
-gatefuse_shader_set(GL_KHR_cooperative_matrix attention_matrix probe_matrix tile_matrix)
+gatefuse_shader_set(GL_EXT_integer_dot_product probe_dot tile_dot vector_dot)
+gatefuse_shader_set(GL_KHR_cooperative_matrix attention_matrix attention_slim delta_norm delta_scan direct_matrix
+                    probe_direct_matrix probe_matrix tile_matrix)
 
 file(GLOB includes CONFIGURE_DEPENDS shaders/*.glsl shaders/*.h shaders/formats/*.glsl)
 foreach(name IN LISTS shaders)

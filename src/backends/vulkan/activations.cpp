@@ -29,7 +29,7 @@ Activations::Operand Activations::in_form(Launcher& launcher, uint32_t form, boo
   }
   Operand rounded;
   if (form != form_floats) {
-    rounded = form == form_halves
+    rounded = form != form_bytes
                   ? Operand{take(launcher, Type::f16, runs * run_values), take(launcher, Type::f32, 1)}
                   : Operand{take(launcher, Type::i32, runs * 12)};
     forms_[form] = rounded;
@@ -45,18 +45,24 @@ Activations::Operand Activations::in_form(Launcher& launcher, uint32_t form, boo
                                    .inner = narrow(source_.rank == 3 ? source_.shape[1] : 1),
                                    .padded_runs = narrow(runs),
                                    .eps = eps_};
-  const uint32_t threads = launcher.threads_for(runs * (runs > 32 ? 4 : 2), 512);
+  const uint32_t threads = launcher.threads_for(runs * (runs > 32 && source_.rows() < 512 ? 4 : 2), 512);
   Kernel kernel = make_kernel("prepare", threads, {form});
-  kernel.constants[plain_constant] = is_plain({arguments.x, arguments.norm_weight}, {});
+  kernel.constants[plain_constant] = vulkan::is_plain({arguments.x, arguments.norm_weight}, {});
+  if (launcher.launches.size() == launches_after_last_form_) launcher.alongside();
   launcher.launch(kernel, arguments, source_.rows(), 2 * value_work * arguments.x.columns);
+  launches_after_last_form_ = launcher.launches.size();
   return forms_[form];
+}
+
+bool Activations::is_plain() const {
+  return has_plain_runs(source_) && (!norm_weight_ || has_plain_runs(norm_weight_));
 }
 
 void Activations::describe(const Launcher& launcher, MatmulArguments& arguments) const {
   arguments.x = launcher.view(source_);
   arguments.norm_weight = launcher.view(norm_weight_);
   arguments.eps = eps_;
-  arguments.plain_input = has_plain_runs(source_) && (!norm_weight_ || has_plain_runs(norm_weight_));
+  arguments.plain_input = is_plain();
 }
 
 }  // namespace gatefuse::vulkan

@@ -17,6 +17,7 @@ class Activations {
 
   // Makes the form unless it is there. With `floats_too`, the same pass also makes form_floats.
   Operand in_form(Launcher& launcher, uint32_t form, bool floats_too = false);
+  bool is_plain() const;  // see MatmulArguments::plain_input
   // Sets what the token kernel needs to read the source itself.
   void describe(const Launcher& launcher, MatmulArguments& arguments) const;
 
@@ -26,7 +27,8 @@ class Activations {
   Tensor source_;
   Tensor norm_weight_;
   float eps_;
-  std::array<Operand, 3> forms_;
+  std::array<Operand, 5> forms_;
+  size_t launches_after_last_form_ = SIZE_MAX;
 };
 
 }  // namespace gatefuse::vulkan

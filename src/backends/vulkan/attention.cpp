@@ -15,8 +15,10 @@ namespace {
 
 constexpr int64_t filling_groups = 512;  // enough workgroups for a large GPU
 constexpr int64_t most_splits = 64;
+constexpr int64_t least_split_keys = 64;  // a smaller cache gets no room for splits
 constexpr int64_t invariant_splits = 8;
 constexpr int64_t most_partial_rows = 32768;  // more items than fit take turns
+static_assert(most_partial_rows / 2 <= most_counters);
 
 struct Tile {
   Kernel kernel;
@@ -24,6 +26,7 @@ struct Tile {
   uint32_t keys;
   double speed;  // relative to f32 arithmetic
   const char* name;
+  bool joins_splits = false;
 };
 
 // Q8_0, or the type of 16-bit keys and values that can be read 16 bytes at a time. F32 stands for all others.
@@ -73,6 +76,37 @@ std::optional<Tile> large_matrix_tile(const Capabilities& capabilities, bool lat
     return Tile{kernel, rows, keys, 4, "matrix"};
   }
   return {};
+}
+
+// Nothing unless the call decodes from an f16 cache, and has little to read: matrices then have no time to
+// pay.
+std::optional<Tile> slim_tile(const Launcher& launcher, const AttentionArguments& arguments, Type type,
+                              int64_t reach) {
+  constexpr int64_t most_sequence_tokens = 4;
+  constexpr int64_t longest_reach = 8192;
+  constexpr int64_t most_scores = 1 << 20;
+  constexpr int64_t most_spread_scores = 1 << 16;
+  constexpr uint32_t thread_entries = 4;  // of the keys, and as many of the values
+  const Capabilities& capabilities = launcher.capabilities;
+  const uint32_t size = std::bit_ceil(std::max({arguments.k.columns, arguments.v.columns, 64U}));
+  if (!has_matrix_matmuls(launcher.set) || !capabilities.has_subgroup_arithmetic || arguments.cached == 0 ||
+      arguments.latent_q.columns != 0 || type != Type::f16 || size > 256 || reach > longest_reach ||
+      arguments.tokens > most_sequence_tokens * arguments.sequences)
+    return {};
+  const int64_t scores = int64_t{arguments.tokens} * arguments.kv_heads * arguments.group * reach;
+  if (scores > most_scores) return {};
+  const uint32_t lanes = std::min({size / 8, capabilities.matrix.subgroup, 32U});
+  const uint32_t lane_entries = size / 8 / lanes;
+  const uint32_t batch = std::max(thread_entries / lane_entries, 1U);
+  // Two heads share their reads of the cache, and one spreads a small call more widely.
+  const uint32_t rows = scores > most_spread_scores && arguments.group % 2 == 0 ? 2 : 1;
+  uint32_t threads =
+      capabilities.software ? 32 : std::min(512U / rows, std::bit_floor(capabilities.most_threads));
+  while (rows * threads / lanes * (size + 2) * 4 + 64 > capabilities.shared_bytes) threads /= 2;
+  Kernel kernel = make_kernel("attention_slim", threads, {rows, lanes, lane_entries, batch});
+  kernel.constants[12] = arguments.group;
+  kernel.subgroup = capabilities.matrix.subgroup;
+  return Tile{kernel, rows, threads / lanes * batch, 0.5, "slim", true};
 }
 
 // Keys, values and their weights are not scaled, so all of them can be subnormal in f16.
@@ -127,18 +161,23 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
                             const Tensor& v, bool invariant, const Tensor& page_table = {}) {
   const int64_t rows = int64_t{arguments.tokens} * arguments.group;
   const int64_t sequences = std::max(arguments.sequences, 1U);
+  const int64_t reach =
+      std::min(cache_shape(k, page_table).capacity, int64_t{arguments.window} + arguments.tokens);
+  const std::optional<Tile> slim =
+      invariant ? std::nullopt : slim_tile(launcher, arguments, cache_type(k, v), reach);
   Tile tile =
-      choose_tile(launcher, k, v, arguments.latent_q.columns != 0, invariant || rows <= 8 * sequences);
+      slim ? *slim
+           : choose_tile(launcher, k, v, arguments.latent_q.columns != 0, invariant || rows <= 8 * sequences);
   constexpr uint32_t merge_threads = 128;
   Kernel merge = make_kernel("attention_merge", merge_threads);
   tile.kernel.constants[plain_constant] = merge.constants[plain_constant] =
       (cache_type(k, v) == Type::f16 || k.type == Type::q8_0) &&
-      is_plain({arguments.q, arguments.latent_q, arguments.result}, {arguments.sinks});
+      is_plain({arguments.q, arguments.latent_q, arguments.result, arguments.gate}, {arguments.sinks});
   constexpr size_t paged_constant = 11;
   tile.kernel.constants[paged_constant] = static_cast<bool>(page_table);
   // A cache's list leaves room for a partial tile of each sequence, and of the tokens before them.
-  arguments.tiles = narrow(arguments.cached != 0 ? rows / tile.rows + arguments.sequences + 1
-                                                 : divide_up<int64_t>(rows, tile.rows));
+  arguments.tiles = narrow(arguments.cached != 0 && !slim ? rows / tile.rows + arguments.sequences + 1
+                                                          : divide_up<int64_t>(rows, tile.rows));
   arguments.tile_rows = tile.rows;
   arguments.tile_keys = tile.keys;
   const int64_t heads = batch * arguments.kv_heads;
@@ -146,19 +185,19 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
 
   const int64_t capacity = most_keys(k, page_table);
   // Splits that find no keys still take their turn on the GPU.
-  const int64_t reach =
-      std::min(cache_shape(k, page_table).capacity, int64_t{arguments.window} + arguments.tokens);
   const int64_t busy_items = heads * std::max(divide_up<int64_t>(rows, tile.rows), sequences);
-  const int64_t splits =
-      invariant
-          ? invariant_splits
-          : std::clamp<int64_t>(std::min(filling_groups / busy_items, reach / tile.keys / 2), 1, most_splits);
+  int64_t splits =
+      invariant ? invariant_splits
+                : std::clamp<int64_t>(std::min((slim ? filling_groups / 2 : filling_groups) / busy_items,
+                                               reach / tile.keys / (slim ? 1 : 2)),
+                                      1, most_splits);
+  if (slim) splits = capacity < least_split_keys ? 1 : std::bit_floor(narrow(splits));
   arguments.splits = splits;
 
   // The room is the same whichever way is taken, so that it also serves fewer tokens.
   const int64_t row_bound = std::min(heads * (rows + 64 * (sequences + 1)), most_partial_rows);
   const int64_t partial_rows =
-      !invariant && capacity < 64 ? 0 : std::min(row_bound * most_splits, most_partial_rows);
+      !invariant && capacity < least_split_keys ? 0 : std::min(row_bound * most_splits, most_partial_rows);
   const uint32_t quads = divide_up(arguments.v.columns, 4);
   const Wide partials = address_of(launcher.arena.take<float>(partial_rows * quads * 4));
   const Wide summaries = address_of(launcher.arena.take<float>(partial_rows * 2));
@@ -166,6 +205,7 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
   if (splits > 1) {
     arguments.partials = partials;
     arguments.summaries = summaries;
+    if (tile.joins_splits && launcher.counters) arguments.arrivals = launcher.counters();
     turn_items = partial_rows / splits / tile.rows;
   }
   const int64_t split_keys = reach / splits + tile.keys;
@@ -175,7 +215,7 @@ const char* queue_attention(Launcher& launcher, AttentionArguments arguments, in
     const int64_t count = std::min(turn_items, items - first);
     arguments.first_item = first;
     launcher.launch(tile.kernel, arguments, count * splits, work);
-    if (splits == 1) continue;
+    if (splits == 1 || tile.joins_splits) continue;
     launcher.launch(merge, arguments, count * divide_up(tile.rows * quads, merge_threads),
                     merge_threads * 4 * value_work * arguments.splits);
   }
@@ -204,6 +244,7 @@ const char* queue(Launcher& launcher, const CachedAttention& call) {
   AttentionArguments arguments = arguments_for(launcher, call.q.repeat(0, 1), call.k_cache, call.v_cache,
                                                call.out.repeat(0, 1), call.options, call.page_table);
   arguments.sinks = launcher.view(call.sinks);
+  arguments.gate = launcher.view(with_rank(call.gate, 4));
   add_sequences(launcher, call, arguments);
   if (call.window > 0 && call.window < arguments.window) arguments.window = call.window;
   return queue_attention(launcher, arguments, 1, call.k_cache, call.v_cache, call.options.batch_invariant,

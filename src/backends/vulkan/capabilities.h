@@ -24,7 +24,10 @@ struct Capabilities {
   uint32_t shared_bytes = 16384;
   bool software = false;          // where small kernels compile much faster, and are no slower
   bool keeps_subnormals = false;  // of f16, in shaders that ask for it
+  bool has_subgroup_arithmetic = false;
+  bool has_dots = false;  // 8-bit dot products that are worth using
   MatrixShape matrix;
+  MatrixShape direct;  // a shape whose elements lie as direct_matrix.comp needs them, if there is one
 };
 
 }  // namespace gatefuse::vulkan

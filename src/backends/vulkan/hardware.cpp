@@ -36,10 +36,10 @@ struct Features {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES};
 };
 
-// The largest shape that the kernels' tiles can be cut into. It needs sums of f32, and of f16 for storing.
-MatrixShape choose_shape(const Api& api, VkPhysicalDevice physical, uint32_t subgroup) {
+// The kernels need sums of f32, and of f16 for storing.
+void choose_shapes(const Api& api, Hardware& hardware, uint32_t subgroup) {
   const auto offers = list_of<VkCooperativeMatrixPropertiesKHR>(
-      [&](auto... list) { api.GetMatrixProperties(physical, list...); },
+      [&](auto... list) { api.GetMatrixProperties(hardware.handle, list...); },
       {VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR});
   const auto offered = [&](const MatrixShape& shape, VkComponentTypeKHR sums) {
     return std::ranges::any_of(offers, [&](const VkCooperativeMatrixPropertiesKHR& offer) {
@@ -48,14 +48,26 @@ MatrixShape choose_shape(const Api& api, VkPhysicalDevice physical, uint32_t sub
              offer.CType == sums && offer.ResultType == sums && offer.scope == VK_SCOPE_SUBGROUP_KHR;
     });
   };
-  for (const MatrixShape& shape :
-       {MatrixShape{16, 16, 16, subgroup}, MatrixShape{16, 8, 16, subgroup}, MatrixShape{8, 16, 16, subgroup},
-        MatrixShape{8, 8, 16, subgroup}, MatrixShape{8, 8, 8, subgroup}}) {
-    if (shape.m <= subgroup && offered(shape, VK_COMPONENT_TYPE_FLOAT32_KHR) &&
-        offered(shape, VK_COMPONENT_TYPE_FLOAT16_KHR))
-      return shape;
-  }
-  return {};
+  const auto first_of = [&](std::initializer_list<MatrixShape> shapes) {
+    for (const MatrixShape& shape : shapes) {
+      if (shape.m <= subgroup && offered(shape, VK_COMPONENT_TYPE_FLOAT32_KHR) &&
+          offered(shape, VK_COMPONENT_TYPE_FLOAT16_KHR))
+        return shape;
+    }
+    return MatrixShape{};
+  };
+  Capabilities& capabilities = hardware.capabilities;
+  // The largest that the kernels' tiles can be cut into.
+  capabilities.matrix = first_of({{16, 16, 16, subgroup},
+                                  {16, 8, 16, subgroup},
+                                  {8, 16, 16, subgroup},
+                                  {8, 8, 16, subgroup},
+                                  {8, 8, 8, subgroup}});
+  // Four lanes share a row in NVIDIA's instruction. lavapipe gives each its own, which serves to test the
+  // kernel.
+  if (subgroup == 32 && capabilities.shared_bytes >= 49152)
+    capabilities.direct = first_of({{16, 8, 16, subgroup}});
+  if (subgroup == 8 && hardware.is_software()) capabilities.direct = first_of({{8, 8, 8, subgroup}});
 }
 
 std::string examine_matrices(const Api& api, Hardware& hardware, const Features& features) {
@@ -73,7 +85,8 @@ std::string examine_matrices(const Api& api, Hardware& hardware, const Features&
         features.core.vulkanMemoryModelDeviceScope, features.subgroup.subgroupSizeControl,
         features.subgroup.computeFullSubgroups,
         sizes.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT,
-        operations.supportedOperations & VK_SUBGROUP_FEATURE_VOTE_BIT}) {
+        operations.supportedOperations & VK_SUBGROUP_FEATURE_VOTE_BIT,
+        operations.supportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT}) {
     if (present == 0) return "the device lacks f16, the Vulkan memory model or control of subgroups";
   }
   Capabilities& capabilities = hardware.capabilities;
@@ -83,7 +96,7 @@ std::string examine_matrices(const Api& api, Hardware& hardware, const Features&
       sizes.maxComputeWorkgroupSubgroups * subgroup < 256) {
     return "the device's workgroups are too small";
   }
-  capabilities.matrix = choose_shape(api, hardware.handle, subgroup);
+  choose_shapes(api, hardware, subgroup);
   return capabilities.matrix.m != 0 ? "" : "the device has no f16 matrices of a suitable shape";
 }
 
@@ -129,8 +142,9 @@ void examine_features(const Api& api, Hardware& hardware) {
       floats.shaderDenormPreserveFloat16 == VK_TRUE &&
       floats.denormBehaviorIndependence != VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE;
   hardware.has_timelines = features.core.timelineSemaphore == VK_TRUE;
-  hardware.has_subgroup_arithmetic = subgroups.subgroupSize >= 4 && (subgroups.supportedOperations &
-                                                                     VK_SUBGROUP_FEATURE_ARITHMETIC_BIT) != 0;
+  hardware.capabilities.has_subgroup_arithmetic =
+      subgroups.subgroupSize >= 4 &&
+      (subgroups.supportedOperations & VK_SUBGROUP_FEATURE_ARITHMETIC_BIT) != 0;
   hardware.fast_dot = dot.integerDotProduct4x8BitPackedSignedAccelerated == VK_TRUE;
 
   if (features.dot.shaderIntegerDotProduct == VK_FALSE) {
@@ -140,6 +154,9 @@ void examine_features(const Api& api, Hardware& hardware) {
   } else if (shader_code("tile_dot").empty()) {
     hardware.dot_obstacle = old_compiler;
   }
+  hardware.capabilities.has_dots = hardware.dot_obstacle.empty() &&
+                                   (hardware.fast_dot || hardware.is_software()) &&
+                                   (subgroups.supportedOperations & VK_SUBGROUP_FEATURE_BALLOT_BIT) != 0;
   hardware.matrix_obstacle = examine_matrices(api, hardware, features);
 }
 

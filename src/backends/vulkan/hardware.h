@@ -35,7 +35,6 @@ struct Hardware {
   bool has_budget = false;
   bool has_timelines = false;  // semaphores that count
   bool portability_subset = false;
-  bool has_subgroup_arithmetic = false;
   bool fast_dot = false;  // dot products are instructions, and not emulated
 
   // Each is empty if there is none.

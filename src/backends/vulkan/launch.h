@@ -14,7 +14,7 @@ inline constexpr size_t most_argument_bytes = 1024;
 struct Kernel {
   std::string_view shader;
   // By their ids in the shader. 0 and 1 are the threads of a workgroup.
-  std::array<uint32_t, 19> constants{};
+  std::array<uint32_t, 21> constants{};
   uint32_t subgroup = 0;  // the size of full subgroups, if the shader depends on it
 
   auto operator<=>(const Kernel&) const = default;

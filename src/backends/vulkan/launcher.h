@@ -42,6 +42,7 @@ class Launcher {
   const KernelSet set;
   Arena arena;
   std::function<Wide()> codebooks;  // gives the address of codebook_words(); a plan needs none
+  std::function<Wide()> counters;   // and of most_counters words that are 0 between launches
   std::vector<Launch> launches;
 
  private:
@@ -52,6 +53,8 @@ class Launcher {
   bool waits_ = true;
 };
 
+inline constexpr int64_t most_counters = 16384;
+
 // What moving one value through memory counts as, in Launch::group_work.
 inline constexpr double value_work = 64;
 
@@ -59,6 +62,12 @@ inline constexpr double value_work = 64;
 Kernel make_kernel(std::string_view shader, uint32_t threads, std::initializer_list<uint32_t> constants = {});
 // Sets the constants of decoder.glsl, for reading these views of one format.
 void set_format(Kernel& kernel, const Tensor& first, const Tensor& second = {});
+
+// See decoder.glsl.
+inline constexpr size_t pair_distance_constant = 19;
+inline uint32_t pair_distance(Type type) {
+  return type == Type::q4_k || type == Type::q5_k ? 1 : type == Type::q6_k ? 2 : 0;
+}
 
 // Whether these views suit a plain call (see common.glsl). Of `singly` the shader reads no quads.
 bool is_plain(std::initializer_list<View> by_quads, std::initializer_list<View> singly);

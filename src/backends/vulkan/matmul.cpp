@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "backends/vulkan/operators.h"
+#include "backends/vulkan/tiles.h"
+#include "backends/vulkan/vector_kernel.h"
 #include "formats/formats.h"
 
 namespace gatefuse::vulkan {
@@ -11,51 +14,7 @@ namespace {
 
 constexpr int64_t most_token_kernel_tokens = 16;
 constexpr int64_t most_spread_weights = int64_t{32} << 20;  // beyond that, bandwidth counts for more
-constexpr uint32_t fewest_tile_tokens = 16;
 constexpr int64_t precise_part_values = 256;
-
-struct Tile {
-  Kernel kernel;
-  uint32_t rows;
-  uint32_t shared_bytes;  // or a little more
-  double speed;           // relative to f32 arithmetic
-};
-
-Tile matrix_tile(const MatrixShape& shape, uint32_t tokens) {
-  const uint32_t step_runs = tokens <= 32 ? 4 : 2;
-  const uint32_t threads = 256;
-  const uint32_t rows = threads / step_runs;
-  const uint32_t subgroups = threads / shape.subgroup;
-  const uint32_t row_subgroups = std::min(subgroups / (tokens >= 32 ? 2 : 1), rows / shape.n);
-  const uint32_t token_subgroups = std::min(subgroups / row_subgroups, tokens / shape.m);
-  Kernel kernel = make_kernel("tile_matrix", threads,
-                              {tokens, shape.m, shape.n, shape.k, row_subgroups, token_subgroups});
-  kernel.constants[14] = step_runs;
-  kernel.subgroup = shape.subgroup;
-  return {kernel, rows, (rows + tokens) * (step_runs * 4 + 1) * 16 + 2048, 8};
-}
-
-Tile tile_of(const Capabilities& capabilities, uint32_t form, uint32_t tokens) {
-  if (form == form_halves) return matrix_tile(capabilities.matrix, tokens);
-  if (form == form_bytes)
-    return {make_kernel("tile_dot", 128, {tokens}), 64, std::max((64 + tokens) * 7, tokens * 17) * 16 + 512,
-            2};
-  return {make_kernel("tile_float", 64, {tokens}), 64, std::max((64 + tokens) * 9, tokens * 17) * 16 + 512,
-          1};
-}
-
-// The tokens of a tile. All forms of a kernel set take the same, since they share one sort.
-uint32_t tile_tokens_for(const Launcher& launcher, int64_t slots, int64_t experts) {
-  const bool matrices = has_matrix_matmuls(launcher.set);
-  // Loads scatter around their mean, and a second tile costs more than a wider one.
-  const int64_t load = experts == 1 ? slots : divide_up(slots * 150, experts * 100);
-  uint32_t tokens = std::bit_ceil(
-      static_cast<uint32_t>(std::clamp<int64_t>(load, fewest_tile_tokens, matrices ? 128 : 32)));
-  while (tile_of(launcher.capabilities, matrices ? form_halves : form_floats, tokens).shared_bytes >
-         launcher.capabilities.shared_bytes)
-    tokens /= 2;
-  return tokens;
-}
 
 uint32_t middle_code(Type type) {
   return formats::visit(type, []<class Format>(Format) -> uint32_t {
@@ -63,6 +22,17 @@ uint32_t middle_code(Type type) {
       return Format::has_minimum ? (Format::largest_code + 1) / 2 : Format::zero;
     return 0;
   });
+}
+
+// Whether all that follows the sums suits a plain call.
+bool has_plain_end(const MatmulArguments& arguments) {
+  const Combination& combination = arguments.combination;
+  const RouteArguments& route = arguments.route;
+  return arguments.first_bias.data == 0 && arguments.second_bias.data == 0 &&
+         arguments.gating.kind == static_cast<uint32_t>(ActivationKind::swiglu) &&
+         is_plain({arguments.result, combination.shared_rows, combination.residual},
+                  {arguments.slots.ids, combination.weights, combination.shared_gate, route.logit_bias,
+                   route.bias});
 }
 
 int64_t most_tiles(const Slots& slots, uint32_t tile_tokens) {
@@ -90,13 +60,14 @@ bool Matmul::needs_tiles(const Arithmetic& arithmetic, int64_t tokens, int64_t t
 
 uint32_t Matmul::form_for(Type weight) const {
   if (!tiles_ || launcher_.set == KernelSet::baseline) return form_floats;
-  if (has_matrix_matmuls(launcher_.set)) return form_halves;
+  if (has_matrix_matmuls(launcher_.set)) return matrix_form(launcher_, weight);
   return arithmetic_.precision == Precision::fast && is_quantized(weight) ? form_bytes : form_floats;
 }
 
 const char* Matmul::kernel_name(Type weight) const {
-  constexpr std::array names{"tile (f32)", "tile (matrix)", "tile (dot)"};
-  return tiles_ ? names.at(form_for(weight)) : "token";
+  if (!tiles_) return "token";
+  const uint32_t form = form_for(weight);
+  return form == form_floats ? "tile (f32)" : form == form_bytes ? "tile (dot)" : "tile (matrix)";
 }
 
 Tensor Matmul::take_slots(int64_t columns) const {
@@ -117,40 +88,61 @@ void Matmul::sort() {
   launcher_.launch(kernel, sorted_, slots_.experts + 1, static_cast<double>(count) * value_work);
 }
 
+bool Matmul::takes_over(const RouteArguments& route, const Activations& input, const Banks& banks) {
+  constexpr uint32_t most_tokens = 2;  // every workgroup repeats the work
+  constexpr uint32_t most_lane_experts = 16;
+  const Type type = banks.first.weight.type;
+  if (tiles_ || !has_matrix_matmuls(launcher_.set) || !has_vector_kernel(launcher_, type) ||
+      !input.is_plain() || banks.second.weight.type != type || route.groups != 1 || route.parts != 1 ||
+      slots_.tokens > most_tokens ||
+      route.logits.columns > most_lane_experts * launcher_.capabilities.matrix.subgroup)
+    return false;
+  route_ = route;
+  return true;
+}
+
 void Matmul::prepare(Activations& input, Type weight) const {
   if (tiles_) input.in_form(launcher_, form_for(weight));
 }
 
 MatmulArguments Matmul::arguments_for(const Activations::Operand& input, const Banks& banks,
                                       const Tensor& out) const {
-  return {.x = launcher_.view(input.rows),
-          .factors = launcher_.view(input.factors),
-          .first = launcher_.view(with_rank(banks.first.weight, 3)),
-          .second = launcher_.view(with_rank(banks.second.weight, 3)),
-          .first_bias = launcher_.view(banks.first.bias),
-          .second_bias = launcher_.view(banks.second.bias),
-          .result = launcher_.view(out),
-          .slots = slots_,
-          .gating = gating_of(banks.activation),
-          .order = sorted_.order,
+  return {.order = sorted_.order,
           .tiles = sorted_.tiles,
           .codebook = launcher_.codebook_of(banks.first.weight.type),
           .first_scales = launcher_.view(banks.first.scale).data,
           .second_scales = launcher_.view(banks.second.scale).data,
           .row_bytes = narrow(banks.first.weight.row_bytes()),
-          .parts = 1};
+          .parts = 1,
+          .turns = 1,
+          .x = launcher_.view(input.rows),
+          .first = launcher_.view(with_rank(banks.first.weight, 3)),
+          .result = launcher_.view(out),
+          .second = launcher_.view(with_rank(banks.second.weight, 3)),
+          .slots = slots_,
+          .factors = launcher_.view(input.factors),
+          .first_bias = launcher_.view(banks.first.bias),
+          .second_bias = launcher_.view(banks.second.bias),
+          .gating = gating_of(banks.activation)};
 }
 
 void Matmul::launch_tokens(const Activations& input, const Banks& banks, const Tensor& out,
-                           const Combination& combination) {
+                           const Combination& combination, bool may_round) {
   MatmulArguments arguments = arguments_for({}, banks, out);
   input.describe(launcher_, arguments);
   arguments.combination = combination;
+  arguments.route = std::exchange(route_, {});
+  const bool plain = arguments.plain_input != 0 && has_plain_end(arguments);
+  if (!arithmetic_.batch_invariant) {
+    if (may_round && arguments.plain_input != 0 && has_vector_kernel(launcher_, banks.first.weight.type)) {
+      launch_vector(launcher_, arguments, banks.first.weight, banks.second.weight, plain);
+      return;
+    }
+    const bool is_bare = !routed_ && !banks.second.weight && !banks.first.bias && !banks.first.scale &&
+                         combination.residual.data == 0;
+    if (is_bare && launch_thin(launcher_, arguments, banks.first.weight)) return;
+  }
   constexpr uint32_t lanes = 8;
-  const bool plain = arguments.plain_input != 0 && !banks.first.bias && !banks.second.bias &&
-                     banks.activation.kind == ActivationKind::swiglu &&
-                     is_plain({arguments.result, combination.shared_rows, combination.residual},
-                              {slots_.ids, combination.weights, combination.shared_gate});
   // One token of a model waits for latency, which more threads hide.
   const bool is_small =
       routed_ || banks.first.weight.rows() * banks.first.weight.columns() <= most_spread_weights;
@@ -185,14 +177,20 @@ void Matmul::launch_tokens(const Activations& input, const Banks& banks, const T
 
 void Matmul::launch_tiles(MatmulArguments arguments, const Banks& banks, uint32_t form) {
   uint32_t tile_tokens = routed_ ? sorted_.tile_tokens : tile_tokens_for(launcher_, slots_.tokens, 1);
-  if (!routed_ && form != form_halves) tile_tokens = std::min<uint32_t>(tile_tokens, 32);
-  Tile tile = tile_of(launcher_.capabilities, form, tile_tokens);
+  // A router's many tokens share the loads of its weights better in a wider tile.
+  const bool is_wide =
+      arguments.parts > 1 && slots_.tokens >= 1024 && launcher_.capabilities.shared_bytes >= 32768;
+  if (!routed_ && !has_halves(form)) tile_tokens = is_wide ? 64 : std::min<uint32_t>(tile_tokens, 32);
+  Tile tile = tile_of(launcher_, form, banks.first.weight.type, tile_tokens);
+  tile.kernel.constants[plain_constant] = has_plain_end(arguments);
+  arguments.turns = tile.turns;
   set_format(tile.kernel, banks.first.weight, banks.second.weight);
-  if (form == form_halves) tile.kernel.constants[15] = arithmetic_.precision == Precision::fast;
+  if (has_halves(form)) tile.kernel.constants[15] = arithmetic_.precision == Precision::fast;
   arguments.row_blocks = divide_up(arguments.result.columns, tile.rows / (banks.second.weight ? 2 : 1));
   const int64_t tiles = routed_ ? sorted_.tile_count : divide_up(slots_.tokens, tile_tokens);
-  launcher_.launch(tile.kernel, arguments, tiles * arguments.parts * arguments.row_blocks,
-                   2.0 * tile.rows * tile_tokens * arguments.first.columns / arguments.parts / tile.speed);
+  launcher_.launch(
+      tile.kernel, arguments, tiles * tile.turns * arguments.parts * arguments.row_blocks,
+      2.0 * tile.rows * tile_tokens * arguments.first.columns / arguments.parts / tile.turns / tile.speed);
 }
 
 void Matmul::multiply(Activations& input, const Banks& banks, const Tensor& out,
@@ -227,29 +225,33 @@ bool Matmul::multiply_in_parts(Activations& input, std::span<const Projection> p
   const Tensor& first = projections.front().weight;
   const auto has_bias = [](const Projection& projection) { return static_cast<bool>(projection.bias); };
   const int64_t allowed = std::min(first.columns() / least_part_values, most_parts);
-  if (form_for(first.type) != form_halves || arithmetic_.batch_invariant || allowed < 2 || out.empty() ||
-      std::ranges::any_of(projections, has_bias))
+  if (!tiles_ || !has_matrix_matmuls(launcher_.set) || arithmetic_.batch_invariant || allowed < 2 ||
+      out.empty() || std::ranges::any_of(projections, has_bias))
     return false;
   // The room is no less for more tokens.
   const int64_t part_sums = slots_.tokens * round_up(out.columns(), 4);
   auto* room = launcher_.arena.take<float>(std::min(allowed * part_sums, most_sums));
   const uint32_t tile_tokens = tile_tokens_for(launcher_, slots_.tokens, 1);
+  const Tile tile = tile_of(launcher_, form_for(first.type), first.type, tile_tokens);
   const int64_t groups =
-      divide_up(slots_.tokens, tile_tokens) *
-      divide_up(out.columns(), tile_of(launcher_.capabilities, form_halves, tile_tokens).rows);
+      int64_t{divide_up(slots_.tokens, tile_tokens)} * tile.turns * divide_up(out.columns(), tile.rows);
   const int64_t parts = std::min({wanted_groups / groups, allowed, most_sums / part_sums});
   if (parts < 2) return false;
 
   const Tensor sums = Tensor::dense(room, Type::f32, {slots_.tokens, parts, round_up(out.columns(), 4)});
-  const Activations::Operand operand = input.in_form(launcher_, form_halves);
+  for (const Projection& projection : projections) {
+    if (projection.weight) prepare(input, projection.weight.type);
+  }
   int64_t done = 0;
   for (const Projection& projection : projections) {
     if (!projection.weight) continue;
     if (done != 0) launcher_.alongside();
     const int64_t rows = projection.weight.rows();
-    MatmulArguments arguments = arguments_for(operand, {projection}, sums.slice(2, done, rows));
+    const uint32_t form = form_for(projection.weight.type);
+    MatmulArguments arguments =
+        arguments_for(input.in_form(launcher_, form), {projection}, sums.slice(2, done, rows));
     arguments.parts = parts;
-    launch_tiles(arguments, {projection}, form_halves);
+    launch_tiles(arguments, {projection}, form);
     done += rows;
   }
   Combination unweighted = combination;
@@ -283,7 +285,7 @@ Tensor Matmul::multiply_precisely(Activations& input, const Tensor& weight) {
     arguments.parts = parts;
     launch_tiles(arguments, {{weight}}, form_floats);
   } else {
-    launch_tokens(input, {{weight}}, out);
+    launch_tokens(input, {{weight}}, out, {}, false);
   }
   return out;
 }

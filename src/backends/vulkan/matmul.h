@@ -28,6 +28,8 @@ class Matmul {
   // Room for one row a slot, as [T, k, columns].
   Tensor take_slots(int64_t columns) const;
   void sort();
+  // Whether multiply() can choose the experts from these logits itself. It then does, and stores the choice.
+  bool takes_over(const RouteArguments& route, const Activations& input, const Banks& banks);
   // Makes the form of the input for these weights now, if the kernel needs one.
   void prepare(Activations& input, Type weight) const;
 
@@ -48,7 +50,7 @@ class Matmul {
   MatmulArguments arguments_for(const Activations::Operand& input, const Banks& banks,
                                 const Tensor& out) const;
   void launch_tokens(const Activations& input, const Banks& banks, const Tensor& out,
-                     const Combination& combination = {});
+                     const Combination& combination = {}, bool may_round = true);
   void launch_tiles(MatmulArguments arguments, const Banks& banks, uint32_t form);
 
   Launcher& launcher_;
@@ -57,6 +59,7 @@ class Matmul {
   bool routed_;
   Slots slots_;
   SortArguments sorted_{};
+  RouteArguments route_{};
 };
 
 void launch_combine(Launcher& launcher, const Tensor& rows, const Slots& slots,

@@ -2,6 +2,7 @@
 
 #include "backends/vulkan/matmul.h"
 #include "backends/vulkan/operators.h"
+#include "backends/vulkan/vector_kernel.h"
 
 namespace gatefuse::vulkan {
 namespace {
@@ -19,33 +20,36 @@ Matmul dense_matmul(Launcher& launcher, const Arithmetic& arithmetic, const Tens
 }
 
 // `logits` is [T, E], or [T, parts, E].
-void launch_route(Launcher& launcher, const Route& call, const Tensor& logit_bias) {
-  constexpr uint32_t threads = 128;
-  constexpr uint32_t other_shared_bytes = 1536;
+RouteArguments route_arguments(const Launcher& launcher, const Route& call, const Tensor& logit_bias) {
   const Routing& routing = call.routing;
-  const uint32_t experts = narrow(call.logits.columns());
-  // Groups of one expert cannot change the choice.
-  const uint32_t groups = narrow(routing.groups) == experts ? 1 : routing.groups;
-  const uint32_t capacity = round_up(round_up(experts, 8U) + round_up(groups, 8U), 1024U + 128);
+  return {.logits = launcher.view(call.logits),
+          .logit_bias = launcher.view(logit_bias),
+          .bias = launcher.view(routing.bias),
+          .ids = launcher.view(call.ids),
+          .weights = launcher.view(call.weights),
+          .parts = narrow(call.logits.rank == 3 ? call.logits.shape[1] : 1),
+          .top_k = narrow(routing.top_k),
+          .normalized = routing.normalize,
+          .sigmoid = routing.score == Score::sigmoid,
+          // Groups of one expert cannot change the choice.
+          .groups = narrow(routing.groups == call.logits.columns() ? 1 : routing.groups),
+          .top_groups = narrow(routing.top_groups),
+          .scale = routing.scale};
+}
+
+void launch_route(Launcher& launcher, const RouteArguments& arguments, int64_t tokens) {
+  constexpr uint32_t threads = 128;
+  constexpr uint32_t other_shared_bytes = 1792;
+  const uint32_t experts = arguments.logits.columns;
+  const uint32_t capacity = round_up(round_up(experts, 8U) + round_up(arguments.groups, 8U), 1024U + 128);
   if (capacity * 4 + other_shared_bytes > launcher.capabilities.shared_bytes)
     fail(Status::unsupported, "vulkan: this device has too little shared memory to route among ", experts,
          " experts");
-  const RouteArguments arguments{.logits = launcher.view(call.logits),
-                                 .logit_bias = launcher.view(logit_bias),
-                                 .bias = launcher.view(routing.bias),
-                                 .ids = launcher.view(call.ids),
-                                 .weights = launcher.view(call.weights),
-                                 .parts = narrow(call.logits.rank == 3 ? call.logits.shape[1] : 1),
-                                 .top_k = narrow(routing.top_k),
-                                 .normalized = routing.normalize,
-                                 .sigmoid = routing.score == Score::sigmoid,
-                                 .groups = groups,
-                                 .top_groups = narrow(routing.top_groups),
-                                 .scale = routing.scale};
   Kernel kernel = make_kernel("route", threads, {capacity});
   kernel.constants[plain_constant] =
-      groups == 1 && is_plain({}, {arguments.logits, arguments.logit_bias, arguments.bias});
-  launcher.launch(kernel, arguments, call.logits.shape[0], 4.0 * experts * experts);
+      arguments.groups == 1 && is_plain({}, {arguments.logits, arguments.logit_bias, arguments.bias});
+  kernel.constants[plain_scores_constant] = has_plain_scores(arguments);
+  launcher.launch(kernel, arguments, tokens, 4.0 * experts * experts);
 }
 
 const char* queue_routed(Launcher& launcher, const Arithmetic& arithmetic, const Tensor& x,
@@ -145,7 +149,7 @@ const char* queue(Launcher& launcher, const ExpertGateUp& call) {
 }
 
 const char* queue(Launcher& launcher, const Route& call) {
-  launch_route(launcher, call, {});
+  launch_route(launcher, route_arguments(launcher, call, {}), call.logits.shape[0]);
   return "route";
 }
 
@@ -153,11 +157,10 @@ const char* queue(Launcher& launcher, const Combine& call) {
   const Slots slots{
       .tokens = narrow(call.slots.shape[0]), .top_k = narrow(call.slots.shape[1]), .experts = 1};
   launch_combine(launcher, call.slots, slots,
-                 {launcher.view(call.weights),
-                  launcher.view(call.shared),
-                  launcher.view(column_of(call.shared_gate)),
-                  {},
-                  1},
+                 {.weights = launcher.view(call.weights),
+                  .scale = 1,
+                  .shared_rows = launcher.view(call.shared),
+                  .shared_gate = launcher.view(column_of(call.shared_gate))},
                  call.out);
   return "combine";
 }
@@ -207,12 +210,15 @@ const char* queue(Launcher& launcher, const MoeLayer& call) {
     shared_products = queue_shared_gate_up(launcher, call, dense, input, combination);
   }
   launcher.begin_stage("top-k");
-  launch_route(launcher, {logits, layer.routing, ids, weights}, layer.router_bias);
+  const RouteArguments route = route_arguments(launcher, {logits, layer.routing, ids, weights}, layer.router_bias);
+  const bool skips_top_k = !call.is_cached() && !call.cached.only_routes && matmul.takes_over(route, input, banks_of(experts.gate_up));
+  if (!skips_top_k) launch_route(launcher, route, tokens);
   if (call.cached.only_routes) return "route";
   if (layer.shared.gate) {
-    launcher.alongside();
+    if (!skips_top_k) launcher.alongside();
     combination.shared_rows =
         launcher.view(queue_shared_down(launcher, layer.shared_as_experts(), dense, shared_products));
+    if (skips_top_k) launcher.alongside();
   }
   if (call.is_block()) {
     combination.residual = launcher.view(call.x);

@@ -34,7 +34,7 @@ Owned<VkPipeline> Pipelines::compile(const Kernel& kernel) const {
   const std::string action = join_text("compile the shader ", kernel.shader);
   const Capabilities& capabilities = connection_.hardware.capabilities;
   std::span<const uint32_t> plain = shader_code(join_text(kernel.shader, "_subgroups"));
-  if (plain.empty() || !connection_.hardware.has_subgroup_arithmetic) plain = shader_code(kernel.shader);
+  if (plain.empty() || !capabilities.has_subgroup_arithmetic) plain = shader_code(kernel.shader);
   const std::vector<uint32_t> code =
       capabilities.keeps_subnormals ? keeping_subnormals(plain) : std::vector(plain.begin(), plain.end());
   const Owned<VkShaderModule> shader =

@@ -25,6 +25,21 @@ Multiplier multiplier_of(KernelSet set, const MatrixShape& shape) {
 
 }  // namespace
 
+bool has_direct_layout(Device& device, const Capabilities& capabilities,
+                       const std::function<Replay(std::span<const Launch>)>& record) {
+  const MatrixShape& shape = capabilities.direct;
+  Kernel kernel = make_kernel("probe_direct_matrix", shape.subgroup, {0, shape.m, shape.n, shape.k});
+  kernel.subgroup = shape.subgroup;
+  uint32_t agrees = 0;
+  const Handle memory = device.allocate(sizeof(agrees));
+  device.upload(memory.get(), &agrees, sizeof(agrees), nullptr);
+  Launcher launcher(capabilities, KernelSet::matrix, {});
+  launcher.launch(kernel, ProbeArguments{address_of(memory.get())}, 1, 0);
+  record(launcher.launches)();
+  device.download(&agrees, memory.get(), sizeof(agrees), nullptr);
+  return agrees == 1;
+}
+
 Limits measure_limits(Device& device, const Capabilities& capabilities, KernelSet set,
                       const std::function<Replay(std::span<const Launch>)>& record) {
   const size_t bytes = std::bit_floor(

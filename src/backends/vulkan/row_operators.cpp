@@ -54,7 +54,10 @@ void queue_copy(Launcher& launcher, const Tensor& from, const Tensor& to, const 
                                 .places = places,
                                 .inner = narrow(from.shape[1]),
                                 .row_blocks = divide_up(narrow(pieces), threads)};
-  launcher.launch(make_kernel("copy", threads, {to_blocks}), arguments, from.shape[0] * arguments.row_blocks,
+  Kernel kernel = make_kernel("copy", threads, {to_blocks});
+  kernel.constants[plain_constant] = to.type == Type::f16 && alignment_of(to) >= 8 &&
+                                     is_plain({arguments.from}, {places.slots, places.positions});
+  launcher.launch(kernel, arguments, from.shape[0] * arguments.row_blocks,
                   threads * thread_values * value_work);
 }
 
@@ -73,6 +76,52 @@ const char* queue_normed_residual(Launcher& launcher, const ResidualNorm& call) 
   launcher.launch(make_kernel("normed_residual", threads, {divide_up(narrow(quads_of(call.x)), threads)}),
                   arguments, call.x.rows(), 6 * value_work * arguments.x.columns);
   return "normed_residual";
+}
+
+// The usual call of a model, in one launch. Returns false for any other.
+bool queue_plain_rope(Launcher& launcher, const QkNormRope& call) {
+  constexpr uint32_t threads = 128;
+  const auto has_half_quads = [](const Tensor& heads) {
+    return heads.type == Type::f16 && alignment_of(heads) >= 8 && heads.columns() % 4 == 0;
+  };
+  if (!call.is_fused() || call.q.rank != 3 || call.q_bias || call.k_bias || call.changes_v() ||
+      call.cos.rank != 2 || call.sin.rank != 2 || !has_half_quads(call.k_cache) ||
+      !has_half_quads(call.v_cache) || call.v.columns() != call.q.columns() || quads_of(call.q) > threads)
+    return false;
+  const View q_weight = launcher.view(call.norm ? call.q_weight : Tensor{});
+  const View k_weight = launcher.view(call.norm ? call.k_weight : Tensor{});
+  const PlainRopeArguments arguments{
+      .tokens = narrow(call.q.shape[0]),
+      .q_heads = narrow(call.q.shape[1]),
+      .k_heads = narrow(call.k.shape[1]),
+      .token_heads = narrow(call.q.shape[1] + call.k.shape[1] + call.v.shape[1]),
+      .table_rows = narrow(call.cos.shape[0]),
+      .pairs = narrow(call.pairs()),
+      .normalized = call.norm,
+      .eps = call.eps,
+      .q_scale = call.q_scale,
+      .q_weight = q_weight.data,
+      .k_weight = k_weight.data,
+      .q = launcher.view(call.q),
+      .k = launcher.view(call.k),
+      .v = launcher.view(call.v),
+      .cosines = launcher.view(call.cos),
+      .sines = launcher.view(call.sin),
+      .places = places_of(launcher, call),
+      .k_cache = launcher.view(call.k_cache),
+      .v_cache = launcher.view(call.v_cache)};
+  const bool in_halves = has_half_quads(call.q) && has_half_quads(call.k) && has_half_quads(call.v);
+  if (call.cos.empty() || !(in_halves || is_plain({arguments.q, arguments.k, arguments.v}, {})) ||
+      !is_plain({q_weight, k_weight, arguments.cosines, arguments.sines},
+                {arguments.places.slots, arguments.places.positions}))
+    return false;
+  const uint32_t lanes = lanes_for(std::max<int64_t>(quads_of(call.q), 4), threads);
+  Kernel kernel = make_kernel("rope_plain", threads, {0, lanes, call.interleaved, in_halves});
+  kernel.constants[plain_constant] = 1;
+  launcher.launch(kernel, arguments,
+                  divide_up<int64_t>(narrow(call.q.shape[0] * arguments.token_heads), threads / lanes),
+                  threads * 8 * value_work);
+  return true;
 }
 
 }  // namespace
@@ -162,6 +211,7 @@ const char* queue(Launcher& launcher, const ResidualNorm& call) {
 const char* queue(Launcher& launcher, const QkNormRope& call) {
   constexpr uint32_t threads = 128;
   static_assert(largest_rotary_head <= threads * 8);
+  if (queue_plain_rope(launcher, call)) return "rope";
   const auto table = [&](const Tensor& tensor) {
     View view = launcher.view(tensor);
     view.stride1 = QkNormRope::pair_stride(tensor);

@@ -79,6 +79,7 @@ std::unique_ptr<Device> adopt_device(const EngineHandles& handles, const DeviceO
   }
   hardware.queue_family = hardware.copy_family = handles.queue_family;
   if (!handles.dot && hardware.dot_obstacle.empty()) hardware.dot_obstacle = "the engine has not enabled it";
+  hardware.capabilities.has_dots = hardware.capabilities.has_dots && handles.dot;
   if (!handles.matrix && hardware.matrix_obstacle.empty())
     hardware.matrix_obstacle = "the engine has not enabled it";
   Connection connection{api, std::move(hardware), static_cast<VkDevice>(handles.device),

@@ -17,7 +17,7 @@ class VulkanDevice final : public Device, public MayShareMemory, public StreamCo
     info_.name = std::move(name);
     info_.description = hardware_.description;
     info_.host_memory = false;
-    info_.fuses = true;
+    info_.fuses = info_.fuses_gates = true;
     info_.fuses_delta = hardware_.capabilities.most_threads >= largest_delta_head;
     info_.memory_bytes = hardware_.memory_bytes();
     info_.largest_allocation = hardware_.largest_allocation;
@@ -26,6 +26,10 @@ class VulkanDevice final : public Device, public MayShareMemory, public StreamCo
     list_kernel_sets(hardware_, info_);
     apply_options(info_, options);
     set_ = kernel_set_named(info_.kernel_set);
+    const auto record = [&](std::span<const Launch> launches) { return record_launches(launches); };
+    if (has_matrix_matmuls(set_) && capabilities_.direct.m != 0 &&
+        !has_direct_layout(*this, capabilities_, record))
+      capabilities_.direct = {};
   }
 
   const DeviceInfo& info() const override { return info_; }
@@ -120,7 +124,7 @@ class VulkanDevice final : public Device, public MayShareMemory, public StreamCo
 
  protected:
   Plan plan_checked(const Operation& operation) const override {
-    Launcher planner(hardware_.capabilities, set_, {});
+    Launcher planner(capabilities_, set_, {});
     const char* kernel = queue_any(planner, operation);
     return {planner.arena.bytes(), kernel};
   }
@@ -174,8 +178,9 @@ class VulkanDevice final : public Device, public MayShareMemory, public StreamCo
              info_.name, " allocated, got another address");
       }
     };
-    Launcher launcher(hardware_.capabilities, set_, Arena(execution.workspace), inspect);
+    Launcher launcher(capabilities_, set_, Arena(execution.workspace), inspect);
     launcher.codebooks = [&] { return context_->codebooks(); };
+    launcher.counters = [&] { return context_->counters(); };
     queue_any(launcher, operation);
     if (const size_t bytes = launcher.arena.bytes(); bytes != 0)
       inspect(Tensor::dense(execution.workspace, Type::i8, {static_cast<int64_t>(bytes)}));
@@ -194,16 +199,24 @@ class VulkanDevice final : public Device, public MayShareMemory, public StreamCo
 
   std::shared_ptr<Context> context_;
   const Hardware& hardware_;
+  Capabilities capabilities_ = hardware_.capabilities;  // less what a probe has ruled out
   DeviceInfo info_;
   KernelSet set_ = KernelSet::baseline;
 };
 
 }  // namespace
 
-VkDeviceAddress Context::codebooks() {
-  const std::lock_guard lock(codebook_mutex_);
-  if (codebooks_ != 0) return codebooks_;
-  const std::span<const std::byte> bytes = std::as_bytes(codebook_words());
+VkDeviceAddress Context::codebooks() { return uploaded(codebooks_, codebook_words()); }
+
+VkDeviceAddress Context::counters() {
+  static const std::vector<uint32_t> zeros(most_counters);
+  return uploaded(counters_, zeros);
+}
+
+VkDeviceAddress Context::uploaded(VkDeviceAddress& kept, std::span<const uint32_t> words) {
+  const std::lock_guard lock(upload_mutex_);
+  if (kept != 0) return kept;
+  const std::span<const std::byte> bytes = std::as_bytes(words);
   const VkDeviceAddress address = memory.allocate(bytes.size());
   try {
     memory.upload(address, bytes.data(), bytes.size());
@@ -211,7 +224,7 @@ VkDeviceAddress Context::codebooks() {
     memory.release(address);
     throw;
   }
-  return codebooks_ = address;
+  return kept = address;
 }
 
 std::unique_ptr<Device> make_device(std::shared_ptr<Context> context, std::string name,

@@ -11,8 +11,9 @@ namespace gatefuse::vulkan {
 struct Context {
   explicit Context(Connection opened) : connection(std::move(opened)) {}
 
-  // The address of codebook_words(), which the first call uploads.
+  // The addresses of what Launcher has of these names, which the first call uploads.
   VkDeviceAddress codebooks();
+  VkDeviceAddress counters();
 
   Connection connection;
   Pipelines pipelines{connection};
@@ -22,8 +23,11 @@ struct Context {
   Memory memory{connection, queue, copy_queue};
 
  private:
-  std::mutex codebook_mutex_;
+  VkDeviceAddress uploaded(VkDeviceAddress& kept, std::span<const uint32_t> words);
+
+  std::mutex upload_mutex_;
   VkDeviceAddress codebooks_ = 0;
+  VkDeviceAddress counters_ = 0;
 };
 
 std::unique_ptr<Device> make_device(std::shared_ptr<Context> context, std::string name,

@@ -175,7 +175,7 @@ void build_rotation(Problem& problem, const Write& write) {
   if (setting.bias)
     problem.constant(call.v_bias,
                      synthetic::gaussian(Type::f32, {write.heads, write.values()}, problem.random));
-  call.interleaved = setting.bias;
+  call.interleaved = setting.bias || write.heads == 3;
   const auto [q, k, v] = reference::evaluate(call);
   expect_rows(problem, "q", call.q, q, setting.input);
   expect_rows(problem, "k", call.k, k, setting.input);
@@ -216,6 +216,12 @@ void add_features(Cases& cases, Type cache) {
     }
   }
   add(cases, {setting("prompt", 700, 128), 128});
+  for (const int64_t size : {64, 128, 256}) {
+    Setting halves = setting("halves", 40, size);
+    halves.input = Type::f16;
+    halves.small = size == 64;
+    add(cases, {halves, 16, size == 64 ? 3 : 2});
+  }
   for (const int64_t page_tokens : {0, 16, 128}) {
     for (const Type input : float_types) {
       Setting outside = setting("outside", 45, 64);

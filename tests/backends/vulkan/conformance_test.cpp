@@ -89,6 +89,12 @@ TEST_F(VulkanConformance, Matrix) {
                            {.filter = "cached_attention/", .small = true}});
 }
 
+TEST_F(VulkanConformance, MatrixRoutesInsideGateUpAndScansAPrompt) {
+  driver.promises_subnormals = true;
+  expect_passes("matrix", {{.filter = "moe_layer/like-qwen3.5/Q4_K:Q4_K/fast/F32-F32/T1,"},
+                           {.filter = "gated_delta/fused-panel-T"}});
+}
+
 TEST_F(VulkanConformance, MatrixKeepsAScaleThatIsNaN) {
   driver.promises_subnormals = true;
   expect_passes("matrix", {{.filter = "linear/nan/Q8_0"}, {.filter = "linear/nan/Q6_K"}});

@@ -51,8 +51,8 @@ TEST_F(VulkanDevice, TheValidationLayersAreListening) {
 }
 
 TEST_F(VulkanDevice, SaysWhyThereIsNone) {
-  const auto expect_refusal = [](const char* reason) {
-    expect_error(Status::unsupported, reason, [] { open(); });
+  const auto expect_refusal = [&](const char* reason) {
+    expect_error(Status::unsupported, reason, [&] { open(); });
   };
   driver.has_addresses = false;
   expect_refusal("lacks the feature bufferDeviceAddress");

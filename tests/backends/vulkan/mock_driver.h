@@ -80,7 +80,12 @@ class VulkanTest : public testing::Test {
 
   static PFN_vkGetInstanceProcAddr loader();
   static Opener make_opener() { return opener_through(reinterpret_cast<Loader>(loader())); }
-  static std::unique_ptr<Device> open(const DeviceOptions& options = {}) { return make_opener()(options); }
+  // What the device does while it opens is not counted.
+  std::unique_ptr<Device> open(const DeviceOptions& options = {}) {
+    std::unique_ptr<Device> device = make_opener()(options);
+    driver.pipelines = driver.submissions = driver.waits = 0;
+    return device;
+  }
   static bool is_required(std::string_view kernel_set = "");
 
   MockDriver driver;

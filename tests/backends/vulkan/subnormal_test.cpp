@@ -13,7 +13,7 @@ class VulkanHalves : public VulkanTest, public testing::WithParamInterface<bool>
   VulkanHalves() { driver.promises_subnormals = GetParam(); }
 
   template <class To, class From>
-  static std::vector<To> converted(Type to, Type from, const std::vector<From>& values) {
+  std::vector<To> converted(Type to, Type from, const std::vector<From>& values) {
     const auto device = open();
     std::vector<To> results(values.size());
     const Handle input = device->allocate(values.size() * sizeof(From));

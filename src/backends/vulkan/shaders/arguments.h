@@ -20,6 +20,10 @@ const uint run_values = 32;  // what a thread decodes at a time
 const uint form_floats = 0;
 const uint form_halves = 1;  // scaled by a power of two a row; each four in the order 0, 2, 1, 3
 const uint form_bytes = 2;   // for each run: 32 codes, their scale, the sums of both halves, and padding
+// As form_halves, for matrices whose rows four lanes share, each with two of every eight runs. Each 16 values
+// are a quad of each lane: first the four lanes' values 0 and 2, and then their 1 and 3.
+const uint form_dealt_halves = 3;    // a lane's runs are neighbours
+const uint form_crossed_halves = 4;  // they are two apart
 
 // An argument that was left out has address 0.
 STRUCT View {
@@ -51,24 +55,29 @@ STRUCT Gating {
 // residual + scale * (the weighted sum of a token's slots + logistic(shared_gate) * shared_rows)
 STRUCT Combination {
   View weights;
+  View residual;
+  float scale;
   View shared_rows;
   View shared_gate;  // [T, 1]
-  View residual;
+};
+
+STRUCT RouteArguments {
+  View logits;  // [T, parts, E], to be summed over the parts
+  View logit_bias;
+  View bias;
+  View ids;
+  View weights;
+  uint parts;
+  uint top_k;
+  uint normalized;
+  uint sigmoid;
+  uint groups;
+  uint top_groups;
   float scale;
 };
 
+// A short dispatch waits for each 256 bytes that it reads, so what all calls need comes first.
 STRUCT MatmulArguments {
-  View x;        // [T, k, K]
-  View factors;  // [T, k, 1], which undo the scaling of form_halves
-  View norm_weight;
-  View first;   // [E, N, K]
-  View second;  // the up bank, if first is the gate
-  View first_bias;
-  View second_bias;
-  View result;  // [T, k, N], or [T, N] with a combination, or [T, parts, N] from tiles
-  Slots slots;
-  Gating gating;
-  Combination combination;
   Wide order;  // the slots, sorted by expert
   Wide tiles;  // expert, first place in the order, count, and padding
   Wide codebook;
@@ -77,8 +86,21 @@ STRUCT MatmulArguments {
   uint row_bytes;
   uint row_blocks;   // workgroups that share the N rows
   uint parts;        // into which K is cut
+  uint turns;        // blocks of rows for a vector workgroup, or workgroups for a sorted tile
   uint plain_input;  // x and the norm's weight are f32, aligned to 16 bytes, and in whole runs
   float eps;
+  View x;  // [T, k, K]
+  View norm_weight;
+  View first;   // [E, N, K]
+  View result;  // [T, k, N], or [T, N] with a combination, or [T, parts, N] from tiles
+  View second;  // the up bank, if first is the gate
+  Slots slots;
+  Combination combination;
+  View factors;  // [T, k, 1], which undo the scaling of form_halves
+  View first_bias;
+  View second_bias;
+  Gating gating;
+  RouteArguments route;  // for a vector kernel that chooses the experts itself
 };
 
 STRUCT PrepareArguments {
@@ -98,21 +120,6 @@ STRUCT SortArguments {
   Wide tiles;
   uint tile_tokens;
   uint tile_count;
-};
-
-STRUCT RouteArguments {
-  View logits;  // [T, parts, E], to be summed over the parts
-  View logit_bias;
-  View bias;
-  View ids;
-  View weights;
-  uint parts;
-  uint top_k;
-  uint normalized;
-  uint sigmoid;
-  uint groups;
-  uint top_groups;
-  float scale;
 };
 
 STRUCT CombineArguments {
@@ -245,6 +252,29 @@ STRUCT RopeArguments {
   float scale;
 };
 
+// Of rope_plain.comp. The three are [T, heads, size], and v is only copied to its cache.
+STRUCT PlainRopeArguments {
+  uint tokens;
+  uint q_heads;
+  uint k_heads;
+  uint token_heads;  // of all three
+  uint table_rows;
+  uint pairs;
+  uint normalized;
+  float eps;
+  float q_scale;
+  Wide q_weight;
+  Wide k_weight;
+  View q;
+  View k;
+  View v;
+  View cosines;  // [rows, pairs]
+  View sines;
+  CachePlaces places;
+  View k_cache;
+  View v_cache;
+};
+
 STRUCT AttentionArguments {
   View q;  // [B, T, heads, size]
   View k;  // [B or pages, their tokens, kv_heads, size]
@@ -252,6 +282,7 @@ STRUCT AttentionArguments {
   View latent_q;  // of latent attention, whose keys are only the rotated part: the queries that meet the
                   // values
   View result;
+  View gate;
   View sinks;
   Paging paging;
   Wide starts;  // these three are 0 without a cache
@@ -259,6 +290,7 @@ STRUCT AttentionArguments {
   Wide slots;
   Wide partials;   // [items, splits, tile_rows, quads of the result]; 0 if keys are not split
   Wide summaries;  // [items, splits, tile_rows]: the peak score and the sum of the weights
+  Wide arrivals;   // [items]: zeros, which the slim kernel counts its finished splits in
   uint cached;
   uint causal;
   uint sequences;

@@ -5,10 +5,15 @@
 #include "common.glsl"
 #include "values.glsl"
 
+#include "activation.glsl"
 #include "cache_blocks.glsl"
 #include "paging.glsl"
 
 layout(constant_id = 11) const bool paged = true;  // or a slot is one long page
+
+// For a kernel that cannot afford to divide.
+layout(constant_id = 12) const uint known_group = 0;
+uint group_heads() { return known_group != 0 ? known_group : arguments.group; }
 
 // Finite, since a device need not keep infinities. A hidden score is far below the peak of no keys.
 const float no_peak = -1e38;
@@ -76,9 +81,9 @@ Item find_item(uint index) {
 }
 
 // Rows past the item's end repeat its last one.
-uint query_of(Item item, uint row) { return (item.first_row + min(row, item.rows - 1)) / arguments.group; }
+uint query_of(Item item, uint row) { return (item.first_row + min(row, item.rows - 1)) / group_heads(); }
 uint head_of(Item item, uint row) {
-  return item.kv_head * arguments.group + (item.first_row + min(row, item.rows - 1)) % arguments.group;
+  return item.kv_head * group_heads() + (item.first_row + min(row, item.rows - 1)) % group_heads();
 }
 
 Wide head_row(View view, Item item, uint row) {
@@ -127,20 +132,32 @@ void store_result(Item item, uint row, uint quad, vec4 sum, vec2 summary) {
     const float sink = load_value(arguments.sinks, arguments.sinks.data, head_of(item, row));
     total += exp2(min(sink * 1.4426950409 - summary.x * arguments.scale, 125));
   }
-  const vec4 values = summary.y == 0 ? vec4(0) : sum / total * arguments.out_scale;
+  vec4 values = summary.y == 0 ? vec4(0) : sum / total * arguments.out_scale;
+  if (given(arguments.gate)) values *= logistic(load_quad(arguments.gate, head_row(arguments.gate, item, row), quad));
   store_quad(arguments.result, head_row(arguments.result, item, row), quad, values);
 }
 
 uint quads_of(View view) { return divide_up(view.columns, 4); }
 
+// Coherent, for a kernel that joins its splits itself.
+#ifndef SPLIT_ACCESS
+#define SPLIT_ACCESS
+#endif
+layout(buffer_reference, std430, buffer_reference_align = 16) SPLIT_ACCESS buffer Partials { vec4 at[]; };
+layout(buffer_reference, std430, buffer_reference_align = 8) SPLIT_ACCESS buffer Summaries { vec2 at[]; };
+
 Wide partial_row(uint place) { return advance(arguments.partials, Wide(quads_of(arguments.result) * 16, 0), place); }
 
-void finish(Item item, uint row, uint quad, vec4 sum, vec2 summary) {
-  if (!given(arguments.partials)) {
-    store_result(item, row, quad, sum, summary);
-    return;
-  }
+void store_partial(uint row, uint quad, vec4 sum, vec2 summary) {
   const uint place = group_index() * arguments.tile_rows + row;
-  if (quad == 0) Pairs(arguments.summaries).at[place] = floatBitsToUint(summary);
-  Quads(partial_row(place)).at[quad] = floatBitsToUint(sum);
+  if (quad == 0) Summaries(arguments.summaries).at[place] = summary;
+  Partials(partial_row(place)).at[quad] = sum;
+}
+
+void finish(Item item, uint row, uint quad, vec4 sum, vec2 summary) {
+  if (given(arguments.partials)) {
+    store_partial(row, quad, sum, summary);
+  } else {
+    store_result(item, row, quad, sum, summary);
+  }
 }

@@ -1,4 +1,5 @@
 // Copies a token's rows, bit for bit if the types agree. A thread takes four values, or a block of Q8_0.
+// A plain call writes F16 in aligned quads.
 #version 450
 #define ARGUMENTS CopyArguments
 #include "common.glsl"
@@ -25,9 +26,14 @@ void main() {
   }
   const uint row = index / row_quads;
   if (row >= arguments.inner) return;
-  const uvec4 bits = load_packed(arguments.from, row_of(arguments.from, token, row), index % row_quads);
+  const Wide source = row_of(arguments.from, token, row);
+  const uvec4 bits = plain_call ? Quads(source).at[index % row_quads] : load_packed(arguments.from, source, index % row_quads);
   const Wide target = given(arguments.places.slots) ? cache_row(arguments.to, arguments.places, token, row)
                                                     : row_of(arguments.to, token, row);
   if (!given(target)) return;
-  store_packed(arguments.to, target, index % row_quads, convert_quad(arguments.from.type, arguments.to.type, bits));
+  if (plain_call) {
+    Pairs(target).at[index % row_quads] = pack_halves(uintBitsToFloat(bits));
+  } else {
+    store_packed(arguments.to, target, index % row_quads, convert_quad(arguments.from.type, arguments.to.type, bits));
+  }
 }

@@ -15,6 +15,8 @@ layout(constant_id = 10) const uint block_runs = 1;
 layout(constant_id = 11) const uint block_bytes = 1;  // of a run, for a float format
 layout(constant_id = 12) const uint code_zero = 0;
 layout(constant_id = 13) const uint format_flags = 0;
+// If not 0, a thread takes pairs of runs this far apart, which lie in the same bytes. It fetches only the first.
+layout(constant_id = 19) const uint pair_distance = 0;
 const bool quantized = (format_flags & 1) != 0;
 const bool has_minimum = (format_flags & 2) != 0;
 const bool split_scales = (format_flags & 4) != 0;  // the halves of a run have scales of their own
@@ -56,6 +58,12 @@ Span fetch(Block block, uint offset, uint bytes) {
   } else if (alignment == 16 && bytes % 16 == 0) {
     span.first = InputQuads(block.row).at[start / 16];
     if (bytes > 16) span.second = InputQuads(block.row).at[start / 16 + 1];
+  } else if (quantized && bytes == 32) {
+    InputQuads pieces = InputQuads(advance(block.row, start & ~15u));
+    span.first = pieces.at[0];
+    span.second = pieces.at[1];
+    span.third = pieces.at[start % 16 == 0 ? 1 : 2];
+    span.lead = start % 16 & (alignment == 4 ? 12 : 15);
   } else {
     const uint last = (min(start + bytes, block.row_end) - 1) / 16;
     span.first = InputQuads(block.row).at[min(start / 16, last)];
@@ -76,7 +84,7 @@ uvec4 skip_lead(uvec4 first, uvec4 second, uint lead) {
   words = one_word ? uvec4(words.yzw, rest.x) : words;
   const uvec4 following = uvec4(words.yzw, one_word ? rest.y : rest.x);
   const uint shift = lead % 4 * 8;
-  return (words >> shift) | ((following << 1) << (31 - shift));
+  return (words >> shift) + following * (2u << (31 - shift));
 }
 
 // Bytes 0 to 15 and 16 to 31 of a span. What follows its end is undefined.
@@ -122,6 +130,9 @@ uvec4 with_signs(uvec4 magnitudes, uint bits) {
 uvec4 bytes_of(uint word) { return (uvec4(word) >> uvec4(0, 8, 16, 24)) & 255; }
 
 #include "format_list.glsl"
+
+// The first or second run of a pair. Runs that share no bytes are paired with their neighbours.
+uint run_of_pair(uint pair, uint second) { return pair_distance == 2 ? pair / 2 * 4 + pair % 2 + 2 * second : 2 * pair + second; }
 
 Fetched fetch_run(Wide row, uint row_bytes, uint run) {
   const uint lead = alignment == 16 ? 0 : row.x & 15;

@@ -2,21 +2,12 @@
 // nothing is summed across threads. The workgroup brings tokens into shared memory a batch at a time.
 // For the norm and the gate of the fused form, a workgroup has a whole head.
 #version 450
-#define ARGUMENTS DeltaArguments
-#include "common.glsl"
-#include "values.glsl"
-
-#include "activation.glsl"
-#include "sequences.glsl"
+#include "delta_terms.glsl"
 
 layout(constant_id = 2) const uint quads = 32;  // of a key
 layout(constant_id = 3) const uint batch = 8;
-layout(constant_id = 4) const bool normalizes = false;
 layout(constant_id = 5) const bool stores_each = false;  // the state after each token
 
-// A driver may flush f32 subnormals, which the norm would have enlarged. So the state and the results are kept
-// this much larger than they are.
-const float headroom = normalizes ? 1099511627776.0 : 1.0;  // 2^40
 const uint row_parts = 8;  // threads that sum the squares of a token's results
 
 shared vec4 heads[2 * batch * quads];  // each token's key, then its query
@@ -24,33 +15,6 @@ shared float factors[2 * batch];       // that normalize those
 shared vec2 gates[batch];              // the share of the state that is kept, and the strength
 shared float values[batch * threads];  // v, and then the results
 shared float square_sums[batch * row_parts];
-
-float scalar(View view, uint token, uint head) { return load_value(view, row_of(view, token), head); }
-
-// log(1 + e^x), by a series in which small powers keep their digits.
-float softplus(float x) {
-  const float power = exp(-abs(x));
-  const float ratio = power / (2 + power);
-  float series = 0;
-  for (int term = 15; term > 0; term -= 2) series = series * ratio * ratio + 1.0 / term;
-  return max(x, 0) + 2 * ratio * series;
-}
-
-// headroom * logistic(x)
-float raised_logistic(float x) {
-  if (!normalizes) return logistic(vec4(x)).x;
-  const float root = exp(-abs(x) / 2);
-  precise float raised = (x < 0 ? headroom * root * root : headroom) / (1 + root * root);
-  return raised;
-}
-
-// The bits of x / headroom. A subnormal one is a whole number of 2^-149.
-uvec4 lowered(vec4 x) {
-  if (!normalizes) return floatBitsToUint(x);
-  const vec4 units = abs(x) * uintBitsToFloat((127u + 149 - 40) << 23);
-  const uvec4 subnormal = uvec4(roundEven(min(units, 1 << 23))) | (floatBitsToUint(x) & 0x80000000u);
-  return mix(floatBitsToUint(x / headroom), subnormal, lessThan(units, vec4(1 << 23)));
-}
 
 void sum_squares(uint count) {
   if (thread_index() < count * row_parts) {
@@ -66,23 +30,17 @@ void sum_squares(uint count) {
 
 // Stores a quad of the results of the batch that starts at `first`.
 void finish(uint first, uint token, uint head, uint quad, vec4 results) {
-  const Wide row = row_of(arguments.result, first + token, head);
   if (!normalizes) {
-    store_quad(arguments.result, row, quad, results);
+    store_quad(arguments.result, row_of(arguments.result, first + token, head), quad, results);
     return;
   }
   float sum = 0;
   for (uint part = 0; part < row_parts; ++part) sum += square_sums[token * row_parts + part];
-  const vec4 gate = load_quad(arguments.gate, row_of(arguments.gate, first + token, head), quad);
-  const vec4 weight = load_quad(arguments.norm_weight, arguments.norm_weight.data, quad);
-  const float inverse_rms = inversesqrt(sum / arguments.v.columns + arguments.eps);
-  const vec4 linear = arguments.logistic_gate != 0 ? vec4(1) : gate;
-  store_packed(arguments.result, row, quad, lowered(results * inverse_rms * weight * linear * logistic(gate)));
+  store_gated(first + token, head, quad, results, sum);
 }
 
 void stage(uint first, uint count, uint head, uint column) {
-  const uint group = arguments.heads / arguments.key_heads;
-  const uint key_head = arguments.tiled_heads != 0 ? head % arguments.key_heads : head / group;
+  const uint key_head = key_head_of(head);
   for (uint i = thread_index(); i < 2 * count * quads; i += threads) {
     // Older glslc makes invalid code of a ?: between structs in a uniform block.
     View view = arguments.k;
@@ -93,9 +51,7 @@ void stage(uint first, uint count, uint head, uint column) {
     values[token * threads + thread_index()] = load_value(arguments.v, row_of(arguments.v, first + token, head), column);
   if (thread_index() < count) {
     const uint token = first + thread_index();
-    const float rate = softplus(scalar(arguments.decay, token, head) + scalar(arguments.decay_bias, 0, head));
-    gates[thread_index()] = vec2(exp(scalar(arguments.decay_scale, 0, head) * rate),
-                                 raised_logistic(scalar(arguments.strength, token, head)));
+    gates[thread_index()] = gates_of(head, scalar(arguments.decay, token, head), scalar(arguments.strength, token, head));
   }
   barrier();
   if (thread_index() < 2 * count) {

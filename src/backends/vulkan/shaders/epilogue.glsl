@@ -1,4 +1,5 @@
 // What becomes of a matmul's sums: biases, the activation of a gate and an up value, a residual, and the store.
+#include "slots.glsl"
 
 bool is_gated() { return given(arguments.second); }
 
@@ -22,4 +23,14 @@ void finish_slot(uint token, uint choice, uint expert, uint quad, vec4 first, ve
     values = load_quad_or(0, arguments.combination.residual, token, quad) + arguments.combination.scale * values;
   }
   store_quad(arguments.result, row_of(arguments.result, token, choice), quad, values);
+}
+
+// `sum` is the weighted sum of the products of all its slots.
+void finish_token(uint token, uint quad, vec4 sum) {
+  for (uint choice = 0; !plain_call && given(arguments.first_bias) && choice < arguments.slots.top_k; ++choice) {
+    const uint expert = expert_of(arguments.slots, token, choice);
+    if (expert == arguments.slots.experts) continue;
+    sum += weight_of(arguments.combination, token, choice) * load_quad_or(0, arguments.first_bias, expert, quad);
+  }
+  store_quad(arguments.result, row_of(arguments.result, token), quad, complete(arguments.combination, token, quad, sum));
 }

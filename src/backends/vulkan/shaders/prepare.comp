@@ -8,6 +8,8 @@
 #include "reduce.glsl"
 
 layout(constant_id = 2) const uint form = form_floats;
+const bool is_dealt = form == form_dealt_halves || form == form_crossed_halves;
+const bool has_halves = form == form_halves || is_dealt;
 
 Wide source;
 
@@ -40,7 +42,7 @@ void main() {
   source = row_of(arguments.x, row / arguments.inner, row % arguments.inner);
   const uint quads = arguments.padded_runs * 8;
   vec2 measures = vec2(0);
-  if (given(arguments.norm_weight) || form == form_halves) {
+  if (given(arguments.norm_weight) || has_halves) {
     for (uint quad = thread_index(); quad < quads; quad += threads) {
       const vec4 values = load_quad(arguments.x, source, quad);
       measures = join(measures, vec2(dot(values, values), largest_of(abs(weighted(values, quad)))));
@@ -49,7 +51,7 @@ void main() {
   }
   const float inverse_rms = given(arguments.norm_weight) ? inversesqrt(measures.x / arguments.x.columns + arguments.eps) : 1;
   const float factor = half_range_factor(measures.y * inverse_rms);
-  if (form == form_halves && thread_index() == 0) {
+  if (has_halves && thread_index() == 0) {
     Words(row_of(arguments.factors, row)).at[0] = floatBitsToUint(inverse_of_power(factor));
   }
   if (given(arguments.floats) || form == form_halves) {
@@ -58,6 +60,17 @@ void main() {
       if (given(arguments.floats)) Quads(row_of(arguments.floats, row)).at[quad] = floatBitsToUint(values);
       if (form == form_halves) Pairs(row_of(arguments.rounded, row)).at[quad] = pack_halves(values.xzyw * factor);
     }
+  }
+  for (uint piece = thread_index(); is_dealt && piece < quads / 4; piece += threads) {
+    uvec4 pairs[2];
+    [[unroll]] for (uint lane = 0; lane < 4; ++lane) {
+      const uint second = piece / 8 % 2;
+      const uint run = form == form_dealt_halves ? 2 * lane + second : lane / 2 * 4 + lane % 2 + 2 * second;
+      const uvec2 halves = pack_halves((load_weighted(piece / 16 * 64 + run * 8 + piece % 8) * inverse_rms).xzyw * factor);
+      pairs[0][lane] = halves.x;
+      pairs[1][lane] = halves.y;
+    }
+    [[unroll]] for (uint i = 0; i < 2; ++i) Quads(row_of(arguments.rounded, row)).at[2 * piece + i] = pairs[i];
   }
   if (form == form_bytes) {
     for (uint run = thread_index(); run < arguments.padded_runs; run += threads) round_to_bytes(run, inverse_rms);

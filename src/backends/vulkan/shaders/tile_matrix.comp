@@ -4,12 +4,12 @@
 #include "matrix_extensions.glsl"
 #include "tile_start.glsl"
 
+#include "half_weights.glsl"
 #include "matrices.glsl"
 
 layout(constant_id = 6) const uint row_subgroups = 4;
 layout(constant_id = 7) const uint token_subgroups = 2;
 layout(constant_id = 14) const uint step_runs = 2;
-layout(constant_id = 15) const uint half_decode = 0;
 
 const uint tile_rows = threads / step_runs;
 const uint run_quads = 4;
@@ -53,28 +53,11 @@ vec4 unscale(vec4 values, uint row) {
   return values;
 }
 
-// Unlike clamp(), it keeps the NaN or the infinity of a damaged file. No sound scale comes near 1e30.
-float saturated(float scale) { return abs(scale) > 65504 && abs(scale) < 1e30 ? sign(scale) * 65504 : scale; }
-
-// In the order 0, 2, 1, 3, which is how bytes come out of a word two at a time.
 uvec2 decoded_halves(Run run, uint quad) {
-  if (quantized && !scales_rows && half_decode != 0) {
-    const uint codes = run.codes[quad / 4][quad % 4];
-    // 1024 + code, over 2^fraction_bits.
-    const uvec2 raised = (uvec2(codes, codes >> 8) & 0x00FF00FFu) | (0x64006400u - fraction_bits * 0x04000400u);
-    const float16_t raised_zero = float16_t(float(1024 + code_zero) / (1 << fraction_bits));
-    const f16vec2 scale = f16vec2(saturated(run.scale[quad / 4] * (1 << fraction_bits)));
-    const f16vec2 offset = f16vec2(-run.minimum[quad / 4]);
-    precise f16vec2 even = unpackFloat2x16(raised.x) - raised_zero;
-    precise f16vec2 odd = unpackFloat2x16(raised.y) - raised_zero;
-    return uvec2(packFloat2x16(fma(even, scale, offset)), packFloat2x16(fma(odd, scale, offset)));
-  }
-  vec4 values = decoded_quad(run, quad);
-  if (scales_rows) {
-    largest_weight = max(largest_weight, largest_of(abs(values)));
-    values *= weight_factor;
-  }
-  return uvec2(packFloat2x16(f16vec2(values.xz)), packFloat2x16(f16vec2(values.yw)));
+  if (!scales_rows) return plain_halves(run, quad);
+  const vec4 values = decoded_quad(run, quad);
+  largest_weight = max(largest_weight, largest_of(abs(values)));
+  return halves_of(values * weight_factor);
 }
 
 void stage_weights(Run run, uint row, uint place) {

@@ -13,7 +13,6 @@
 #include "decoder.glsl"
 #include "epilogue.glsl"
 #include "reduce.glsl"
-#include "slots.glsl"
 
 layout(constant_id = 2) const uint thread_rows = 2;  // half of them are up rows, if there are any
 layout(constant_id = 3) const uint window_runs = 64;
@@ -82,15 +81,6 @@ float multiply(Run run, vec4 x[8], vec2 sums) {
 }
 
 vec4 total_quad(uint row) { return vec4(totals[row], totals[row + 1], totals[row + 2], totals[row + 3]); }
-
-void finish_token(uint quad, vec4 sum) {
-  for (uint choice = 0; !plain_call && given(arguments.first_bias) && choice < arguments.slots.top_k; ++choice) {
-    const uint expert = expert_of(arguments.slots, token, choice);
-    if (expert == arguments.slots.experts) continue;
-    sum += weight_of(arguments.combination, token, choice) * load_quad_or(0, arguments.first_bias, expert, quad);
-  }
-  store_quad(arguments.result, row_of(arguments.result, token), quad, complete(arguments.combination, token, quad, sum));
-}
 
 void main() {
   const bool combined = given(arguments.combination.weights);
@@ -164,7 +154,7 @@ void main() {
   if (row >= outputs || first_row + row >= arguments.result.columns) return;
   const uint quad = (first_row + row) / 4;
   if (combined) {
-    finish_token(quad, total_quad(row));
+    finish_token(token, quad, total_quad(row));
   } else {
     finish_slot(token, first_choice, expert_of(arguments.slots, token, first_choice), quad, total_quad(row),
                 total_quad(is_gated() ? outputs + row : row));
