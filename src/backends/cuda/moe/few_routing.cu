@@ -65,7 +65,7 @@ __device__ __forceinline__ float4 sum_of_parts(const char* first, int64_t stride
 __global__ __launch_bounds__(threads,
                              5) void few_routing_kernel(const __grid_constant__ FewRoutingArguments arguments,
                                                         uint64_t* clock) {
-  __shared__ __align__(16) float logits[few_experts];
+  __shared__ __align__(16) float logits[2][few_experts];  // made up, and real
   __shared__ float scores[few_experts];
   __shared__ Choices choices;
   const RoutingArguments& routing = arguments.routing;
@@ -78,7 +78,7 @@ __global__ __launch_bounds__(threads,
     const int parts = unforeseen(4 * threadIdx.x < routing.logits.columns ? routing.parts : 0);
     await_previous_kernel(clock);
     if (parts != 0)
-      reinterpret_cast<float4*>(logits)[threadIdx.x] =
+      reinterpret_cast<float4*>(logits[1])[threadIdx.x] =
           sum_of_parts(first, routing.logits.strides[1], parts) * factor;
     __syncwarp();
     arrive_with_some(1, threads);
@@ -87,6 +87,8 @@ __global__ __launch_bounds__(threads,
     return;
   }
   // It rehearses on made-up logits; see `unforeseen`.
+  for (int expert = threadIdx.x % 32; expert < few_experts; expert += 32) logits[0][expert] = expert / 16.0F;
+  __syncwarp();
 #pragma unroll 1
   for (int pass = 0; pass < 2; ++pass) {
     const bool is_live = unforeseen(pass) == 1;
@@ -95,7 +97,7 @@ __global__ __launch_bounds__(threads,
       synchronize_some(1, threads);
     }
     select_among_few(
-        routing, true, scores, choices, [&](int expert) { return is_live ? logits[expert] : expert / 16.0F; },
+        routing, true, scores, choices, [&](int expert) { return logits[is_live ? 1 : 0][expert]; },
         [] { return 1.0F; });
     if (is_live) write_choices(routing.ids, routing.weights, token, choices);
   }
