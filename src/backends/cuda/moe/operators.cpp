@@ -5,6 +5,7 @@
 #include <array>
 #include <optional>
 
+#include "backends/cuda/matmul/strip/launch.h"
 #include "backends/cuda/matmul/vector/launch.h"
 #include "backends/cuda/moe/dense.h"
 #include "backends/cuda/moe/few_tokens.h"
@@ -113,6 +114,12 @@ bool shares_launches(const Launcher& launcher, const MoeLayer& layer, Way way) {
          uses_stream(launcher.gpu(), banks.down, {View{.vectors = true}}, slots);
 }
 
+// The strip kernel's lead is less than the two launches of a shared expert, unless the tokens are many.
+bool prefers_strip(const Gpu& gpu, const MoeLayer& layer) {
+  return suits_strip(gpu, layer.weights.experts.gate_up.gate) &&
+         (!layer.weights.shared.gate || layer.x.shape[0] > StreamTile::tokens);
+}
+
 // A shared expert that is no slot. Its two matmuls join the launches of the routed experts if all four
 // stream, and otherwise come between those.
 class SharedMatmuls {
@@ -136,7 +143,8 @@ class SharedMatmuls {
              routed.streams(both, other);
     };
     matmul_.allow_early_start();
-    joins_ = launcher.launches() && joins(input, banks_.gate_up, experts.gate_up) &&
+    joins_ = launcher.launches() && !prefers_strip(launcher.gpu(), layer) &&
+             joins(input, banks_.gate_up, experts.gate_up) &&
              joins(input_of(hidden_), banks_.down, experts.down);
   }
 
@@ -253,7 +261,7 @@ MatmulInput queue_routing(Launcher& launcher, const MoeLayer& layer, RoutedMatmu
     launcher.begin_stage("top-k");
     input.is_old = true;
     // A plan goes without, since it must also serve the tile kernel.
-    if (launcher.launches() && routing.has_few_experts() &&
+    if (launcher.launches() && routing.has_few_experts() && !prefers_strip(launcher.gpu(), layer) &&
         matmul.streams(input, Banks::of(layer_weights.experts.gate_up))) {
       launch_few_routing(
           launcher,

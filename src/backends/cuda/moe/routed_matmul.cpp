@@ -4,6 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "backends/cuda/matmul/strip/launch.h"
+
 namespace gatefuse::cuda {
 
 namespace {
@@ -179,6 +181,11 @@ void RoutedMatmul::multiply_one_format(MatmulInput& input, const Banks& banks, c
                                        const Combination& combination) {
   if (!uses_tiles()) {
     occupation_ = launch_token_matmul(launcher_, banks, out, token_arguments(input), occupation_);
+  } else if (streams(input, banks) && !companion_ && suits_strip(launcher_.gpu(), banks.first)) {
+    const bool takes_prepared =
+        input.is_prepared && !input.per_slot && input.prepared.order == Order::interleaved;
+    const Activations prepared = takes_prepared ? input.prepared : Activations{};
+    launch_strip_matmul(launcher_, plan_stream(input, banks, out), prepared);
   } else if (streams(input, banks)) {
     std::vector group{plan_stream(input, banks, out, combination)};
     if (companion_) group.push_back(*companion_);

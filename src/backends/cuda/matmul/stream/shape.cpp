@@ -67,7 +67,7 @@ class Member {
   // Shares out a block's memory. A deep ring would only keep all other loads waiting, so the sums get the
   // rest.
   void fill(size_t room, int blocks) const {
-    constexpr int ring_bytes = 112 * 1024;  // of a multiprocessor
+    constexpr int ring_bytes = 80 * 1024;  // of a multiprocessor
     constexpr int most_held_bands = 32;
     StreamArguments& own = *arguments_;
     const auto items =
