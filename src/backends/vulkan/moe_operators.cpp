@@ -210,8 +210,10 @@ const char* queue(Launcher& launcher, const MoeLayer& call) {
     shared_products = queue_shared_gate_up(launcher, call, dense, input, combination);
   }
   launcher.begin_stage("top-k");
-  const RouteArguments route = route_arguments(launcher, {logits, layer.routing, ids, weights}, layer.router_bias);
-  const bool skips_top_k = !call.is_cached() && !call.cached.only_routes && matmul.takes_over(route, input, banks_of(experts.gate_up));
+  const RouteArguments route =
+      route_arguments(launcher, {logits, layer.routing, ids, weights}, layer.router_bias);
+  const bool skips_top_k = !call.is_cached() && !call.cached.only_routes &&
+                           matmul.takes_over(route, input, banks_of(experts.gate_up));
   if (!skips_top_k) launch_route(launcher, route, tokens);
   if (call.cached.only_routes) return "route";
   if (layer.shared.gate) {
