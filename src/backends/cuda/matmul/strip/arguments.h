@@ -8,7 +8,7 @@ namespace gatefuse::cuda::strip {
 struct Limits {
   static constexpr int tokens = 8;
   static constexpr int most_slots = 1024;  // of a call
-  static constexpr int most_warps = 16;    // and so the most spans in a part of a row
+  static constexpr int most_warps = 16;    // and so the most spans in a row
   static constexpr int most_teams = 8;
   static constexpr int most_stages = 3;  // of a team
   static constexpr int most_block_tiles = 32;
@@ -36,13 +36,11 @@ struct Arguments {
   View norm_weight;  // optional
   float eps;
   Activations prepared;  // optional, in the place of x
-  View residual;         // optional [T, N]: out = residual + scale (sum + bias)
-  float scale;
-  bool has_extras;  // a bias, a scale of the weights or a residual
+  bool has_extras;       // a bias or a scale of the weights
   Slots slots;
   bool early;  // the weights and the ids do not come from the kernel just before
 
-  int runs;                   // of items, each with a block for each part of the rows
+  int runs;                   // of items, each with a block
   uint32_t top_k_reciprocal;  // slot / top_k = slot * top_k_reciprocal >> 20
   uint64_t run_share;         // 2^32 / runs, rounded up
   int counts_bytes;           // of shared memory
@@ -52,11 +50,9 @@ struct Arguments {
   int teams;
   int stages;
   int first_stages;  // that are filled before the activations are loaded
-  int part_spans;
-  int part_columns;  // if rows have several parts, `out` holds plain sums as [part][side][part_columns]
-  int batch;         // the items that a team finishes together
+  int spans;
+  int batch;  // the items that a team finishes together
   Staging staging;
-  bool read_once;
 
   // Of a team's sums: for a batch and one more item. Half a tile's activations also pass through them.
   GATEFUSE_INLINE int sets() const { return batch < Limits::tokens / 2 ? Limits::tokens / 2 : batch + 1; }

@@ -1,10 +1,10 @@
-// The matmul for a few tokens an expert, built for bandwidth, on Hopper's copy engine.
+// The matmul for a few tokens of each routed expert, built for bandwidth, on Hopper's copy engine.
 //
 // An item is a strip of 16 whole rows times a tile of up to 8 tokens, and each block takes an equal run of
 // the items, so it reads one long stretch of memory. A team of warps, one for each span, multiplies an item,
 // with the activations in registers for as long as the tile lasts. Each team has its own ring of strips.
 // Adding up an item's sums and storing them takes longer than its products, so the members do that for
-// several at once. Rows that are too long for a team are cut into parts, which neighbouring blocks take.
+// several at once.
 #pragma once
 
 #include "backends/cuda/matmul/strip/copier.cuh"
@@ -25,7 +25,7 @@ __device__ __forceinline__ void divide_by_rms(const Arguments& arguments, uint32
 #pragma unroll
   for (int first = 0; first < Limits::most_warps; first += 4) {
     const int member = first + lane / 8;
-    if (member < arguments.part_spans)
+    if (member < arguments.spans)
       sum += __uint_as_float(read_shared_32(squares + 4 * (Limits::tokens * member + lane % 8)));
   }
   sum += __shfl_xor_sync(all_lanes, sum, 8);
@@ -45,8 +45,7 @@ __device__ __forceinline__ uint2 row_offsets(const Arguments& arguments, int mem
     if constexpr (Chunk<Format>::aligned) return start;
     const Side& rows = arguments.weights.sides[side];
     return start + (static_cast<uint32_t>(reinterpret_cast<uintptr_t>(rows.data)) +
-                    (first_row + (staging.packed ? 0 : g)) * static_cast<uint32_t>(rows.stride) +
-                    first_span(arguments) * Chunk<Format>::bytes) %
+                    (first_row + (staging.packed ? 0 : g)) * static_cast<uint32_t>(rows.stride)) %
                        16;
   };
   return {offset(0), offset(1)};
@@ -57,10 +56,10 @@ __device__ __forceinline__ void strip_block(const Arguments& arguments, uint32_t
   extern __shared__ __align__(16) float dynamic_memory[];
   const int lane = threadIdx.x % 32;
   auto& memory = *reinterpret_cast<Memory*>(dynamic_memory);
-  const int members = arguments.part_spans;
+  const int members = arguments.spans;
   const int member = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
   const int team = __shfl_sync(all_lanes, threadIdx.y, 0);
-  const int span = first_span(arguments) + member;
+  const int span = member;
   const auto synchronize_team = [&] { synchronize_some(1 + team, blockDim.x); };
   const uint32_t barriers = shared_address(memory.landed[team]);
   const uint32_t squares = shared_address(memory.squares[members * team]);
@@ -119,7 +118,7 @@ __device__ __forceinline__ void strip_block(const Arguments& arguments, uint32_t
       TileInputs inputs(arguments, slot, span);
       synchronize_team();  // Some members may still be adding up the last tile's sums.
       const float own_squares = inputs.round(own_sums, set_bytes, operands);
-      if (arguments.norm_weight.data != nullptr && gridDim.x == 1) {
+      if (arguments.norm_weight.data != nullptr) {
         if (lane % 4 == 0)
           write_shared_32(squares + 4 * Limits::tokens * member + lane, __float_as_uint(own_squares));
         synchronize_team();

@@ -9,11 +9,6 @@ namespace gatefuse::cuda::strip {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Of the block's part of the rows.
-__device__ __forceinline__ int first_span(const Arguments& arguments) {
-  return blockIdx.x * arguments.part_spans;
-}
-
 // Copies a team's strips, one after the other. A panel is one run of bytes, or else one for each row, and the
 // members share those out, since a warp starts one copy at a time. A run keeps its offset from a multiple
 // of 16.
@@ -28,7 +23,7 @@ class StripCopier {
                                          int member)
       : arguments_(arguments),
         items_(items),
-        first_run_(arguments.part_spans - 1 - member),
+        first_run_(arguments.spans - 1 - member),
         left_(first_run_ < runs(arguments) ? static_cast<int>(items.end - first_item) : 0),
         position_(first_item) {}
 
@@ -36,7 +31,7 @@ class StripCopier {
     if (left_ <= 0) return;
     const Staging& staging = arguments_.staging;
     const int side = threadIdx.x % 2;
-    const int run = first_run_ + threadIdx.x % 32 / 2 * arguments_.part_spans;
+    const int run = first_run_ + threadIdx.x % 32 / 2 * arguments_.spans;
     const bool goes_straight = keeps_shift && position_ < straight_end_;
     if (!goes_straight) {
       for (; position_ >= arguments_.strips; position_ -= arguments_.strips) ++tile_;
@@ -53,7 +48,7 @@ class StripCopier {
       arrive_and_expect(barrier, bytes_);
       if (bytes_ > 0) {
         copy_bulk(stage + side * staging.panel_bytes + run * staging.pitch, from_, bytes_, barrier,
-                  arguments_.read_once ? read_once_policy() : normal_policy());
+                  read_once_policy());
       }
     }
     __syncwarp();
@@ -67,11 +62,9 @@ class StripCopier {
 
   __device__ __forceinline__ void locate(int side, int run) {
     const Weights& weights = arguments_.weights;
-    const int skipped = first_span(arguments_) * Chunk<Format>::bytes;
-    const int row_bytes =
-        min(static_cast<int>(weights.row_bytes) - skipped, arguments_.part_spans * Chunk<Format>::bytes);
+    const auto row_bytes = static_cast<int>(weights.row_bytes);
     const int row = items_.strip(tile_, position_) * arguments_.strip_rows + run;
-    const char* from = weights.start(side, items_.expert(tile_)) + row * weights.sides[side].stride + skipped;
+    const char* from = weights.start(side, items_.expert(tile_)) + row * weights.sides[side].stride;
     const int shift = Chunk<Format>::aligned ? 0 : reinterpret_cast<uintptr_t>(from) & 15;
     const int rows = min(weights.sides[side].rows - row, arguments_.staging.packed ? warp_pairs : 1);
     from_ = from - shift;

@@ -35,23 +35,15 @@ __device__ __forceinline__ void finish_strip(const Arguments& arguments, const I
   const auto exists = [&](int i) { return rows[i / 2] < out.columns && targets[i % 2] != nullptr; };
   float4 total{};
 #pragma unroll 1
-  for (int first = 0; first < arguments.part_spans; first += 4) {
+  for (int first = 0; first < arguments.spans; first += 4) {
 #pragma unroll
     for (int member = first; member < first + 4; ++member) {
-      if (member >= arguments.part_spans) continue;
+      if (member >= arguments.spans) continue;
       const uint4 part = read_shared_128(partials + member * Limits::sum_bytes + 16 * lane);
       total = add_scaled(total, bit_cast<float4>(part), 1.0F);
     }
   }
   float sums[4] = {total.x, total.y, total.z, total.w};
-  if (gridDim.x > 1) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int place = epilogue.gated ? 2 * blockIdx.x + i / 2 : blockIdx.x;
-      if (exists(i)) store_global(targets[i % 2], place * arguments.part_columns + rows[i / 2], sums[i]);
-    }
-    return;
-  }
   if (arguments.has_extras) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
@@ -63,16 +55,6 @@ __device__ __forceinline__ void finish_strip(const Arguments& arguments, const I
       const float value = load(bias.row(items.expert(tile)), bias.type, rows[side]);
       sums[2 * side] += value;
       sums[2 * side + 1] += value;
-    }
-    if (const View& residual = arguments.residual; residual.data != nullptr) {
-      float residuals[4] = {};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int token = items.first_token(tile) + lane % 4 * 2 + i % 2;
-        if (exists(i)) residuals[i] = load(residual.row(token), residual.type, rows[i / 2]);
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i] = fmaf(sums[i], arguments.scale, residuals[i]);
     }
   }
   if (epilogue.gated) {

@@ -14,51 +14,36 @@ class Items {
   // A barrier of the whole block must follow.
   __device__ __forceinline__ Items(const Arguments& arguments, uint32_t run, Memory& memory)
       : arguments_(arguments), memory_(memory), run_(run) {
-    if (is_dense()) return;
 #pragma unroll 1
     for (int expert = thread(); expert <= arguments.slots.experts; expert += threads()) counts()[expert] = 0;
   }
 
   // By the whole block.
   __device__ __forceinline__ void find() {
-    uint32_t tiles = divide_up(arguments_.slots.tokens, Limits::tokens);
-    if (!is_dense()) {
-      count_slots();
-      __syncthreads();
-      if (thread() < 32) list_tiles();
-      __syncthreads();
-      tiles = __shfl_sync(all_lanes, memory_.tile_count, 0);
-    }
+    count_slots();
+    __syncthreads();
+    if (thread() < 32) list_tiles();
+    __syncthreads();
+    const uint32_t tiles = __shfl_sync(all_lanes, memory_.tile_count, 0);
     const uint64_t start = place(tiles, run_);
     const uint64_t stop = min(place(tiles, run_ + 1), uint64_t{tiles} << 32);
     const auto first_tile = static_cast<uint32_t>(start >> 32);
     begin = __umulhi(static_cast<uint32_t>(start), arguments_.strips);
     end = (static_cast<uint32_t>(stop >> 32) - first_tile) * arguments_.strips +
           __umulhi(static_cast<uint32_t>(stop), arguments_.strips);
-    first_tile_ = first_tile;
   }
 
   __device__ __forceinline__ uint32_t tile_of(uint32_t item) const { return item / arguments_.strips; }
-  __device__ __forceinline__ int expert(uint32_t tile) const {
-    return is_dense() ? 0 : memory_.tiles[tile].expert;
-  }
+  __device__ __forceinline__ int expert(uint32_t tile) const { return memory_.tiles[tile].expert; }
 
   __device__ __forceinline__ int strip(uint32_t tile, int position) const {
-    const int strip = position + (is_dense() ? 0 : memory_.tiles[tile].first_strip);
+    const int strip = position + memory_.tiles[tile].first_strip;
     return strip < arguments_.strips ? strip : strip - arguments_.strips;
-  }
-  // Of a dense matmul.
-  __device__ __forceinline__ int first_token(uint32_t tile) const {
-    return (first_tile_ + tile) * Limits::tokens;
   }
 
   // A whole warp calls this. It gives the slot of token lane / 4, or a negative token.
   __device__ __forceinline__ Slot slot(uint32_t tile) const {
     const int lane = threadIdx.x % 32;
-    if (is_dense()) {
-      const int token = first_token(tile) + lane / 4;
-      return {token < arguments_.slots.tokens ? token : -1, 0};
-    }
     const Memory::BlockTile own = memory_.tiles[tile];
     int16_t* found = memory_.found_slots[thread() / 32];
     // A lane looks at 8 of each 256 slots. As f16, experts compare two at a time, and -1 equals nothing.
@@ -91,7 +76,6 @@ class Items {
  private:
   __device__ __forceinline__ static int thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
   __device__ __forceinline__ static int threads() { return blockDim.x * blockDim.y; }
-  __device__ __forceinline__ bool is_dense() const { return arguments_.slots.ids.data == nullptr; }
   __device__ __forceinline__ int all_slots() const {
     return arguments_.slots.tokens * arguments_.slots.top_k;
   }
@@ -175,7 +159,6 @@ class Items {
   const Arguments& arguments_;
   Memory& memory_;
   uint32_t run_;
-  uint32_t first_tile_;
 };
 
 }  // namespace gatefuse::cuda::strip

@@ -40,10 +40,9 @@ void launch_strip_matmul(Launcher& launcher, const StreamMatmul& matmul, const A
   arguments.stages = 2;
   // The activations would queue behind the weights, unless those have a long start.
   arguments.first_stages = given.early ? arguments.stages : 1;
-  arguments.part_spans = spans;
+  arguments.spans = spans;
   arguments.batch = std::min(spans, largest_batch);
   arguments.staging = staging_of(arguments.weights, kernels_of(banks.first.type), spans);
-  arguments.read_once = true;
 
   const size_t team_bytes =
       arguments.sets() * spans * Limits::sum_bytes + 2 * arguments.stages * arguments.staging.panel_bytes;
