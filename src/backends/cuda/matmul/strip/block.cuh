@@ -142,7 +142,7 @@ __device__ __forceinline__ void strip_block(const Arguments& arguments, uint32_t
       if constexpr (!has_fixed_offsets) offsets = row_offsets<Format>(arguments, member, first_row(item));
       await_phase(barriers + 8 * stage, parity);
       const float4 sums =
-          values > 0 ? products.multiply({weights + offsets.x, weights + offsets.y}, values) : float4{};
+          values > 0 ? products.multiply({weights + offsets.x, weights + offsets.y}) : float4{};
       write_shared_128(own_sums + set + 16 * lane, bit_cast<uint4>(sums));
       synchronize_team();
       copier.copy_next(weights, barriers + 8 * stage);

@@ -8,40 +8,18 @@
 
 namespace gatefuse::cuda::strip {
 
-// `multiply` takes the addresses of the lane's two rows, of which the first `values` count. It gives the sums
+// `multiply` takes the addresses of the lane's two rows. It gives the sums
 // of the first row with tokens 2j and 2j + 1, and then those of the second.
-template <class Format, bool whole_blocks = Format::block_values == span_values>
-class SpanProducts {
- public:
-  __device__ __forceinline__ explicit SpanProducts(const TileOperands& right) : right_(right) {}
-
-  __device__ __forceinline__ float4 multiply(uint2 rows, int values) const {
-    RowRanges<Format> ranges;
-    float sums[2][4] = {};
-    decode_chunk<4>(
-        rows, values, ranges, [](float, float) {},
-        [&](int first_step, const uint32_t(&left)[16]) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i)
-            multiply_f16(sums[i % 2], left + 4 * i, right_.words[2 * (first_step + i)],
-                         right_.words[2 * (first_step + i) + 1]);
-        });
-    const auto total = [&](int i) { return (sums[0][i] + sums[1][i]) * ranges.inverse(i / 2); };
-    return right_.restore({total(0), total(1), total(2), total(3)});
-  }
-
- private:
-  const TileOperands& right_;
-};
-
 template <class Format>
-class SpanProducts<Format, true> {
+class SpanProducts {
+  static_assert(Format::block_values == span_values);
+
  public:
   __device__ __forceinline__ explicit SpanProducts(const TileOperands& right) : right_(right) {
     if constexpr (Format::has_minimum) find_means();
   }
 
-  __device__ __forceinline__ float4 multiply(uint2 addresses, int /*values*/) const {
+  __device__ __forceinline__ float4 multiply(uint2 addresses) const {
     const int j = threadIdx.x % 4;
     IntegerRow<Format> rows[2] = {{fresh(addresses.x), j}, {fresh(addresses.y), j}};
     float minimums[4] = {};
