@@ -1,6 +1,5 @@
 // The kernel that runs a model's layers for one token. Its plans need no GPU.
 #include <future>
-#include <random>
 
 #include "backends/cuda/layers/plan.h"
 #include "base/half.h"
@@ -9,6 +8,7 @@
 #include "support/described_device.h"
 #include "support/layered_model.h"
 #include "support/needed_device.h"
+#include "synthetic/random.h"
 
 namespace gatefuse::engine {
 namespace {
@@ -60,12 +60,12 @@ double error_against_cpu(const Loaded& loaded, Type kv_type, int prompt, int ste
 // Gives every projection of the mixers and the dense layers a side product. Three of them have over 64 ranks.
 void adapt(Loaded& loaded) {
   constexpr int64_t rank = 27;
-  std::mt19937 random(1);
+  synthetic::Random random(1);
   const auto halves = [&](int64_t rows, int64_t columns) {
     const float reach = 1 / std::sqrt(static_cast<float>(columns));
     std::vector<uint16_t> values(rows * columns);
     for (uint16_t& value : values)
-      value = float_to_half(std::uniform_real_distribution(-reach, reach)(random));
+      value = float_to_half(reach * static_cast<float>(2 * random.uniform() - 1));
     return values;
   };
   std::vector<blocks::Lora> products;

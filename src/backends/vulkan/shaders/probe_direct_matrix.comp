@@ -4,6 +4,7 @@
 #define ARGUMENTS ProbeArguments
 #include "common.glsl"
 
+#include "values.glsl"
 #include "matrices.glsl"
 
 const uint row_lanes = threads / matrix_n;
@@ -12,7 +13,7 @@ shared uvec4 numbers[matrix_n * row_entries];
 
 void main() {
   for (uint pair = thread_index(); pair < matrix_n * matrix_k / 2; pair += threads) {
-    numbers[pair / 4][pair % 4] = packHalf2x16(vec2(2 * pair, 2 * pair + 1));
+    numbers[pair / 4][pair % 4] = pack_halves(vec4(2 * pair, 2 * pair + 1, 0, 0)).x;
   }
   barrier();
   RightMatrix weights;
