@@ -77,10 +77,17 @@ class PackedModule(nn.Module):
             return tensor
         if name in _MATRICES:
             self._types[name] = value._number
-            return tensor.view(torch.uint8)
+            rows = tensor.view(torch.uint8)
+            # With the shape of its values, PEFT's safe merge would add an adapter to the bytes, and lose it.
+            return rows.unsqueeze(-1) if name == "weight" and rows.shape == value.shape else rows
         if value.type not in _FLOAT_TYPES:
             raise ValueError(f"{subject}: {name}: expected floats, got {value.type}")
         return as_floats(Packed(tensor, value.type))
+
+    def _rows(self, name: str) -> torch.Tensor:
+        tensor: Any = self._parameters[name]
+        rows: torch.Tensor = tensor.squeeze(-1) if tensor.dim() > _MATRICES[name] else tensor
+        return rows
 
     def _arguments(self) -> Arguments:
         arguments = dict(self._options)
@@ -88,12 +95,14 @@ class PackedModule(nn.Module):
             if tensor is not None and name in _SCALES:
                 arguments[name] = tensor.view(torch.float32)
             elif tensor is not None:
-                arguments[name] = (tensor, self._types[name]) if name in self._types else tensor
+                arguments[name] = (self._rows(name), self._types[name]) if name in self._types else tensor
         return arguments
 
     def _shape(self, name: str) -> tuple[int, ...]:
         tensor: Any = self._parameters[name]
-        return Packed(tensor, self._types[name]).shape if name in self._types else tuple(tensor.shape)
+        return (
+            Packed(self._rows(name), self._types[name]).shape if name in self._types else tuple(tensor.shape)
+        )
 
     def get_extra_state(self) -> torch.Tensor:
         """The numbers of the formats, as a tensor so that safetensors can store them."""
