@@ -6,6 +6,7 @@
 
 #include <utility>
 
+#include "backends/cuda/attention/key_sums.cuh"
 #include "backends/cuda/attention/output.cuh"
 #include "backends/cuda/attention/stages.h"
 #include "backends/cuda/attention/streaming.cuh"
@@ -101,78 +102,48 @@ class WarpKeys {
   StreamingReads reads_;
 };
 
-// A lane's part of the results for rows 2j and 2j + 1.
 template <int size>
-struct WarpResults {
-  float2 summaries[2] = {{no_peak, 0}, {no_peak, 0}};
-  float sums[size / 16][4] = {};  // [piece and word of the values][column in the word and row]
-
-  __device__ __forceinline__ void attend(const WarpKeys<size>& tile, const uint32_t (&queries)[size / 8],
-                                         int first, const Span (&visible)[2], float scale) {
-    float scores[2][4] = {};
+__device__ __forceinline__ void attend(KeySums<size>& sums, const WarpKeys<size>& tile,
+                                       const uint32_t (&queries)[size / 8], int first,
+                                       const Span (&visible)[2], float scale) {
+  float scores[2][4] = {};
 #pragma unroll
-    for (int piece = 0; piece < size / 32; ++piece) {
-      const uint4 upper = tile.keys[0][piece];
-      const uint4 lower = tile.keys[1][piece];
-      const uint32_t left[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
+  for (int piece = 0; piece < size / 32; ++piece) {
+    const uint4 upper = tile.keys[0][piece];
+    const uint4 lower = tile.keys[1][piece];
+    const uint32_t left[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        multiply_f16(scores[i], left + 4 * i, queries[4 * piece + 2 * i], queries[4 * piece + 2 * i + 1]);
-    }
-    float weights[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int key = first + threadIdx.x % 32 / 4 + i / 2 * 8;
-      weights[i] =
-          key >= visible[i % 2].begin && key < visible[i % 2].end ? scores[0][i] + scores[1][i] : -INFINITY;
-    }
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float peak = fmaxf(fmaxf(weights[row], weights[row + 2]), summaries[row].x);
-#pragma unroll
-      for (int distance = 4; distance < 32; distance *= 2)
-        peak = fmaxf(peak, __shfl_xor_sync(all_lanes, peak, distance));
-      const float factor = power_of_two((summaries[row].x - peak) * scale);
-      weights[row] = power_of_two((weights[row] - peak) * scale);
-      weights[row + 2] = power_of_two((weights[row + 2] - peak) * scale);
-      summaries[row] = {peak, fmaf(summaries[row].y, factor, weights[row] + weights[row + 2])};
-#pragma unroll
-      for (int i = 0; i < size / 8; ++i) sums[i / 2][i % 2 * 2 + row] *= factor;
-    }
-    const uint32_t low = transpose_matrix(pack_halves(weights[0], weights[1]));
-    const uint32_t high = transpose_matrix(pack_halves(weights[2], weights[3]));
-#pragma unroll
-    for (int i = 0; i < size / 16; ++i) {
-      const auto word = [&](int key) { return reinterpret_cast<const uint32_t*>(tile.values[key])[i]; };
-      const uint32_t left[4] = {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
-                                __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
-      multiply_f16(sums[i], left, low, high);
-    }
+    for (int i = 0; i < 2; ++i)
+      multiply_f16(scores[i], left + 4 * i, queries[4 * piece + 2 * i], queries[4 * piece + 2 * i + 1]);
   }
-};
+  float weights[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int key = first + threadIdx.x % 32 / 4 + i / 2 * 8;
+    weights[i] =
+        key >= visible[i % 2].begin && key < visible[i % 2].end ? scores[0][i] + scores[1][i] : -INFINITY;
+  }
+  sums.weigh(weights, scale);
+  sums.add_values(weights,
+                  [&](int key, int i) { return reinterpret_cast<const uint32_t*>(tile.values[key])[i]; });
+}
 
 template <int size>
 struct SharedResults {
   float4 values[warps][SlimTile::rows][size / 4 + 1];
   float2 summaries[warps][SlimTile::rows];
 
-  __device__ __forceinline__ void add(const WarpResults<size>& own) {
+  __device__ __forceinline__ void add(const KeySums<size>& own) {
     const int warp = threadIdx.x / 32;
     const int g = threadIdx.x % 32 / 4;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = threadIdx.x % 4 * 2 + i;
 #pragma unroll
-      for (int quad = 0; quad < size / 32; ++quad) {
-        const float* first = own.sums[2 * quad];
-        const float* second = own.sums[2 * quad + 1];
-        values[warp][row][quad / 2 * 16 + 2 * g + quad % 2] = {first[i], first[2 + i], second[i],
-                                                               second[2 + i]};
-      }
-      float sum = own.summaries[i].y;
-#pragma unroll
-      for (int distance = 4; distance < 32; distance *= 2) sum += __shfl_xor_sync(all_lanes, sum, distance);
-      if (g == 0) summaries[warp][row] = {own.summaries[i].x, sum};
+      for (int quad = 0; quad < size / 32; ++quad)
+        values[warp][row][quad / 2 * 16 + 2 * g + quad % 2] = own.quad(i, quad);
+      const float2 summary = own.summary(i);
+      if (g == 0) summaries[warp][row] = summary;
     }
   }
 
@@ -247,14 +218,14 @@ __global__ __launch_bounds__(32 * warps, 3) void slim_kernel(const __grid_consta
   const int head = unforeseen(assignment.head(problem, own_row(row)));
   if (starts_early) await_previous_kernel(clock);
   uint32_t queries[size / 8];
-  WarpResults<size> results;
+  KeySums<size> results;
   // Earlier steps wrote all keys but the queries' own.
   if (starts_early && key < span.end && key + warp_keys > item.keys - item.queries)
     tile.fetch(key, first_rows);
   load_queries<size>(problem, query, queries);
 #pragma unroll 1
   while (key < span.end) {
-    results.attend(tile, queries, key, visible, problem.scale);
+    attend(results, tile, queries, key, visible, problem.scale);
     key += SlimTile::keys;
     if (key >= span.end) break;
     const auto rows = std::exchange(next_rows, tile.locate(key + SlimTile::keys, later_entry));

@@ -3,7 +3,7 @@
 // The warps that have the other columns form its team, and add their scores up through shared memory.
 #pragma once
 
-#include "backends/cuda/attention/softmax.cuh"
+#include "backends/cuda/attention/key_sums.cuh"
 #include "backends/cuda/attention/streaming.cuh"
 #include "backends/cuda/layers/heads.cuh"
 #include "backends/cuda/layers/packed_pieces.cuh"
@@ -13,7 +13,6 @@
 
 namespace gatefuse::cuda::layers {
 
-using attention::no_peak;
 using attention::power_of_two;
 
 // Lane (g, j) = (lane / 4, lane % 4) has columns 8j and 32 + 8j on of keys g and g + 8, and columns 8g on of
@@ -189,39 +188,18 @@ class KeyTiles {
   }
 
   __device__ __forceinline__ void add_values(float4 scores) {
-    const float scale = attention_.scale;
     float weights[4] = {scores.x, scores.y, scores.z, scores.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) weights[i] = span_.holds(first_ + key_of(i / 2)) ? weights[i] : -INFINITY;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float peak = fmaxf(fmaxf(weights[row], weights[row + 2]), summaries_[row].x);
-#pragma unroll
-      for (int distance = 4; distance < 32; distance *= 2)
-        peak = fmaxf(peak, __shfl_xor_sync(all_lanes, peak, distance));
-      const float factor = power_of_two((summaries_[row].x - peak) * scale);
-      weights[row] = power_of_two((weights[row] - peak) * scale);
-      weights[row + 2] = power_of_two((weights[row + 2] - peak) * scale);
-      summaries_[row] = {peak, fmaf(summaries_[row].y, factor, weights[row] + weights[row + 2])};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sums_[i / 2][i % 2 * 2 + row] *= factor;
-    }
+    sums_.weigh(weights, attention_.scale);
     if constexpr (packed) {
 #pragma unroll
       for (uint4& piece : values_) piece = widen_packed(piece, value_piece());
     }
-    const uint32_t low = transpose_matrix(pack_halves(weights[0], weights[1]));
-    const uint32_t high = transpose_matrix(pack_halves(weights[2], weights[3]));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto word = [&](int key) {
-        const uint4& words = values_[key];
-        return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
-      };
-      const uint32_t left[4] = {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
-                                __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
-      multiply_f16(sums_[i], left, low, high);
-    }
+    sums_.add_values(weights, [&](int key, int i) {
+      const uint4& words = values_[key];
+      return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
+    });
   }
 
   __device__ __forceinline__ void store_results() const {
@@ -230,16 +208,10 @@ class KeyTiles {
     for (int i = 0; i < 2; ++i) {
       const int row = threadIdx.x % 4 * 2 + i;
 #pragma unroll
-      for (int quad = 0; quad < 2; ++quad) {
-        const float* first = sums_[2 * quad];
-        const float* second = sums_[2 * quad + 1];
-        scratch().of_warps[worker_.warp].values[row][2 * g + quad] = {first[i], first[2 + i], second[i],
-                                                                      second[2 + i]};
-      }
-      float sum = summaries_[i].y;
-#pragma unroll
-      for (int distance = 4; distance < 32; distance *= 2) sum += __shfl_xor_sync(all_lanes, sum, distance);
-      if (g == 0) scratch().summaries[worker_.warp][row] = {summaries_[i].x, sum};
+      for (int quad = 0; quad < 2; ++quad)
+        scratch().of_warps[worker_.warp].values[row][2 * g + quad] = sums_.quad(i, quad);
+      const float2 summary = sums_.summary(i);
+      if (g == 0) scratch().summaries[worker_.warp][row] = summary;
     }
     __syncwarp();
   }
@@ -254,8 +226,7 @@ class KeyTiles {
   attention::StreamingReads reads_{};
   uint4 keys_[4] = {};
   uint4 values_[4] = {};
-  float2 summaries_[2] = {{no_peak, 0}, {no_peak, 0}};  // the peak score and the lane's sum of weights
-  float sums_[4][4] = {};                               // [word of the values][column in the word and row]
+  attention::KeySums<Attention::warp_columns> sums_;
 };
 
 }  // namespace gatefuse::cuda::layers

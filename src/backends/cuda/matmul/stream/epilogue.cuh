@@ -1,18 +1,11 @@
 // Adds up the sums of some bands and stores them.
 #pragma once
 
-#include "backends/cuda/access.cuh"
 #include "backends/cuda/matmul/stream/items.cuh"
+#include "backends/cuda/matmul/stream/results.cuh"
 #include "backends/cuda/ptx/shared_memory.cuh"
 
 namespace gatefuse::cuda {
-
-// The address comes from shared memory, so the compiler would not know that it is a global one.
-template <class Value>
-__device__ __forceinline__ void store_global(char* row, int index, Value value) {
-  __builtin_assume(__isGlobal(row));
-  reinterpret_cast<Value*>(row)[index] = value;
-}
 
 // The sums of two rows for two tokens.
 class Cell {
@@ -55,31 +48,11 @@ class Cell {
   }
 
   __device__ __forceinline__ void finish(float4 total) const {
-    const Epilogue& epilogue = arguments_.epilogue;
     float sums[4] = {total.x, total.y, total.z, total.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       sums[i] = fmaf(fmaf(sums[i], factors_[i / 2], biases_[i / 2]), arguments_.scale, residuals_[i]);
-    if (epilogue.gated) {
-      with_activation(epilogue.activation, [&](auto activate) {
-        sums[0] = activate(sums[0], sums[2]);
-        sums[1] = activate(sums[1], sums[3]);
-      });
-    }
-    const auto store_all = [&](auto convert) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (exists(i) && (i < 2 || !epilogue.gated))
-          store_global(places_[i % 2].out, rows_[i / 2], convert(sums[i]));
-      }
-    };
-    if (epilogue.out.type == Type::bf16) {
-      store_all([](float value) { return __float2bfloat16_rn(value); });
-    } else if (epilogue.out.type == Type::f32) {
-      store_all([](float value) { return value; });
-    } else {
-      store_all([](float value) { return __float2half_rn(value); });
-    }
+    store_results(arguments_.epilogue, sums, rows_, {places_[0].out, places_[1].out});
   }
 
  private:

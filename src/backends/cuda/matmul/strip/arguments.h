@@ -1,17 +1,16 @@
 // What the strip kernel takes.
 #pragma once
 
-#include "backends/cuda/matmul/arguments.h"
+#include "backends/cuda/matmul/stream/arguments.h"
 
 namespace gatefuse::cuda::strip {
 
 struct Limits {
-  static constexpr int tokens = 8;
-  static constexpr int most_slots = 1024;  // of a call
-  static constexpr int most_warps = 16;    // and so the most spans in a row
+  static constexpr int tokens = StreamTile::tokens;
+  static constexpr int most_warps = 16;  // and so the most spans in a row
   static constexpr int most_teams = 8;
   static constexpr int most_stages = 3;  // of a team
-  static constexpr int most_block_tiles = 32;
+  static constexpr int most_block_tiles = StreamTile::most_block_tiles;
   static constexpr int sum_bytes = 16 * 32;  // of one warp for one item
 };
 
@@ -24,7 +23,7 @@ struct alignas(16) Memory {
   struct alignas(8) BlockTile {
     int16_t expert;
     int16_t first_rank;  // among the expert's slots
-    int first_strip;
+    int first_band;
   } tiles[Limits::most_block_tiles];
   uint32_t tile_count;  // of the call
 };
@@ -46,7 +45,7 @@ struct Arguments {
   int counts_bytes;           // of shared memory
   int sort_bytes;             // the same with the slots' experts
   int strip_rows;
-  int strips;  // of one expert
+  int bands;  // of one expert, which here are single strips
   int teams;
   int stages;
   int first_stages;  // that are filled before the activations are loaded

@@ -10,7 +10,6 @@
 #include "backends/cuda/matmul/strip/copier.cuh"
 #include "backends/cuda/matmul/strip/epilogue.cuh"
 #include "backends/cuda/matmul/strip/inputs.cuh"
-#include "backends/cuda/matmul/strip/products.cuh"
 #include "backends/cuda/ptx/dependency.cuh"
 
 namespace gatefuse::cuda::strip {
@@ -113,7 +112,7 @@ __device__ __forceinline__ void strip_block(const Arguments& arguments, uint32_t
 
     TileOperands operands;
     if (arguments.prepared.values != nullptr) {
-      operands.load(arguments.prepared, values > 0 ? slot.token : -1, span);
+      load_operands(arguments.prepared, values > 0 ? slot.token : -1, span, operands);
     } else {
       TileInputs inputs(arguments, slot, span);
       synchronize_team();  // Some members may still be adding up the last tile's sums.
@@ -126,12 +125,12 @@ __device__ __forceinline__ void strip_block(const Arguments& arguments, uint32_t
       }
     }
     fill_stages(arguments.stages);
-    const SpanProducts<Format> products(operands);
+    const SpanProducts<Format> products(operands, lane, values);
 
-    const uint32_t first_item = tile * arguments.strips;
-    const uint32_t end = min(items.end, first_item + arguments.strips);
+    const uint32_t first_item = tile * arguments.bands;
+    const uint32_t end = min(items.end, first_item + arguments.bands);
     const auto first_row = [&](uint32_t of) {
-      return items.strip(tile, of - first_item) * arguments.strip_rows;
+      return items.band(tile, of - first_item) * arguments.strip_rows;
     };
     int unfinished = 0;
     uint32_t own_item = 0;  // that this member is to finish
@@ -141,8 +140,7 @@ __device__ __forceinline__ void strip_block(const Arguments& arguments, uint32_t
       const uint32_t weights = ring + stage * stage_bytes;
       if constexpr (!has_fixed_offsets) offsets = row_offsets<Format>(arguments, member, first_row(item));
       await_phase(barriers + 8 * stage, parity);
-      const float4 sums =
-          values > 0 ? products.multiply({weights + offsets.x, weights + offsets.y}) : float4{};
+      const float4 sums = products.multiply({weights + offsets.x, weights + offsets.y});
       write_shared_128(own_sums + set + 16 * lane, bit_cast<uint4>(sums));
       synchronize_team();
       copier.copy_next(weights, barriers + 8 * stage);

@@ -34,10 +34,9 @@ class StripCopier {
     const int run = first_run_ + threadIdx.x % 32 / 2 * arguments_.spans;
     const bool goes_straight = keeps_shift && position_ < straight_end_;
     if (!goes_straight) {
-      for (; position_ >= arguments_.strips; position_ -= arguments_.strips) ++tile_;
+      for (; position_ >= arguments_.bands; position_ -= arguments_.bands) ++tile_;
       // The last strip may have fewer rows.
-      straight_end_ =
-          min(arguments_.strips, position_ + arguments_.strips - 1 - items_.strip(tile_, position_));
+      straight_end_ = min(arguments_.bands, position_ + arguments_.bands - 1 - items_.band(tile_, position_));
     }
     if (run < runs(arguments_)) {
       if (goes_straight) {
@@ -63,7 +62,7 @@ class StripCopier {
   __device__ __forceinline__ void locate(int side, int run) {
     const Weights& weights = arguments_.weights;
     const auto row_bytes = static_cast<int>(weights.row_bytes);
-    const int row = items_.strip(tile_, position_) * arguments_.strip_rows + run;
+    const int row = items_.band(tile_, position_) * arguments_.strip_rows + run;
     const char* from = weights.start(side, items_.expert(tile_)) + row * weights.sides[side].stride;
     const int shift = Chunk<Format>::aligned ? 0 : reinterpret_cast<uintptr_t>(from) & 15;
     const int rows = min(weights.sides[side].rows - row, arguments_.staging.packed ? warp_pairs : 1);

@@ -1,18 +1,11 @@
 // Adds up an item's sums and stores them.
 #pragma once
 
-#include "backends/cuda/access.cuh"
+#include "backends/cuda/matmul/stream/results.cuh"
 #include "backends/cuda/matmul/strip/items.cuh"
 #include "backends/cuda/ptx/shared_memory.cuh"
 
 namespace gatefuse::cuda::strip {
-
-// The address comes from shared memory, so the compiler would not know that it is a global one.
-template <class Value>
-__device__ __forceinline__ void store_global(char* row, int index, Value value) {
-  __builtin_assume(__isGlobal(row));
-  reinterpret_cast<Value*>(row)[index] = value;
-}
 
 // By a whole warp, when it takes up a tile. `slot` is that of token lane / 4.
 __device__ __forceinline__ void note_out_rows(const Arguments& arguments, Slot slot, char** out_rows) {
@@ -32,7 +25,6 @@ __device__ __forceinline__ void finish_strip(const Arguments& arguments, const I
   const int lane = threadIdx.x % 32;
   const int rows[2] = {first_row + lane / 4, first_row + lane / 4 + (epilogue.gated ? 0 : warp_pairs)};
   char* const targets[2] = {out_rows[lane % 4 * 2], out_rows[lane % 4 * 2 + 1]};
-  const auto exists = [&](int i) { return rows[i / 2] < out.columns && targets[i % 2] != nullptr; };
   float4 total{};
 #pragma unroll 1
   for (int first = 0; first < arguments.spans; first += 4) {
@@ -57,26 +49,7 @@ __device__ __forceinline__ void finish_strip(const Arguments& arguments, const I
       sums[2 * side + 1] += value;
     }
   }
-  if (epilogue.gated) {
-    with_activation(epilogue.activation, [&](auto activate) {
-      sums[0] = activate(sums[0], sums[2]);
-      sums[1] = activate(sums[1], sums[3]);
-    });
-  }
-  const auto store_all = [&](auto convert) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (exists(i) && (i < 2 || !epilogue.gated))
-        store_global(targets[i % 2], rows[i / 2], convert(sums[i]));
-    }
-  };
-  if (out.type == Type::bf16) {
-    store_all([](float value) { return __float2bfloat16_rn(value); });
-  } else if (out.type == Type::f32) {
-    store_all([](float value) { return value; });
-  } else {
-    store_all([](float value) { return __float2half_rn(value); });
-  }
+  store_results(epilogue, sums, rows, targets);
 }
 
 }  // namespace gatefuse::cuda::strip

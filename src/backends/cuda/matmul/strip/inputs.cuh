@@ -1,15 +1,28 @@
-// Makes a tile's operands from activations that no kernel has rounded. A warp reads each token's span in
-// order, which takes a quarter of the cache lookups that the operands' order would, and sorts it in shared
-// memory.
+// Makes a tile's operands.
 #pragma once
 
-#include "backends/cuda/matmul/strip/operands.cuh"
+#include "backends/cuda/access.cuh"
+#include "backends/cuda/matmul/stream/products.cuh"
+#include "backends/cuda/matmul/strip/arguments.h"
 #include "backends/cuda/ptx/shared_memory.cuh"
 
 namespace gatefuse::cuda::strip {
 
-// A lane has four values in each half of the span. The launch has made sure of aligned runs, and of an f32
-// norm.
+// From a row of activations that a kernel has rounded, or a negative one.
+__device__ __forceinline__ void load_operands(const Activations& x, int row, int span,
+                                              TileOperands& operands) {
+  const int j = threadIdx.x % 4;
+  const auto* from =
+      reinterpret_cast<const uint32_t*>(x.values + int64_t{row} * x.row_values + span * span_values) + j;
+#pragma unroll
+  for (int i = 0; i < 32; ++i) operands.words[i] = row >= 0 ? from[4 * i] : 0;
+  const int rows[2] = {__shfl_sync(all_lanes, row, 8 * j), __shfl_sync(all_lanes, row, 8 * j + 4)};
+  operands.scales = {rows[0] >= 0 ? x.scales[rows[0]] : 0, rows[1] >= 0 ? x.scales[rows[1]] : 0};
+}
+
+// Activations that no kernel has rounded. A warp reads each token's span in order, which takes a quarter of
+// the cache lookups that the operands' order would, and sorts it in shared memory. A lane has four values in
+// each half of the span. The launch has made sure of aligned runs, and of an f32 norm.
 class TileInputs {
  public:
   // `slot` is that of token lane / 4.

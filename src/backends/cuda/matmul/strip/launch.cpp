@@ -35,7 +35,7 @@ void launch_strip_matmul(Launcher& launcher, const StreamMatmul& matmul, const A
   arguments.counts_bytes = round_up(4 * (given.slots.experts + 1), 16);
   arguments.sort_bytes = arguments.counts_bytes + 2 * round_up(slots, 32);
   arguments.strip_rows = strip_rows_of(banks);
-  arguments.strips = static_cast<int>(strips_of(banks));
+  arguments.bands = static_cast<int>(strips_of(banks));
   arguments.teams = std::clamp(block_warps / spans, 1, Limits::most_teams);
   arguments.stages = 2;
   // The activations would queue behind the weights, unless those have a long start.
@@ -51,7 +51,7 @@ void launch_strip_matmul(Launcher& launcher, const StreamMatmul& matmul, const A
                                            gpu.multiprocessor_bytes() / (shared_bytes + Gpu::reserved_bytes));
   const int64_t tiles = most_stream_tiles(slots, banks.experts());
   const int64_t runs = std::clamp<int64_t>(
-      blocks * gpu.multiprocessors, 1, std::max(divide_up(tiles * arguments.strips, arguments.teams), tiles));
+      blocks * gpu.multiprocessors, 1, std::max(divide_up(tiles * arguments.bands, arguments.teams), tiles));
   arguments.runs = static_cast<int>(runs);
   arguments.run_share = divide_up(int64_t{1} << 32, runs);
   launcher.launch(strip::kernel_of(banks.first.type),
