@@ -15,6 +15,7 @@ struct SortArguments {
   SortedSlots out;
   int tile_tokens;
   int block_slots;
+  bool has_quads;  // the ids are one aligned run of i32
 };
 
 constexpr int size_classes = 32;  // by octets of tokens
@@ -36,6 +37,30 @@ __device__ __forceinline__ void for_each_slot(const Slots& slots, int begin, int
     for (int i = 0; i < batch; ++i) {
       const int expert = expert_in_bank(slots, ids[i]);
       if (expert >= 0) visit(first + i * blockDim.x, found[i], expert);
+    }
+  }
+}
+
+// Calls visit(index, expert) for the filled slots among the first `quads` fours, with far fewer instructions.
+template <class Visit>
+__device__ __forceinline__ void for_each_in_quads(const Slots& slots, int quads, Visit visit) {
+  constexpr int batch = 4;
+  for (int first = threadIdx.x; first < quads; first += batch * blockDim.x) {
+    int4 ids[batch];
+#pragma unroll
+    for (int i = 0; i < batch; ++i) {
+      const int quad = first + i * blockDim.x;
+      ids[i] =
+          quad < quads ? __ldcg(reinterpret_cast<const int4*>(slots.ids.data) + quad) : int4{-1, -1, -1, -1};
+    }
+#pragma unroll
+    for (int i = 0; i < batch; ++i) {
+      const int four[4] = {ids[i].x, ids[i].y, ids[i].z, ids[i].w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const uint32_t expert = static_cast<uint32_t>(four[j]) - slots.first_expert;
+        if (expert < slots.experts) visit(4 * (first + i * blockDim.x) + j, expert);
+      }
     }
   }
 }
@@ -63,9 +88,12 @@ __global__ __launch_bounds__(1024) void sort_kernel(const __grid_constant__ Sort
 
   const int all = slots.tokens * slots.top_k;
   const int begin = blockIdx.x * arguments.block_slots;
-  for_each_slot(slots, 0, all, [&](int index, Slot, int expert) {
+  const auto count_slot = [&](int index, int expert) {
     atomicAdd((index < begin ? cursors : counts) + expert, 1);
-  });
+  };
+  const int quads = arguments.has_quads ? all / 4 : 0;
+  for_each_in_quads(slots, quads, count_slot);
+  for_each_slot(slots, 4 * quads, all, [&](int index, Slot, int expert) { count_slot(index, expert); });
   __syncthreads();
 
   const int share = divide_up(slots.experts, blockDim.x);
@@ -158,7 +186,11 @@ void launch_sort(Launcher& launcher, const Slots& slots, int tile_tokens, const 
   }
   const int blocks = std::min(divide_up(all, 1024), 64);
   const Grid grid{blocks_of(blocks), 1024, 2 * sizeof(int) * slots.experts};
-  launcher.launch(sort_kernel, grid, SortArguments{slots, sorted, tile_tokens, divide_up(all, blocks)});
+  const View& ids = slots.ids;
+  const bool has_quads = ids.type == Type::i32 && ids.strides[0] == int64_t{4} * slots.top_k &&
+                         reinterpret_cast<uintptr_t>(ids.data) % 16 == 0;
+  launcher.launch(sort_kernel, grid,
+                  SortArguments{slots, sorted, tile_tokens, divide_up(all, blocks), has_quads});
 }
 
 }  // namespace gatefuse::cuda
