@@ -75,6 +75,15 @@ std::vector<Setting> bank_settings(size_t phase) {
                    .experts = 16,
                    .top_k = 8,
                    .format = Type::q8_0});
+  // A sort that reads four ids at a time has one left over.
+  list.add({.label = "odd-slots",
+            .tokens = 343,
+            .rows = 32,
+            .experts = 16,
+            .top_k = 3,
+            .ids = Ids::outside,
+            .format = Type::q8_0,
+            .small = true});
   // Enough tiles that each block of a persistent kernel takes several.
   list.add({.label = "many-tiles", .tokens = 400, .experts = 1100, .top_k = 8});
   list.add_varied({.label = "many-tiles",
