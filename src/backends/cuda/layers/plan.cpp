@@ -170,7 +170,8 @@ class Planner {
   // To the last stage. Returns whether the kernel can serve.
   bool add_adapter(const Adapter& adapter) {
     if (!adapter) return true;
-    if (adapter.down.rows() > blocks_ || adapter.up.strides[0] != adapter.up.row_bytes()) return false;
+    const auto is_dense = [](const Tensor& matrix) { return matrix.strides[0] == matrix.row_bytes(); };
+    if (adapter.down.rows() > blocks_ || !is_dense(adapter.down) || !is_dense(adapter.up)) return false;
     plan_.stages.back().product.adapter = {
         static_cast<const uint16_t*>(adapter.down.data), static_cast<const char*>(adapter.up.data),
         static_cast<int>(adapter.up.row_bytes()), static_cast<int>(adapter.down.rows()),
