@@ -97,7 +97,16 @@ std::vector<state::PlacedPart> Runner::state_parts() const {
 }
 
 void Runner::check_file() {
-  for (Stage& stage : stages_) stage.check();
+  // A check also clears its stage's failure, which would otherwise fail the next step.
+  std::exception_ptr failure;
+  for (Stage& stage : stages_) {
+    try {
+      stage.check();
+    } catch (...) {
+      if (!failure) failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
   if (reads_file()) check_files(model_);
 }
 

@@ -96,22 +96,13 @@ class Planner {
 
   Setup plan() {
     const Amounts most = wishes();
-    working_ = sized(most);
-    plan_scratch(working_);
-
     Amounts amounts{most.context, std::max(options_.sequences, 1), options_.cache_tokens,
                     std::min<int64_t>(most.checkpoints, 2)};
-    const Setup undivided = working_;
-    for (const int context : {useful_context, shortest_context}) {
-      if (options_.context == 0) amounts.context = std::min<int64_t>(most.context, context);
-      working_ = undivided;
-      if (!working_.companions.empty()) divide_layers(amounts);
-      place_weights_beside(amounts);
-      least_ = sized(amounts);
-      if (std::ranges::all_of(least_.shares(),
-                              [&](const Share* share) { return fits(*share, share->budget); }))
-        break;
-    }
+    const Setup blank = working_;
+    // Whole layers on the CPU take a little less than any cache, but are slower and give other bits.
+    if (!find_least(blank, most, amounts, true) && least_.cache_slots() != 0 &&
+        !options_.arithmetic.batch_invariant)
+      find_least(blank, most, amounts, false);
     refuse_unless_it_fits(least_);
 
     // In eighths of the memory that is left. Some of it stays for other programs, and more of a CPU's.
@@ -150,6 +141,26 @@ class Planner {
     return most;
   }
 
+  // Halves the steps, and a context that was not given, until the model fits. Returns whether it does.
+  bool find_least(const Setup& blank, const Amounts& most, Amounts& amounts, bool keeps_cache) {
+    for (int context = useful_context; context >= shortest_context; context /= 2) {
+      if (options_.context == 0) amounts.context = std::min<int64_t>(most.context, context);
+      // An expert's weights are read once for each chunk. Caches and memory set the upper end.
+      longest_chunk_ = options_.chunk_tokens != 0 ? options_.chunk_tokens
+                                                  : std::min(context / 2, info_.host_memory ? 1024 : 4096);
+      working_ = blank;
+      working_ = sized(most);
+      plan_scratch(working_);
+      if (!working_.companions.empty()) divide_layers(amounts);
+      place_weights_beside(amounts, keeps_cache);
+      least_ = sized(amounts);
+      if (std::ranges::all_of(least_.shares(),
+                              [&](const Share* share) { return fits(*share, share->budget); }))
+        return true;
+    }
+    return false;
+  }
+
   int64_t items_of(const state::PoolKind& pool, const Setup& setup) const {
     const int64_t page = setup.page_tokens;
     if (pool.is_recurrent) return setup.sequences + setup.checkpoints + setup.draft_states;
@@ -170,9 +181,8 @@ class Planner {
     setup.kv_type = options_.kv_type;
     setup.cache_tokens = keeper_ == Keeper::caller ? amounts.context * amounts.sequences
                                                    : std::max(amounts.cache_tokens, amounts.context);
-    // An expert's weights are read once for each chunk. Caches and memory set the upper end.
-    const int chunk = options_.chunk_tokens != 0 ? options_.chunk_tokens : info_.host_memory ? 1024 : 4096;
-    setup.chunk_tokens = static_cast<int>(std::min<int64_t>(chunk, amounts.context * amounts.sequences));
+    setup.chunk_tokens =
+        static_cast<int>(std::min<int64_t>(longest_chunk_, amounts.context * amounts.sequences));
     setup.checkpoints = static_cast<int>(amounts.checkpoints);
     setup.draft_states = static_cast<int>(amounts.draft_states);
     setup.table_rows = keeper_ == Keeper::scheduler ? setup.sequences : 0;
@@ -222,7 +232,7 @@ class Planner {
     std::erase_if(working_.companions, [](const Share& share) { return !share.portion; });
   }
 
-  void place_weights_beside(const Amounts& amounts) {
+  void place_weights_beside(const Amounts& amounts, bool keeps_cache) {
     const Setup setup = sized(amounts);
     const std::vector<const Share*> shares = setup.shares();
     for (size_t index = 0; index < shares.size(); ++index) {
@@ -235,6 +245,7 @@ class Planner {
                                   {.room = room_beside(share),
                                    .host_layers = host_layers,
                                    .cache_bytes = options_.expert_cache_bytes,
+                                   .keeps_cache = keeps_cache,
                                    .tokens = setup.chunk_tokens,
                                    .threads = threads_,
                                    .arithmetic = options_.arithmetic});
@@ -298,6 +309,7 @@ class Planner {
   const Options& options_;
   Keeper keeper_;
   int threads_ = options_.threads != 0 ? options_.threads : cpu_allowance();
+  int longest_chunk_ = 0;
   Setup working_;
   Setup least_;  // the smallest that will do
 };

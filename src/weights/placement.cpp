@@ -56,7 +56,8 @@ class Placer {
       if (wishes_.cache_bytes == 0 && fits(whole)) return whole;
       // In shared memory a cache would hold a second copy of its experts, so it must be asked for.
       if (wishes_.cache_bytes != 0 || !shares_memory(device_)) {
-        if (Placement cached = with_cache(); fits(cached)) return cached;
+        if (Placement cached = with_cache(); fits(cached) || (wishes_.keeps_cache && cached.cache))
+          return cached;
       }
     }
     // A visit would give a token other bits than it has in a short step.

@@ -26,8 +26,9 @@ struct PlacementWishes {
   // With a count there is no cache. Without one, layers stay on the host only if a cache cannot make the rest
   // fit.
   std::optional<int> host_layers;
-  size_t cache_bytes = 0;  // asks for a cache of this size, even if all would fit
-  int tokens = 1;          // the most in a step
+  size_t cache_bytes = 0;    // asks for a cache of this size, even if all would fit
+  bool keeps_cache = false;  // even if it does not fit, since the caller can make more room
+  int tokens = 1;            // the most in a step
   int threads = 1;
   Arithmetic arithmetic;
 };

@@ -149,20 +149,20 @@ TEST_F(Decoding, RefusedStepsChangeNothing) {
   }
 }
 
-TEST_F(Decoding, ExpertsMoveToACacheAndThenToTheCpuUntilTheRestFits) {
+TEST_F(Decoding, InvariantExpertsMoveToACacheAndNoFurther) {
   Decoder whole(recurrent_.model, *cpu_, {.arithmetic = invariant});
   const Logits expected = feed(whole, ids_);
   size_t budget = SIZE_MAX;
-  for (const auto& [host_layers, slots] : {std::pair(0, 0), {0, 7}, {0, 6}, {0, 5}, {0, 4}, {1, 0}, {2, 0}}) {
+  for (const int slots : {0, 7, 6, 5, 4}) {
     RemoteDevice remote;
     Decoder decoder(recurrent_.model, remote, {.device_budget = budget, .arithmetic = invariant});
-    EXPECT_EQ(decoder.setup().placement.host_layers, host_layers);
+    EXPECT_EQ(decoder.setup().placement.host_layers, 0);
     EXPECT_EQ(decoder.setup().cache_slots(), slots);
     EXPECT_EQ(remote.allocated, decoder.setup().device_bytes());
     EXPECT_LE(remote.allocated, budget);
     feed(decoder, std::span(ids_).first(89));
     EXPECT_EQ(feed(decoder, std::span(ids_).last(1)), rows_from(expected, 89));
-    EXPECT_TRUE(slots != 0 || remote.blocks == 2 * (2 - host_layers)) << remote.blocks;
+    EXPECT_TRUE(slots != 0 || remote.blocks == 4) << remote.blocks;
     budget = remote.allocated - 1;
 
     remote.lost = true;
@@ -176,6 +176,26 @@ TEST_F(Decoding, ExpertsMoveToACacheAndThenToTheCpuUntilTheRestFits) {
   EXPECT_EQ(remote.allocated, 0);
   expect_error(Status::out_of_memory, "context of 16777216 tokens; sequences: 4096",
                [&] { Decoder(plain_.model, *cpu_, {.context = 1 << 24, .sequences = 4096}); });
+}
+
+TEST_F(Decoding, OtherExpertsMoveToTheCpuWhereNoCacheFits) {
+  // With so many threads, no step is long enough to bring a layer over.
+  Options options{.threads = 16, .arithmetic = {Precision::exact}};
+  Decoder whole(recurrent_.model, *cpu_, options);
+  const Logits expected = feed(whole, ids_);
+  for (const auto& [host_layers, slots] : {std::pair(0, 0), {0, 7}, {0, 6}, {0, 5}, {0, 4}, {1, 0}, {2, 0}}) {
+    RemoteDevice remote;
+    Decoder decoder(recurrent_.model, remote, options);
+    EXPECT_EQ(decoder.setup().placement.host_layers, host_layers);
+    EXPECT_EQ(decoder.setup().cache_slots(), slots);
+    EXPECT_EQ(remote.allocated, decoder.setup().device_bytes());
+    feed(decoder, std::span(ids_).first(89));
+    EXPECT_LT(typical_error(feed(decoder, std::span(ids_).last(1)), rows_from(expected, 89)), 1e-5);
+    EXPECT_TRUE(slots != 0 || remote.blocks == 2 * (2 - host_layers)) << remote.blocks;
+    options.device_budget = remote.allocated - 1;
+  }
+  RemoteDevice remote;
+  expect_error(Status::out_of_memory, "has room for", [&] { Decoder(recurrent_.model, remote, options); });
 }
 
 TEST_F(Decoding, LongPassesBringTheHostsExpertsOverIfThereIsRoom) {

@@ -243,6 +243,17 @@ TEST_F(CacheFaults, AStepFailsIfTheGpuGivesUpOrTheHostCannotAnswer) {
   }
 }
 
+TEST_F(CacheFaults, OnlyOneStepFailsIfTwoGpusGiveUp) {
+  auto& second =
+      static_cast<RelayingDevice&>(*device_.companions.emplace_back(std::make_unique<RelayingDevice>()));
+  Decoder decoder(loaded_.model, device_, options_);
+  const Ids token{1};
+  const Feed feed{0, token};
+  device_.answers_left = second.answers_left = 0;
+  expect_error(Status::device_error, "waited too long", [&] { decoder.step({&feed, 1}); });
+  EXPECT_TRUE(run_script(decoder, 0, steps) == expected_);
+}
+
 TEST_F(CacheFaults, AnEngineFailsItsRequestAndGoesOn) {
   const Request request{.prompt = text_of(3), .max_tokens = 8};
   device_.answers_left = 9;

@@ -68,7 +68,8 @@ TEST_F(Setups, SaysWhatWouldMakeTheModelFit) {
   for (const auto& [words, options] : std::initializer_list<std::pair<const char*, Options>>{
            {"; choose a smaller context, or", {.context = 1 << 20, .device_budget = whole}},
            {"or fewer sequences", {.sequences = 4096, .device_budget = whole}},
-           {"how many experts stay", {.context = 256, .host_layers = 0, .device_budget = whole - 1}},
+           {"how many experts stay",
+            {.context = 256, .chunk_tokens = 256, .host_layers = 0, .device_budget = whole - 1}},
            {"; take a smaller quantization", {.device_budget = 1}}}) {
     expect_error(Status::out_of_memory, words, [&, &options = options] { place(options); });
   }
@@ -92,6 +93,31 @@ TEST_F(Setups, TheContextIsTheTrainedLengthOrWhatTheMemoryHolds) {
 
   device_.facts.largest_allocation = size_t{1} << 24;
   EXPECT_EQ(Engine::plan(model_, device_, {.device_budget = size_t{1} << 34}).context, 1 << 17);
+}
+
+TEST_F(Setups, LessMemoryHalvesTheContextAndTheStepsAndNeverMovesAnInvariantLayerToTheCpu) {
+  model_.trained_context = 8192;
+  Options options{.arithmetic = {.batch_invariant = true}};
+  engine::Setup last = Engine::plan(model_, device_, options);
+  for (options.gpu_budget = last.device_bytes();; options.gpu_budget -= options.gpu_budget / 32) {
+    try {
+      const engine::Setup setup = Engine::plan(model_, device_, options);
+      EXPECT_EQ(setup.host_layers(), 0) << setup.text;
+      EXPECT_LE(setup.device_bytes(), options.gpu_budget) << setup.text;
+      EXPECT_GE(2 * setup.context, last.context) << setup.text;
+      last = setup;
+    } catch (const Error&) {
+      break;
+    }
+  }
+  EXPECT_EQ(last.chunk_tokens, 128) << last.text;
+  EXPECT_LT(last.context, 1024) << last.text;
+  // What is refused by default does not fit with one short sequence either.
+  options.context = 256;
+  options.sequences = 1;
+  options.gpu_budget -= options.gpu_budget / 8;
+  expect_error(Status::out_of_memory, "smaller quantization",
+               [&] { Engine::plan(model_, device_, options); });
 }
 
 TEST_F(Setups, SequencesShareAsLargeACacheAsFits) {
