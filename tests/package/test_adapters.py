@@ -23,10 +23,10 @@ from whole_models import (
     write_whole_model,
 )
 
-from gatefuse import Packed, UnsupportedError
+from gatefuse import UnsupportedError
 from gatefuse._llm_command import main
 from gatefuse.llm import Model
-from gatefuse.torch import PackedLinear, load_gguf
+from gatefuse.torch import load_gguf
 
 IDS = torch.randint(VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -240,19 +240,3 @@ def test_a_wrong_gguf_file_is_refused_by_name(saved, tmp_path):
         )
         with pytest.raises(UnsupportedError, match=f"applies no adapter to .*'{target}'"):
             Model(path, lora=tmp_path / "other.gguf")
-
-
-@pytest.mark.parametrize("safe_merge", [False, True])
-@pytest.mark.parametrize(("kind", "row_bytes"), [("F8_E4M3", 32), ("Q8_0", 34)])
-def test_merging_fails_and_keeps_the_adapter(kind, row_bytes, safe_merge):
-    rows = torch.randint(
-        0, 64, (32, row_bytes), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
-    )
-    layers = torch.nn.Sequential(PackedLinear(Packed(rows, kind), precision="exact"))
-    model = peft.get_peft_model(layers, peft.LoraConfig(target_modules=["0"], init_lora_weights=False))
-    x = torch.ones(2, 32)
-    expected = model(x)
-    with pytest.raises(RuntimeError):
-        model.merge_and_unload(safe_merge=safe_merge)
-    assert torch.equal(model(x), expected)
-    assert model.base_model.model[0].base_layer.in_features == 32

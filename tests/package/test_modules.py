@@ -77,6 +77,15 @@ def test_the_bytes_of_another_format_are_refused():
     assert not torch.equal(own.weight, other.weight)
 
 
+def test_a_format_of_one_byte_for_each_value_keeps_its_shape_and_refuses_floats():
+    rows = torch.randint(64, (8, 32), dtype=torch.uint8)
+    layer = PackedLinear(gatefuse.Packed(torch.zeros_like(rows), "F8_E4M3"))
+    layer.load_state_dict(layer.state_dict() | {"weight": rows})
+    with pytest.raises(ValueError, match=r"weight: expected packed bytes, got torch\.float32"):
+        layer.load_state_dict({"weight": torch.randn(8, 32)}, strict=False)
+    assert torch.equal(layer.weight, rows)
+
+
 def test_a_module_never_writes_to_a_read_only_array(layer_file):
     w = gatefuse.open_gguf(layer_file).tensors["blk.0.ffn_gate_inp.weight"]
     PackedLinear(w).weight.zero_()

@@ -29,6 +29,9 @@ from gatefuse._transformer import (
 from gatefuse.torch._model import load_gguf
 from gatefuse.torch._modules import PackedEmbedding, PackedExperts, PackedLinear, PackedMoE
 from gatefuse.torch._parallel import ExpertParallelMoE
+from gatefuse.torch._tuners import guard_tuners as _guard_tuners
+
+_guard_tuners()
 
 __all__ = [
     "ExpertParallelMoE",

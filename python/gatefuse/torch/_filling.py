@@ -237,7 +237,10 @@ class Filler:
         # A layer of experts takes all tensors that are named after it, so the norms must come first.
         for own, child in sorted(module.named_children(), key=lambda pair: "norm" not in pair[0]):
             path, number = f"{name}.{own}".lstrip("."), int(own) if name.endswith("layers") else layer
+            parts = tuple(part for part, _ in (*child.named_modules(), *child.named_parameters()) if part)
             if (replacement := self._replacement(path, child, number)) is None:
                 self.fill(child, path, number)
-            else:
-                setattr(module, own, replacement)
+                continue
+            if isinstance(replacement, RecordedMoE | PackedExperts):
+                replacement.replaced = parts
+            setattr(module, own, replacement)

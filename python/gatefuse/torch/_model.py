@@ -16,6 +16,7 @@ from gatefuse._native import UnsupportedError
 from gatefuse._options import Device, Precision
 from gatefuse._packed import Packed
 from gatefuse._vocabulary import Vocabulary, has_vocabulary
+from gatefuse.torch._adapters import refuse_unused_tensors
 from gatefuse.torch._configuration import configure, find_counterpart
 from gatefuse.torch._filling import Filler
 from gatefuse.torch._modules import PackedEmbedding, PackedLinear, checked_options, count_values
@@ -85,6 +86,7 @@ def _build_model(
 
     model.num_parameters = partial(_num_parameters, model)
     model.save_pretrained = partial(_save_pretrained, model)
+    refuse_unused_tensors(model)
     if "router_logits" not in (body._can_record_outputs or {}):
         model.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
     return model.eval()

@@ -51,6 +51,8 @@ def _as_tensor(array: AnyArray, subject: str, name: str) -> torch.Tensor:
 class PackedModule(nn.Module):
     """Holds an operator's arguments. Packed weights are uint8 parameters, which no cast of floats touches."""
 
+    replaced: tuple[str, ...] = ()  # the parts of the dense module that it stands for, by which PEFT targets
+
     def __init__(self, arguments: Arguments) -> None:
         nn.Module.__init__(self)  # and not that of nn.Linear, which would make dense weights
         self._types: dict[str, int] = {}
@@ -77,17 +79,10 @@ class PackedModule(nn.Module):
             return tensor
         if name in _MATRICES:
             self._types[name] = value._number
-            rows = tensor.view(torch.uint8)
-            # With the shape of its values, PEFT's safe merge would add an adapter to the bytes, and lose it.
-            return rows.unsqueeze(-1) if name == "weight" and rows.shape == value.shape else rows
+            return tensor.view(torch.uint8)
         if value.type not in _FLOAT_TYPES:
             raise ValueError(f"{subject}: {name}: expected floats, got {value.type}")
         return as_floats(Packed(tensor, value.type))
-
-    def _rows(self, name: str) -> torch.Tensor:
-        tensor: Any = self._parameters[name]
-        rows: torch.Tensor = tensor.squeeze(-1) if tensor.dim() > _MATRICES[name] else tensor
-        return rows
 
     def _arguments(self) -> Arguments:
         arguments = dict(self._options)
@@ -95,14 +90,12 @@ class PackedModule(nn.Module):
             if tensor is not None and name in _SCALES:
                 arguments[name] = tensor.view(torch.float32)
             elif tensor is not None:
-                arguments[name] = (self._rows(name), self._types[name]) if name in self._types else tensor
+                arguments[name] = (tensor, self._types[name]) if name in self._types else tensor
         return arguments
 
     def _shape(self, name: str) -> tuple[int, ...]:
         tensor: Any = self._parameters[name]
-        return (
-            Packed(self._rows(name), self._types[name]).shape if name in self._types else tuple(tensor.shape)
-        )
+        return Packed(tensor, self._types[name]).shape if name in self._types else tuple(tensor.shape)
 
     def get_extra_state(self) -> torch.Tensor:
         """The numbers of the formats, as a tensor so that safetensors can store them."""
@@ -121,6 +114,10 @@ class PackedModule(nn.Module):
         if stored is not None and stored.tolist() != own.tolist():
             expected, found = ([FORMATS.get(n, [n])[0] for n in state.tolist()] for state in (own, stored))
             raise ValueError(f"{prefix}{'/'.join(sorted(self._types))}: expected {expected}, got {found}")
+        for name in self._types:
+            # With one byte for each value, the floats of a dense model would fit, and be cast.
+            if (given := getattr(state_dict.get(prefix + name), "dtype", torch.uint8)) != torch.uint8:
+                raise ValueError(f"{prefix}{name}: expected packed bytes, got {given}")
         super()._load_from_state_dict(state_dict, prefix, *rest, **options)
 
     def extra_repr(self) -> str:
