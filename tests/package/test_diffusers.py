@@ -107,6 +107,26 @@ def test_several_loras_on_the_fused_blocks(tmp_path, torch_device):
     assert_close(results(model, inputs, torch_device), before, 3e-3)
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_fused_blocks_with_loras_under_autocast(tmp_path, torch_device, count):
+    (model, dense), inputs = pair(tmp_path, "minimax", device=torch_device), KINDS["minimax"].inputs()
+    model, expected = with_loras(model, count), results(with_loras(dense, count), inputs)
+    with torch.autocast(torch_device, torch.bfloat16):
+        assert_close(results(model, inputs, torch_device), expected, 5e-2)
+
+
+@pytest.mark.parametrize("part", ["to_out.0", "to_q"])
+def test_a_fused_block_with_a_dense_layer_under_autocast(tmp_path, torch_device, part):
+    """A file may hold any matrix in floats, and autocast gives such a layer's result another type."""
+    (model, dense), inputs = pair(tmp_path, "minimax"), KINDS["minimax"].inputs()
+    for name, layer in dense.named_modules():
+        if name.endswith(part):
+            model.set_submodule(name, layer)
+    expected = results(dense, inputs)
+    with torch.autocast(torch_device, torch.bfloat16):
+        assert_close(results(model.to(torch_device), inputs, torch_device), expected, 5e-2)
+
+
 def test_a_lora_of_a_diffusion_model_trains(tmp_path):
     inputs, found = KINDS["minimax"].inputs(), []
     for model in pair(tmp_path, "minimax"):

@@ -45,7 +45,8 @@ def _add_adapters(x: torch.Tensor, layers: list[tuple[Any, list[str], torch.Tens
     every = [(layer, name) for layer, names, _ in layers for name in names]
     downs = torch.cat([layer.lora_A[name].weight for layer, name in every])
     runs = tuple((float(layer.scaling[name]), layer.lora_A[name].weight.shape[0]) for layer, name in every)
-    inner, first, common = x @ downs.to(x.dtype).T, 0, runs[0][0]
+    # Autocast chooses the type of this product, but leaves those in place alone.
+    inner, first, common = (x @ downs.to(x.dtype).T).to(x.dtype), 0, runs[0][0]
     if any(scale != common for scale, _ in runs):
         inner.mul_((_repeated if torch.compiler.is_compiling() else _remembered)(runs, x.device))
         common = 1
