@@ -9,6 +9,7 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
+from diffusers.modular_pipelines import SequentialPipelineBlocks
 from model_files import Type, random_weights
 from whole_models import write_file
 
@@ -72,6 +73,22 @@ def as_minimax_publishes(tensors):
         tensors[name] = np.roll(data, len(data) // 2, axis=0), kind
 
 
+def as_flux_publishes(tensors):
+    """The projections of one input are one matrix, and the last shift comes before its scale."""
+    own = ("attn.to_q", "attn.to_k", "attn.to_v")
+    for block, joined, parts in (
+        ("transformer_blocks.0", "img_attn.qkv", own),
+        ("transformer_blocks.0", "txt_attn.qkv", [f"attn.add_{part}_proj" for part in "qkv"]),
+        ("single_transformer_blocks.0", "linear1", (*own, "proj_mlp")),
+    ):
+        for end in ("weight", "bias"):
+            data, kinds = zip(*(tensors.pop(f"{block}.{part}.{end}") for part in parts), strict=True)
+            tensors[f"{block}.{joined}.{end}"] = np.concatenate(data), kinds[0]
+    for name in ("norm_out.linear.weight", "norm_out.linear.bias"):
+        data, kind = tensors[name]
+        tensors[name] = np.roll(data, len(data) // 2, axis=0), kind
+
+
 @dataclass
 class Kind:
     model: str
@@ -89,6 +106,32 @@ MINIMAX_NAMES = {
     "attn.norm_(.)": r"attn.\1_norm",
     "^context_embedder": "condition_proj",
     "^norm_out.linear": "final_layer.adaln_proj.linear",
+}
+FLUX_NAMES = {
+    "^transformer_blocks": "double_blocks",
+    "^single_transformer_blocks": "single_blocks",
+    "time_text_embed.timestep_embedder": "time_in",
+    "time_text_embed.text_embedder": "vector_in",
+    "time_text_embed.guidance_embedder": "guidance_in",
+    "linear_1": "in_layer",
+    "linear_2": "out_layer",
+    "^context_embedder": "txt_in",
+    "^x_embedder": "img_in",
+    "norm1.linear": "img_mod.lin",
+    "norm1_context.linear": "txt_mod.lin",
+    r"norm\.linear": "modulation.lin",
+    r"(single_blocks\.0)\.attn": r"\1.norm",
+    r"\.attn\.norm_added_": ".txt_attn.norm.norm_",
+    r"\.attn\.norm_": ".img_attn.norm.norm_",
+    "norm_q.weight": "query_norm.scale",
+    "norm_k.weight": "key_norm.scale",
+    r"ff\.net\.(.)(\.proj)?": r"img_mlp.\1",
+    r"ff_context\.net\.(.)(\.proj)?": r"txt_mlp.\1",
+    "attn.to_out.0": "img_attn.proj",
+    "attn.to_add_out": "txt_attn.proj",
+    "^proj_out": "final_layer.linear",
+    "proj_out": "linear2",
+    "^norm_out.linear": "final_layer.adaLN_modulation.1",
 }
 WAN_NAMES = {
     "attn1": "self_attn",
@@ -139,6 +182,12 @@ KINDS = {
 }
 
 
+def with_names(tensors, names):
+    for pattern, published in names.items():
+        tensors = {re.sub(pattern, published, key): value for key, value in tensors.items()}
+    return tensors
+
+
 def write_transformer(folder, name, edit=None):
     """Writes `model.gguf` and `transformer/config.json`, and gives the dense model."""
     kind, rng, tensors = KINDS[name], np.random.default_rng(0), {}
@@ -152,8 +201,7 @@ def write_transformer(folder, name, edit=None):
         parameter.copy_(torch.from_numpy(gguf.dequantize(data, stored)))
         tensors[key] = data, stored
     kind.rearrange(tensors)
-    for pattern, published in kind.names.items():
-        tensors = {re.sub(pattern, published, key): value for key, value in tensors.items()}
+    tensors = with_names(tensors, kind.names)
     if edit:
         edit(tensors)
     write_file(folder / "model.gguf", name, {}, tensors)
@@ -161,9 +209,63 @@ def write_transformer(folder, name, edit=None):
     return dense
 
 
+def write_published_flux(folder):
+    """Gives the settings, and the same tensors under the publisher's names and under diffusers' own.
+
+    diffusers cuts the publisher's matrices at FLUX's real width. A dense model of that width is too large for
+    a quick test, so the rows are drawn from a few.
+    """
+    settings = KINDS["flux"].settings | {"num_attention_heads": 48, "guidance_embeds": True}
+    with torch.device("meta"):
+        shapes = diffusers.FluxTransformer2DModel(**settings).state_dict()
+    rng, tensors = np.random.default_rng(0), {}
+    for key, (rows, *columns) in ((key, value.shape) for key, value in shapes.items()):
+        if columns:
+            stored = Type.Q4_K if columns[0] % 256 == 0 else Type.F32
+            few = random_weights(rng, stored.name, (16, *columns), columns[0] ** -0.5)
+            tensors[key] = few[rng.integers(16, size=rows)], stored
+        else:
+            tensors[key] = rng.standard_normal(rows, np.float32), Type.F32
+    published = dict(tensors)
+    as_flux_publishes(published)
+    write_file(folder / "model.gguf", "flux", {}, with_names(published, FLUX_NAMES))
+    return settings | {"_class_name": "FluxTransformer2DModel"}, tensors
+
+
+def minimax_pipeline(name, transformer):
+    """diffusers' own steps from the embedded prompt on. The clip is decoded without its sound."""
+    sizes = {"latent_channels": 8, "latents_mean": [0.0] * 8, "latents_std": [1.0] * 8}
+    sizes |= {"block_out_channels": [4] * 6, "layers_per_block": 1, "norm_num_groups": 1}
+    sizes |= {"decoder_num_layers": 1, "decoder_num_attention_heads": 1}
+    parts = {
+        "transformer": transformer,
+        "scheduler": diffusers.MiniMaxH3Scheduler(shift_provided_sigmas=False),
+    }
+    options = {"prompt_embeds": torch.randn(1, 5, 64), "text_token_tags": torch.ones(5, dtype=torch.long)}
+    options |= {"height": 32, "width": 32, "output_type": "np"}
+    if name == "minimax":
+        steps = diffusers.MiniMaxH3Blocks().sub_blocks
+        decode, output = steps["decode"].sub_blocks["video"], "videos"
+        parts["vae"] = diffusers.AutoencoderKLMiniMaxH3(**sizes)
+        parts["audio_scheduler"] = diffusers.MiniMaxH3Scheduler()
+        options["num_inference_steps"] = 3
+    else:
+        steps = diffusers.MiniMaxH3ImageBlocks().sub_blocks
+        decode, output = steps["decode"], "images"
+        parts["vae"] = diffusers.AutoencoderKLMiniMaxH3Image(**sizes)
+        options["min_generation_area"] = 1024
+    blocks = SequentialPipelineBlocks.from_blocks_dict({"denoise": steps["denoise"], "decode": decode})
+    pipeline = blocks.init_pipeline()
+    pipeline.update_components(**parts)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline, lambda: pipeline(**options, generator=torch.Generator().manual_seed(0), output=output)
+
+
 def pipeline_of(name, transformer):
     """With a seeded decoder, and with prompts that are embedded already."""
     torch.manual_seed(0)
+    if name.startswith("minimax"):
+        return minimax_pipeline(name, transformer)
     parts = {"transformer": transformer, "scheduler": diffusers.FlowMatchEulerDiscreteScheduler()}
     parts |= {"text_encoder": None, "tokenizer": None}
     options = {"prompt_embeds": torch.randn(1, 5, 64), "height": 32, "width": 32, "num_inference_steps": 2}
@@ -189,6 +291,13 @@ def pipeline_of(name, transformer):
 
 
 def random_lora(name):
+    if name == "minimax":  # with the publisher's names
+        shapes = {"attn.qkv_proj": (768, 256), "mlp.fc1": (1024, 256), "adaln_proj.linear": (4608, 96)}
+        return {
+            f"diffusion_model.blocks.0.{target}.lora_{side}.weight": torch.randn(shape) / 8
+            for target, (rows, columns) in shapes.items()
+            for side, shape in (("A", (4, columns)), ("B", (rows, 4)))
+        }
     target = "blocks.0.attn1.to_q" if name == "wan" else "transformer_blocks.0.attn.to_v"
     return {
         f"transformer.{target}.lora_{side}.weight": torch.randn(shape) / 4

@@ -10,7 +10,14 @@ import peft
 import pytest
 import torch
 from calls import assert_close, weights
-from diffusion_models import KINDS, pipeline_of, random_lora, write_flux_folder, write_transformer
+from diffusion_models import (
+    KINDS,
+    pipeline_of,
+    random_lora,
+    write_flux_folder,
+    write_published_flux,
+    write_transformer,
+)
 from guides import run_examples
 from model_files import Type
 from safetensors.torch import save_file
@@ -69,6 +76,16 @@ def test_diffusers_reads_the_same_file_alike(tmp_path, name):
         quantization_config=diffusers.GGUFQuantizationConfig(compute_dtype=torch.float32),
     )
     assert_close(results(model, inputs), results(theirs, inputs), 3e-3)
+
+
+def test_flux_with_its_publisher_s_names_gets_each_row_in_its_place(tmp_path):
+    settings, tensors = write_published_flux(tmp_path)
+    model = load_transformer(tmp_path / "model.gguf", settings, **EXACT)
+    found = dict(model.named_parameters())
+    assert found.keys() == tensors.keys()
+    for name, (data, _) in tensors.items():
+        assert np.array_equal(found[name].numpy(), data), name
+    assert np.isfinite(results(model, KINDS["flux"].inputs() | {"guidance": torch.tensor([3.5])})).all()
 
 
 @pytest.mark.parametrize("name", ["minimax", "minimax image"])
@@ -144,7 +161,7 @@ def test_the_guide_runs(tmp_path, monkeypatch):
     assert run_examples(Path(__file__).parents[2] / "docs/diffusion.md") > 0
 
 
-@pytest.mark.parametrize("name", ["flux", "qwen_image", "wan"])
+@pytest.mark.parametrize("name", ["flux", "qwen_image", "wan", "minimax"])
 def test_a_pipeline_gives_the_same_picture_before_and_after_load_lora_weights(tmp_path, name):
     lora, pictures = random_lora(name), []
     for model in pair(tmp_path, name):
@@ -155,6 +172,15 @@ def test_a_pipeline_gives_the_same_picture_before_and_after_load_lora_weights(tm
     assert np.abs(pictures[1][0] - pictures[1][1]).max() > 4 / 255
     for actual, expected in zip(*pictures, strict=True):
         assert np.abs(actual - expected).max() < 0.5 / 255
+
+
+def test_the_pipeline_of_minimax_s_image_model_gives_the_same_picture(tmp_path):
+    """It has no load_lora_weights, and it rounds to whole levels, so a few values may fall the other way."""
+    actual, expected = (pipeline_of("minimax image", model)[1]() for model in pair(tmp_path, "minimax image"))
+    levels = np.rint(255 * np.abs(actual - expected))
+    assert expected.std() > 8 / 255
+    assert levels.max() <= 1
+    assert levels.mean() < 0.05
 
 
 @pytest.mark.parametrize("way", ["sequential", "block_level", "leaf_level"])
