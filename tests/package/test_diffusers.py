@@ -183,6 +183,24 @@ def test_the_pipeline_of_minimax_s_image_model_gives_the_same_picture(tmp_path):
     assert levels.mean() < 0.05
 
 
+@pytest.mark.parametrize("name", ["flux", "wan", "minimax"])
+def test_fusing_is_refused_and_changes_nothing(tmp_path, name):
+    (model, dense), inputs = pair(tmp_path, name), KINDS[name].inputs()
+    pack_linears(
+        dense, {key: weights("Q8_0", 256, 256)[0] for key in dense.state_dict() if "to_k.weight" in key}
+    )
+    for one in (model, dense):
+        one.add_adapter(peft.LoraConfig(target_modules=["to_q", "to_k"], init_lora_weights=False))
+        expected = results(one, inputs)
+        attention = next(module for module in one.modules() if hasattr(module, "to_k"))
+        for fuse in (one.fuse_qkv_projections, attention.fuse_projections):
+            with pytest.raises(NotImplementedError, match="packed projections cannot be joined"):
+                fuse()
+        with pytest.raises(NotImplementedError, match="fuse_lora: a LoRA cannot be merged"):
+            pipeline_of(name, one)[0].fuse_lora(lora_scale=0.5)
+        np.testing.assert_array_equal(results(one, inputs), expected)
+
+
 @pytest.mark.parametrize("way", ["sequential", "block_level", "leaf_level"])
 def test_offloading(tmp_path, torch_device, way):
     (model, dense), inputs = pair(tmp_path, "minimax"), KINDS["minimax"].inputs()

@@ -1,7 +1,8 @@
 """Packed linear layers as diffusers and PEFT expect to find them."""
 
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -11,6 +12,14 @@ from gatefuse._native import UnsupportedError
 from gatefuse._options import Precision
 from gatefuse._packed import Packed
 from gatefuse.torch._modules import PackedLinear
+
+# diffusers' methods that rewrite weights. Each would fail only after it has changed some layers.
+_UNJOINABLE = "packed projections cannot be joined into one dense layer"
+_REFUSED = {
+    "fuse_lora": "a LoRA cannot be merged into packed weights; give it its scale with set_adapters",
+    "fuse_qkv_projections": _UNJOINABLE,
+    "fuse_projections": _UNJOINABLE,
+}
 
 
 class GGUFParameter(nn.Parameter):
@@ -44,6 +53,17 @@ class DiffusionLinear(PackedLinear):
         return view
 
 
+def _refuse(method: str, *arguments: Any, **options: Any) -> NoReturn:
+    raise NotImplementedError(f"{method}: {_REFUSED[method]}")
+
+
+def _refuse_fusing(model: nn.Module) -> None:
+    for module in model.modules():
+        for method in _REFUSED:
+            if hasattr(module, method) and any(isinstance(part, PackedLinear) for part in module.modules()):
+                setattr(module, method, partial(_refuse, method))
+
+
 def pack_linears(model: nn.Module, weights: Mapping[str, Packed], *, precision: Precision = "fast") -> None:
     """Gives any model's linear layers the packed weights of the same names, such as "blocks.0.proj.weight".
 
@@ -70,3 +90,4 @@ def pack_linears(model: nn.Module, weights: Mapping[str, Packed], *, precision: 
         )
     for name, layer in layers.items():
         model.set_submodule(name, layer)
+    _refuse_fusing(model)
