@@ -10,11 +10,12 @@
 namespace gatefuse::vulkan {
 
 inline constexpr size_t most_argument_bytes = 1024;
+inline constexpr uint32_t format_constant = 8;  // the first of those in decoder.glsl
 
 struct Kernel {
   std::string_view shader;
   // By their ids in the shader. 0 and 1 are the threads of a workgroup.
-  std::array<uint32_t, 21> constants{};
+  std::array<uint32_t, 22> constants{};
   uint32_t subgroup = 0;  // the size of full subgroups, if the shader depends on it
 
   auto operator<=>(const Kernel&) const = default;

@@ -63,7 +63,7 @@ void set_format(Kernel& kernel, const Tensor& first, const Tensor& second) {
               0,     range_flag};
     }
   });
-  std::ranges::copy(constants, kernel.constants.begin() + 8);
+  std::ranges::copy(constants, kernel.constants.begin() + format_constant);
 }
 
 bool is_plain(std::initializer_list<View> by_quads, std::initializer_list<View> singly) {

@@ -35,8 +35,8 @@ Owned<VkPipeline> Pipelines::compile(const Kernel& kernel) const {
   const Capabilities& capabilities = connection_.hardware.capabilities;
   std::span<const uint32_t> plain = shader_code(join_text(kernel.shader, "_subgroups"));
   if (plain.empty() || !capabilities.has_subgroup_arithmetic) plain = shader_code(kernel.shader);
-  const std::vector<uint32_t> code =
-      capabilities.keeps_subnormals ? keeping_subnormals(plain) : std::vector(plain.begin(), plain.end());
+  std::vector<uint32_t> code = with_one_case(plain, format_constant, kernel.constants[format_constant]);
+  if (capabilities.keeps_subnormals) code = keeping_subnormals(code);
   const Owned<VkShaderModule> shader =
       connection_.create(api.CreateShaderModule, api.DestroyShaderModule,
                          {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,

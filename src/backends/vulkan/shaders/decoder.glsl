@@ -134,12 +134,13 @@ uvec4 bytes_of(uint word) { return (uvec4(word) >> uvec4(0, 8, 16, 24)) & 255; }
 // The first or second run of a pair. Runs that share no bytes are paired with their neighbours.
 uint run_of_pair(uint pair, uint second) { return pair_distance == 2 ? pair / 2 * 4 + pair % 2 + 2 * second : 2 * pair + second; }
 
+// The host removes the other cases of these switches, so each must stay a single call.
 Fetched fetch_run(Wide row, uint row_bytes, uint run) {
   const uint lead = alignment == 16 ? 0 : row.x & 15;
   const Block block = Block(Wide(row.x - lead, row.y), lead + run / block_runs * block_bytes, lead + row_bytes);
   Fetched fetched;
-#define FETCH(index, name) if (format == index) name##_fetch(block, run % block_runs, fetched);
-  FOR_EACH_FORMAT(FETCH)
+#define FETCH(index, name) case index: name##_fetch(block, run % block_runs, fetched); break;
+  switch (format) { FOR_EACH_FORMAT(FETCH) }
   return fetched;
 }
 
@@ -147,8 +148,8 @@ Fetched fetch_run(Wide row, uint row_bytes, uint run) {
 Run unpack_run(Fetched fetched, uint columns, uint run) {
   Run result;
   result.minimum = vec2(0);
-#define UNPACK(index, name) if (format == index) name##_unpack(fetched, run % block_runs, result);
-  FOR_EACH_FORMAT(UNPACK)
+#define UNPACK(index, name) case index: name##_unpack(fetched, run % block_runs, result); break;
+  switch (format) { FOR_EACH_FORMAT(UNPACK) }
   if (!quantized && alignment != 16) {
     [[unroll]] for (uint quad = 0; quad < 8; ++quad) {
       const uvec4 column = run * run_values + quad * 4 + uvec4(0, 1, 2, 3);
