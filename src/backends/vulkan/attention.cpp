@@ -39,17 +39,20 @@ Type cache_type(const Tensor& k, const Tensor& v) {
 
 Tile matrix_tile(const Capabilities& capabilities, uint32_t size, Type type) {
   const MatrixShape& shape = capabilities.matrix;
+  const bool keeps_weights = capabilities.sums_lie_as_left;
   const uint32_t threads = 128;
   uint32_t rows = std::min<uint32_t>(threads / shape.subgroup * shape.m, 64);
   uint32_t keys = capabilities.software ? 16 : 64;
   const auto shared_bytes = [&] {
-    return 16 * (std::max(rows, 2 * keys) * (size / 8 + 1) + rows * std::max(keys / 8 + 1, shape.n / 4 + 1)) +
+    return 16 * (std::max(rows, 2 * keys) * (size / 8 + 1) +
+                 rows * std::max(keeps_weights ? 0 : keys / 8 + 1, shape.n / 4 + 1)) +
            rows * 8 + 64;
   };
   while (shared_bytes() > capabilities.shared_bytes) (rows > 2 * keys || keys == 16 ? rows : keys) /= 2;
   Kernel kernel =
       make_kernel("attention_matrix", threads,
                   {size, shape.m, shape.n, shape.k, rows / shape.m, keys, static_cast<uint32_t>(type), 1, 0});
+  kernel.constants[13] = keeps_weights;
   kernel.subgroup = shape.subgroup;
   return {kernel, rows, keys, 8, "matrix"};
 }

@@ -28,6 +28,7 @@ struct Capabilities {
   bool has_dots = false;  // 8-bit dot products that are worth using
   MatrixShape matrix;
   MatrixShape direct;  // a shape whose elements lie as direct_matrix.comp needs them, if there is one
+  bool sums_lie_as_left = false;  // of `matrix`: a lane has the same elements of both
 };
 
 }  // namespace gatefuse::vulkan

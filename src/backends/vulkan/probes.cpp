@@ -23,12 +23,9 @@ Multiplier multiplier_of(KernelSet set, const MatrixShape& shape) {
   return {kernel, 2.0 * probe_products * shape.m * shape.n * shape.k * threads / shape.subgroup};
 }
 
-}  // namespace
-
-bool has_direct_layout(Device& device, const Capabilities& capabilities,
-                       const std::function<Replay(std::span<const Launch>)>& record) {
-  const MatrixShape& shape = capabilities.direct;
-  Kernel kernel = make_kernel("probe_direct_matrix", shape.subgroup, {0, shape.m, shape.n, shape.k});
+bool confirms(std::string_view shader, const MatrixShape& shape, Device& device,
+              const Capabilities& capabilities, const Recorder& record) {
+  Kernel kernel = make_kernel(shader, shape.subgroup, {0, shape.m, shape.n, shape.k});
   kernel.subgroup = shape.subgroup;
   uint32_t agrees = 0;
   const Handle memory = device.allocate(sizeof(agrees));
@@ -40,8 +37,19 @@ bool has_direct_layout(Device& device, const Capabilities& capabilities,
   return agrees == 1;
 }
 
+}  // namespace
+
+void probe_layouts(Device& device, Capabilities& capabilities, const Recorder& record) {
+  if (capabilities.direct.m == 0) return;
+  const MatrixShape& shape = capabilities.matrix;
+  capabilities.sums_lie_as_left =
+      shape.n == shape.k && confirms("probe_sum_matrix", shape, device, capabilities, record);
+  if (!confirms("probe_direct_matrix", capabilities.direct, device, capabilities, record))
+    capabilities.direct = {};
+}
+
 Limits measure_limits(Device& device, const Capabilities& capabilities, KernelSet set,
-                      const std::function<Replay(std::span<const Launch>)>& record) {
+                      const Recorder& record) {
   const size_t bytes = std::bit_floor(
       std::min(size_t{1} << (capabilities.software ? 24 : 30), device.info().memory_bytes / 8));
   const Handle memory = device.allocate(bytes);

@@ -6,12 +6,13 @@
 
 namespace gatefuse::vulkan {
 
-// `record` turns launches into what runs them on the device.
-// Whether the elements of matrices of this shape lie as direct_matrix.comp needs them. Vulkan does not say.
-bool has_direct_layout(Device& device, const Capabilities& capabilities,
-                       const std::function<Replay(std::span<const Launch>)>& record);
+// Turns launches into what runs them on the device.
+using Recorder = std::function<Replay(std::span<const Launch>)>;
+
+// Vulkan does not say which lane holds which element of a matrix. This finds out what the kernels rely on.
+void probe_layouts(Device& device, Capabilities& capabilities, const Recorder& record);
 
 Limits measure_limits(Device& device, const Capabilities& capabilities, KernelSet set,
-                      const std::function<Replay(std::span<const Launch>)>& record);
+                      const Recorder& record);
 
 }  // namespace gatefuse::vulkan

@@ -27,9 +27,7 @@ class VulkanDevice final : public Device, public MayShareMemory, public StreamCo
     apply_options(info_, options);
     set_ = kernel_set_named(info_.kernel_set);
     const auto record = [&](std::span<const Launch> launches) { return record_launches(launches); };
-    if (has_matrix_matmuls(set_) && capabilities_.direct.m != 0 &&
-        !has_direct_layout(*this, capabilities_, record))
-      capabilities_.direct = {};
+    if (has_matrix_matmuls(set_)) probe_layouts(*this, capabilities_, record);
   }
 
   const DeviceInfo& info() const override { return info_; }
@@ -199,7 +197,7 @@ class VulkanDevice final : public Device, public MayShareMemory, public StreamCo
 
   std::shared_ptr<Context> context_;
   const Hardware& hardware_;
-  Capabilities capabilities_ = hardware_.capabilities;  // less what a probe has ruled out
+  Capabilities capabilities_ = hardware_.capabilities;  // with what the probes have found
   DeviceInfo info_;
   KernelSet set_ = KernelSet::baseline;
 };

@@ -19,6 +19,8 @@ layout(constant_id = 8) const uint cache_type = 1;
 layout(constant_id = 9) const uint column_subgroups = 1;
 // Padded. In latent attention, the values and these columns after them are what the queries meet.
 layout(constant_id = 10) const uint rotary_size = 0;
+// Whether a lane has the same elements of a matrix of sums as of a left one. Then the weights stay in registers.
+layout(constant_id = 13) const bool keeps_weights = false;
 
 const bool shares_rows = column_subgroups > 1;
 const bool latent = rotary_size != 0;
@@ -34,7 +36,7 @@ const uint operand_entries = first_value_entry + block_keys * pitch;
 // After the keys and values, each subgroup has room for its weights, or for one matrix of floats.
 const uint float_pitch = matrix_n / 4 + 1;
 const uint weight_pitch = block_keys / 8 + 1;
-const uint own_entries = matrix_m * (weight_pitch > float_pitch ? weight_pitch : float_pitch);
+const uint own_entries = matrix_m * (!keeps_weights && weight_pitch > float_pitch ? weight_pitch : float_pitch);
 // Then come the subgroups' parts of the scores. At the start, the queries pass through it all.
 const uint subgroups = row_subgroups * column_subgroups;
 const uint first_part_entry = operand_entries + subgroups * own_entries;
@@ -54,6 +56,7 @@ uvec4 loaded[latent ? loads + 1 : loads];  // eight values each; of Q8_0, the wo
 uint late_blocks = 0;  // bit i says whether the block of loaded[i] starts late
 LeftMatrix queries[query_matrices];
 SumMatrix sums[size_matrices];
+LeftMatrix kept_weights[key_matrices];
 SumMatrix totals;
 SumMatrix peaks;
 float own_peak = no_peak;  // of the row with this thread's number in the subgroup
@@ -251,14 +254,22 @@ void weigh_keys(ivec2 ends, int own_end) {
   if (subgroupAny(excess * arguments.scale > peak_slack)) raise_peaks(largest);
   [[unroll]] for (uint j = 0; j < key_matrices; ++j) {
     [[unroll]] for (int i = 0; i < largest.length(); ++i) scores[j][i] = exp2((scores[j][i] - peaks[i]) * arguments.scale);
-    coopMatStore(HalfSumMatrix(scores[j]), scratch, own_entry() + j * matrix_n / 8, weight_pitch, by_rows);
+    if (keeps_weights) {
+      [[unroll]] for (int i = 0; i < largest.length(); ++i) kept_weights[j][i] = float16_t(scores[j][i]);
+    } else {
+      coopMatStore(HalfSumMatrix(scores[j]), scratch, own_entry() + j * matrix_n / 8, weight_pitch, by_rows);
+    }
   }
 }
 
 void add_values() {
   [[unroll]] for (uint i = 0; i < block_keys / matrix_k + hidden_zero; ++i) {
     LeftMatrix weights;
-    coopMatLoad(weights, scratch, own_entry() + i * matrix_k / 8, weight_pitch, by_rows);
+    if (keeps_weights) {
+      weights = kept_weights[i];
+    } else {
+      coopMatLoad(weights, scratch, own_entry() + i * matrix_k / 8, weight_pitch, by_rows);
+    }
     totals = coopMatMulAdd(weights, RightMatrix(1), totals);
     [[unroll]] for (uint j = 0; j < size_matrices; ++j) {
       RightMatrix values;
@@ -333,6 +344,8 @@ void main() {
       if (sees_block) share_part_of_scores();
       barrier();
     }
+    // Or they would hold their registers from one block to the next.
+    [[unroll]] for (uint j = 0; j < key_matrices; ++j) kept_weights[j] = LeftMatrix(0);
     if (sees_block) weigh_keys(ends - first_key, own_end - first_key);
     page = next_page;
     if (latent) {
