@@ -83,6 +83,7 @@ TEST_F(VulkanConformance, Dot) {
 TEST_F(VulkanConformance, Matrix) {
   driver.promises_subnormals = true;
   expect_passes("matrix", {{.filter = "expert_gate_up/formats/", .small = true},
+                           {.filter = "moe_experts/odd-slots/"},
                            {.filter = "linear/range-tiny-weights/MXFP4"},
                            {.filter = "linear/range-subnormal-scales/Q6_K"},
                            {.filter = "linear/fused/Q6_K", .small = true},
