@@ -11,7 +11,7 @@ from gatefuse._matmul import linear
 from gatefuse._native import UnsupportedError
 from gatefuse._options import Precision
 from gatefuse._packed import Packed
-from gatefuse.torch._modules import PackedLinear
+from gatefuse.torch._modules import PackedLinear, holds_packed
 
 # diffusers' methods that rewrite weights. Each would fail only after it has changed some layers.
 _UNJOINABLE = "packed projections cannot be joined into one dense layer"
@@ -60,7 +60,7 @@ def _refuse(method: str, *arguments: Any, **options: Any) -> NoReturn:
 def _refuse_fusing(model: nn.Module) -> None:
     for module in model.modules():
         for method in _REFUSED:
-            if hasattr(module, method) and any(isinstance(part, PackedLinear) for part in module.modules()):
+            if hasattr(module, method) and holds_packed(module):
                 setattr(module, method, partial(_refuse, method))
 
 

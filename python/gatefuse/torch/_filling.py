@@ -237,6 +237,7 @@ class Filler:
         # A layer of experts takes all tensors that are named after it, so the norms must come first.
         for own, child in sorted(module.named_children(), key=lambda pair: "norm" not in pair[0]):
             path, number = f"{name}.{own}".lstrip("."), int(own) if name.endswith("layers") else layer
+            # Beforehand, since a replacement empties the router that it keeps.
             parts = tuple(part for part, _ in (*child.named_modules(), *child.named_parameters()) if part)
             if (replacement := self._replacement(path, child, number)) is None:
                 self.fill(child, path, number)

@@ -266,6 +266,10 @@ def checked_options(
     return place, dtype
 
 
+def holds_packed(module: nn.Module) -> bool:
+    return any(isinstance(part, PackedModule) for part in module.modules())
+
+
 def count_values(model: nn.Module, only_trainable: bool, left_out: tuple[type, ...]) -> int:
     """Of a model's parameters once they are decoded, but for those of some kinds of module."""
     counts: dict[int, int] = {}

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from gatefuse._native import UnsupportedError
-from gatefuse.torch._modules import PackedEmbedding, PackedLinear, PackedModule
+from gatefuse.torch._modules import PackedEmbedding, PackedLinear, PackedModule, holds_packed
 
 # These only call the layer that they adapt. The others take values or a type from its weight, or are unknown.
 _TUNERS = (
@@ -51,7 +51,7 @@ def _refuse(name: str, setting: str) -> NoReturn:
 def _refuse_trained_weights(config: Any, name: str, module: Any) -> None:
     """The settings that choose weights apart from `target_modules`."""
     is_saved = name.endswith(tuple(getattr(config, "modules_to_save", None) or ()))
-    if is_saved and any(isinstance(part, PackedModule) for part in module.modules()):
+    if is_saved and holds_packed(module):
         _refuse(name, "modules_to_save")
     if isinstance(module, PackedEmbedding) and getattr(config, "trainable_token_indices", None):
         _refuse(name, "trainable_token_indices")
@@ -102,7 +102,7 @@ def _guard(owner: Any, name: str, module: nn.Module | None) -> None:
     if name == "base_layer" and hasattr(type(owner), "merge") and _is_packed(module):
         owner.merge = _refuse_merging
     is_tuner = name == "model" and hasattr(type(owner), "_check_target_module_exists")
-    if is_tuner and module is not None and any(isinstance(part, PackedModule) for part in module.modules()):
+    if is_tuner and module is not None and holds_packed(module):
         owner._check_target_module_exists = partial(_is_target, module, owner._check_target_module_exists)
         owner._check_merge_allowed = partial(_check_merging, module, owner._check_merge_allowed)
 
