@@ -180,7 +180,7 @@ TEST_F(Decoding, InvariantExpertsMoveToACacheAndNoFurther) {
 
 TEST_F(Decoding, OtherExpertsMoveToTheCpuWhereNoCacheFits) {
   // With so many threads, no step is long enough to bring a layer over.
-  Options options{.threads = 16, .arithmetic = {Precision::exact}};
+  Options options{.device_budget = SIZE_MAX, .threads = 16, .arithmetic = {Precision::exact}};
   Decoder whole(recurrent_.model, *cpu_, options);
   const Logits expected = feed(whole, ids_);
   for (const auto& [host_layers, slots] : {std::pair(0, 0), {0, 7}, {0, 6}, {0, 5}, {0, 4}, {1, 0}, {2, 0}}) {
@@ -189,10 +189,15 @@ TEST_F(Decoding, OtherExpertsMoveToTheCpuWhereNoCacheFits) {
     EXPECT_EQ(decoder.setup().placement.host_layers, host_layers);
     EXPECT_EQ(decoder.setup().cache_slots(), slots);
     EXPECT_EQ(remote.allocated, decoder.setup().device_bytes());
+    EXPECT_LE(remote.allocated, options.device_budget);
     feed(decoder, std::span(ids_).first(89));
     EXPECT_LT(typical_error(feed(decoder, std::span(ids_).last(1)), rows_from(expected, 89)), 1e-5);
     EXPECT_TRUE(slots != 0 || remote.blocks == 2 * (2 - host_layers)) << remote.blocks;
     options.device_budget = remote.allocated - 1;
+
+    remote.lost = true;
+    expect_error(Status::device_error, "lost", [&] { feed(decoder, text_of(2)); });
+    EXPECT_EQ(decoder.length(0), 0);
   }
   RemoteDevice remote;
   expect_error(Status::out_of_memory, "has room for", [&] { Decoder(recurrent_.model, remote, options); });

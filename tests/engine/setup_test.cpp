@@ -115,7 +115,6 @@ TEST_F(Setups, LessMemoryHalvesTheContextAndTheStepsAndNeverMovesAnInvariantLaye
   // What is refused by default does not fit with one short sequence either.
   options.context = 256;
   options.sequences = 1;
-  options.gpu_budget -= options.gpu_budget / 8;
   expect_error(Status::out_of_memory, "smaller quantization",
                [&] { Engine::plan(model_, device_, options); });
 }
