@@ -15,7 +15,6 @@ namespace {
 constexpr int64_t most_token_kernel_tokens = 16;
 constexpr int64_t most_spread_weights = int64_t{32} << 20;  // beyond that, bandwidth counts for more
 constexpr int64_t precise_part_values = 256;
-constexpr size_t bfloats_constant = 21;  // in epilogue.glsl
 
 uint32_t middle_code(Type type) {
   return formats::visit(type, []<class Format>(Format) -> uint32_t {
@@ -25,18 +24,13 @@ uint32_t middle_code(Type type) {
   });
 }
 
-bool has_bfloat_quads(const View& view) {
-  return static_cast<Type>(view.type) == Type::bf16 && view.columns % 4 == 0 &&
-         (view.data | view.stride0 | view.stride1 | view.stride2) % 8 == 0;
-}
-
 // Whether all that follows the sums suits a plain call.
-bool has_plain_end(const MatmulArguments& arguments, bool stores_bfloats = false) {
+bool has_plain_end(const MatmulArguments& arguments) {
   const Combination& combination = arguments.combination;
   const RouteArguments& route = arguments.route;
   return arguments.first_bias.data == 0 && arguments.second_bias.data == 0 &&
          arguments.gating.kind == static_cast<uint32_t>(ActivationKind::swiglu) &&
-         is_plain({stores_bfloats ? View{} : arguments.result, combination.shared_rows, combination.residual},
+         is_plain({arguments.result, combination.shared_rows, combination.residual},
                   {arguments.slots.ids, combination.weights, combination.shared_gate, route.logit_bias,
                    route.bias});
 }
@@ -76,8 +70,8 @@ const char* Matmul::kernel_name(Type weight) const {
   return form == form_floats ? "tile (f32)" : form == form_bytes ? "tile (dot)" : "tile (matrix)";
 }
 
-Tensor Matmul::take_slots(int64_t columns, Type type) const {
-  return launcher_.arena.take(type, {slots_.tokens, slots_.top_k, columns});
+Tensor Matmul::take_slots(int64_t columns) const {
+  return launcher_.arena.take(Type::f32, {slots_.tokens, slots_.top_k, columns});
 }
 
 void Matmul::sort() {
@@ -188,9 +182,7 @@ void Matmul::launch_tiles(MatmulArguments arguments, const Banks& banks, uint32_
       arguments.parts > 1 && slots_.tokens >= 1024 && launcher_.capabilities.shared_bytes >= 32768;
   if (!routed_ && !has_halves(form)) tile_tokens = is_wide ? 64 : std::min<uint32_t>(tile_tokens, 32);
   Tile tile = tile_of(launcher_, form, banks.first.weight.type, tile_tokens);
-  const bool stores_bfloats = has_bfloat_quads(arguments.result) && has_plain_end(arguments, true);
-  tile.kernel.constants[plain_constant] = has_plain_end(arguments, stores_bfloats);
-  tile.kernel.constants[bfloats_constant] = stores_bfloats;
+  tile.kernel.constants[plain_constant] = has_plain_end(arguments);
   arguments.turns = tile.turns;
   set_format(tile.kernel, banks.first.weight, banks.second.weight);
   if (has_halves(form)) tile.kernel.constants[15] = arithmetic_.precision == Precision::fast;
@@ -272,9 +264,7 @@ bool Matmul::multiply_in_parts(Activations& input, std::span<const Projection> p
 void Matmul::multiply_and_combine(Activations& input, const Banks& banks, const Combination& combination,
                                   const Tensor& out) {
   if (tiles_) {
-    // Beside products on matrices, the time to write and read these counts.
-    const bool rounds = has_matrix_matmuls(launcher_.set) && arithmetic_.precision == Precision::fast;
-    const Tensor rows = take_slots(out.columns(), rounds ? Type::bf16 : Type::f32);
+    const Tensor rows = take_slots(out.columns());
     launcher_.begin_stage("round");
     prepare(input, banks.first.weight.type);
     launcher_.begin_stage("down");
@@ -305,12 +295,10 @@ void launch_combine(Launcher& launcher, const Tensor& rows, const Slots& slots,
   constexpr uint32_t threads = 128;
   const CombineArguments arguments{launcher.view(rows), launcher.view(out), slots, combination,
                                    divide_up(narrow(out.columns()), threads * 4)};
-  const bool has_bfloats = has_bfloat_quads(arguments.rows);
-  const bool plain = is_plain({has_bfloats ? View{} : arguments.rows, arguments.result,
-                               combination.shared_rows, combination.residual},
-                              {slots.ids, combination.weights, combination.shared_gate});
-  Kernel kernel = make_kernel("combine", threads, {plain && has_bfloats});
-  kernel.constants[plain_constant] = plain;
+  Kernel kernel = make_kernel("combine", threads);
+  kernel.constants[plain_constant] =
+      is_plain({arguments.rows, arguments.result, combination.shared_rows, combination.residual},
+               {slots.ids, combination.weights, combination.shared_gate});
   launcher.launch(kernel, arguments, int64_t{slots.tokens} * arguments.row_blocks,
                   threads * 4 * value_work * slots.top_k);
 }

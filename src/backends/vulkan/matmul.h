@@ -26,7 +26,7 @@ class Matmul {
   // The form in which the kernel for these weights takes activations.
   uint32_t form_for(Type weight) const;
   // Room for one row a slot, as [T, k, columns].
-  Tensor take_slots(int64_t columns, Type type = Type::f32) const;
+  Tensor take_slots(int64_t columns) const;
   void sort();
   // Whether multiply() can choose the experts from these logits itself. It then does, and stores the choice.
   bool takes_over(const RouteArguments& route, const Activations& input, const Banks& banks);

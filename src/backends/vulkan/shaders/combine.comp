@@ -7,9 +7,6 @@
 #include "activation.glsl"
 #include "slots.glsl"
 
-// Of a call that is plain but for its slots.
-layout(constant_id = 2) const bool reads_bfloats = false;
-
 const uint batch = plain_call ? 8 : 1;  // loads in flight
 
 shared float weights[threads];
@@ -31,8 +28,7 @@ void main() {
     for (uint start = 0; inside && start < count; start += batch) {
       vec4 values[batch];
       [[unroll]] for (uint i = 0; i < batch; ++i) {
-        const Wide row = row_of(arguments.rows, token, first + min(start + i, count - 1));
-        values[i] = reads_bfloats ? unpack_bfloats(Pairs(row).at[quad]) : load_quad(arguments.rows, row, quad);
+        values[i] = load_quad(arguments.rows, row_of(arguments.rows, token, first + min(start + i, count - 1)), quad);
       }
       [[unroll]] for (uint i = 0; i < batch; ++i) {
         if (start + i < count && filled[start + i]) sum += weights[start + i] * values[i];

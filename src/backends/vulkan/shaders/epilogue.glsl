@@ -1,9 +1,6 @@
 // What becomes of a matmul's sums: biases, the activation of a gate and an up value, a residual, and the store.
 #include "slots.glsl"
 
-// Of a call that is plain but for its result.
-layout(constant_id = 21) const bool stores_bfloats = false;
-
 bool is_gated() { return given(arguments.second); }
 
 vec4 bias_of(View bias, uint expert, uint quad) { return plain_call ? vec4(0) : load_quad_or(0, bias, expert, quad); }
@@ -25,12 +22,7 @@ void finish_slot(uint token, uint choice, uint expert, uint quad, vec4 first, ve
   if (given(arguments.combination.residual)) {
     values = load_quad_or(0, arguments.combination.residual, token, quad) + arguments.combination.scale * values;
   }
-  const Wide row = row_of(arguments.result, token, choice);
-  if (!stores_bfloats) {
-    store_quad(arguments.result, row, quad, values);
-  } else if (quad * 4 < arguments.result.columns) {
-    Pairs(row).at[quad] = pack_bfloats(values);
-  }
+  store_quad(arguments.result, row_of(arguments.result, token, choice), quad, values);
 }
 
 // `sum` is the weighted sum of the products of all its slots.
