@@ -7,7 +7,6 @@
 #include "backends/vulkan/operators.h"
 #include "backends/vulkan/tiles.h"
 #include "backends/vulkan/vector_kernel.h"
-#include "formats/formats.h"
 
 namespace gatefuse::vulkan {
 namespace {
@@ -15,14 +14,6 @@ namespace {
 constexpr int64_t most_token_kernel_tokens = 16;
 constexpr int64_t most_spread_weights = int64_t{32} << 20;  // beyond that, bandwidth counts for more
 constexpr int64_t precise_part_values = 256;
-
-uint32_t middle_code(Type type) {
-  return formats::visit(type, []<class Format>(Format) -> uint32_t {
-    if constexpr (Format::quantized)
-      return Format::has_minimum ? (Format::largest_code + 1) / 2 : Format::zero;
-    return 0;
-  });
-}
 
 // Whether all that follows the sums suits a plain call.
 bool has_plain_end(const MatmulArguments& arguments) {
@@ -48,6 +39,7 @@ Matmul::Matmul(Launcher& launcher, bool tiles, const Arithmetic& arithmetic, int
       tiles_(tiles),
       arithmetic_(arithmetic),
       routed_(ids),
+      of_experts_(ids),
       slots_{launcher.view(ids), narrow(tokens), narrow(ids ? ids.columns() : 1), narrow(first_expert),
              narrow(experts)} {}
 
@@ -135,7 +127,7 @@ void Matmul::launch_tokens(const Activations& input, const Banks& banks, const T
   const bool plain = arguments.plain_input != 0 && has_plain_end(arguments);
   if (!arithmetic_.batch_invariant) {
     if (may_round && arguments.plain_input != 0 && has_vector_kernel(launcher_, banks.first.weight.type)) {
-      launch_vector(launcher_, arguments, banks.first.weight, banks.second.weight, plain);
+      launch_vector(launcher_, arguments, banks.first.weight, banks.second.weight, plain, of_experts_);
       return;
     }
     const bool is_bare = !routed_ && !banks.second.weight && !banks.first.bias && !banks.first.scale &&

@@ -22,6 +22,9 @@ class Matmul {
   // The token kernel reads an expert once for each of its slots, and the tile kernel once for all.
   static bool needs_tiles(const Arithmetic& arithmetic, int64_t tokens, int64_t top_k, const Tensor& weight);
 
+  // A shared expert is dense work, but keeps the routed experts' precision.
+  void count_as_expert() { of_experts_ = true; }
+
   const char* kernel_name(Type weight) const;
   // The form in which the kernel for these weights takes activations.
   uint32_t form_for(Type weight) const;
@@ -57,6 +60,7 @@ class Matmul {
   bool tiles_;
   Arithmetic arithmetic_;
   bool routed_;
+  bool of_experts_;
   Slots slots_;
   SortArguments sorted_{};
   RouteArguments route_{};

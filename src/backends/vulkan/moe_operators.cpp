@@ -204,6 +204,7 @@ const char* queue(Launcher& launcher, const MoeLayer& call) {
   // The shared expert needs no routing, so its halves run beside the router and the top-k.
   Combination combination{.weights = launcher.view(weights), .scale = 1};
   Matmul dense(launcher, tiles, call.arithmetic, tokens);
+  dense.count_as_expert();
   Tensor shared_products;
   if (layer.shared.gate && !call.cached.only_routes) {
     if (tiles == router_tiles) launcher.alongside();  // or else its input is made beside the router

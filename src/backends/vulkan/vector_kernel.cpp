@@ -9,17 +9,19 @@ namespace gatefuse::vulkan {
 namespace {
 
 constexpr uint32_t thread_rows = 2;
+constexpr size_t middle_code_constant = 20;
 
 // The constants of vector_dot.comp.
 struct Shape {
   uint32_t piece_runs;
   uint32_t unit_tokens;
+  bool has_third_plane;
   uint32_t width = 0;
   uint32_t teams = 0;
 
   uint32_t shared_bytes() const {
-    return unit_tokens * (piece_runs * 2 * (width + 1) * 48 + (teams * thread_rows + 1) * (width + 8) * 4) +
-           1024;
+    const uint32_t input_bytes = piece_runs * 2 * (width + 1) * (has_third_plane ? 68 : 48);
+    return unit_tokens * (input_bytes + (teams * thread_rows + 1) * (width + 8) * 4) + 1024;
   }
 };
 
@@ -32,12 +34,13 @@ uint32_t code_offset(Type type) {
 
 // The widest teams that fit, since each further step through a row waits for memory again.
 Shape shape_for(const Capabilities& capabilities, const MatmulArguments& arguments, Type type,
-                uint32_t choices) {
+                uint32_t choices, bool has_third_plane) {
   constexpr uint32_t least_teams = 4;  // for a quad of gate rows and one of up rows
   constexpr uint32_t least_width = 16;
   const bool is_dense = arguments.slots.ids.data == 0;
   Shape shape{.piece_runs = pair_distance(type) != 0 ? 2U : 1U,
-              .unit_tokens = is_dense ? std::min(std::bit_ceil(arguments.slots.tokens), 4U) : 1};
+              .unit_tokens = is_dense ? std::min(std::bit_ceil(arguments.slots.tokens), 4U) : 1,
+              .has_third_plane = has_third_plane};
   const uint32_t pieces = std::max(arguments.first.columns / (run_values * shape.piece_runs) * choices, 1U);
   for (uint32_t widest = 128;; widest /= 2) {
     shape.width = round_up(divide_up(pieces, divide_up(pieces, widest)), least_width);
@@ -51,23 +54,32 @@ Shape shape_for(const Capabilities& capabilities, const MatmulArguments& argumen
 
 }  // namespace
 
+uint32_t middle_code(Type type) {
+  return formats::visit(type, []<class Format>(Format) -> uint32_t {
+    if constexpr (Format::quantized)
+      return Format::has_minimum ? (Format::largest_code + 1) / 2 : Format::zero;
+    return 0;
+  });
+}
+
 bool has_vector_kernel(const Launcher& launcher, Type weight) {
   return launcher.set != KernelSet::baseline && launcher.capabilities.has_dots &&
          launcher.capabilities.has_subgroup_arithmetic && is_quantized(weight);
 }
 
 void launch_vector(Launcher& launcher, MatmulArguments arguments, const Tensor& first, const Tensor& second,
-                   bool plain) {
+                   bool plain, bool keeps_all_bits) {
   constexpr int64_t filling_groups = 256;
   constexpr int64_t most_turns = 8;
   const Slots& slots = arguments.slots;
   const bool combined = arguments.combination.weights.data != 0;
   const uint32_t choices = combined ? slots.top_k : 1;
-  const Shape shape = shape_for(launcher.capabilities, arguments, first.type, choices);
+  const Shape shape = shape_for(launcher.capabilities, arguments, first.type, choices, keeps_all_bits);
   const int64_t units = int64_t{divide_up(slots.tokens, shape.unit_tokens)} * slots.top_k / choices;
-  Kernel kernel =
-      make_kernel("vector_dot", shape.width * shape.teams,
-                  {shape.width, shape.unit_tokens, code_offset(first.type), combined, units == 1});
+  Kernel kernel = make_kernel(
+      "vector_dot", shape.width * shape.teams,
+      {shape.width, shape.unit_tokens, code_offset(first.type), combined, units == 1, keeps_all_bits});
+  kernel.constants[middle_code_constant] = middle_code(first.type);
   kernel.constants[pair_distance_constant] = pair_distance(first.type);
   set_format(kernel, first, second);
   kernel.constants[plain_constant] = plain;

@@ -80,6 +80,18 @@ TEST_F(VulkanConformance, Dot) {
       "dot", {{.filter = "expert_gate_up/formats/", .small = true}, {.filter = "moe_layer/like-deepseek/"}});
 }
 
+// ggml keeps such activations in f32, and gatefuse promises an error that is hardly larger.
+TEST_F(VulkanConformance, DotKeepsAllBitsOfAFewTokensForTheExperts) {
+  const Opener opener = make_opener();
+  if (!has_set(*opener({}), "dot")) GTEST_SKIP() << "no dot products";
+  for (const char* filter : {"moe_layer/like-qwen2/Q4_K:Q8_0/fast/F32-F32/T1,",
+                             "moe_layer/like-qwen3/Q4_K:Q6_K/fast/F32-F32/T3,"}) {
+    for (const conformance::Result& result :
+         conformance::run(opener, {.filter = filter, .kernel_set = "dot"}).results)
+      EXPECT_LT(result.error, 2e-6) << result.name;
+  }
+}
+
 TEST_F(VulkanConformance, Matrix) {
   driver.promises_subnormals = true;
   expect_passes("matrix", {{.filter = "expert_gate_up/formats/", .small = true},

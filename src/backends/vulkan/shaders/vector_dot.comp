@@ -1,6 +1,6 @@
 // The matmul for a few tokens and quantized weights, on 8-bit dot products. It serves the calls of token.comp
-// whose x is plain, with a third of the instructions. Each 16 activations are rounded to 15 bits, as two planes of
-// bytes with one scale.
+// whose x is plain, with far fewer instructions. Each 16 activations are rounded to planes of bytes
+// with one scale: two planes give 15 bits, and three about as many as f32 has.
 //
 // A team of `width` threads takes two rows, and each of its threads a piece of them. The grid is made so
 // that a small matrix is asked for all at once: then the time is one wait for memory.
@@ -21,6 +21,9 @@ layout(constant_id = 3) const uint unit_tokens = 1;  // more only for dense work
 layout(constant_id = 4) const uint code_offset = 0;  // 128 if codes do not fit a signed byte
 layout(constant_id = 5) const bool combined = false;
 layout(constant_id = 6) const bool one_unit = false;  // a lone token without slots to tell apart
+layout(constant_id = 7) const bool has_third_plane = false;
+// Products count the codes from here, since taking their mean off later would magnify the rounding.
+layout(constant_id = 20) const uint middle_code = 0;
 
 #include "top_k.glsl"
 
@@ -30,9 +33,13 @@ const uint teams = threads / width;
 const uint piece_halves = 2 * piece_runs;
 const uint halves = unit_tokens * width * piece_halves;
 const uint half_pitch = width + 1;
+const float third_steps = 254;  // in one step of the low byte, so that half of that fits a signed byte
 shared uvec4 high_bytes_of_x[unit_tokens * piece_halves * half_pitch];
 shared uvec4 low_bytes_of_x[unit_tokens * piece_halves * half_pitch];
-shared vec4 terms_of_x[unit_tokens * piece_halves * half_pitch];  // the scale, the sum, and the squares before the norm
+shared uvec4 third_bytes_of_x[has_third_plane ? unit_tokens * piece_halves * half_pitch : 1];
+shared int third_starts[has_third_plane ? unit_tokens * piece_halves * half_pitch : 1];
+// The scale, the sum, the squares before the norm, and what the products start from.
+shared uvec4 terms_of_x[unit_tokens * piece_halves * half_pitch];
 
 // Each token has a line of sums for each row, and one for its squares.
 const uint token_lines = teams * thread_rows + 1;
@@ -59,7 +66,12 @@ int add_products(int sum, uvec4 first, uvec4 second) {
   return sum;
 }
 
-float product(uvec4 codes, uvec4 high, uvec4 low) { return float(add_products(add_products(0, codes, high) << 8, codes, low)); }
+// With the upper two planes, and with the third.
+ivec2 add_products(ivec2 sums, uvec4 codes, uvec4 high, uvec4 low, uvec4 third) {
+  return ivec2(add_products((add_products(0, codes, high) << 8) + sums.x, codes, low), add_products(sums.y, codes, third));
+}
+
+float join_planes(ivec2 sums) { return has_third_plane ? fma(float(sums.y), 1 / third_steps, float(sums.x)) : float(sums.x); }
 
 void round_half(uint first_piece, uint index) {
   const uint token = index / piece_halves / width;
@@ -82,22 +94,34 @@ void round_half(uint first_piece, uint index) {
     sizes = max(sizes, abs(values[i]));
     poison += abs(values[i]);
   }
-  const float stretch = 127.0 / 64;  // to just below 127 in the high byte
-  const float power = half_range_factor(largest_of(sizes));
-  uvec4 high, low;
+  const float least_normal = 1.17549435e-38;
+  const float unit = max(largest_of(sizes) * (1.0 / (127 << 8)), least_normal);
+  const vec4 factor = vec4(1 / unit);
+  const float rounder = 12582912;  // adding it leaves an integer in the low bits
+  uvec4 high, low, third;
   [[unroll]] for (uint i = 0; i < 4; ++i) {
     // The low bits of this sum are the integer plus 128, whose high byte goes with a signed low one.
-    const uvec4 bits = floatBitsToUint(fma(values[i], vec4(power * stretch), vec4(12582912.0 + 128)));
+    const uvec4 bits = floatBitsToUint(fma(values[i], factor, vec4(rounder + 128)));
     const uvec2 pairs = (bits.xy & 0xFFFF) | bits.zw << 16;
     high[i] = (pairs.x >> 8 & 0x00FF00FFu) | (pairs.y & 0xFF00FF00u);
     low[i] = ((pairs.x & 0x00FF00FFu) | (pairs.y << 8 & 0xFF00FF00u)) ^ 0x80808080u;
+    const vec4 whole = vec4(ivec4(bits - floatBitsToUint(rounder + 128)));
+    const vec4 rest = fma(values[i], factor, -whole);
+    const uvec4 rests = floatBitsToUint(fma(rest, vec4(third_steps), vec4(rounder))) & 0xFF;
+    third[i] = rests.x | rests.y << 8 | rests.z << 16 | rests.w << 24;
   }
   const bool is_finite = (floatBitsToUint(sum_of(poison)) & 0x7F800000u) != 0x7F800000u;
-  const float scale = is_finite ? inverse_of_power(power) / stretch : not_a_number();
+  const float scale = is_finite ? unit : not_a_number();
   const uint entry = (token * piece_halves + index % piece_halves) * half_pitch + lane;
   high_bytes_of_x[entry] = high;
   low_bytes_of_x[entry] = low;
-  terms_of_x[entry] = vec4(scale, scale * product(uvec4(0x01010101u), high, low), sum_of(squares), 0);
+  const ivec2 total = add_products(ivec2(0), uvec4(0x01010101u), high, low, third);
+  const ivec2 starts = total * (int(code_offset) - int(middle_code));
+  terms_of_x[entry] = uvec4(floatBitsToUint(vec3(scale, scale * join_planes(total), sum_of(squares))), starts.x);
+  if (has_third_plane) {
+    third_bytes_of_x[entry] = third;
+    third_starts[entry] = starts.y;
+  }
 }
 
 Fetched fetched[thread_rows];
@@ -112,14 +136,16 @@ void multiply(uint piece, uint lane, float weight) {
         const uint entry = (token * piece_halves + 2 * run + side) * half_pitch + lane;
         const uvec4 high = high_bytes_of_x[entry];
         const uvec4 low = low_bytes_of_x[entry];
-        const vec3 terms = terms_of_x[entry].xyz * weight;
+        const uvec4 third = has_third_plane ? third_bytes_of_x[entry] : uvec4(0);
+        const uvec4 term_bits = terms_of_x[entry];
+        const ivec2 starts = ivec2(term_bits.w, has_third_plane ? third_starts[entry] : 0);
+        const vec3 terms = uintBitsToFloat(term_bits.xyz) * weight;
         sums[token][thread_rows] += terms.z;
-        const float shift = float(int(code_offset) - int(code_zero)) * terms.y;
         [[unroll]] for (uint i = 0; i < thread_rows; ++i) {
-          const float codes = product(runs[i].codes[side] ^ code_offset * 0x01010101u, high, low);
-          const float centred = code_offset == code_zero ? codes * terms.x : fma(codes, terms.x, shift);
-          sums[token][i] = fma(centred, runs[i].scale[side], sums[token][i]);
-          if (has_minimum) sums[token][i] = fma(-runs[i].minimum[side], terms.y, sums[token][i]);
+          const uvec4 codes = runs[i].codes[side] ^ code_offset * 0x01010101u;
+          const float scale = runs[i].scale[side];
+          sums[token][i] = fma(join_planes(add_products(starts, codes, high, low, third)) * terms.x, scale, sums[token][i]);
+          if (has_minimum) sums[token][i] = fma(fma(float(middle_code), scale, -runs[i].minimum[side]), terms.y, sums[token][i]);
         }
       }
     }
@@ -135,9 +161,11 @@ void add_up(uint team, uint lane) {
   }
   barrier();
   [[dont_unroll]] for (uint index = thread_index(); index < unit_tokens * token_lines * 4; index += threads) {
-    float sum = 0;
-    [[unroll]] for (uint i = 0; i < width + hidden_zero; i += 4) sum += partials[index / 4 * line_pitch + index % 4 + i];
-    quarters[index / 4][index % 4] = sum;
+    vec4 sum = vec4(0);  // four short sums round less than a long one
+    [[unroll]] for (uint i = 0; i < width + hidden_zero; i += 16) {
+      [[unroll]] for (uint j = 0; j < 4; ++j) sum[j] += partials[index / 4 * line_pitch + index % 4 + i + 4 * j];
+    }
+    quarters[index / 4][index % 4] = sum_of(sum);
   }
   barrier();
 }
