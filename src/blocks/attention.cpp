@@ -121,6 +121,7 @@ class AttentionBlock final : public Block {
   }
 
   bool has_state() const override { return writes_cache_; }
+  bool can_answer_later() const override { return !style_.key_choice; }
 
  private:
   // Their norms and rotation, and their way into the cache.
@@ -136,7 +137,7 @@ class AttentionBlock final : public Block {
                     .q_weight = pass.weights[q_norm_],
                     .k_weight = pass.weights[k_norm_],
                     .eps = eps_};
-    if (writes_cache_) {
+    if (writes_cache_ && !pass.has_written_state) {
       call.k = heads_in(panel, heads_.query_rows(), heads_.keys, heads_.size);
       call.v = heads_in(panel, heads_.query_rows() + heads_.key_rows(), heads_.keys, heads_.size);
       call.k_cache = pass.state[cache_.keys];

@@ -87,6 +87,7 @@ struct Pass {
   // Nothing reads the result, so a block may stop once it has written its state, whose last bits may then
   // differ.
   bool wants_only_state = false;
+  bool has_written_state = false;  // such a pass came before this one; see Block::can_answer_later
 };
 
 // A GPU's attention multiplies in F16, and a long step moves far fewer bytes if its heads are F16 all along.
@@ -107,6 +108,8 @@ class Block {
   virtual void emit(const Pass& pass, const Tensor& x) const = 0;
   // Unless it writes state, it may be given only the tokens whose logits are wanted.
   virtual bool has_state() const = 0;
+  // Whether one pass may write its state for all tokens, and a second give the result of only some.
+  virtual bool can_answer_later() const { return false; }
 };
 
 using BlockPointer = std::shared_ptr<const Block>;

@@ -5,6 +5,9 @@
 namespace gatefuse::models {
 namespace {
 
+// With fewer, a second pass through a block costs a GPU more in launches than it saves.
+constexpr int fewest_prompt_tokens = 256;
+
 void emit(const auto& part, const blocks::Pass& pass, const auto&... rows) {
   const program::Program::Scope scope(pass.program);
   part.emit(pass, rows...);
@@ -57,13 +60,17 @@ Tensor Model::emit_rest(const blocks::Pass& step, const Tensor& x, size_t first)
   const int64_t tokens = x.shape[0];
   size_t stateful_end = blocks.size();
   while (!finishes_all_tokens && stateful_end != 0 && !blocks[stateful_end - 1]->has_state()) --stateful_end;
+  const int64_t outputs = step.indices.output_rows.shape[0];
+  // In a prompt, the last block with state owes most tokens nothing but their state.
+  const bool answers_later = !finishes_all_tokens && first < stateful_end && 2 * outputs <= tokens &&
+                             tokens >= fewest_prompt_tokens && blocks[stateful_end - 1]->can_answer_later();
   for (size_t index = first; index < stateful_end; ++index) {
-    pass.wants_only_state = step.wants_only_state && index + 1 == stateful_end;
+    pass.wants_only_state = (step.wants_only_state || answers_later) && index + 1 == stateful_end;
     emit(*blocks[index], pass, x);
   }
+  pass.wants_only_state = false;
 
   // From here on, the other tokens change nothing.
-  const int64_t outputs = step.indices.output_rows.shape[0];
   if (outputs == 0) return x.slice(0, 0, 0);
   const auto of_outputs = [&](const Tensor& all) {
     if (!all || outputs == tokens) return all;
@@ -79,7 +86,8 @@ Tensor Model::emit_rest(const blocks::Pass& step, const Tensor& x, size_t first)
   const Tensor rows = of_outputs(x);
   pass.layer_embeddings = of_outputs(pass.layer_embeddings);
   pass.indices = step.indices.of_outputs();
-  emit_blocks(pass, rows, stateful_end, blocks.size());
+  pass.has_written_state = true;
+  emit_blocks(pass, rows, stateful_end - (answers_later ? 1 : 0), blocks.size());
   return rows;
 }
 
