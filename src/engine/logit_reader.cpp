@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/far_copy.h"
+
 namespace gatefuse::engine {
 
 // The rows come in parts, so that the host copies one while the next is on the bus.
@@ -14,6 +16,9 @@ void LogitReader::read(std::span<const Output> outputs) {
 
   const int64_t rows = std::ssize(outputs);
   const int64_t part = divide_up(rows, int64_t{4});
+  // One row fits in the cache, where its reader will want it.
+  const bool is_far = is_remote && rows > 1;
+  const Event computed = is_far ? device_.mark(stream_) : Event();
   std::vector<Event> arrivals;
   for (int64_t first = 0; first < rows; first += part) {
     const Copy copy{landed.at(first), logits_.at(first),
@@ -25,6 +30,10 @@ void LogitReader::read(std::span<const Output> outputs) {
   constexpr int64_t piece_values = 16384;
   const int64_t row_pieces = divide_up(landed.columns(), piece_values);
   Team team(copiers_);
+  if (is_far) {
+    computed();
+    copiers_.rouse();  // They wake while the first part is on the bus.
+  }
   for (int64_t first = 0; first < rows; first += part) {
     arrivals[first / part]();
     team.for_ranges(std::min(part, rows - first) * row_pieces, 1, [&](int64_t begin, int64_t end) {
@@ -32,8 +41,13 @@ void LogitReader::read(std::span<const Output> outputs) {
         const int64_t row = first + piece / row_pieces;
         const int64_t column = piece % row_pieces * piece_values;
         if (outputs[row].logits == nullptr) continue;
-        std::copy_n(reinterpret_cast<const float*>(landed.at(row)) + column,
-                    std::min(piece_values, landed.columns() - column), outputs[row].logits + column);
+        const std::span piece_logits(reinterpret_cast<const float*>(landed.at(row)) + column,
+                                     std::min(piece_values, landed.columns() - column));
+        if (is_far) {
+          copy_far(piece_logits, outputs[row].logits + column);
+        } else {
+          std::ranges::copy(piece_logits, outputs[row].logits + column);
+        }
       }
     });
   }

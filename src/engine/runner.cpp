@@ -10,7 +10,11 @@
 namespace gatefuse::engine {
 namespace {
 
-constexpr int most_logit_copiers = 8;
+// A CPU's own threads would compete with these, and one row is copied before another thread has woken.
+int logit_copiers(const Device& device, const Setup& setup) {
+  constexpr int most = 12;
+  return device.info().host_memory || setup.sequences == 1 ? 1 : std::min(setup.threads, most);
+}
 
 void check_files(const models::Model& model) {
   model.file->check_unchanged();
@@ -35,10 +39,7 @@ Runner::Runner(models::Model model, Device& device, Setup setup, const weights::
       setup_(std::move(setup)),
       stages_(open_stages(progress)),
       buffers_(model_, setup_, stages_.back().state_allocator(), stages_.back().work_allocator()),
-      // A CPU's own threads would compete with these.
-      logit_reader_(
-          device, stream(), buffers_.logits,
-          device.info().host_memory ? 1 : std::min({setup_.threads, setup_.sequences, most_logit_copiers})) {
+      logit_reader_(device, stream(), buffers_.logits, logit_copiers(device, setup_)) {
   for (size_t index = 0; stages_.size() > 1 && index < stages_.size(); ++index)
     handovers_.emplace_back(model_, index == 0 ? stages_.back() : stages_[index - 1], stages_[index],
                             setup_.chunk_tokens);
