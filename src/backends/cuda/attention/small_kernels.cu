@@ -64,20 +64,21 @@ struct GateArguments {
   View gate;
 };
 
-// For calls without a merge. A block takes one token.
+// For calls without a merge. A thread takes four values.
 __global__ __launch_bounds__(threads) void gate_kernel(const __grid_constant__ GateArguments arguments,
                                                        uint64_t* clock) {
   const auto& [problem, gate] = arguments;
   const uint32_t head_quads = problem.partial_size / 4;
+  const uint32_t quad = blockIdx.y * threads + threadIdx.x;
+  const int head = quad / head_quads;
+  const int column = quad % head_quads * 4;
+  touch_arguments(arguments);
   await_previous_kernel(clock);
+  if (head >= problem.kv_heads * problem.group) return;
   const View out{nullptr, {}, Type::f32, problem.out.size, problem.out.aligned};
-  for (uint32_t quad = threadIdx.x; quad < problem.kv_heads * problem.group * head_quads; quad += threads) {
-    const int head = quad / head_quads;
-    const int column = quad % head_quads * 4;
-    char* row = problem.out.at(0, blockIdx.x, head);
-    const float4 logits = load_four(gate, gate.row(blockIdx.x, head), column);
-    store_four(out, row, column, load_four(out, row, column) * shares_of(logits));
-  }
+  char* row = problem.out.at(0, blockIdx.x, head);
+  const float4 logits = load_four(gate, gate.row(blockIdx.x, head), column);
+  store_four(out, row, column, load_four(out, row, column) * shares_of(logits));
 }
 
 struct MergeArguments {
@@ -193,7 +194,9 @@ void launch_merge(Launcher& launcher, const Pass& pass, int64_t items, const Vie
 }
 
 void launch_gate(Launcher& launcher, const Problem& problem, const View& gate) {
-  launcher.launch(gate_kernel, {blocks_of(problem.sequences.tokens), threads}, {problem, gate});
+  const int64_t quads = int64_t{problem.kv_heads} * problem.group * (problem.partial_size / 4);
+  launcher.launch(gate_kernel, {blocks_of(problem.sequences.tokens, divide_up(quads, threads)), threads},
+                  {problem, gate});
 }
 
 }  // namespace gatefuse::cuda::attention

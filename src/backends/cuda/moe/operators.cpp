@@ -115,9 +115,15 @@ bool shares_launches(const Launcher& launcher, const MoeLayer& layer, Way way) {
 }
 
 // The strip kernel's lead is less than the two launches of a shared expert, unless the tokens are many.
+// They must be more still if the stream kernel would save those launches.
 bool prefers_strip(const Gpu& gpu, const MoeLayer& layer) {
-  return suits_strip(gpu, layer.weights.experts.gate_up.gate) &&
-         (!layer.weights.shared.gate || layer.x.shape[0] > StreamTile::tokens);
+  constexpr int most_joined_tokens = 64;
+  const MoeWeights& weights = layer.weights;
+  if (!suits_strip(gpu, weights.experts.gate_up.gate)) return false;
+  if (!weights.shared.gate) return true;
+  const bool would_join =
+      weights.shared.gate.shape[0] == weights.experts.ffn_size() && !has_experts_form(weights);
+  return layer.x.shape[0] > (would_join ? most_joined_tokens : StreamTile::tokens);
 }
 
 // A shared expert that is no slot. Its two matmuls join the launches of the routed experts if all four

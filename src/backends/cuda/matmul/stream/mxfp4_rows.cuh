@@ -52,22 +52,25 @@ class Mxfp4Row {
         scales_{scales.of_block(row, 0), scales.of_block(row, 1)} {}
 
   __device__ __forceinline__ void begin(int quarter) {
-    nibbles_ = read_unaligned(address_ + quarter / 2, quarter / 2 * 16, quarter % 2 * 4);
+    bytes_ = read_unaligned(address_ + quarter / 2, quarter / 2 * 16, 0);
   }
 
-  // With its sign in bit 15 and the rest in bits 9 to 11 of an f16, a code is its value times 2^-14. One
-  // product moves both in all four bytes: 113 - 14 n ends in the four bits of 2 n + 1, and is negative from n
-  // = 9 on. That leaves out only -0, and the odd bit takes what the byte below borrows.
+  // With its sign in bit 15 and the rest in bits 9 to 11 of an f16, a code is its value times 2^-14. A high
+  // nibble has its sign in place. For the low ones, one product moves both parts in all four bytes:
+  // 113 - 14 n ends in the four bits of 2 n + 1, and is negative from n = 9 on. That leaves out only -0, and
+  // the odd bit takes what the byte below borrows.
   __device__ __forceinline__ uint32_t operand(int quarter, int index) const {
-    const uint32_t codes = nibbles_.words[index / 2] & 0x0F0F0F0FU;
-    const uint32_t bytes = (0x71717171U - 14 * codes) << (index % 2 == 0 ? 8 : 0);
-    return bit_cast<uint32_t>(__hmul2(bit_cast<half2>(bytes & 0x8E008E00U), scales_[quarter / 2]));
+    const uint32_t word = bytes_.words[index / 2];
+    const uint32_t spread = quarter % 2 == 0 ? 0x71717171U - 14 * (word & 0x0F0F0F0FU)
+                                             : select_bits(0x80808080U, word, word >> 3);
+    const uint32_t codes = spread << (index % 2 == 0 ? 8 : 0) & 0x8E008E00U;
+    return bit_cast<uint32_t>(__hmul2(bit_cast<half2>(codes), scales_[quarter / 2]));
   }
 
  private:
   uint32_t address_;
   half2 scales_[2];
-  formats::WordCodes nibbles_;
+  formats::WordCodes bytes_;
 };
 
 }  // namespace gatefuse::cuda
