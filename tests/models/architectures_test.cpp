@@ -100,6 +100,19 @@ TEST_P(Architectures, ALongStepWithHeadsInHalvesStaysClose) {
   }
 }
 
+TEST_P(Architectures, APromptInHalvesMayWantFewerLogitsThanItHasSequences) {
+  constexpr int prompt = blocks::fewest_tokens_in_halves;
+  RemoteDevice remote;
+  Device& device = device_->info().host_memory ? remote : *device_;
+  const Ids ids = text_of(prompt);
+  const auto start = std::span(ids).first(3);
+  Decoder decoder(loaded_.model, device, {.context = prompt, .sequences = 3});
+  Logits got(vocabulary);
+  decoder.step(std::array{Feed{0, start}, Feed{1, ids, 1, got.data()}, Feed{2, start}});
+  decoder.truncate(1, 0);
+  EXPECT_LT(typical_error(got, rows_from(feed(decoder, ids, 1), prompt - 1)), 4e-2);
+}
+
 TEST_P(Architectures, ExpertsOnTheHostMatchThoseOnTheDevice) {
   const Ids ids = text_of(42);
   Decoder whole(loaded_.model, *device_, {.arithmetic = {Precision::exact}});
