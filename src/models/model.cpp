@@ -61,9 +61,11 @@ Tensor Model::emit_rest(const blocks::Pass& step, const Tensor& x, size_t first)
   size_t stateful_end = blocks.size();
   while (!finishes_all_tokens && stateful_end != 0 && !blocks[stateful_end - 1]->has_state()) --stateful_end;
   const int64_t outputs = step.indices.output_rows.shape[0];
-  // In a prompt, the last block with state owes most tokens nothing but their state.
-  const bool answers_later = !finishes_all_tokens && first < stateful_end && 2 * outputs <= tokens &&
-                             tokens >= fewest_prompt_tokens && blocks[stateful_end - 1]->can_answer_later();
+  // In a prompt, the last block with state owes most tokens nothing but their state. Its second pass
+  // takes other kernels, and so gives other bits.
+  const bool answers_later = !finishes_all_tokens && !step.arithmetic.batch_invariant &&
+                             tokens >= fewest_prompt_tokens && 2 * outputs <= tokens &&
+                             first < stateful_end && blocks[stateful_end - 1]->can_answer_later();
   for (size_t index = first; index < stateful_end; ++index) {
     pass.wants_only_state = (step.wants_only_state || answers_later) && index + 1 == stateful_end;
     emit(*blocks[index], pass, x);

@@ -29,6 +29,23 @@ TEST_F(Decoding, GivesOnlyTheLogitsAskedFor) {
   }
 }
 
+TEST_F(Decoding, APromptsLastAttentionHasOnlyTheWantedQueries) {
+  Decoder decoder(plain_.model, *cpu_, {.context = 256});
+  const auto queries_for = [&](int outputs) {
+    std::vector<int64_t> queries;
+    for (const Operation& operation : decoder.runner().operations({256, 1, outputs})) {
+      if (const auto* attention = std::get_if<CachedAttention>(&operation))
+        queries.push_back(attention->q.shape[0]);
+    }
+    return queries;
+  };
+  std::vector<int64_t> expected = queries_for(256);
+  expected.back() = 3;
+  EXPECT_EQ(queries_for(3), expected);
+  expected.pop_back();
+  EXPECT_EQ(queries_for(0), expected);
+}
+
 TEST_F(Decoding, LogitsArriveInPartsAndAnyPartMayFail) {
   constexpr int sequences = 7;
   RemoteDevice remote;

@@ -56,16 +56,19 @@ TEST_P(Architectures, APromptWithFewLogitsLeavesAllOfItsState) {
   constexpr int prompt = 256;
   const Ids ids = text_of(prompt + 3);
   const auto first = std::span(ids).first(prompt);
-  Decoder decoder(loaded_.model, *device_, {.context = 2 * prompt, .sequences = 3, .arithmetic = invariant});
-  const Logits all = feed(decoder, ids, 2);
-  Logits got(2 * vocabulary);
-  decoder.step(std::array{Feed{0, first.first(5)}, Feed{1, first, 2, got.data()}});
-  std::ranges::copy(feed(decoder, std::span(ids).last(3), 1), std::back_inserter(got));
-  EXPECT_EQ(got, rows_from(all, prompt - 2));
+  for (const auto& [arithmetic, bound] : {std::pair{Arithmetic{Precision::exact}, 1e-2}, {invariant, 0}}) {
+    Decoder decoder(loaded_.model, *device_,
+                    {.context = 2 * prompt, .sequences = 3, .arithmetic = arithmetic});
+    const Logits all = feed(decoder, ids, 2);
+    Logits got(2 * vocabulary);
+    decoder.step(std::array{Feed{0, first.first(5)}, Feed{1, first, 2, got.data()}});
+    std::ranges::copy(feed(decoder, std::span(ids).last(3), 1), std::back_inserter(got));
+    EXPECT_LE(typical_error(got, rows_from(all, prompt - 2)), bound);
 
-  decoder.truncate(0, 0);
-  decoder.step(std::array{Feed{0, first}});
-  EXPECT_EQ(feed(decoder, std::span(ids).last(3)), rows_from(all, prompt));
+    decoder.truncate(0, 0);
+    decoder.step(std::array{Feed{0, first}});
+    EXPECT_LE(typical_error(feed(decoder, std::span(ids).last(3)), rows_from(all, prompt)), bound);
+  }
 }
 
 TEST_P(Architectures, AQuantizedCacheStaysClose) {
