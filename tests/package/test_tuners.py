@@ -165,3 +165,23 @@ def test_an_adapter_of_the_dense_model_is_applied_whole_or_refused_by_name(tmp_p
         assert torch.equal(model(IDS).logits, before)
         actual = load(other, str(tmp_path / "attention"))(IDS).logits
         assert_close(actual[0].numpy(), dense(IDS).logits[0].numpy(), 1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("has_bytes", [False, True])
+@pytest.mark.parametrize("load", [by_peft, by_transformers])
+@torch.no_grad()
+def test_an_adapter_that_saved_the_dense_head_is_refused_and_changes_nothing(tmp_path, load, has_bytes):
+    dense = write_whole_model(tmp_path / "model.gguf", RECIPES["qwen3moe"])
+    shape = dense.lm_head.weight.shape
+    adapter = adapted(dense, ["q_proj", "lm_head"])
+    adapter.save_pretrained(tmp_path)
+    model, other = (load_gguf(tmp_path / "model.gguf", precision="exact")[0] for _ in range(2))
+    if has_bytes:
+        model.lm_head = PackedLinear(Packed(torch.randint(48, shape, dtype=torch.uint8), "F8_E4M3"))
+    before = model(IDS).logits
+    with pytest.raises((ValueError, RuntimeError), match=r"lm_head.*expected packed bytes|mismatched_sizes"):
+        load(model, str(tmp_path))
+    assert torch.equal(model(IDS).logits, before)
+    adapter.save_pretrained(tmp_path, save_embedding_layers=False)
+    assert_close(load(other, str(tmp_path))(IDS).logits[0].numpy(), adapter(IDS).logits[0].numpy(), 1e-2)

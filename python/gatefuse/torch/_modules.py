@@ -106,9 +106,8 @@ class PackedModule(nn.Module):
     def set_extra_state(self, state: torch.Tensor) -> None:
         """The formats were found equal before any weights were loaded."""
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *rest: Any, **options: Any
-    ) -> None:
+    def check_state(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Raises unless the module's entries in a state dict are packed as its own weights are."""
         own, stored = self.get_extra_state(), state_dict.get(f"{prefix}_extra_state")
         # Some formats have rows of the same length, so the shapes alone would let wrong bytes in.
         if stored is not None and stored.tolist() != own.tolist():
@@ -118,6 +117,11 @@ class PackedModule(nn.Module):
             # With one byte for each value, the floats of a dense model would fit, and be cast.
             if (given := getattr(state_dict.get(prefix + name), "dtype", torch.uint8)) != torch.uint8:
                 raise ValueError(f"{prefix}{name}: expected packed bytes, got {given}")
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *rest: Any, **options: Any
+    ) -> None:
+        self.check_state(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest, **options)
 
     def extra_repr(self) -> str:
