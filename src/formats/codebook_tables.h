@@ -23,16 +23,24 @@ struct CodebookTable {
   uint32_t after[8];
 };
 
+// The numbers of an entry's levels, side by side in 16 bits.
+template <class Codebook>
+constexpr uint32_t entry_bits(int index) {
+  uint32_t entry = 0;
+  for (int place = 5 * index; place < 5 * index + 4; ++place) {
+    const char digit = Codebook::digits[place];
+    entry = 16 * entry + (digit <= '9' ? digit - '0' : digit - 'A' + 10);
+  }
+  return entry;
+}
+
 template <class Codebook>
 constexpr CodebookTable<Codebook> make_table(TableForm form) {
   constexpr int bits = 16 / Codebook::entry_values;
   CodebookTable<Codebook> table{};
-  const char* digit = Codebook::digits;
-  for (uint32_t& word : table.words) {
-    uint32_t entry = 0;
-    for (int i = 0; i < 4; ++i, ++digit)
-      entry = 16 * entry + (*digit <= '9' ? *digit - '0' : *digit - 'A' + 10);
-    ++digit;
+  for (int index = 0; index < Codebook::entries; ++index) {
+    uint32_t& word = table.words[index];
+    uint32_t entry = entry_bits<Codebook>(index);
     for (int i = 0; i < Codebook::entry_values; ++i, entry >>= bits) {
       const uint32_t number = entry & ((1U << bits) - 1);
       if (Codebook::entry_values == 8) {

@@ -1,6 +1,8 @@
 // What the CPU device promises beyond the conformance cases.
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -14,8 +16,13 @@ namespace gatefuse {
 namespace {
 
 // Only these sum one token in another order, unless asked for batch invariance.
+constexpr std::array row_formats{Type::q2_k,    Type::q3_k,   Type::q4_k,   Type::q5_k,
+                                 Type::q6_k,    Type::q4_0,   Type::q5_0,   Type::q8_0,
+                                 Type::mxfp4,   Type::iq4_nl, Type::iq4_xs, Type::iq3_s,
+                                 Type::iq3_xxs, Type::iq2_s,  Type::iq2_xs, Type::iq2_xxs};
+
 bool has_row_kernel(const std::string& kernel_set, Type format, int64_t tokens) {
-  return (kernel_set == "avx512" || kernel_set == "amx") && (format == Type::q4_k || format == Type::q6_k) &&
+  return (kernel_set == "avx512" || kernel_set == "amx") && std::ranges::count(row_formats, format) != 0 &&
          tokens == 1;
 }
 
@@ -151,8 +158,11 @@ TEST(CpuDevice, OneTokenDiffersFromABatchOnlyInItsLastBits) {
   HostTensor ids(Type::i32, {1, 2});
   std::fill_n(ids.data<int32_t>(), 2, 1);  // the same expert twice
   const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
-  for (const Type format : {Type::q4_k, Type::q6_k}) {
-    for (const int64_t columns : {256, 35 * 256}) {
+  for (const Type format : formats::decodable_types) {
+    if (std::ranges::count(row_formats, format) == 0) continue;
+    // The row kernel takes 256 values at a time, and cuts rows after 96 such steps.
+    for (const int64_t columns : {224, 256, 288, 3 * 256 + 224, 96 * 256 + 32, 98 * 256}) {
+      if (columns % type_info(format).block_values != 0) continue;
       const HostTensor x = synthetic::gaussian(Type::f32, {1, 2, columns}, random);
       const HostTensor weight = synthetic::weights(format, {2, rows, columns}, random, 0.02F);
       for (const std::string& kernel_set : kernel_sets) {
@@ -169,6 +179,7 @@ TEST(CpuDevice, OneTokenDiffersFromABatchOnlyInItsLastBits) {
         const std::vector<float> expected = run(1, true);
         const std::vector<float> alone = run(1, false);
         EXPECT_EQ(run(16, false), alone);
+        EXPECT_EQ(alone != expected, has_row_kernel(kernel_set, format, 1) && columns >= 256);
         const double typical = 0.02 * std::sqrt(static_cast<double>(columns));
         for (size_t i = 0; i < alone.size(); ++i) EXPECT_NEAR(alone[i], expected[i], 1e-5 * typical);
       }

@@ -25,7 +25,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   if(GATEFUSE_NEWER_X86)
     set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
     gatefuse_kernels(avx_vnni avx_vnni SOURCES kernels/dot_products.cpp OPTIONS ${avx2} -mavxvnni)
-    gatefuse_kernels(avx512 avx512 SOURCES ${whole_set} kernels/dot_products.cpp kernels/row_products.cpp
+    gatefuse_kernels(avx512 avx512 SOURCES ${whole_set} kernels/dot_products.cpp kernels/along_rows/products.cpp
                      OPTIONS ${avx512})
     gatefuse_kernels(amx amx SOURCES kernels/tile_products.cpp OPTIONS ${avx512})
   endif()

@@ -13,10 +13,11 @@ int64_t row_stride(const Encoding& encoding, int64_t columns) {
 
 // A faster matmul than the usual one, or null. Shapes choose it, and not the routing, through which one token
 // would change another's bits.
-const Matmul* for_shape(const KernelSet& kernels, const Schedule& schedule, Type type) {
+const Matmul* for_shape(const KernelSet& kernels, const Schedule& schedule, const Tensor& weight) {
   if (kernels.bulk != nullptr && schedule.mean_expert_slots() >= fewest_bulk_slots)
-    return kernels.bulk->matmul(type);
-  return kernels.one_token != nullptr && schedule.tokens() == 1 ? kernels.one_token(type) : nullptr;
+    return kernels.bulk->matmul(weight.type);
+  if (kernels.one_token == nullptr || schedule.tokens() != 1) return nullptr;
+  return kernels.one_token(weight.type, weight.columns());
 }
 
 }  // namespace
@@ -29,7 +30,7 @@ Bank Inputs::feed(Context& context, const Schedule& schedule, const Projection& 
   const bool fast = arithmetic.precision == Precision::fast && is_quantized(weight.type);
   const Matmul* usual = fast ? kernels.fast->matmul(weight.type) : format.exact;
   const Matmul* special =
-      fast && !arithmetic.batch_invariant ? for_shape(kernels, schedule, weight.type) : nullptr;
+      fast && !arithmetic.batch_invariant ? for_shape(kernels, schedule, weight) : nullptr;
   const Matmul* kernel = special != nullptr ? special : usual;
 
   // Readers share rows only if they also would with fewer tokens, which this workspace must serve too.

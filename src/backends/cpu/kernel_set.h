@@ -95,7 +95,7 @@ struct KernelSet {
   uint32_t (*read_memory)(const std::byte* data, size_t bytes);
 
   // May find a faster matmul than `fast` has for a call of one token, with the same encoding.
-  const Matmul* (*one_token)(Type type) = nullptr;
+  const Matmul* (*one_token)(Type type, int64_t columns) = nullptr;
 };
 
 }  // namespace gatefuse::cpu

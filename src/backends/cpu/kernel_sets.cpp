@@ -22,7 +22,9 @@ extern const MatmulUnit fast_unit;
 }
 namespace avx512 {
 extern const KernelSet kernel_set;
-const Matmul* find_one_token_matmul(Type type);
+namespace along_rows {
+const Matmul* find_matmul(Type type, int64_t columns);
+}
 }  // namespace avx512
 namespace amx {
 extern const MatmulUnit bulk_unit;
@@ -40,7 +42,7 @@ std::vector<Level> all_levels() {
   std::vector<Level> levels;
 #ifdef GATEFUSE_WITH_AVX512
   KernelSet wide = avx512::kernel_set;
-  wide.one_token = avx512::find_one_token_matmul;
+  wide.one_token = avx512::along_rows::find_matmul;
   KernelSet tiles = wide;
   tiles.name = "amx";
   tiles.bulk = &amx::bulk_unit;

@@ -1,0 +1,80 @@
+// A step is 256 values of one row, as four vectors of codes and one of scales. A format's Step has
+//
+//   arrange(sections)      the inputs, in the order of the codes
+//   codes(bytes, vector)
+//   scales(bytes)
+//   minimums(bytes)        only where they do not fit beside the scales
+//   run_vectors            how many neighbouring vectors share their scales
+//   scale_places(vector)   which of the scales each lane's four codes have
+#pragma once
+
+#include "backends/cpu/kernels/dot_loop.h"
+
+namespace gatefuse::cpu::GATEFUSE_SET::along_rows {
+
+inline constexpr int step_vectors = 4;
+inline constexpr int step_sections = 8;
+inline constexpr int section_values = 32;
+inline constexpr int step_columns = step_sections * section_values;
+inline constexpr Words lane_numbers{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+template <class Format>
+struct Step;
+
+template <class Format>
+using SectionOf = typename DotLoopOf<Format>::Section;
+
+// `factors` and `offsets` have a lane for each scale.
+struct StepInputs {
+  Words codes[step_vectors];
+  Floats factors;
+  Floats offsets;  // what the zero or the minimums add to the sum, before the scale
+};
+
+GATEFUSE_INLINE Words pick(Words values, Words places) {
+  return as_words(_mm512_permutexvar_epi32(native(places), native(values)));
+}
+
+GATEFUSE_INLINE Floats pick(Floats values, Words places) {
+  return _mm512_permutexvar_ps(native(places), values);
+}
+
+// Moves each byte's `width` bits from bit `from` to bit `to`, and clears the others.
+GATEFUSE_INLINE Words move_bits(Words words, Words from, int width, uint32_t to) {
+  const Words turned = as_words(_mm512_rolv_epi32(native(words), native(to - from)));
+  return turned & ((((1U << width) - 1) << to) * 0x01010101U);
+}
+
+GATEFUSE_INLINE Words join_halves(const void* low, const void* high) {
+  return as_words(_mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(low)), load<__m256i>(high), 1));
+}
+
+GATEFUSE_INLINE Words both_halves(const void* bytes) {
+  return as_words(_mm512_broadcast_i64x4(load<__m256i>(bytes)));
+}
+
+// Vectors 2n and 2n + 1 are the low and high nibbles of the same bytes.
+GATEFUSE_INLINE Words nibbles(const uint8_t* bytes, int vector) {
+  return (load<Words>(bytes + vector / 2 * sizeof(Words)) >> (vector % 2 * 4)) & 0x0F0F0F0FU;
+}
+
+// The inputs in their own order, for a format with a scale for each group of 16 values.
+template <class Format>
+GATEFUSE_INLINE StepInputs arrange_groups(const SectionOf<Format>* sections) {
+  constexpr int spans = DotLoopOf<Format>::spans;
+  StepInputs inputs{};
+  for (int64_t vector = 0; vector < step_vectors; ++vector)
+    inputs.codes[vector] = join_halves(sections[2 * vector].codes, sections[2 * vector + 1].codes);
+  // A section that is one span has its term in its first group.
+  Words terms{};
+#pragma GCC unroll 16
+  for (int group = 0; group < lanes; ++group) {
+    inputs.factors[group] = sections[group / 2].scale;
+    if (group % 2 < spans) terms[group] = sections[group / 2].terms[0][group % spans];
+  }
+  inputs.offsets =
+      (Format::has_minimum ? -reinterpret_cast<Floats>(terms) : to_floats(terms)) * inputs.factors;
+  return inputs;
+}
+
+}  // namespace gatefuse::cpu::GATEFUSE_SET::along_rows
