@@ -139,6 +139,8 @@ TEST_P(Architectures, ExpertsOnTheHostMatchThoseOnTheDevice) {
 
 TEST_P(Architectures, ScaleTensorsEqualTheirProductsWithTheWeights) {
   TinyLanguageModel tiny(std::get<1>(GetParam()));
+  // With all experts chosen, each one's scale counts, and no near tie can set the two runs apart.
+  tiny.set("expert_used_count", uint32_t{TinyModel::experts});
   const std::regex unscaled("token_embd|gate_inp|conv1d|conv\\.weight|attn_(k|v|kv)_b");
   std::vector<std::string> names;
   for (const auto& [name, layout] : std::map(tiny.tensors)) {
