@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "backends/devices.h"
 #include "base/cpu_allowance.h"
@@ -15,7 +16,7 @@
 namespace gatefuse {
 namespace {
 
-// Only these sum one token in another order, unless asked for batch invariance.
+// Only these sum a few tokens in another order, unless asked for batch invariance.
 constexpr std::array row_formats{Type::q2_k,    Type::q3_k,   Type::q4_k,   Type::q5_k,
                                  Type::q6_k,    Type::q4_0,   Type::q5_0,   Type::q8_0,
                                  Type::mxfp4,   Type::iq4_nl, Type::iq4_xs, Type::iq3_s,
@@ -23,7 +24,12 @@ constexpr std::array row_formats{Type::q2_k,    Type::q3_k,   Type::q4_k,   Type
 
 bool has_row_kernel(const std::string& kernel_set, Type format, int64_t tokens) {
   return (kernel_set == "avx512" || kernel_set == "amx") && std::ranges::count(row_formats, format) != 0 &&
-         tokens == 1;
+         tokens <= 3;
+}
+
+void run_once(Device& device, const Operation& call) {
+  std::vector<std::byte> workspace(device.plan(call).workspace_bytes);
+  device.run(call, {nullptr, workspace.data(), workspace.size()});
 }
 
 // Tall enough for long strips, with a part of a panel left over.
@@ -98,16 +104,12 @@ TEST(CpuDevice, NoFormatsSumsOverflow) {
   constexpr int64_t rows = 64;
   constexpr int64_t columns = 1024;
   synthetic::Random random(9);
-  const auto run = [](Device& device, const Operation& call) {
-    std::vector<std::byte> workspace(device.plan(call).workspace_bytes);
-    device.run(call, {nullptr, workspace.data(), workspace.size()});
-  };
   const std::unique_ptr<Device> reference = open_device("reference");
   const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
   for (const Type format : formats::decodable_types) {
     const HostTensor weight = synthetic::weights(format, {rows, columns}, random, 0.02F);
     HostTensor signs(Type::f32, {rows, columns});
-    run(*reference, Dequantize{weight.view(), signs.view()});
+    run_once(*reference, Dequantize{weight.view(), signs.view()});
     std::vector<double> expected(rows);
     for (int64_t i = 0; i < rows * columns; ++i) {
       float& value = signs.data<float>()[i];
@@ -116,7 +118,7 @@ TEST(CpuDevice, NoFormatsSumsOverflow) {
     }
     for (const std::string& kernel_set : kernel_sets) {
       HostTensor out(Type::f32, {rows, rows});
-      run(*open_device("cpu", {1, kernel_set}), Linear{signs.view(), weight.view(), {}, out.view()});
+      run_once(*open_device("cpu", {1, kernel_set}), Linear{signs.view(), weight.view(), {}, out.view()});
       for (int64_t row = 0; row < rows; ++row) {
         ASSERT_NEAR(out.data<float>()[row * rows + row] / expected[row], 1, 0.01)
             << kernel_set << ", " << type_info(format).name;
@@ -140,8 +142,7 @@ TEST(CpuDevice, OneTokenHasItsBitsOfABatchInEveryFormat) {
         HostTensor out(Type::f32, {tokens, rows});
         const Arithmetic arithmetic{Precision::fast, has_row_kernel(kernel_set, format, tokens)};
         const Linear call{x.view().slice(0, 0, tokens), weight.view(), {}, out.view(), arithmetic};
-        std::vector<std::byte> workspace(device->plan(call).workspace_bytes);
-        device->run(call, {nullptr, workspace.data(), workspace.size()});
+        run_once(*device, call);
         return std::vector(out.data<float>(), out.data<float>() + rows);
       };
       const std::vector<float> expected = first_row(1, 3);
@@ -151,38 +152,79 @@ TEST(CpuDevice, OneTokenHasItsBitsOfABatchInEveryFormat) {
   }
 }
 
-// Without batch invariance one token may sum in another order, but it rounds the same inputs.
-TEST(CpuDevice, OneTokenDiffersFromABatchOnlyInItsLastBits) {
-  constexpr int64_t rows = 70;
-  synthetic::Random random(8);
-  HostTensor ids(Type::i32, {1, 2});
-  std::fill_n(ids.data<int32_t>(), 2, 1);  // the same expert twice
+// Ten tokens, of which four experts get one, two, three and four, or a single expert gets all.
+class ScatteredTokens {
+ public:
+  static constexpr int64_t tokens = 10;
+  static constexpr int64_t rows = 70;
+
+  ScatteredTokens(Type format, int64_t columns)
+      : x_(synthetic::gaussian(Type::f32, {tokens, 1, columns}, random_)),
+        weight_(synthetic::weights(format, {rows, columns}, random_, 0.02F)) {}
+
+  // The experts all have the same weights, so the routing must change nothing.
+  std::vector<float> run(Device& device, bool batch_invariant, bool crowded) const {
+    HostTensor ids(Type::i32, {tokens, 1});
+    std::ranges::copy(crowded ? std::array<int32_t, tokens>{} : std::array{0, 1, 1, 2, 2, 2, 3, 3, 3, 3},
+                      ids.data<int32_t>());
+    HostTensor out(Type::f32, {tokens, 1, rows});
+    const Arithmetic arithmetic{Precision::fast, batch_invariant};
+    run_once(device,
+             ExpertMatmul{x_.view(), weight_.view().repeat(0, 16), ids.view(), {}, out.view(), arithmetic});
+    return {out.data<float>(), out.data<float>() + tokens * rows};
+  }
+
+ private:
+  synthetic::Random random_{8};
+  HostTensor x_;
+  HostTensor weight_;
+};
+
+// Without batch invariance a few tokens may sum in another order, but they round the same inputs.
+TEST(CpuDevice, FewTokensDifferFromABatchOnlyInTheirLastBits) {
   const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
   for (const Type format : formats::decodable_types) {
-    if (std::ranges::count(row_formats, format) == 0) continue;
-    // The row kernel takes 256 values at a time, and cuts rows after 96 such steps.
-    for (const int64_t columns : {224, 256, 288, 3 * 256 + 224, 96 * 256 + 32, 98 * 256}) {
+    // The row kernel takes 256 values at a time.
+    for (const int64_t columns : {224, 256, 288, 3 * 256 + 224, 35 * 256}) {
       if (columns % type_info(format).block_values != 0) continue;
-      const HostTensor x = synthetic::gaussian(Type::f32, {1, 2, columns}, random);
-      const HostTensor weight = synthetic::weights(format, {2, rows, columns}, random, 0.02F);
+      const ScatteredTokens call(format, columns);
       for (const std::string& kernel_set : kernel_sets) {
-        const auto run = [&](int threads, bool batch_invariant) {
-          const std::unique_ptr<Device> device = open_device("cpu", {threads, kernel_set});
-          HostTensor out(Type::f32, {1, 2, rows});
-          const Arithmetic arithmetic{Precision::fast, batch_invariant};
-          const ExpertMatmul call{x.view(), weight.view(), ids.view(), {}, out.view(), arithmetic};
-          std::vector<std::byte> workspace(device->plan(call).workspace_bytes);
-          device->run(call, {nullptr, workspace.data(), workspace.size()});
-          return std::vector(out.data<float>(), out.data<float>() + 2 * rows);
-        };
         SCOPED_TRACE(join_text(kernel_set, ", ", type_info(format).name, ", ", columns, " columns"));
-        const std::vector<float> expected = run(1, true);
-        const std::vector<float> alone = run(1, false);
-        EXPECT_EQ(run(16, false), alone);
-        EXPECT_EQ(alone != expected, has_row_kernel(kernel_set, format, 1) && columns >= 256);
+        const std::unique_ptr<Device> device = open_device("cpu", {1, kernel_set});
+        const std::vector<float> expected = call.run(*device, true, false);
+        const std::vector<float> got = call.run(*device, false, false);
+        EXPECT_EQ(call.run(*open_device("cpu", {16, kernel_set}), false, true), got);
+        EXPECT_EQ(got != expected, has_row_kernel(kernel_set, format, 1) && columns >= 256);
         const double typical = 0.02 * std::sqrt(static_cast<double>(columns));
-        for (size_t i = 0; i < alone.size(); ++i) EXPECT_NEAR(alone[i], expected[i], 1e-5 * typical);
+        for (size_t i = 0; i < got.size(); ++i) ASSERT_NEAR(got[i], expected[i], 1e-5 * typical);
       }
+    }
+  }
+}
+
+// The kernel changes with the count of tokens, and so does the form of its inputs.
+TEST(CpuDevice, AWorkspaceServesFewerTokens) {
+  constexpr int64_t experts = 64, hidden = 512, ffn = 288, top_k = 2, most_tokens = 400;
+  const HostTensor router(Type::f32, {experts, hidden});
+  const HostTensor gate(Type::q4_k, {experts, ffn, hidden});
+  const HostTensor up(Type::q5_k, {experts, ffn, hidden});
+  const HostTensor down(Type::q8_0, {experts, hidden, ffn});
+  const HostTensor x(Type::f32, {most_tokens, hidden});
+  const HostTensor out(Type::f32, {most_tokens, hidden});
+  MoeLayer layer;
+  layer.weights.router = router.view();
+  layer.weights.routing.top_k = top_k;
+  layer.weights.experts.gate_up = {gate.view(), up.view()};
+  layer.weights.experts.down = down.view();
+  const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
+  for (const std::string& kernel_set : kernel_sets) {
+    const std::unique_ptr<Device> device = open_device("cpu", {2, kernel_set});
+    size_t for_fewer = 0;
+    for (int64_t tokens = 1; tokens <= most_tokens; ++tokens) {
+      layer.x = x.view().slice(0, 0, tokens);
+      layer.out = out.view().slice(0, 0, tokens);
+      const size_t bytes = device->plan(layer).workspace_bytes;
+      ASSERT_GE(bytes, std::exchange(for_fewer, bytes)) << kernel_set << ", " << tokens << " tokens";
     }
   }
 }

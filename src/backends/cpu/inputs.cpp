@@ -3,6 +3,9 @@
 namespace gatefuse::cpu {
 namespace {
 
+constexpr int64_t most_few_tokens = 3;
+// Where there are more experts than slots. With more tokens than this, skewed routing crowds some experts.
+constexpr int64_t most_scattered_tokens = 16;
 constexpr int64_t fewest_bulk_slots = 12;
 
 // An odd number of cache lines spreads a batch's rows over the cache's sets.
@@ -11,13 +14,28 @@ int64_t row_stride(const Encoding& encoding, int64_t columns) {
   return (divide_up(bytes, vector_alignment) | 1) * vector_alignment;
 }
 
-// A faster matmul than the usual one, or null. Shapes choose it, and not the routing, through which one token
-// would change another's bits.
-const Matmul* for_shape(const KernelSet& kernels, const Schedule& schedule, const Tensor& weight) {
-  if (kernels.bulk != nullptr && schedule.mean_expert_slots() >= fewest_bulk_slots)
-    return kernels.bulk->matmul(weight.type);
-  if (kernels.one_token == nullptr || schedule.tokens() != 1) return nullptr;
-  return kernels.one_token(weight.type, weight.columns());
+// What a weight is multiplied by, from the fewest tokens an expert to the most.
+struct Matmuls {
+  const Matmul* few;
+  const Matmul* usual;
+  const Matmul* bulk;
+
+  // Shapes choose, and not the routing, through which one token would change another's bits.
+  const Matmul* choose(const Schedule& schedule) const {
+    if (schedule.mean_expert_slots() >= fewest_bulk_slots) return bulk;
+    const int64_t most_tokens = schedule.mean_expert_slots() == 0 ? most_scattered_tokens : most_few_tokens;
+    return schedule.tokens() <= most_tokens ? few : usual;
+  }
+};
+
+Matmuls matmuls_of(const KernelSet& kernels, const Tensor& weight, Arithmetic arithmetic) {
+  const bool fast = arithmetic.precision == Precision::fast && is_quantized(weight.type);
+  const Matmul* usual = fast ? kernels.fast->matmul(weight.type) : kernels.format(weight.type)->exact;
+  if (!fast || arithmetic.batch_invariant) return {usual, usual, usual};
+  const Matmul* few =
+      kernels.few_tokens != nullptr ? kernels.few_tokens(weight.type, weight.columns()) : nullptr;
+  const Matmul* bulk = kernels.bulk != nullptr ? kernels.bulk->matmul(weight.type) : nullptr;
+  return {few != nullptr ? few : usual, usual, bulk != nullptr ? bulk : usual};
 }
 
 }  // namespace
@@ -25,25 +43,23 @@ const Matmul* for_shape(const KernelSet& kernels, const Schedule& schedule, cons
 Bank Inputs::feed(Context& context, const Schedule& schedule, const Projection& projection,
                   Arithmetic arithmetic) {
   const auto& [weight, bias, scale] = projection;
-  const KernelSet& kernels = context.kernels;
-  const FormatKernels& format = *kernels.format(weight.type);
-  const bool fast = arithmetic.precision == Precision::fast && is_quantized(weight.type);
-  const Matmul* usual = fast ? kernels.fast->matmul(weight.type) : format.exact;
-  const Matmul* special =
-      fast && !arithmetic.batch_invariant ? for_shape(kernels, schedule, weight) : nullptr;
-  const Matmul* kernel = special != nullptr ? special : usual;
+  const FormatKernels& format = *context.kernels.format(weight.type);
+  const Matmuls matmuls = matmuls_of(context.kernels, weight, arithmetic);
+  const Matmul* kernel = matmuls.choose(schedule);
 
-  // Readers share rows only if they also would with fewer tokens, which this workspace must serve too.
+  // This workspace must serve fewer tokens too. So readers share rows only if they also would then, and the
+  // rows have room for those encodings.
+  const std::array of_fewer{matmuls.few->encoding, matmuls.usual->encoding};
   size_t form = 0;
   while (form < form_count_ &&
-         (forms_[form].encoding != kernel->encoding || forms_[form].usual_encoding != usual->encoding)) {
+         (forms_[form].encoding != kernel->encoding || forms_[form].encodings_of_fewer != of_fewer)) {
     ++form;
   }
   if (form == form_count_) {
-    const int64_t stride = row_stride(*kernel->encoding, columns_);
-    forms_.at(form_count_++) = {usual->encoding, kernel->encoding,
-                                context.arena.take<std::byte>(rows_ * stride), stride,
-                                kind_ == Rows::by_slot};
+    int64_t stride = row_stride(*kernel->encoding, columns_);
+    for (const Encoding* encoding : of_fewer) stride = std::max(stride, row_stride(*encoding, columns_));
+    forms_.at(form_count_++) = {of_fewer, kernel->encoding, context.arena.take<std::byte>(rows_ * stride),
+                                stride, kind_ == Rows::by_slot};
   }
   const auto* scales = scale ? static_cast<const float*>(scale.data) : nullptr;
   if (weight.rank == 3) return {weight, bias, scales, &format.unpacker, kernel, forms_[form]};

@@ -9,7 +9,7 @@
 namespace gatefuse::cpu {
 
 struct EncodedRows {
-  const Encoding* usual_encoding = nullptr;  // the one for few tokens
+  std::array<const Encoding*, 2> encodings_of_fewer{};  // that a call of fewer tokens may take
   const Encoding* encoding = nullptr;
   std::byte* data = nullptr;
   int64_t stride = 0;

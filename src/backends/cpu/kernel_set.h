@@ -94,8 +94,8 @@ struct KernelSet {
   // Shows the memory's limit, and returns a checksum.
   uint32_t (*read_memory)(const std::byte* data, size_t bytes);
 
-  // May find a faster matmul than `fast` has for a call of one token, with the same encoding.
-  const Matmul* (*one_token)(Type type, int64_t columns) = nullptr;
+  // May find a faster matmul than `fast` has for so few tokens an expert that they wait for memory.
+  const Matmul* (*few_tokens)(Type type, int64_t columns) = nullptr;
 };
 
 }  // namespace gatefuse::cpu

@@ -42,7 +42,7 @@ std::vector<Level> all_levels() {
   std::vector<Level> levels;
 #ifdef GATEFUSE_WITH_AVX512
   KernelSet wide = avx512::kernel_set;
-  wide.one_token = avx512::along_rows::find_matmul;
+  wide.few_tokens = avx512::along_rows::find_matmul;
   KernelSet tiles = wide;
   tiles.name = "amx";
   tiles.bulk = &amx::bulk_unit;
