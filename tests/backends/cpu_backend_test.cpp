@@ -5,7 +5,6 @@
 #include <array>
 #include <cmath>
 #include <cstring>
-#include <utility>
 
 #include "backends/devices.h"
 #include "base/cpu_allowance.h"
@@ -207,24 +206,58 @@ TEST(CpuDevice, AWorkspaceServesFewerTokens) {
   constexpr int64_t experts = 64, hidden = 512, ffn = 288, top_k = 2, most_tokens = 400;
   const HostTensor router(Type::f32, {experts, hidden});
   const HostTensor gate(Type::q4_k, {experts, ffn, hidden});
-  const HostTensor up(Type::q5_k, {experts, ffn, hidden});
+  const HostTensor other_up(Type::q5_k, {experts, ffn, hidden});
   const HostTensor down(Type::q8_0, {experts, hidden, ffn});
+  const HostTensor shared_gate(Type::q4_k, {32, hidden});
+  const HostTensor shared_down(Type::q8_0, {hidden, 32});
   const HostTensor x(Type::f32, {most_tokens, hidden});
   const HostTensor out(Type::f32, {most_tokens, hidden});
   MoeLayer layer;
   layer.weights.router = router.view();
   layer.weights.routing.top_k = top_k;
-  layer.weights.experts.gate_up = {gate.view(), up.view()};
   layer.weights.experts.down = down.view();
+  layer.weights.shared = {shared_gate.view(), shared_gate.view(), shared_down.view()};
   const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
+  for (const Tensor& up : {gate.view(), other_up.view()}) {
+    layer.weights.experts.gate_up = {gate.view(), up};
+    for (const std::string& kernel_set : kernel_sets) {
+      const std::unique_ptr<Device> device = open_device("cpu", {2, kernel_set});
+      size_t for_fewer = 0;
+      for (int64_t tokens = 1; tokens <= most_tokens; ++tokens) {
+        layer.x = x.view().slice(0, 0, tokens);
+        layer.out = out.view().slice(0, 0, tokens);
+        const size_t bytes = device->plan(layer).workspace_bytes;
+        ASSERT_GE(bytes, for_fewer) << kernel_set << ", " << tokens << " tokens";
+        for_fewer = bytes;
+      }
+    }
+  }
+}
+
+// Codes are stored with an offset, whose product with such values is far larger than the result.
+TEST(CpuDevice, AFormatsZeroIsTakenOutBeforeAnyScale) {
+  constexpr int64_t rows = 4;
+  constexpr int64_t columns = 256;
+  synthetic::Random random(3);
+  const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
+  const auto products = [&](const std::string& kernel_set, const HostTensor& weight, float input) {
+    HostTensor x(Type::f32, {1, columns});
+    std::fill_n(x.data<float>(), columns, input);
+    HostTensor out(Type::f32, {1, rows});
+    run_once(*open_device("cpu", {1, kernel_set}), Linear{x.view(), weight.view(), {}, out.view()});
+    return std::vector(out.data<float>(), out.data<float>() + rows);
+  };
+  HostTensor zeros(Type::mxfp4, {rows, columns});
+  for (size_t i = 0; i < zeros.bytes(); ++i)
+    zeros.data<uint8_t>()[i] = i % 17 == 0 ? 254 : 0;  // at a huge scale
   for (const std::string& kernel_set : kernel_sets) {
-    const std::unique_ptr<Device> device = open_device("cpu", {2, kernel_set});
-    size_t for_fewer = 0;
-    for (int64_t tokens = 1; tokens <= most_tokens; ++tokens) {
-      layer.x = x.view().slice(0, 0, tokens);
-      layer.out = out.view().slice(0, 0, tokens);
-      const size_t bytes = device->plan(layer).workspace_bytes;
-      ASSERT_GE(bytes, std::exchange(for_fewer, bytes)) << kernel_set << ", " << tokens << " tokens";
+    EXPECT_EQ(products(kernel_set, zeros, 60000), std::vector<float>(rows)) << kernel_set;
+    for (const Type format : formats::decodable_types) {
+      const HostTensor weight = synthetic::weights(format, {rows, columns}, random, 0.02F);
+      const std::vector<float> small = products(kernel_set, weight, 1);
+      const std::vector<float> large = products(kernel_set, weight, 0x1p123F);
+      for (int64_t row = 0; row < rows; ++row)
+        EXPECT_NEAR(large[row] / 0x1p123F, small[row], 1e-4) << kernel_set << ", " << type_info(format).name;
     }
   }
 }

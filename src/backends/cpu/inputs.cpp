@@ -26,6 +26,11 @@ struct Matmuls {
     const int64_t most_tokens = schedule.mean_expert_slots() == 0 ? most_scattered_tokens : most_few_tokens;
     return schedule.tokens() <= most_tokens ? few : usual;
   }
+
+  ReaderKind kind(const Schedule& schedule) const {
+    const bool varies = few->encoding != usual->encoding || bulk->encoding != usual->encoding;
+    return {{few->encoding, usual->encoding, bulk->encoding}, varies ? &schedule : nullptr};
+  }
 };
 
 Matmuls matmuls_of(const KernelSet& kernels, const Tensor& weight, Arithmetic arithmetic) {
@@ -47,18 +52,15 @@ Bank Inputs::feed(Context& context, const Schedule& schedule, const Projection& 
   const Matmuls matmuls = matmuls_of(context.kernels, weight, arithmetic);
   const Matmul* kernel = matmuls.choose(schedule);
 
-  // This workspace must serve fewer tokens too. So readers share rows only if they also would then, and the
-  // rows have room for those encodings.
-  const std::array of_fewer{matmuls.few->encoding, matmuls.usual->encoding};
+  const ReaderKind readers = matmuls.kind(schedule);
   size_t form = 0;
-  while (form < form_count_ &&
-         (forms_[form].encoding != kernel->encoding || forms_[form].encodings_of_fewer != of_fewer)) {
-    ++form;
-  }
+  while (form < form_count_ && forms_[form].readers != readers) ++form;
   if (form == form_count_) {
-    int64_t stride = row_stride(*kernel->encoding, columns_);
-    for (const Encoding* encoding : of_fewer) stride = std::max(stride, row_stride(*encoding, columns_));
-    forms_.at(form_count_++) = {of_fewer, kernel->encoding, context.arena.take<std::byte>(rows_ * stride),
+    // With room for the encodings of fewer tokens.
+    const int64_t stride =
+        std::max({row_stride(*matmuls.few->encoding, columns_),
+                  row_stride(*matmuls.usual->encoding, columns_), row_stride(*kernel->encoding, columns_)});
+    forms_.at(form_count_++) = {readers, kernel->encoding, context.arena.take<std::byte>(rows_ * stride),
                                 stride, kind_ == Rows::by_slot};
   }
   const auto* scales = scale ? static_cast<const float*>(scale.data) : nullptr;

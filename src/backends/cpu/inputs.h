@@ -8,8 +8,16 @@
 
 namespace gatefuse::cpu {
 
+// Readers share rows only if they also would with fewer tokens, which the workspace must serve too.
+struct ReaderKind {
+  std::array<const Encoding*, 3> encodings{};  // from the fewest tokens to the most
+  const Schedule* chooser = nullptr;           // null if they are all the same
+
+  bool operator==(const ReaderKind&) const = default;
+};
+
 struct EncodedRows {
-  std::array<const Encoding*, 2> encodings_of_fewer{};  // that a call of fewer tokens may take
+  ReaderKind readers;
   const Encoding* encoding = nullptr;
   std::byte* data = nullptr;
   int64_t stride = 0;

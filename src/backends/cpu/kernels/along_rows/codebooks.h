@@ -81,7 +81,7 @@ struct CodebookStep {
   static constexpr int run_vectors = step_vectors;
 
   GATEFUSE_INLINE static StepInputs arrange(const SectionOf<Format>* sections) {
-    const StepInputs in_order = arrange_groups<Format>(sections);
+    const StepInputs in_order = arrange_groups(sections);
     StepInputs inputs = in_order;
 #pragma GCC unroll 4
     for (int vector = 0; vector < step_vectors; ++vector) {

@@ -21,12 +21,16 @@ struct Step<formats::Q4_K> {
       const auto* first = sections + first_section(vector);
       inputs.codes[vector] = join_halves(first[0].codes, first[2].codes);
     }
-#pragma GCC unroll 8
-    for (int i = 0; i < step_sections; ++i) {
-      inputs.factors[i] = sections[i].scale;
-      inputs.offsets[step_sections + i] = -sections[i].scale * bit_cast<float>(sections[i].terms[0][0]);
-    }
+#pragma GCC unroll 16
+    for (int lane = 0; lane < lanes; ++lane) inputs.factors[lane] = sections[lane % step_sections].scale;
     return inputs;
+  }
+
+  GATEFUSE_INLINE static Words input_sums(const SectionOf<formats::Q4_K>* sections) {
+    Words sums{};
+#pragma GCC unroll 8
+    for (int i = 0; i < step_sections; ++i) sums[step_sections + i] = sections[i].terms[0][0];
+    return sums;
   }
 
   GATEFUSE_INLINE static Words codes(const uint8_t* block, int vector) { return nibbles(block + 16, vector); }
@@ -45,6 +49,7 @@ struct Step<formats::Q4_K> {
     return to_floats(as_words(_mm512_cvtepu8_epi32(reinterpret_cast<__m128i>(multipliers)))) *
            pick(pair, lane_numbers / 8);
   }
+  GATEFUSE_INLINE static Floats minimums(const uint8_t* block) { return scales(block); }
 };
 
 template <>
@@ -60,7 +65,7 @@ struct GroupsInOrder {
   static constexpr int run_vectors = 1;
 
   GATEFUSE_INLINE static StepInputs arrange(const SectionOf<Format>* sections) {
-    return arrange_groups<Format>(sections);
+    return arrange_groups(sections);
   }
   GATEFUSE_INLINE static Words scale_places(int vector) {
     return lane_numbers / 4 + static_cast<uint32_t>(4 * vector);
@@ -105,6 +110,13 @@ template <>
 struct Step<formats::Q2_K> : GroupsInOrder<formats::Q2_K> {
   GATEFUSE_INLINE static Words codes(const uint8_t* block, int vector) {
     return bit_pairs(block + 16, vector, 0);
+  }
+
+  GATEFUSE_INLINE static Words input_sums(const SectionOf<formats::Q2_K>* sections) {
+    Words sums{};
+#pragma GCC unroll 16
+    for (int group = 0; group < lanes; ++group) sums[group] = sections[group / 2].terms[0][group % 2];
+    return sums;
   }
 
   GATEFUSE_INLINE static Words multipliers(const uint8_t* block) {

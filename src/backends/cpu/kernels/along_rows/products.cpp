@@ -24,13 +24,34 @@ struct RowProducts {
   static constexpr bool has_short_ends = Format::block_values < step_columns;
   static constexpr int runs = step_vectors / Step::run_vectors;
 
+  struct Encoded : StepInputs {
+    // The input sums that go with the minimums, or what each run's sum starts from to take the zero out.
+    Words terms[Format::has_minimum ? 1 : runs];
+  };
+
   // Where a row's end is short, its last step starts early enough to be whole, and has inputs of zero for the
   // sections that it repeats.
   static void encode(const float* values, int count, std::byte* step) {
     Section sections[step_sections]{};
     Section* first = sections + (step_sections - count / section_values);
     DotLoopOf<Format>::template encode<Format::zero>(values, count, reinterpret_cast<std::byte*>(first));
-    save(Step::arrange(sections), step);
+    Encoded encoded{Step::arrange(sections), {}};
+    if constexpr (Format::has_minimum) {
+      encoded.terms[0] = Step::input_sums(sections);
+    } else {
+      const Words zeros = broadcast(Format::zero * 0x01010101U);
+      for (int vector = 0; vector < step_vectors; ++vector)
+        encoded.terms[vector / Step::run_vectors] -= add_products(Words{}, zeros, encoded.codes[vector]);
+    }
+    save(encoded, step);
+  }
+
+  // A scale of wide range, times that of the inputs, could overflow where all the weights are zero.
+  GATEFUSE_INLINE static Floats add_scaled(Floats total, Floats sums, Floats scales, Floats factors,
+                                           Words places) {
+    if constexpr (Format::wide_range)
+      return multiply_add(sums * pick(scales, places), pick(factors, places), total);
+    return multiply_add(sums, pick(scales * factors, places), total);
   }
 
   // Totals are [token, 2].
@@ -38,25 +59,24 @@ struct RowProducts {
   GATEFUSE_INLINE static void add_step(const uint8_t* bytes, const std::byte* const* rows, int64_t step,
                                        Floats* totals) {
     const Floats scales = Step::scales(bytes);
-    Floats offset_scales = scales;
-    if constexpr (requires { Step::minimums; }) offset_scales = Step::minimums(bytes);
     Words codes[step_vectors];
 #pragma GCC unroll 4
     for (int vector = 0; vector < step_vectors; ++vector) codes[vector] = Step::codes(bytes, vector);
 #pragma GCC unroll 4
     for (int token = 0; token < tokens; ++token, totals += 2) {
-      const StepInputs& inputs = reinterpret_cast<const StepInputs*>(rows[token])[step];
-      const Floats factors = scales * inputs.factors;
-      totals[1] = multiply_add(offset_scales, inputs.offsets, totals[1]);
+      const Encoded& inputs = reinterpret_cast<const Encoded*>(rows[token])[step];
+      if constexpr (Format::has_minimum)
+        totals[1] = multiply_add(Step::minimums(bytes) * inputs.factors,
+                                 -reinterpret_cast<Floats>(inputs.terms[0]), totals[1]);
 #pragma GCC unroll 4
       for (int run = 0; run < runs; ++run) {
         const int first = run * Step::run_vectors;
-        Words products{};
+        Words products = Format::has_minimum ? Words{} : inputs.terms[run];
 #pragma GCC unroll 4
         for (int vector = first; vector < first + Step::run_vectors; ++vector)
           products = add_products(products, codes[vector], inputs.codes[vector]);
-        totals[run % 2] =
-            multiply_add(to_floats(products), pick(factors, Step::scale_places(first)), totals[run % 2]);
+        totals[run % 2] = add_scaled(totals[run % 2], to_floats(products), scales, inputs.factors,
+                                     Step::scale_places(first));
       }
     }
   }
@@ -93,7 +113,7 @@ struct RowProducts {
     });
   }
 
-  static constexpr Encoding encoding{step_columns, sizeof(StepInputs), encode};
+  static constexpr Encoding encoding{step_columns, sizeof(Encoded), encode};
   static constexpr Matmul matmul{"int8 rows", &encoding, multiply, RowOrder::neighbours};
 };
 

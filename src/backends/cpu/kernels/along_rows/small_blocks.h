@@ -17,8 +17,8 @@ GATEFUSE_INLINE Words join_quarters(const void* first, size_t stride) {
       _mm512_inserti32x4(_mm512_inserti32x4(_mm512_castsi256_si512(low), quarter(2), 2), quarter(3), 3));
 }
 
-// A pair of vectors has the first and the second halves of four sections. The upper eight scales repeat the
-// lower ones, and meet only zeros.
+// A pair of vectors has the first and the second halves of four sections. The upper eight scales are not
+// used.
 template <class Format>
 struct HalvedSections {
   static_assert(Format::scale_values == section_values && !Format::has_minimum);
@@ -29,13 +29,8 @@ struct HalvedSections {
     for (int64_t vector = 0; vector < step_vectors; ++vector)
       inputs.codes[vector] =
           join_quarters(sections[vector / 2 * 4].codes + vector % 2 * 4, sizeof(*sections));
-    Words starts{};
 #pragma GCC unroll 8
-    for (int i = 0; i < step_sections; ++i) {
-      inputs.factors[i] = sections[i].scale;
-      starts[i] = sections[i].terms[0][0];
-    }
-    inputs.offsets = to_floats(starts) * inputs.factors;
+    for (int i = 0; i < step_sections; ++i) inputs.factors[i] = sections[i].scale;
     return inputs;
   }
 

@@ -3,9 +3,13 @@
 //   arrange(sections)      the inputs, in the order of the codes
 //   codes(bytes, vector)
 //   scales(bytes)
-//   minimums(bytes)        only where they do not fit beside the scales
 //   run_vectors            how many neighbouring vectors share their scales
 //   scale_places(vector)   which of the scales each lane's four codes have
+//
+// One with minimums adds
+//
+//   minimums(bytes)        in the lanes of the scales, or beside them
+//   input_sums(sections)   for each minimum, the sum of the codes that it meets, as the bits of a float
 #pragma once
 
 #include "backends/cpu/kernels/dot_loop.h"
@@ -24,11 +28,9 @@ struct Step;
 template <class Format>
 using SectionOf = typename DotLoopOf<Format>::Section;
 
-// `factors` and `offsets` have a lane for each scale.
 struct StepInputs {
   Words codes[step_vectors];
-  Floats factors;
-  Floats offsets;  // what the zero or the minimums add to the sum, before the scale
+  Floats factors;  // the inputs' scale, for each scale of the weights
 };
 
 GATEFUSE_INLINE Words pick(Words values, Words places) {
@@ -59,21 +61,13 @@ GATEFUSE_INLINE Words nibbles(const uint8_t* bytes, int vector) {
 }
 
 // The inputs in their own order, for a format with a scale for each group of 16 values.
-template <class Format>
-GATEFUSE_INLINE StepInputs arrange_groups(const SectionOf<Format>* sections) {
-  constexpr int spans = DotLoopOf<Format>::spans;
+template <class Section>
+GATEFUSE_INLINE StepInputs arrange_groups(const Section* sections) {
   StepInputs inputs{};
   for (int64_t vector = 0; vector < step_vectors; ++vector)
     inputs.codes[vector] = join_halves(sections[2 * vector].codes, sections[2 * vector + 1].codes);
-  // A section that is one span has its term in its first group.
-  Words terms{};
 #pragma GCC unroll 16
-  for (int group = 0; group < lanes; ++group) {
-    inputs.factors[group] = sections[group / 2].scale;
-    if (group % 2 < spans) terms[group] = sections[group / 2].terms[0][group % spans];
-  }
-  inputs.offsets =
-      (Format::has_minimum ? -reinterpret_cast<Floats>(terms) : to_floats(terms)) * inputs.factors;
+  for (int group = 0; group < lanes; ++group) inputs.factors[group] = sections[group / 2].scale;
   return inputs;
 }
 
