@@ -1,5 +1,5 @@
-// The steps of IQ2 and IQ3. Their codebooks are searched by permutes, 32 entries at a time, which is several
-// times as fast as gathering. IQ1's is too large for that.
+// The steps of IQ2 and IQ3. Their codebooks are searched by permutes, 32 entries at a time, since gathers are
+// slow. IQ1's would take 32 permutes a step, so it stays with the panels.
 //
 // A short belongs to 8 values, and so a lane to a group. Vector n has values 2n and 2n + 1 of each 8.
 #pragma once
