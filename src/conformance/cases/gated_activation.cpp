@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "conformance/cases/rows.h"
 
 namespace gatefuse::conformance {
@@ -81,6 +83,19 @@ void build_heads(Problem& problem, const Setting& setting) {
   expect_rows(problem, "out", call.out, reference::evaluate(call), setting.input);
 }
 
+// A damaged file shows only if no cap or limit turns its NaN into a number.
+void build_with_nan(Problem& problem, const Setting& setting, ActivationKind kind) {
+  auto& call = problem.start<GatedActivation>();
+  call.activation.kind = kind;
+  for (const auto& [view, damaged_token] : {std::pair{&call.gate, 0}, {&call.up, 1}}) {
+    const HostTensor rows = make_rows(problem, setting, Type::f32, {setting.tokens, setting.columns});
+    std::memset(rows.view().row(damaged_token), 0xFF, sizeof(float));
+    problem.input(*view, rows);
+  }
+  problem.output(call.out, setting.output, {setting.tokens, setting.columns});
+  expect_rows(problem, "out", call.out, reference::evaluate(call), Type::f32);
+}
+
 Mode random_mode(synthetic::Random& random, ActivationKind kind) {
   const auto coin = [&] { return random.below(2) == 0; };
   return {kind,
@@ -113,6 +128,9 @@ void add_gated_activation_cases(Cases& cases) {
             {kind, packing, Target::own, more, more, more});
       }
     }
+    add_row_case(cases, GatedActivation::name, {.label = "nan", .tokens = 3, .columns = 40, .small = true},
+                 names_of(kind).at(static_cast<size_t>(kind)),
+                 [kind](Problem& problem, const Setting& same) { build_with_nan(problem, same, kind); });
     // A CPU has a loop of its own for rows of one 16-bit type.
     for (const Type type : {Type::f16, Type::bf16}) {
       for (const bool more : {false, true}) {

@@ -27,7 +27,9 @@ void build(Problem& problem, const Setting& setting, Mode mode, int64_t streams)
     problem.input(call.gate, synthetic::gaussian(setting.side, {tokens, streams}, problem.random, 3));
   if (mode == Mode::affinity) {
     problem.input(call.query, synthetic::gaussian(setting.output, {tokens, streams, hidden}, problem.random));
-    problem.input(call.key, synthetic::gaussian(setting.input, {tokens, streams, hidden}, problem.random));
+    const HostTensor key = synthetic::gaussian(setting.input, {tokens, streams, hidden}, problem.random);
+    if (setting.label == "nan") std::memset(key.data(), 0xFF, sizeof(float));
+    problem.input(call.key, key);
     problem.in_place(call.out, call.query);
   } else if (mode == Mode::in_place) {
     problem.in_place(call.out, call.x);
@@ -58,6 +60,7 @@ void add_stream_norm_cases(Cases& cases) {
     add(cases, {.label = "qwen4exp", .tokens = 2, .columns = 2560, .small = true}, mode, 4);
     add(cases, {.label = "long-rows", .tokens = 2, .columns = 9001}, mode, 2);
   }
+  add(cases, {.label = "nan", .tokens = 2, .small = true}, static_cast<size_t>(Mode::affinity), 2);
 }
 
 }  // namespace gatefuse::conformance

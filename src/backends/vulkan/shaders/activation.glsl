@@ -14,8 +14,8 @@ vec4 hyperbolic_tangent(vec4 x) {
   return mix(sign(x) * (1 - small) / (1 + small), series, lessThan(square, vec4(0.04)));
 }
 
-// Unlike min(), it keeps a NaN.
-vec4 at_most(vec4 x, float limit) { return mix(x, vec4(limit), greaterThan(x, vec4(limit))); }
+// min() drops a NaN, and NVIDIA's compiler turns a comparison into min().
+vec4 at_most(vec4 x, float limit) { return mix(min(x, limit), x, isnan(x)); }
 
 vec4 activate(Gating gating, vec4 gate, vec4 up) {
   if (plain_call) return gate * logistic(gate) * up;

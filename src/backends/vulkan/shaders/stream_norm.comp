@@ -20,8 +20,7 @@ float affinity_logit() {
   }
   sum = reduce(vec2(sum, 0)).x;
   const float magnitude = abs(sum) * inversesqrt(float(arguments.x.columns));
-  // Unlike max(), a comparison keeps a NaN.
-  return sign(sum) * sqrt(magnitude < arguments.least_affinity ? arguments.least_affinity : magnitude);
+  return isnan(sum) ? sum : sign(sum) * sqrt(max(magnitude, arguments.least_affinity));
 }
 
 void main() {
