@@ -33,7 +33,7 @@ list(TRANSFORM shaders REPLACE ".+" "${generated}/\\0.spv" OUTPUT_VARIABLE basel
 set_property(GLOBAL PROPERTY GATEFUSE_BASELINE_SHADERS ${baseline})
 gatefuse_shader_set(GL_EXT_integer_dot_product probe_dot tile_dot vector_dot)
 gatefuse_shader_set(GL_KHR_cooperative_matrix attention_matrix attention_slim delta_norm delta_scan direct_matrix
-                    probe_direct_matrix probe_matrix probe_sum_matrix tile_matrix)
+                    probe_direct_matrix probe_matrix probe_sum_matrix tile_matrix wide_matrix wide_weights)
 
 file(GLOB includes CONFIGURE_DEPENDS shaders/*.glsl shaders/*.h shaders/formats/*.glsl)
 foreach(name IN LISTS shaders)

@@ -53,7 +53,7 @@ Tile matrix_tile(const Capabilities& capabilities, uint32_t size, Type type) {
       make_kernel("attention_matrix", threads,
                   {size, shape.m, shape.n, shape.k, rows / shape.m, keys, static_cast<uint32_t>(type), 1, 0});
   kernel.constants[13] = keeps_weights;
-  kernel.subgroup = shape.subgroup;
+  kernel.constants[15] = kernel.subgroup = shape.subgroup;
   return {kernel, rows, keys, 8, "matrix"};
 }
 
@@ -75,7 +75,7 @@ std::optional<Tile> large_matrix_tile(const Capabilities& capabilities, bool lat
     Kernel kernel = make_kernel("attention_matrix", threads,
                                 {max_head_size, shape.m, shape.n, shape.k, row_subgroups, keys,
                                  static_cast<uint32_t>(type), column_subgroups, rotary_size});
-    kernel.subgroup = shape.subgroup;
+    kernel.constants[15] = kernel.subgroup = shape.subgroup;
     return Tile{kernel, rows, keys, 4, "matrix"};
   }
   return {};

@@ -63,11 +63,12 @@ void choose_shapes(const Api& api, Hardware& hardware, uint32_t subgroup) {
                                   {8, 16, 16, subgroup},
                                   {8, 8, 16, subgroup},
                                   {8, 8, 8, subgroup}});
-  // Four lanes share a row in NVIDIA's instruction. lavapipe gives each its own, which serves to test the
-  // kernel.
+  // Four lanes share a row in NVIDIA's instruction. To test those kernels, lavapipe can pose as NVIDIA's, and
+  // imitates one lane to a row.
   if (subgroup == 32 && capabilities.shared_bytes >= 49152)
     capabilities.direct = first_of({{16, 8, 16, subgroup}});
-  if (subgroup == 8 && hardware.is_software()) capabilities.direct = first_of({{8, 8, 8, subgroup}});
+  if (subgroup == 8 && hardware.is_software() && hardware.properties.vendorID == nvidia)
+    capabilities.direct = first_of({{8, 8, 8, subgroup}});
 }
 
 std::string examine_matrices(const Api& api, Hardware& hardware, const Features& features) {

@@ -9,7 +9,8 @@
 
 namespace gatefuse::vulkan {
 
-inline constexpr size_t most_argument_bytes = 1024;
+// A multiple of 256, which is the most alignment that a device may ask for.
+inline constexpr size_t most_argument_bytes = 1280;
 inline constexpr uint32_t format_constant = 8;  // the first of those in decoder.glsl
 
 struct Kernel {

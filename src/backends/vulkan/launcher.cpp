@@ -77,6 +77,16 @@ bool is_plain(std::initializer_list<View> by_quads, std::initializer_list<View> 
   return std::ranges::all_of(by_quads, has_quads) && std::ranges::all_of(singly, has_words);
 }
 
+bool has_plain_end(const MatmulArguments& arguments) {
+  const Combination& combination = arguments.combination;
+  const RouteArguments& route = arguments.route;
+  return arguments.first_bias.data == 0 && arguments.second_bias.data == 0 &&
+         arguments.gating.kind == static_cast<uint32_t>(ActivationKind::swiglu) &&
+         is_plain({arguments.result, combination.shared_rows, combination.residual},
+                  {arguments.slots.ids, combination.weights, combination.shared_gate, route.logit_bias,
+                   route.bias});
+}
+
 uint32_t alignment_of(const Tensor& tensor) {
   uint64_t bits = address_of(tensor.data) | 16U;
   for (int axis = 0; axis + 1 < tensor.rank; ++axis)

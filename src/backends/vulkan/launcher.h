@@ -71,6 +71,8 @@ inline uint32_t pair_distance(Type type) {
 
 // Whether these views suit a plain call (see common.glsl). Of `singly` the shader reads no quads.
 bool is_plain(std::initializer_list<View> by_quads, std::initializer_list<View> singly);
+// Whether all that follows a matmul's sums does.
+bool has_plain_end(const MatmulArguments& arguments);
 inline constexpr size_t plain_constant = 16;
 
 // The largest power of two up to 16 that divides the address of every row.

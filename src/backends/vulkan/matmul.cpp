@@ -15,17 +15,6 @@ constexpr int64_t most_token_kernel_tokens = 16;
 constexpr int64_t most_spread_weights = int64_t{32} << 20;  // beyond that, bandwidth counts for more
 constexpr int64_t precise_part_values = 256;
 
-// Whether all that follows the sums suits a plain call.
-bool has_plain_end(const MatmulArguments& arguments) {
-  const Combination& combination = arguments.combination;
-  const RouteArguments& route = arguments.route;
-  return arguments.first_bias.data == 0 && arguments.second_bias.data == 0 &&
-         arguments.gating.kind == static_cast<uint32_t>(ActivationKind::swiglu) &&
-         is_plain({arguments.result, combination.shared_rows, combination.residual},
-                  {arguments.slots.ids, combination.weights, combination.shared_gate, route.logit_bias,
-                   route.bias});
-}
-
 int64_t most_tiles(const Slots& slots, uint32_t tile_tokens) {
   const int64_t count = int64_t{slots.tokens} * slots.top_k;
   return count / tile_tokens + std::min<int64_t>(slots.experts + 1, count);
@@ -41,7 +30,8 @@ Matmul::Matmul(Launcher& launcher, bool tiles, const Arithmetic& arithmetic, int
       routed_(ids),
       of_experts_(ids),
       slots_{launcher.view(ids), narrow(tokens), narrow(ids ? ids.columns() : 1), narrow(first_expert),
-             narrow(experts)} {}
+             narrow(experts)},
+      wide_(launcher, arithmetic.precision) {}
 
 bool Matmul::needs_tiles(const Arithmetic& arithmetic, int64_t tokens, int64_t top_k, const Tensor& weight) {
   if (arithmetic.batch_invariant || tokens > most_token_kernel_tokens || weight.shape[0] == 0) return true;
@@ -170,14 +160,15 @@ void Matmul::launch_tokens(const Activations& input, const Banks& banks, const T
 void Matmul::launch_tiles(MatmulArguments arguments, const Banks& banks, uint32_t form) {
   uint32_t tile_tokens = routed_ ? sorted_.tile_tokens : tile_tokens_for(launcher_, slots_.tokens, 1);
   // A router's many tokens share the loads of its weights better in a wider tile.
-  const bool is_wide =
+  const bool is_long_router =
       arguments.parts > 1 && slots_.tokens >= 1024 && launcher_.capabilities.shared_bytes >= 32768;
-  if (!routed_ && !has_halves(form)) tile_tokens = is_wide ? 64 : std::min<uint32_t>(tile_tokens, 32);
+  if (!routed_ && !has_halves(form)) tile_tokens = is_long_router ? 64 : std::min<uint32_t>(tile_tokens, 32);
   Tile tile = tile_of(launcher_, form, banks.first.weight.type, tile_tokens);
-  tile.kernel.constants[plain_constant] = has_plain_end(arguments);
+  set_tile_end(tile.kernel, arguments);
   arguments.turns = tile.turns;
   set_format(tile.kernel, banks.first.weight, banks.second.weight);
-  if (has_halves(form)) tile.kernel.constants[15] = arithmetic_.precision == Precision::fast;
+  if (has_halves(form))
+    tile.kernel.constants[half_decode_constant] = arithmetic_.precision == Precision::fast;
   arguments.row_blocks = divide_up(arguments.result.columns, tile.rows / (banks.second.weight ? 2 : 1));
   const int64_t tiles = routed_ ? sorted_.tile_count : divide_up(slots_.tokens, tile_tokens);
   launcher_.launch(
@@ -197,6 +188,8 @@ void Matmul::multiply(Activations& input, const Banks& banks, const Tensor& out,
                                      .up = alone(banks.second),
                                      .out = out,
                                      .activation = banks.activation});
+  } else if (is_wide(banks.first.weight)) {
+    multiply_wide(input, std::array{Product{banks, out}}, combination);
   } else if (tiles_) {
     sort();
     const uint32_t form = form_for(banks.first.weight.type);
@@ -206,6 +199,30 @@ void Matmul::multiply(Activations& input, const Banks& banks, const Tensor& out,
   } else {
     launch_tokens(input, banks, out, combination);
   }
+}
+
+bool Matmul::is_wide(const Tensor& weight) const {
+  return tiles_ && !routed_ && WideKernel::serves(launcher_, slots_.tokens, weight);
+}
+
+bool Matmul::multiply_wide(Activations& input, std::span<const Product> products,
+                           const Combination& combination) {
+  if (std::ranges::none_of(products,
+                           [&](const Product& product) { return is_wide(product.banks.first.weight); }))
+    return false;
+  const size_t earlier_launches = launcher_.launches.size();
+  std::vector<WideKernel::Call> calls;
+  for (const auto& [banks, out] : products) {
+    const Tensor& weight = banks.first.weight;
+    prepare(input, weight.type);
+    if (!is_wide(weight)) continue;
+    MatmulArguments arguments = arguments_for(input.in_form(launcher_, form_for(weight.type)), banks, out);
+    arguments.combination = combination;
+    calls.push_back({arguments, weight, banks.second.weight});
+  }
+  if (launcher_.launches.size() != earlier_launches) launcher_.alongside();
+  wide_.launch(calls);
+  return true;
 }
 
 bool Matmul::multiply_in_parts(Activations& input, std::span<const Projection> projections, const Tensor& out,

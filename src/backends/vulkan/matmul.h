@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/vulkan/activations.h"
+#include "backends/vulkan/wide_kernel.h"
 #include "ops/linear.h"
 
 namespace gatefuse::vulkan {
@@ -11,6 +12,11 @@ struct Banks {
   Projection first;
   Projection second;
   Activation activation;
+};
+
+struct Product {
+  Banks banks;
+  Tensor out;
 };
 
 class Matmul {
@@ -39,6 +45,10 @@ class Matmul {
   // `out` is [T, k, N], or [T, N] for dense work. With one bank, that may add the residual of a combination.
   void multiply(Activations& input, const Banks& banks, const Tensor& out,
                 const Combination& combination = {});
+  bool is_wide(const Tensor& weight) const;
+  // Those products of one input that are wide, side by side, after making the input's forms for all. Returns
+  // whether there were any.
+  bool multiply_wide(Activations& input, std::span<const Product> products, const Combination& combination);
   // Dense, on the tile kernel, with the results side by side in `out`. Matrices with too few tiles for a GPU
   // have their rows cut into parts, whose sums another launch adds up. Returns false if that would not pay.
   bool multiply_in_parts(Activations& input, std::span<const Projection> projections, const Tensor& out,
@@ -64,6 +74,7 @@ class Matmul {
   Slots slots_;
   SortArguments sorted_{};
   RouteArguments route_{};
+  WideKernel wide_;
 };
 
 void launch_combine(Launcher& launcher, const Tensor& rows, const Slots& slots,

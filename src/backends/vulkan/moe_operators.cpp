@@ -124,17 +124,23 @@ const char* queue(Launcher& launcher, const Linear& call) {
   const Combination combination{.residual = launcher.view(fusion.residual), .scale = fusion.scale};
   if (matmul_for(call.weight).multiply_in_parts(input, call.projections(), call.out, combination))
     return matmul_for(call.weight).kernel_name(call.weight.type);
-  // With the input ready for all of them, the projections run side by side.
-  for (const auto& [weight, bias, scale] : call.projections()) {
-    if (weight) matmul_for(weight).prepare(input, weight.type);
-  }
+  std::vector<Product> products;
   int64_t first = 0;
-  for (const auto& [weight, bias, scale] : call.projections()) {
-    if (!weight) continue;
-    if (first != 0) launcher.alongside();
-    matmul_for(weight).multiply(input, {{weight, bias, scale}}, call.out.slice(1, first, weight.shape[0]),
-                                combination);
-    first += weight.shape[0];
+  for (const Projection& projection : call.projections()) {
+    if (!projection.weight) continue;
+    products.push_back({{projection}, call.out.slice(1, first, projection.weight.shape[0])});
+    first += projection.weight.shape[0];
+  }
+  bool has_begun = matmul_for(call.weight).multiply_wide(input, products, combination);
+  // With the input ready for all of them, the projections run side by side.
+  for (const auto& [banks, out] : products)
+    matmul_for(banks.first.weight).prepare(input, banks.first.weight.type);
+  for (const auto& [banks, out] : products) {
+    Matmul matmul = matmul_for(banks.first.weight);
+    if (matmul.is_wide(banks.first.weight)) continue;
+    if (has_begun) launcher.alongside();
+    matmul.multiply(input, banks, out, combination);
+    has_begun = has_begun || out.columns() != 0;
   }
   return matmul_for(call.weight).kernel_name(call.weight.type);
 }

@@ -44,7 +44,8 @@ void probe_layouts(Device& device, Capabilities& capabilities, const Recorder& r
   const MatrixShape& shape = capabilities.matrix;
   capabilities.sums_lie_as_left =
       shape.n == shape.k && confirms("probe_sum_matrix", shape, device, capabilities, record);
-  if (!confirms("probe_direct_matrix", capabilities.direct, device, capabilities, record))
+  if (!capabilities.software &&
+      !confirms("probe_direct_matrix", capabilities.direct, device, capabilities, record))
     capabilities.direct = {};
 }
 
@@ -76,7 +77,11 @@ Limits measure_limits(Device& device, const Capabilities& capabilities, KernelSe
                                                    (quads - offset) / group_quads,
                                                    4 * value_work * group_quads);
   };
-  bytes_per_second(probe_fill, 0);
+  // A GPU that has been idle may run at a sixth of its speed for most of a second.
+  const auto awake = std::chrono::steady_clock::now() + std::chrono::seconds(capabilities.software ? 0 : 1);
+  do {
+    bytes_per_second(probe_fill, 0);
+  } while (std::chrono::steady_clock::now() < awake);
   Limits limits;
   limits.read_bytes_per_second = bytes_per_second(probe_read, 0);
   limits.copy_bytes_per_second = bytes_per_second(probe_copy, quads / 2);

@@ -5,7 +5,6 @@ namespace {
 
 constexpr uint32_t amd = 0x1002;
 constexpr uint32_t intel = 0x8086;
-constexpr uint32_t nvidia = 0x10DE;
 constexpr uint32_t qualcomm = 0x5143;
 
 }  // namespace

@@ -6,6 +6,8 @@
 
 namespace gatefuse::vulkan {
 
+inline constexpr uint32_t nvidia = 0x10DE;
+
 struct Quirks {
   // Why cooperative matrices should not be the default, for everything or for attention. Empty if they
   // should.

@@ -20,19 +20,12 @@ Tile matrix_tile(const MatrixShape& shape, uint32_t tokens) {
                               {tokens, shape.m, shape.n, shape.k, row_subgroups, token_subgroups});
   kernel.constants[14] = step_runs_for(tokens);
   kernel.subgroup = shape.subgroup;
-  return {kernel, rows, 8};
+  return {kernel, rows, matrix_speed};
 }
 
 // Of that kernel, or a little more. The others that it can share a sort with need less.
 uint32_t matrix_shared_bytes(uint32_t tokens) {
   return (256 / step_runs_for(tokens) + tokens) * (step_runs_for(tokens) * 4 + 1) * 16 + 3072;
-}
-
-// Floats would be read in too many small pieces, and a wide range needs the rows scaled.
-bool is_direct(const Launcher& launcher, Type weight) {
-  return launcher.capabilities.direct.m != 0 && launcher.capabilities.keeps_subnormals &&
-         formats::visit(weight,
-                        []<class Format>(Format) { return Format::quantized && !Format::wide_range; });
 }
 
 // Registers set the shape. Four strips share the tokens' loads best, but leave room only for 64 tokens, and
@@ -50,10 +43,17 @@ Tile direct_tile(const Capabilities& capabilities, Type weight, uint32_t tokens)
   kernel.constants[20] = own_tokens > 32 ? 4 : 8;  // fetch_lead
   kernel.constants[pair_distance_constant] = pair_distance(weight);
   kernel.subgroup = shape.subgroup;
-  return {kernel, threads / row_lanes * strips, 8, tokens / own_tokens};
+  return {kernel, threads / row_lanes * strips, matrix_speed, tokens / own_tokens};
 }
 
 }  // namespace
+
+// Floats would be read in too many small pieces, and a wide range needs the rows scaled.
+bool is_direct(const Launcher& launcher, Type weight) {
+  return launcher.capabilities.direct.m != 0 && launcher.capabilities.keeps_subnormals &&
+         formats::visit(weight,
+                        []<class Format>(Format) { return Format::quantized && !Format::wide_range; });
+}
 
 uint32_t matrix_form(const Launcher& launcher, Type weight) {
   const MatrixShape& direct = launcher.capabilities.direct;
@@ -76,6 +76,13 @@ Tile tile_of(const Launcher& launcher, uint32_t form, Type weight, uint32_t toke
   if (form == form_bytes) return {make_kernel("tile_dot", 128, {tokens}), 64, 2};
   return is_direct(launcher, weight) ? direct_tile(launcher.capabilities, weight, tokens)
                                      : matrix_tile(launcher.capabilities.matrix, tokens);
+}
+
+void set_tile_end(Kernel& kernel, MatmulArguments arguments) {
+  const bool has_half_results = static_cast<Type>(arguments.result.type) == Type::f16;
+  if (has_half_results) arguments.result.type = static_cast<uint32_t>(Type::f32);
+  kernel.constants[plain_constant] = has_plain_end(arguments);
+  kernel.constants[21] = has_half_results && has_plain_end(arguments);
 }
 
 }  // namespace gatefuse::vulkan

@@ -243,6 +243,43 @@ void add_share_cases(Cases& cases) {
                     0.25F);
 }
 
+// So many tokens that a GPU may first decode the weights into its workspace.
+void add_prompt_cases(Cases& cases) {
+  constexpr int64_t tokens = 2060;
+  std::vector<Setting> settings{
+      {.label = "prompt",
+       .tokens = tokens,
+       .rows = 264,
+       .format = Type::q6_k,
+       .output = Type::f16,
+       .small = true},
+      {.label = "prompt", .tokens = 1030, .rows = 4100, .columns = 32, .format = Type::q8_0},
+      {.label = "prompt",
+       .tokens = tokens,
+       .rows = 260,
+       .format = Type::q6_k,
+       .arithmetic = {.batch_invariant = true},
+       .property = Property::batches}};
+  for (const Type format : formats::decodable_types) {
+    const size_t index = settings.size();
+    settings.push_back({.label = "prompt-formats",
+                        .tokens = tokens,
+                        .rows = 259,
+                        .columns = round_up<int64_t>(160, type_info(format).block_values),
+                        .format = format,
+                        .arithmetic = {turn(precisions, index)},
+                        .input = turn(float_types, index),
+                        .output = turn(float_types, index / 3),
+                        .layout = index % 3 == 0 ? turn(strided_layouts, index) : Layout::dense,
+                        .bias = index % 4 == 1,
+                        .scaled = index % 5 == 0});
+  }
+  add_cases(cases, Linear::name, Uses::matrix, {settings}, build);
+  const Setting fused{.label = "prompt", .tokens = tokens, .rows = 520, .columns = 768, .in_place = true};
+  add_normed(cases, fused, {{Type::f32, 16}, {Type::q6_k, 260}, {Type::q8_0, 24}});
+  add_with_residual(cases, fused, 0.25F);
+}
+
 // Enough rows for a GPU to give each block several strips, and long ones, which it cuts into parts.
 std::vector<Setting> large_settings() {
   std::vector<Setting> settings;
@@ -298,6 +335,7 @@ void add_linear_cases(Cases& cases) {
   add_cases(cases, Linear::name, Uses::matrix, {nan_settings()}, build_with_nan);
   add_fused_cases(cases);
   add_share_cases(cases);
+  add_prompt_cases(cases);
   add_adapter_cases(cases);
 }
 

@@ -202,6 +202,21 @@ void add_dense(Cases& cases) {
           {.block = tokens != 50, .reports_choice = false});
     }
   }
+  // For so many tokens a GPU may first decode dense weights, and so those of a shared expert.
+  for (const Type up_format : {Type::q4_k, Type::q5_k}) {
+    add(cases,
+        {.label = "prompt",
+         .tokens = 2060,
+         .rows = 288,
+         .experts = 1,
+         .top_k = 1,
+         .up_format = up_format,
+         .bias = up_format == Type::q5_k,
+         .in_place = true},
+        {.block = true, .reports_choice = false});
+  }
+  add(cases, {.label = "prompt", .tokens = 2060, .rows = 32, .in_place = true},
+      {.block = true, .shared_size = 288, .shared_gated = true});
   const Setting lone{.label = "dense", .tokens = 3, .experts = 1, .top_k = 1};
   add(cases, lone, {.reports_choice = false, .routing = {.normalize = false, .score = Score::sigmoid}});
   add(cases, lone, {.block = true, .reports_choice = false, .routing = {.scale = 2.5F}});

@@ -108,6 +108,25 @@ TEST_F(VulkanConformance, MatrixRoutesInsideGateUpAndScansAPrompt) {
                            {.filter = "gated_delta/fused-panel-T"}});
 }
 
+TEST_F(VulkanConformance, MatrixDecodesIntoItsElementsOrOnceForAPrompt) {
+  driver.promises_subnormals = true;
+  driver.change_properties = [](VkPhysicalDeviceProperties& properties) { properties.vendorID = 0x10DE; };
+  expect_passes("matrix", {{.filter = "expert_gate_up/formats/Q6_K", .small = true},
+                           {.filter = "expert_gate_up/formats/Q4_0", .small = true},
+                           {.filter = "moe_experts/odd-slots/"},
+                           {.filter = "linear/prompt/"},
+                           {.filter = "moe_layer/prompt/"}});
+  if (IsSkipped()) return;
+  // The room for decoded weights shows that those kernels ran.
+  const auto device = make_opener()({.kernel_set = "matrix"});
+  const auto workspace_for = [&](int64_t tokens) {
+    const Tensor rows = Tensor::dense(nullptr, Type::f32, {tokens, 256});
+    return device->plan(Linear{rows, Tensor::dense(nullptr, Type::q4_k, {256, 256}), {}, rows})
+        .workspace_bytes;
+  };
+  EXPECT_GE(workspace_for(2048), workspace_for(2047) + size_t{2} * 256 * 256);
+}
+
 TEST_F(VulkanConformance, MatrixKeepsAScaleThatIsNaN) {
   driver.promises_subnormals = true;
   expect_passes("matrix", {{.filter = "linear/nan/Q8_0"}, {.filter = "linear/nan/Q6_K"}});

@@ -101,6 +101,8 @@ STRUCT MatmulArguments {
   View second_bias;
   Gating gating;
   RouteArguments route;  // for a vector kernel that chooses the experts itself
+  Wide decoded;          // for the wide kernel, the weights of row_blocks blocks in f16
+  uint first_row_block;  // of those
 };
 
 STRUCT PrepareArguments {

@@ -125,17 +125,30 @@ uvec2 blocks_of(Item item, uint split, uint block_keys) {
                divide_up(end_of(item, item.rows - 1), block_keys));
 }
 
+// What all quads of a row's result share.
+struct Ending {
+  Wide result;
+  Wide gate;
+  float total;  // 0 if the row sees no key
+};
+
 // A summary is a peak score, and the sum of the weights relative to it.
-void store_result(Item item, uint row, uint quad, vec4 sum, vec2 summary) {
+Ending ending_of(Item item, uint row, vec2 summary) {
   float total = summary.y;
-  if (given(arguments.sinks)) {
+  if (given(arguments.sinks) && total != 0) {
     const float sink = load_value(arguments.sinks, arguments.sinks.data, head_of(item, row));
     total += exp2(min(sink * 1.4426950409 - summary.x * arguments.scale, 125));
   }
-  vec4 values = summary.y == 0 ? vec4(0) : sum / total * arguments.out_scale;
-  if (given(arguments.gate)) values *= logistic(load_quad(arguments.gate, head_row(arguments.gate, item, row), quad));
-  store_quad(arguments.result, head_row(arguments.result, item, row), quad, values);
+  return Ending(head_row(arguments.result, item, row), given(arguments.gate) ? head_row(arguments.gate, item, row) : Wide(0), total);
 }
+
+void store_result(Ending ending, uint quad, vec4 sum) {
+  vec4 values = ending.total == 0 ? vec4(0) : sum / ending.total * arguments.out_scale;
+  if (given(arguments.gate)) values *= logistic(load_quad(arguments.gate, ending.gate, quad));
+  store_quad(arguments.result, ending.result, quad, values);
+}
+
+void store_result(Item item, uint row, uint quad, vec4 sum, vec2 summary) { store_result(ending_of(item, row, summary), quad, sum); }
 
 uint quads_of(View view) { return divide_up(view.columns, 4); }
 

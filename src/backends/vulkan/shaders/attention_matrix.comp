@@ -21,6 +21,7 @@ layout(constant_id = 9) const uint column_subgroups = 1;
 layout(constant_id = 10) const uint rotary_size = 0;
 // Whether a lane has the same elements of a matrix of sums as of a left one. Then the weights stay in registers.
 layout(constant_id = 13) const bool keeps_weights = false;
+layout(constant_id = 15) const uint subgroup_size = 32;
 
 const bool shares_rows = column_subgroups > 1;
 const bool latent = rotary_size != 0;
@@ -89,14 +90,15 @@ uint first_page(Item item, uint block) { return page_of(item, block * block_keys
 // Of Q8_0, where the entry's block starts.
 Wide entry_in(Wide row, uint entry) { return cache_type == type_q8_0 ? block_in(row, entry / 4) : advance(row, entry * 16); }
 
-void load_entry(uint i, Wide address, uint entry) {
+void load_entry(uint i, Wide base, uint offset, uint entry) {
   if (cache_type == type_q8_0) {
+    const Wide address = advance(base, offset);
     InputWords words = InputWords(first_word_of(address));
     const uint quad = entry % 4 * 2;
     loaded[i] = uvec4(words.at[0], words.at[quad], words.at[quad + 1], words.at[quad + 2]);
     late_blocks = bitfieldInsert(late_blocks, uint(starts_late(address)), int(i), 1);
   } else {
-    loaded[i] = InputQuads(address).at[0];
+    loaded[i] = InputQuads(base).at[offset / 16];
   }
 }
 
@@ -111,19 +113,16 @@ void start_loading(View view, Item item, uint block, uint page) {
   const uint begin = block * block_keys;
   const uint first_key = begin + thread_index() / row_entries;
   const bool in_one_page = !paged || block_keys <= 1u << arguments.paging.page_shift;
-  if (in_one_page && begin >= first_seen(item) && begin + block_keys <= item.keys) {
-    Wide address = entry_in(key_row(view, item, page, first_key), entry);
-    const Wide step = advance(Wide(0), view.stride1, pass_keys);
-    [[unroll]] for (uint i = 0; i < loads; ++i) {
-      load_entry(i, address, entry);
-      address = advance(address + Wide(0, step.y), step.x);
-    }
+  const bool is_near = view.stride1.y == 0 && view.stride1.x < 1u << 24;
+  if (in_one_page && is_near && begin >= first_seen(item) && begin + block_keys <= item.keys) {
+    const Wide address = entry_in(key_row(view, item, page, first_key), entry);
+    [[unroll]] for (uint i = 0; i < loads; ++i) load_entry(i, address, i * pass_keys * view.stride1.x, entry);
   } else {
-    [[unroll]] for (uint i = 0; i < loads; ++i) load_entry(i, entry_in(seen_row(view, item, first_key + i * pass_keys), entry), entry);
+    [[unroll]] for (uint i = 0; i < loads; ++i) load_entry(i, entry_in(seen_row(view, item, first_key + i * pass_keys), entry), 0, entry);
   }
   if (!has_rotary_entry()) return;
   const uint rotary_entry = min(thread_index() % 8, arguments.k.columns / 8 - 1);
-  load_entry(loads - 1 + uint(latent), entry_in(rotary_row(item, block), rotary_entry), rotary_entry);
+  load_entry(loads - 1 + uint(latent), entry_in(rotary_row(item, block), rotary_entry), 0, rotary_entry);
 }
 
 // Four codes times their scale, with one rounding. As f16, the raised codes are 1152 + code.
@@ -285,25 +284,44 @@ void store_rows(Item item, uint first_row) {
   if (gl_SubgroupInvocationID < matrix_m) {
     summaries[first_summary + gl_SubgroupInvocationID] = vec2(own_peak, uintBitsToFloat(scratch[own_row_entry()].x));
   }
+  sync_subgroup();
+  // A lane has the same rows in every pass.
   const uint quads = matrix_n / 4;
+  const uint turn_rows = subgroup_size / quads;
+  const uint turns = (matrix_m + turn_rows - 1) / turn_rows;
+  Ending endings[turns];
+  [[unroll]] for (uint i = 0; i < turns; ++i) {
+    const uint row = min(i * turn_rows + gl_SubgroupInvocationID / quads, matrix_m - 1);
+    if (!given(arguments.partials)) endings[i] = ending_of(item, first_row + row, summaries[first_summary + row]);
+  }
   [[dont_unroll]] for (uint pass = 0; pass < size_matrices && value_entry() * 8 + pass * matrix_n < arguments.result.columns; ++pass) {
     [[unroll]] for (uint j = 0; j < size_matrices; ++j) {
       if (j == pass) spill(sums[j]);
     }
-    for (uint index = gl_SubgroupInvocationID; index < matrix_m * quads; index += gl_SubgroupSize) {
-      const uint row = first_row + index / quads;
-      const uint quad = value_entry() * 2 + pass * quads + index % quads;
-      if (row >= item.rows || quad * 4 >= arguments.result.columns) continue;
-      finish(item, row, quad, uintBitsToFloat(scratch[own_entry() + index / quads * float_pitch + index % quads]), summaries[first_summary + index / quads]);
+    const uint quad = value_entry() * 2 + pass * quads + gl_SubgroupInvocationID % quads;
+    [[unroll]] for (uint i = 0; i < turns; ++i) {
+      const uint row = i * turn_rows + gl_SubgroupInvocationID / quads;
+      if (row >= matrix_m || first_row + row >= item.rows || quad * 4 >= arguments.result.columns) continue;
+      const vec4 sum = uintBitsToFloat(scratch[own_entry() + row * float_pitch + gl_SubgroupInvocationID % quads]);
+      if (given(arguments.partials)) {
+        store_partial(first_row + row, quad, sum, summaries[first_summary + row]);
+      } else {
+        store_result(endings[i], quad, sum);
+      }
     }
   }
 }
 
-// `entries` of each row, from `first_entry` on.
+// `entries` of each row, from `first_entry` on. A thread stays in one row, so that only its first load waits for memory.
 void share_queries(Item item, View view, uint first_entry, uint entries) {
-  for (uint index = thread_index(); index < divide_up(item.rows, matrix_m) * matrix_m * entries; index += threads) {
-    const uint row = index / entries;
-    scratch[row * pitch + first_entry + index % entries] = load_halves(view, head_row(view, item, row), index % entries, arguments.query_sign);
+  const uint rows = divide_up(item.rows, matrix_m) * matrix_m;
+  const uint shift = findMSB(threads) - findMSB(2 * rows - 1);
+  const uint row = thread_index() >> shift;
+  const Wide source = head_row(view, item, row);
+  const uint count = divide_up(entries, 1u << shift);
+  const uint first = (thread_index() - (row << shift)) * count;
+  for (uint entry = first; row < rows && entry < min(first + count, entries); ++entry) {
+    scratch[row * pitch + first_entry + entry] = load_halves(view, source, entry, arguments.query_sign);
   }
 }
 

@@ -2,21 +2,19 @@
 // weights straight into its own elements, so only the tokens pass through shared memory, whose bandwidth is what
 // limits the other tile kernel.
 //
-// A subgroup has `strips` matrices of rows, and all tokens. In a step, each of the lanes that share a row takes
-// a pair of runs, which are 16 words of four codes. The tokens' form has their values in the same order.
+// The tokens' form has their values in the order in which the lanes decode.
 #version 450
 #include "matrix_extensions.glsl"
 #include "tile_start.glsl"
 
 #include "half_weights.glsl"
+#include "lane_runs.glsl"
 #include "matrices.glsl"
 
 layout(constant_id = 6) const uint strips = 4;
-layout(constant_id = 7) const uint row_lanes = 4;
 layout(constant_id = 14) const uint stage_words = 4;  // 4 or 8, for which the tokens are in shared memory at a time
 layout(constant_id = 20) const uint fetch_lead = 8;   // 4 or 8 words, by which a fetch precedes its use
 
-const uint step_words = 16;
 const uint matrix_words = matrix_k / row_lanes / 4;
 const uint tile_rows = threads / row_lanes * strips;
 const uint token_matrices = tile_tokens / matrix_m;
@@ -31,34 +29,16 @@ const uint sum_pitch = tile_rows / 4 + 2;
 const uint sum_entries = pass_tokens * sum_pitch;
 shared uvec4 scratch[2 * stage_entries > sum_entries ? 2 * stage_entries : sum_entries];
 
-SumMatrix sums[token_matrices][strips];
 Wide weight_sources[strips];
 Fetched fetched[strips];
 Run runs[strips];
 Wide token_sources[token_loads];
 uvec4 loaded_tokens[token_loads];
 
-uint own_row(uint strip) { return (gl_SubgroupID * strips + strip) * matrix_n; }
-
-void spill_sums(uint pass) {
-  [[unroll]] for (uint i = 0; i < token_matrices; ++i) {
-    if (i * matrix_m / pass_tokens != pass) continue;
-    [[unroll]] for (uint j = 0; j < strips; ++j) {
-      coopMatStore(sums[i][j], scratch, i * matrix_m % pass_tokens * sum_pitch + own_row(j) / 4, sum_pitch, by_rows);
-    }
-  }
-}
-
-vec4 unscale(vec4 values, uint row) { return values; }
-
+#include "strip_sums.glsl"
 #include "tile_frame.glsl"
 
-// A run past the end repeats an earlier one, and meets activations of 0.
-uint own_run(uint step, uint second) {
-  const uint pair = step * row_lanes + gl_SubgroupInvocationID % row_lanes;
-  const uint last = (arguments.first.columns - 1) / run_values;
-  return pair_distance != 0 ? run_of_pair(min(pair, last / 2), second) : min(run_of_pair(pair, second), last);
-}
+uint own_run(uint step, uint second) { return run_of_lane(gl_SubgroupInvocationID, step, second); }
 
 void fetch_weights(uint step, uint second) {
   [[unroll]] for (uint j = 0; j < strips; ++j) fetched[j] = fetch_run(weight_sources[j], arguments.row_bytes, own_run(step, second));
@@ -68,9 +48,8 @@ void unpack_weights(uint step, uint second) {
   [[unroll]] for (uint j = 0; j < strips; ++j) runs[j] = unpack_run(fetched[j], arguments.first.columns, own_run(step, second));
 }
 
-// Where a lane has a row to itself, the tokens are in the order of the row.
 void load_tokens(uint step, uint word) {
-  const uint quad = row_lanes == 1 ? run_of_pair(step, word / 8) * 4 + word % 8 / 2 : (step * step_words + word) * row_lanes / 2;
+  const uint quad = token_quad(step, word);
   [[unroll]] for (uint i = 0; i < token_loads; ++i) loaded_tokens[i] = InputQuads(token_sources[i]).at[quad];
 }
 
@@ -88,24 +67,12 @@ void begin_stage(uint step, uint next_step, uint word) {
   barrier();
 }
 
-RightMatrix matrix_of(Run run, uint first_word) {
-  RightMatrix weights = RightMatrix(0);
-  [[unroll]] for (uint i = 0; i < matrix_words; ++i) {
-    const uvec2 halves = plain_halves(run, first_word + i);
-    const f16vec4 values = f16vec4(unpackFloat2x16(halves.x), unpackFloat2x16(halves.y));
-    [[unroll]] for (uint j = 0; j < 4; ++j) weights[4 * i + j] = values[j];
-  }
-  return weights;
-}
-
 void multiply_matrices(uint word) {
   RightMatrix weights[strips];
-  [[unroll]] for (uint j = 0; j < strips; ++j) weights[j] = matrix_of(runs[j], word % 8);
-  [[unroll]] for (uint i = 0; i < token_matrices; ++i) {
-    LeftMatrix tokens;
-    coopMatLoad(tokens, scratch, first_entry_of(word) + i * matrix_m * pitch + word % stage_words * row_lanes / 2, pitch, by_rows);
-    [[unroll]] for (uint j = 0; j < strips; ++j) sums[i][j] = coopMatMulAdd(tokens, weights[j], sums[i][j]);
+  [[unroll]] for (uint j = 0; j < strips; ++j) {
+    weights[j] = matrix_of(uvec4(plain_halves(runs[j], word % 8), matrix_words == 1 ? uvec2(0) : plain_halves(runs[j], word % 8 + 1)));
   }
+  add_products(weights, first_entry_of(word) + word % stage_words * row_lanes / 2);
 }
 
 // NVIDIA's compiler does not unroll a loop with so long a body, whatever it is told, and the kernel is then five
@@ -139,7 +106,7 @@ void multiply_step(uint step, uint next_step) {
 }
 
 void main() {
-  const Tile tile = find_tile();
+  const Tile tile = find_tile(group_index());
   if (tile.count == 0) return;
   [[unroll]] for (uint i = 0; i < token_loads; ++i) {
     const uvec2 slot = tile_slots[min((i * threads + thread_index()) / stage_quads, tile_tokens - 1)];
@@ -149,7 +116,7 @@ void main() {
     weight_sources[j] = weight_row_of(tile, own_row(j) + gl_SubgroupInvocationID / row_lanes);
     [[unroll]] for (uint i = 0; i < token_matrices; ++i) sums[i][j] = SumMatrix(0);
   }
-  const uvec2 steps = steps_of(tile, row_lanes * step_words * 4);
+  const uvec2 steps = steps_of(tile, step_values);
   if (steps.x < steps.y) {
     fetch_weights(steps.x, 0);
     load_tokens(steps.x, 0);

@@ -4,27 +4,22 @@
 //   spill_sums(pass)      the sums of pass_tokens tokens, to scratch
 //   unscale(sums, row)
 
-struct Tile {
-  uint expert;
-  uint count;  // of slots; 0 in a gap of the list
-  uint row_block;
-  uint part;
-};
+#include "tile_rows.glsl"
+
+layout(constant_id = 21) const bool has_half_results = false;  // of a call that is plain but for that
 
 // The token and the choice. Places past the count repeat the last one.
 shared uvec2 tile_slots[tile_tokens];
 shared float tile_factors[tile_tokens];
 
-uint tile_outputs() { return is_gated() ? tile_rows / 2 : tile_rows; }
-
-Tile find_tile() {
-  const uint number = group_index() / arguments.row_blocks / arguments.parts;
+Tile find_tile(uint group) {
+  const uint number = group / arguments.row_blocks / arguments.parts;
   const bool sorted = given(arguments.tiles);
   uvec4 entry = uvec4(0, 0, arguments.slots.tokens, 0);
   if (sorted) entry = InputQuads(arguments.tiles).at[number / arguments.turns];
   const uint skipped = min((sorted ? number % arguments.turns : number) * tile_tokens, entry.z);
-  const Tile tile = Tile(entry.x, min(entry.z - skipped, tile_tokens), group_index() % arguments.row_blocks,
-                         group_index() / arguments.row_blocks % arguments.parts);
+  const Tile tile = Tile(entry.x, min(entry.z - skipped, tile_tokens), group % arguments.row_blocks,
+                         group / arguments.row_blocks % arguments.parts);
   if (thread_index() < tile_tokens && tile.count != 0) {
     const uint place = entry.y + skipped + min(thread_index(), tile.count - 1);
     const uint slot = sorted ? InputWords(arguments.order).at[place] : place;
@@ -35,17 +30,40 @@ Tile find_tile() {
 }
 
 // The first step and the end, for steps of this many values. Empty slots have none.
-uvec2 steps_of(Tile tile, uint step_values) {
-  const uint steps = divide_up(arguments.first.columns, step_values);
+uvec2 steps_of(Tile tile, uint values) {
+  const uint steps = divide_up(arguments.first.columns, values);
   const uint part_steps = divide_up(steps, arguments.parts);
   return uvec2(tile.part * part_steps, tile.expert < arguments.slots.experts ? min((tile.part + 1) * part_steps, steps) : 0);
 }
 
-Wide weight_row_of(Tile tile, uint own) {
-  const bool up = own >= tile_outputs();
-  const uint row = min(tile.row_block * tile_outputs() + own - (up ? tile_outputs() : 0), arguments.result.columns - 1);
-  const Wide matrix = advance(up ? arguments.second.data : arguments.first.data, up ? arguments.second.stride0 : arguments.first.stride0, tile.expert);
-  return advance(matrix, up ? arguments.second.stride1 : arguments.first.stride1, row);
+// What a quad of all of a tile's tokens shares.
+struct Terms {
+  vec2 scales;
+  vec4 first_bias;
+  vec4 second_bias;
+};
+
+Terms terms_of(uint expert, uint quad) {
+  if (expert >= arguments.slots.experts) return Terms(vec2(0), vec4(0), vec4(0));
+  return Terms(vec2(scale_of(arguments.first_scales, expert), scale_of(arguments.second_scales, expert)),
+               bias_of(arguments.first_bias, expert, quad), bias_of(arguments.second_bias, expert, quad));
+}
+
+vec4 with_residual(uint token, uint quad, vec4 values) {
+  const Wide row = row_of(arguments.combination.residual, token);
+  return (plain_call ? uintBitsToFloat(Quads(row).at[quad]) : load_quad(arguments.combination.residual, row, quad)) + arguments.combination.scale * values;
+}
+
+// With few subgroups on a multiprocessor, only a thread's own independent work hides its waits.
+const uint end_batch = plain_call && tile_tokens >= 64 ? 4 : 1;
+
+void store_sums(uvec2 slot, uint quad, vec4 values) {
+  const Wide row = row_of(arguments.result, slot.x, slot.y);
+  if (has_half_results) {
+    Pairs(row).at[quad] = pack_halves(values);
+  } else {
+    store_quad(arguments.result, row, quad, values);
+  }
 }
 
 void finish_tile(Tile tile) {
@@ -60,16 +78,34 @@ void finish_tile(Tile tile) {
   const uint other = own + tile_rows / 4 - row_quads;
   const uint quad = tile.row_block * row_quads + own;
   const uint row_shift = findLSB(row_quads);
+  const uint stride = threads >> row_shift;
+  const Terms terms = terms_of(tile.expert, quad);
   for (uint first = 0; first < tile.count; first += pass_tokens) {
     spill_sums(first / pass_tokens);
     barrier();
-    const uint places = quad * 4 < arguments.result.columns ? min(pass_tokens, tile.count - first) : 0;
-    for (uint place = thread_index() >> row_shift; place < places; place += threads >> row_shift) {
-      const uvec2 slot = tile_slots[first + place];
-      const float factor = tile_factors[first + place];
-      finish_slot(slot.x, slot.y + tile.part, tile.expert, quad,
-                  factor * unscale(uintBitsToFloat(scratch[place * sum_pitch + own]), own * 4),
-                  factor * unscale(uintBitsToFloat(scratch[place * sum_pitch + other]), other * 4));
+    const uint end = quad * 4 < arguments.result.columns ? min(pass_tokens, tile.count - first) : 0;
+    for (uint start = thread_index() >> row_shift; start < end; start += end_batch * stride) {
+      uint places[end_batch];
+      uvec2 slots[end_batch];
+      vec4 values[end_batch];
+      [[unroll]] for (uint i = 0; i < end_batch; ++i) {
+        places[i] = start + i * stride < end ? start + i * stride : start;
+        slots[i] = tile_slots[first + places[i]] + uvec2(0, tile.part);
+        values[i] = tile_factors[first + places[i]] * unscale(uintBitsToFloat(scratch[places[i] * sum_pitch + own]), own * 4);
+        values[i] = values[i] * terms.scales.x + terms.first_bias;
+      }
+      if (is_gated()) {
+        [[unroll]] for (uint i = 0; i < end_batch; ++i) {
+          const vec4 up = tile_factors[first + places[i]] * unscale(uintBitsToFloat(scratch[places[i] * sum_pitch + other]), other * 4);
+          values[i] = activate(arguments.gating, values[i], up * terms.scales.y + terms.second_bias);
+        }
+      }
+      if (given(arguments.combination.residual)) {
+        [[unroll]] for (uint i = 0; i < end_batch; ++i) values[i] = with_residual(slots[i].x, quad, values[i]);
+      }
+      [[unroll]] for (uint i = 0; i < end_batch; ++i) {
+        if (start + i * stride < end) store_sums(slots[i], quad, tile.expert < arguments.slots.experts ? values[i] : vec4(0));
+      }
     }
     barrier();
   }

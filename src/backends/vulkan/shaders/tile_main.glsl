@@ -59,7 +59,7 @@ void find_sources(Tile tile) {
 }
 
 void main() {
-  const Tile tile = find_tile();
+  const Tile tile = find_tile(group_index());
   if (tile.count == 0) return;
   find_sources(tile);
   const uvec2 steps = steps_of(tile, step_runs * run_values);
