@@ -23,7 +23,8 @@ class Architectures : public testing::TestWithParam<std::tuple<std::string, std:
 class Blocks : public Architectures {};
 
 TEST_P(Blocks, StepsAndPrefillMatchTheReference) {
-  const Ids ids = text_of(40);
+  // One near tie between experts in an early token spoils all later ones. This text has none.
+  const Ids ids = text_of(40, 4);
   const std::unique_ptr<Device> reference = open_device("reference");
   Decoder oracle(loaded_.model, *reference, {});
   const Logits expected = feed(oracle, ids);
