@@ -16,10 +16,11 @@ namespace gatefuse {
 namespace {
 
 // Only these sum a few tokens in another order, unless asked for batch invariance.
-constexpr std::array row_formats{Type::q2_k,    Type::q3_k,   Type::q4_k,   Type::q5_k,
-                                 Type::q6_k,    Type::q4_0,   Type::q5_0,   Type::q8_0,
-                                 Type::mxfp4,   Type::iq4_nl, Type::iq4_xs, Type::iq3_s,
-                                 Type::iq3_xxs, Type::iq2_s,  Type::iq2_xs, Type::iq2_xxs};
+constexpr std::array row_formats{Type::q2_k,    Type::q3_k,  Type::q4_k,   Type::q5_k,    Type::q6_k,
+                                 Type::q4_0,    Type::q4_1,  Type::q5_0,   Type::q5_1,    Type::q8_0,
+                                 Type::mxfp4,   Type::nvfp4, Type::iq4_nl, Type::iq4_xs,  Type::iq3_s,
+                                 Type::iq3_xxs, Type::iq2_s, Type::iq2_xs, Type::iq2_xxs, Type::q2_0,
+                                 Type::q1_0,    Type::tq2_0};
 
 bool has_row_kernel(const std::string& kernel_set, Type format, int64_t tokens) {
   return (kernel_set == "avx512" || kernel_set == "amx") && std::ranges::count(row_formats, format) != 0 &&
@@ -184,7 +185,7 @@ TEST(CpuDevice, FewTokensDifferFromABatchOnlyInTheirLastBits) {
   const std::vector<std::string> kernel_sets = open_device("cpu")->info().kernel_sets;
   for (const Type format : formats::decodable_types) {
     // The row kernel takes 256 values at a time.
-    for (const int64_t columns : {224, 256, 288, 3 * 256 + 224, 35 * 256}) {
+    for (const int64_t columns : {224, 256, 288, 320, 384, 3 * 256 + 192, 3 * 256 + 224, 35 * 256}) {
       if (columns % type_info(format).block_values != 0) continue;
       const ScatteredTokens call(format, columns);
       for (const std::string& kernel_set : kernel_sets) {

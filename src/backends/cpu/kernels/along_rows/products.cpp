@@ -2,11 +2,13 @@
 // is transposed and memory is read in order. It rounds inputs as dot_loop.h does, but sums in another order.
 #include "backends/cpu/kernels/along_rows/codebooks.h"
 #include "backends/cpu/kernels/along_rows/k_blocks.h"
+#include "backends/cpu/kernels/along_rows/low_bits.h"
 #include "backends/cpu/kernels/along_rows/small_blocks.h"
 #include "backends/cpu/kernels/upcoming.h"
 #include "formats/mxfp4.h"
 #include "formats/q4_0.h"
 #include "formats/q5_0.h"
+#include "formats/q5_1.h"
 #include "formats/q8_0.h"
 
 namespace gatefuse::cpu::GATEFUSE_SET::along_rows {
@@ -129,8 +131,8 @@ const Matmul* find_among(Type type) {
 const Matmul* find_matmul(Type type, int64_t columns) {
   using namespace formats;
   if (columns < step_columns) return nullptr;
-  return find_among<Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q4_0, Q5_0, Q8_0, MXFP4, IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS,
-                    IQ2_S, IQ2_XS, IQ2_XXS>(type);
+  return find_among<Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, MXFP4, NVFP4, IQ4_NL, IQ4_XS,
+                    IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, Q2_0, Q1_0, TQ2_0>(type);
 }
 
 }  // namespace gatefuse::cpu::GATEFUSE_SET::along_rows

@@ -1,27 +1,18 @@
-// The steps of formats whose codes come 32 at a time, with the first 16 apart from the others.
+// The steps of formats whose codes come in short runs, with the first half of a run apart from the second.
 #pragma once
 
 #include "backends/cpu/kernels/along_rows/step.h"
 #include "backends/cpu/kernels/lane_block.h"
 #include "formats/iq4_xs.h"
+#include "formats/nvfp4.h"
 
 namespace gatefuse::cpu::GATEFUSE_SET::along_rows {
-
-// Four times 16 bytes.
-GATEFUSE_INLINE Words join_quarters(const void* first, size_t stride) {
-  const auto quarter = [=](size_t index) {
-    return load<__m128i>(static_cast<const uint8_t*>(first) + index * stride);
-  };
-  const __m256i low = _mm256_inserti128_si256(_mm256_castsi128_si256(quarter(0)), quarter(1), 1);
-  return as_words(
-      _mm512_inserti32x4(_mm512_inserti32x4(_mm512_castsi256_si512(low), quarter(2), 2), quarter(3), 3));
-}
 
 // A pair of vectors has the first and the second halves of four sections. The upper eight scales are not
 // used.
 template <class Format>
 struct HalvedSections {
-  static_assert(Format::scale_values == section_values && !Format::has_minimum);
+  static_assert(Format::scale_values == section_values);
   static constexpr int run_vectors = 2;
 
   GATEFUSE_INLINE static StepInputs arrange(const SectionOf<Format>* sections) {
@@ -93,6 +84,16 @@ requires(Format::block_values == section_values) struct Step<Format> : HalvedSec
   GATEFUSE_INLINE static Floats scales(const uint8_t* bytes) {
     return Format::scales(EightBlocks<Format>{bytes}, 0).scale;
   }
+
+  GATEFUSE_INLINE static Floats minimums(const uint8_t* bytes) {
+    return Format::scales(EightBlocks<Format>{bytes}, 0).minimum;
+  }
+  GATEFUSE_INLINE static Words input_sums(const SectionOf<Format>* sections) {
+    Words sums{};
+#pragma GCC unroll 8
+    for (int i = 0; i < step_sections; ++i) sums[i] = sections[i].terms[0][0];
+    return sums;
+  }
 };
 
 template <>
@@ -105,6 +106,43 @@ struct Step<formats::IQ4_XS> : HalvedSections<formats::IQ4_XS> {
     const Words low = broadcast(load<uint32_t>(block + 4)) >> (lane_numbers % 8 * 4);
     const Words high = broadcast(load<uint32_t>(block)) >> (lane_numbers % 8 * 2 + 12);
     return to_floats(((low & 0x0FU) | (high & 0x30U)) - 32U) * broadcast_half(load<uint16_t>(block));
+  }
+};
+
+// A pair of vectors has the first and the second halves of eight groups.
+template <>
+struct Step<formats::NVFP4> {
+  static constexpr int run_vectors = 2;
+  static constexpr size_t stride = formats::NVFP4::block_bytes;
+
+  // What the decoder needs for its scales, with a lane for each group.
+  struct ScaleBytes {
+    Words bytes;
+
+    GATEFUSE_INLINE Words byte(int /*group*/) const { return bytes; }
+    Floats half(int offset) const;  // for its type alone
+  };
+
+  GATEFUSE_INLINE static StepInputs arrange(const SectionOf<formats::NVFP4>* sections) {
+    return pick_inputs(arrange_groups(sections), [](int vector) {
+      return scale_places(vector) * 4 + lane_numbers % 2 + static_cast<uint32_t>(vector % 2 * 2);
+    });
+  }
+
+  GATEFUSE_INLINE static Words codes(const uint8_t* bytes, int vector) {
+    const uint8_t* first = bytes + vector / 2 * 2 * stride + 4;
+    const Words own = (join_halves(first, first + stride) >> (vector % 2 * 4)) & 0x0F0F0F0FU;
+    return formats::MXFP4::levels(LaneCodes{{own}}).words[0];
+  }
+
+  GATEFUSE_INLINE static Floats scales(const uint8_t* bytes) {
+    const __m512i starts =
+        _mm512_permutex2var_epi32(load<__m512i>(bytes), native(lane_numbers / 4 * uint32_t{stride / 4}),
+                                  load<__m512i>(bytes + sizeof(Words)));
+    return formats::NVFP4::scales(ScaleBytes{(as_words(starts) >> (lane_numbers % 4 * 8)) & 0xFFU}, 0).scale;
+  }
+  GATEFUSE_INLINE static Words scale_places(int vector) {
+    return lane_numbers / 2 + static_cast<uint32_t>(vector / 2 * 8);
   }
 };
 

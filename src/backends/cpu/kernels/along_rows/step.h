@@ -51,6 +51,16 @@ GATEFUSE_INLINE Words join_halves(const void* low, const void* high) {
   return as_words(_mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(low)), load<__m256i>(high), 1));
 }
 
+// Four times 16 bytes.
+GATEFUSE_INLINE Words join_quarters(const void* first, size_t stride) {
+  const auto quarter = [=](size_t index) {
+    return load<__m128i>(static_cast<const uint8_t*>(first) + index * stride);
+  };
+  const __m256i low = _mm256_inserti128_si256(_mm256_castsi128_si256(quarter(0)), quarter(1), 1);
+  return as_words(
+      _mm512_inserti32x4(_mm512_inserti32x4(_mm512_castsi256_si512(low), quarter(2), 2), quarter(3), 3));
+}
+
 GATEFUSE_INLINE Words both_halves(const void* bytes) {
   return as_words(_mm512_broadcast_i64x4(load<__m256i>(bytes)));
 }
@@ -68,6 +78,22 @@ GATEFUSE_INLINE StepInputs arrange_groups(const Section* sections) {
     inputs.codes[vector] = join_halves(sections[2 * vector].codes, sections[2 * vector + 1].codes);
 #pragma GCC unroll 16
   for (int group = 0; group < lanes; ++group) inputs.factors[group] = sections[group / 2].scale;
+  return inputs;
+}
+
+// Each vector gets the words that `places(vector)` names, counted through all four.
+template <class Places>
+GATEFUSE_INLINE StepInputs pick_inputs(const StepInputs& given, Places places) {
+  StepInputs inputs = given;
+#pragma GCC unroll 4
+  for (int vector = 0; vector < step_vectors; ++vector) {
+    const Words own = places(vector);
+    const auto among = [&](int first) {
+      return as_words(
+          _mm512_permutex2var_epi32(native(given.codes[first]), native(own), native(given.codes[first + 1])));
+    };
+    inputs.codes[vector] = own < 2U * lanes ? among(0) : among(2);
+  }
   return inputs;
 }
 
