@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "base/pages.h"
+#include "ggml_types.h"
 #include "progress.h"
 
 namespace gatefuse::bench {
@@ -101,8 +102,7 @@ ggml_tensor* GgmlModel::copy(const Tensor& source) {
   if (!source) return nullptr;
   const auto shape = std::span(source.shape).first(source.rank);
   const std::vector<int64_t> reversed(shape.rbegin(), shape.rend());
-  ggml_tensor* tensor =
-      ggml_new_tensor(context_.get(), static_cast<ggml_type>(source.type), source.rank, reversed.data());
+  ggml_tensor* tensor = ggml_new_tensor(context_.get(), to_ggml(source.type), source.rank, reversed.data());
   ggml_backend_buffer_type_t type = buffer_type(tensor);
   const bool plain = type == ggml_backend_dev_buffer_type(device_);
   repacked_ = repacked_ || !plain;

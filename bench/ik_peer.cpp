@@ -3,6 +3,7 @@
 #include <ggml-backend.h>
 
 #include "base/pages.h"
+#include "ggml_types.h"
 #include "peer.h"
 #include "progress.h"
 #include "timing.h"
@@ -140,8 +141,7 @@ class Model final : public PeerModel {
   ggml_tensor* copy(const Tensor& source, bool repack) {
     const auto shape = std::span(source.shape).first(source.rank);
     const std::vector<int64_t> reversed(shape.rbegin(), shape.rend());
-    ggml_tensor* tensor =
-        ggml_new_tensor(context_.get(), static_cast<ggml_type>(source.type), source.rank, reversed.data());
+    ggml_tensor* tensor = ggml_new_tensor(context_.get(), to_ggml(source.type), source.rank, reversed.data());
     const size_t bytes = ggml_nbytes(tensor);
     ggml_backend_buffer_t buffer =
         buffers_.emplace_back(ggml_backend_alloc_buffer(backend_.get(), bytes), ggml_backend_buffer_free)
