@@ -100,21 +100,8 @@ uvec4 field(uvec4 bytes, uint from, uint width) { return (bytes >> from) & (((1u
 // The low 16 bits, one to a byte.
 uvec4 spread(uint bits) { return (((uvec4(bits) >> uvec4(0, 4, 8, 12)) & 15) * 0x00204081u) & 0x01010101u; }
 
-// Replaces 4-bit codes by the bytes of a table. Each of their bits halves the candidates, in all four bytes of a
-// word at once. The first does so by a product, since a GPU has other units for those.
-uvec4 look_up(uvec4 codes, uvec4 table) {
-  uvec4 candidates[8];
-  [[unroll]] for (uint i = 0; i < 8; ++i) {
-    const uint even = table[i / 2] >> i % 2 * 16 & 255;
-    const uint odd = table[i / 2] >> i % 2 * 16 + 8 & 255;
-    candidates[i] = field(codes, 0, 1) * (odd - even) + even * 0x01010101u;
-  }
-  [[unroll]] for (uint bit = 1; bit < 4; ++bit) {
-    const uvec4 mask = field(codes, bit, 1) * 255;
-    [[unroll]] for (uint i = 0; i < 8 >> bit; ++i) candidates[i] = (candidates[2 * i] & ~mask) | (candidates[2 * i + 1] & mask);
-  }
-  return candidates[0];
-}
+// In each nibble, one of its bits. Work on nibbles treats eight codes at once, and that on bytes only four.
+uvec4 nibble_bit(uvec4 nibbles, uint bit) { return (nibbles >> bit) & 0x11111111u; }
 
 // In TableForm::bytes.
 uvec4 codebook_entries(uvec4 indices) {

@@ -7,9 +7,10 @@ void nvfp4_fetch(Block block, uint run, inout Fetched fetched) {
 }
 
 void nvfp4_unpack(Fetched fetched, uint run, inout Run result) {
-  const uvec4 bytes = low_bytes(fetched.b);
-  result.codes[0] = mxfp4_codes(bytes.xyxy >> uvec4(0, 0, 4, 4));
-  result.codes[1] = mxfp4_codes(bytes.zwzw >> uvec4(0, 0, 4, 4));
+  uvec4 low, high;
+  mxfp4_codes(low_bytes(fetched.b), low, high);
+  result.codes[0] = uvec4(low.xy, high.xy);
+  result.codes[1] = uvec4(low.zw, high.zw);
   const uvec2 scales = bytes_of(short_field(fetched.a)).xy;
   const vec2 normal = uintBitsToFloat(((scales & 127) << 20) + (119u << 23));
   const vec2 scale = mix(normal, 2 * normal - 1.0 / 128, equal(scales & 0x78, uvec2(0)));
