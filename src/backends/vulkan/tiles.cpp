@@ -48,11 +48,10 @@ Tile direct_tile(const Capabilities& capabilities, Type weight, uint32_t tokens)
 
 }  // namespace
 
-// Floats would be read in too many small pieces, and a wide range needs the rows scaled.
+// Floats would be read in too many small pieces.
 bool is_direct(const Launcher& launcher, Type weight) {
   return launcher.capabilities.direct.m != 0 && launcher.capabilities.keeps_subnormals &&
-         formats::visit(weight,
-                        []<class Format>(Format) { return Format::quantized && !Format::wide_range; });
+         is_quantized(weight);
 }
 
 uint32_t matrix_form(const Launcher& launcher, Type weight) {

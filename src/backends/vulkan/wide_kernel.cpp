@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/vulkan/tiles.h"
+#include "formats/formats.h"
 
 namespace gatefuse::vulkan {
 namespace {
@@ -33,7 +34,10 @@ bool WideKernel::serves(const Launcher& launcher, int64_t tokens, const Tensor& 
   const Capabilities& device = launcher.capabilities;
   // With fewer tiles than a GPU runs at once, the direct kernel's smaller ones win.
   const bool pays = tokens >= (weight.rows() >= 4096 ? 1024 : 2048) && weight.rows() >= 256;
-  return pays && has_matrix_matmuls(launcher.set) && is_direct(launcher, weight.type) && !weight.empty() &&
+  // Whether a row must be scaled shows only after a pass through it.
+  const auto fits_halves = []<class Format>(Format) { return !Format::wide_range; };
+  return pays && has_matrix_matmuls(launcher.set) && is_direct(launcher, weight.type) &&
+         formats::visit(weight.type, fits_halves) && !weight.empty() &&
          2 * block_values(device, weight) <= most_room_bytes(device);
 }
 

@@ -61,6 +61,43 @@ std::vector<Setting> nan_settings() {
   return settings;
 }
 
+// MXFP4 rows from far below f16's range to above it, so that each needs a factor of its own. Some begin with
+// zeros whose scale is 1, which says nothing about the row.
+void build_with_uneven_rows(Problem& problem, const Setting& setting) {
+  constexpr std::array exponents{102, 115, 127, 138, 160};
+  const int block_bytes = type_info(Type::mxfp4).block_bytes;
+  auto& call = problem.start<Linear>();
+  add_activations(problem, call.x, setting);
+  const HostTensor weight =
+      synthetic::weights(Type::mxfp4, {setting.rows, setting.columns}, problem.random, 1);
+  for (int64_t row = 0; row < setting.rows; ++row) {
+    auto* bytes = reinterpret_cast<uint8_t*>(weight.view().row(row));
+    const int exponent = exponents[problem.random.below(exponents.size())];
+    for (int64_t start = 0; start < weight.view().row_bytes(); start += block_bytes)
+      bytes[start] = static_cast<uint8_t>(exponent + problem.random.below(2));
+    if (row % 3 != 0) continue;
+    std::memset(bytes, 0, block_bytes);
+    bytes[0] = 127;
+  }
+  problem.constant(call.weight, weight);
+  problem.output(call.out, setting.output, {setting.tokens, setting.rows});
+  call.arithmetic = setting.arithmetic;
+  finish(problem, call);
+}
+
+std::vector<Setting> uneven_row_settings() {
+  std::vector<Setting> settings;
+  for (const Precision precision : precisions) {
+    for (const int64_t tokens : {1, 5, 20, 70})
+      settings.push_back({.label = "uneven-rows",
+                          .tokens = tokens,
+                          .rows = 300,
+                          .format = Type::mxfp4,
+                          .arithmetic = {precision}});
+  }
+  return settings;
+}
+
 void add_fused(Cases& cases, const Setting& setting, const std::string& suffix, Builder build_fused) {
   add_case(cases, Linear::name, Uses::matrix, setting, std::move(build_fused), suffix);
 }
@@ -333,6 +370,7 @@ void add_linear_cases(Cases& cases) {
   add_cases(cases, Linear::name, Uses::matrix, {matmul_settings(0), all_types(), large_settings(), own},
             build);
   add_cases(cases, Linear::name, Uses::matrix, {nan_settings()}, build_with_nan);
+  add_cases(cases, Linear::name, Uses::matrix, {uneven_row_settings()}, build_with_uneven_rows);
   add_fused_cases(cases);
   add_share_cases(cases);
   add_prompt_cases(cases);

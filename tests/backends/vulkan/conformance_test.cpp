@@ -97,6 +97,7 @@ TEST_F(VulkanConformance, Matrix) {
   expect_passes("matrix", {{.filter = "expert_gate_up/formats/", .small = true},
                            {.filter = "moe_experts/odd-slots/"},
                            {.filter = "linear/range-tiny-weights/MXFP4"},
+                           {.filter = "linear/uneven-rows/MXFP4/fast/F32-F32/T70"},
                            {.filter = "linear/range-subnormal-scales/Q6_K"},
                            {.filter = "linear/fused/Q6_K", .small = true},
                            {.filter = "cached_attention/", .small = true}});
@@ -114,6 +115,7 @@ TEST_F(VulkanConformance, MatrixDecodesIntoItsElementsOrOnceForAPrompt) {
   expect_passes("matrix", {{.filter = "expert_gate_up/formats/Q6_K", .small = true},
                            {.filter = "expert_gate_up/formats/Q4_0", .small = true},
                            {.filter = "moe_experts/odd-slots/"},
+                           {.filter = "linear/uneven-rows/MXFP4/fast/F32-F32/T70"},
                            {.filter = "linear/prompt/"},
                            {.filter = "moe_layer/prompt/"}});
   if (IsSkipped()) return;

@@ -15,28 +15,17 @@ layout(constant_id = 6) const uint strips = 4;
 layout(constant_id = 14) const uint stage_words = 4;  // 4 or 8, for which the tokens are in shared memory at a time
 layout(constant_id = 20) const uint fetch_lead = 8;   // 4 or 8 words, by which a fetch precedes its use
 
-const uint matrix_words = matrix_k / row_lanes / 4;
 const uint tile_rows = threads / row_lanes * strips;
-const uint token_matrices = tile_tokens / matrix_m;
-const uint stage_quads = stage_words * row_lanes / 2;
-const uint token_loads = (tile_tokens * stage_quads + threads - 1) / threads;
 
-// Two stages of tokens take turns. Afterwards the same memory holds the sums.
-const uint pitch = stage_quads + 1;
-const uint stage_entries = tile_tokens * pitch;
-const uint pass_tokens = tile_tokens < 32 ? 16 : 32;
-const uint sum_pitch = tile_rows / 4 + 2;
-const uint sum_entries = pass_tokens * sum_pitch;
-shared uvec4 scratch[2 * stage_entries > sum_entries ? 2 * stage_entries : sum_entries];
+#include "strip_frame.glsl"
+
+const uint decoded_rows = strips;
+uint decoded_row(uint strip) { return own_row(strip) + gl_SubgroupInvocationID / row_lanes; }
+#include "row_scaling.glsl"
 
 Wide weight_sources[strips];
 Fetched fetched[strips];
 Run runs[strips];
-Wide token_sources[token_loads];
-uvec4 loaded_tokens[token_loads];
-
-#include "strip_sums.glsl"
-#include "tile_frame.glsl"
 
 uint own_run(uint step, uint second) { return run_of_lane(gl_SubgroupInvocationID, step, second); }
 
@@ -45,7 +34,10 @@ void fetch_weights(uint step, uint second) {
 }
 
 void unpack_weights(uint step, uint second) {
-  [[unroll]] for (uint j = 0; j < strips; ++j) runs[j] = unpack_run(fetched[j], arguments.first.columns, own_run(step, second));
+  [[unroll]] for (uint j = 0; j < strips; ++j) {
+    runs[j] = unpack_run(fetched[j], arguments.first.columns, own_run(step, second));
+    scale_run(runs[j], j);
+  }
 }
 
 void load_tokens(uint step, uint word) {
@@ -53,16 +45,9 @@ void load_tokens(uint step, uint word) {
   [[unroll]] for (uint i = 0; i < token_loads; ++i) loaded_tokens[i] = InputQuads(token_sources[i]).at[quad];
 }
 
-uint first_entry_of(uint word) { return word / stage_words % 2 * stage_entries; }
-
 // Shares the tokens from this word on, and asks for the next ones.
 void begin_stage(uint step, uint next_step, uint word) {
-  [[unroll]] for (uint i = 0; i < token_loads; ++i) {
-    const uint place = (i * threads + thread_index()) / stage_quads;
-    if ((i + 1) * threads <= tile_tokens * stage_quads || place < tile_tokens) {
-      scratch[first_entry_of(word) + place * pitch + thread_index() % stage_quads] = loaded_tokens[i];
-    }
-  }
+  share_tokens(word / stage_words);
   load_tokens(word + stage_words < step_words ? step : next_step, (word + stage_words) % step_words);
   barrier();
 }
@@ -72,7 +57,7 @@ void multiply_matrices(uint word) {
   [[unroll]] for (uint j = 0; j < strips; ++j) {
     weights[j] = matrix_of(uvec4(plain_halves(runs[j], word % 8), matrix_words == 1 ? uvec2(0) : plain_halves(runs[j], word % 8 + 1)));
   }
-  add_products(weights, first_entry_of(word) + word % stage_words * row_lanes / 2);
+  add_products(weights, first_entry_of(word / stage_words) + word % stage_words * row_lanes / 2);
 }
 
 // NVIDIA's compiler does not unroll a loop with so long a body, whatever it is told, and the kernel is then five
@@ -106,22 +91,20 @@ void multiply_step(uint step, uint next_step) {
 }
 
 void main() {
+  begin_first_try();
   const Tile tile = find_tile(group_index());
   if (tile.count == 0) return;
-  [[unroll]] for (uint i = 0; i < token_loads; ++i) {
-    const uvec2 slot = tile_slots[min((i * threads + thread_index()) / stage_quads, tile_tokens - 1)];
-    token_sources[i] = advance(row_of(arguments.x, slot.x, slot.y), thread_index() % stage_quads * 16);
-  }
-  [[unroll]] for (uint j = 0; j < strips; ++j) {
-    weight_sources[j] = weight_row_of(tile, own_row(j) + gl_SubgroupInvocationID / row_lanes);
-    [[unroll]] for (uint i = 0; i < token_matrices; ++i) sums[i][j] = SumMatrix(0);
-  }
+  find_token_sources();
+  [[unroll]] for (uint j = 0; j < strips; ++j) weight_sources[j] = weight_row_of(tile, decoded_row(j));
   const uvec2 steps = steps_of(tile, step_values);
-  if (steps.x < steps.y) {
-    fetch_weights(steps.x, 0);
-    load_tokens(steps.x, 0);
-    [[dont_unroll]] for (uint step = steps.x; step < steps.y; ++step) multiply_step(step, min(step + 1, steps.y - 1));
-  }
-  barrier();
+  do {
+    clear_sums();
+    if (steps.x < steps.y) {
+      fetch_weights(steps.x, 0);
+      load_tokens(steps.x, 0);
+      [[dont_unroll]] for (uint step = steps.x; step < steps.y; ++step) multiply_step(step, min(step + 1, steps.y - 1));
+    }
+    barrier();
+  } while (needs_second_try());
   finish_tile(tile);
 }

@@ -4,6 +4,12 @@ SumMatrix sums[token_matrices][strips];
 
 uint own_row(uint strip) { return (gl_SubgroupID * strips + strip) * matrix_n; }
 
+void clear_sums() {
+  [[unroll]] for (uint j = 0; j < strips; ++j) {
+    [[unroll]] for (uint i = 0; i < token_matrices; ++i) sums[i][j] = SumMatrix(0);
+  }
+}
+
 shared uvec4 given_rows[in_software ? threads : 1];
 
 // Of a lane's elements in pairs. A lane of lavapipe holds other elements, so there they pass through shared memory.
@@ -41,5 +47,3 @@ void spill_sums(uint pass) {
     }
   }
 }
-
-vec4 unscale(vec4 values, uint row) { return values; }

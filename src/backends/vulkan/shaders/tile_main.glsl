@@ -5,6 +5,7 @@
 // In each step, a thread decodes one run into shared memory, and loads the next one while all multiply.
 // The including file supplies the main loop:
 //
+//   begin_first_try()
 //   clear_sums()
 //   stage_weights(Run, row, run of the step)
 //   accumulate(tokens in the tile)
@@ -59,6 +60,7 @@ void find_sources(Tile tile) {
 }
 
 void main() {
+  begin_first_try();
   const Tile tile = find_tile(group_index());
   if (tile.count == 0) return;
   find_sources(tile);

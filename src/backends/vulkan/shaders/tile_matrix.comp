@@ -20,49 +20,14 @@ const uint row_matrices = tile_rows / row_subgroups / matrix_n;
 const uint token_matrices = tile_tokens / pass_tokens;
 SumMatrix sums[token_matrices][row_matrices];
 
-// Weights of a wide range may not fit f16. They nearly always do, so a row is first taken as it is, and only
-// if its largest value then proves too large or too small is the tile done again with that row scaled. Where
-// subnormals may be flushed, any row of any format is too small.
-const bool scales_rows = wide_range || !keeps_subnormals;
-shared float row_factors[scales_rows ? threads : 1];
-shared bool any_row_scaled;
-float weight_factor = 1;
-float largest_weight = 0;
-bool is_second_try = false;
-
-bool needs_second_try() {
-  if (!scales_rows || is_second_try) return false;
-  is_second_try = true;
-  row_factors[thread_index()] = largest_weight;
-  if (thread_index() == 0) any_row_scaled = false;
-  barrier();
-  const uint first = thread_index() / step_runs * step_runs;
-  for (uint i = 0; i < step_runs; ++i) largest_weight = max(largest_weight, row_factors[first + i]);
-  if (largest_weight > 65504 || (largest_weight > 0 && (largest_weight < 1.0 / 512 || !keeps_subnormals))) {
-    weight_factor = half_range_factor(largest_weight);
-    any_row_scaled = true;
-  }
-  barrier();
-  row_factors[thread_index()] = inverse_of_power(weight_factor);
-  barrier();
-  return any_row_scaled;
-}
-
-vec4 unscale(vec4 values, uint row) {
-  [[unroll]] for (uint i = 0; i < 4; ++i) values[i] *= scales_rows ? row_factors[(row + i) * step_runs] : 1;
-  return values;
-}
-
-uvec2 decoded_halves(Run run, uint quad) {
-  if (!scales_rows) return plain_halves(run, quad);
-  const vec4 values = decoded_quad(run, quad);
-  largest_weight = max(largest_weight, largest_of(abs(values)));
-  return halves_of(values * weight_factor);
-}
+const uint decoded_rows = 1;
+uint decoded_row(uint i) { return thread_index() / step_runs; }
+#include "row_scaling.glsl"
 
 void stage_weights(Run run, uint row, uint place) {
+  scale_run(run, 0);
   [[unroll]] for (uint i = 0; i < run_quads; ++i) {
-    scratch[row * pitch + place * run_quads + i] = uvec4(decoded_halves(run, 2 * i), decoded_halves(run, 2 * i + 1));
+    scratch[row * pitch + place * run_quads + i] = uvec4(scaled_halves(run, 2 * i, 0), scaled_halves(run, 2 * i + 1, 0));
   }
 }
 

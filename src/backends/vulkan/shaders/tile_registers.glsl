@@ -24,5 +24,6 @@ void spill_sums(uint pass) {
   }
 }
 
+void begin_first_try() {}
 bool needs_second_try() { return false; }
 vec4 unscale(vec4 values, uint row) { return values; }

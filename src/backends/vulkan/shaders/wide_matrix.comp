@@ -11,31 +11,18 @@
 layout(constant_id = 6) const uint tile_rows = 256;
 
 const uint strips = tile_rows * row_lanes / threads;
-const uint token_matrices = tile_tokens / matrix_m;
-const uint matrix_words = matrix_k / row_lanes / 4;
 const uint tile_lanes = tile_rows * row_lanes;
 const uint stage_words = 4;
-const uint stage_quads = stage_words * row_lanes / 2;
-const uint token_loads = tile_tokens * stage_quads / threads;
 
-// Two stages of tokens take turns. Afterwards the same memory holds the sums.
-const uint pitch = stage_quads + 1;
-const uint stage_entries = tile_tokens * pitch;
-const uint pass_tokens = 32;
-const uint sum_pitch = tile_rows / 4 + 2;
-const uint sum_entries = pass_tokens * sum_pitch;
-shared uvec4 scratch[2 * stage_entries > sum_entries ? 2 * stage_entries : sum_entries];
+#include "strip_frame.glsl"
 
 // Or NVIDIA's compiler moves the loads past the barrier, to just before their use.
 layout(buffer_reference, std430, buffer_reference_align = 16) volatile buffer EarlyQuads { uvec4 at[]; };
 
 Wide weight_source;
 uvec4 loaded_weights[2][strips];  // two words each
-Wide token_sources[token_loads];
-uvec4 loaded_tokens[token_loads];
 
-#include "strip_sums.glsl"
-#include "tile_frame.glsl"
+vec4 unscale(vec4 values, uint row) { return values; }
 
 // Neighbouring workgroups go down a band of tokens first, so that those which run together share most of what they read.
 uint in_bands(uint group) {
@@ -58,10 +45,7 @@ void load_tokens(uint stage) {
 
 // Shares this stage's tokens, and asks for those of the next.
 void begin_stage(uint stage, uint next_stage) {
-  [[unroll]] for (uint i = 0; i < token_loads; ++i) {
-    const uint place = (i * threads + thread_index()) / stage_quads;
-    scratch[stage % 2 * stage_entries + place * pitch + thread_index() % stage_quads] = loaded_tokens[i];
-  }
+  share_tokens(stage);
   load_tokens(next_stage);
   barrier();
 }
@@ -72,7 +56,7 @@ void multiply_matrices(uint stage, uint word) {
     const uvec4 pairs = loaded_weights[word / 2][j];
     weights[j] = matrix_of(word % 2 == 0 ? pairs : pairs.zwxy);
   }
-  add_products(weights, stage % 2 * stage_entries + word * row_lanes / 2);
+  add_products(weights, first_entry_of(stage) + word * row_lanes / 2);
 }
 
 // Written out, since NVIDIA's compiler would not unroll it.
@@ -92,13 +76,8 @@ void main() {
   const uint lane = own_row(0) * row_lanes + gl_SubgroupInvocationID;
   weight_source = advance(arguments.decoded, (tile.row_block * stages * 2 * tile_lanes + lane) * 16);
   tile.row_block += arguments.first_row_block;
-  [[unroll]] for (uint i = 0; i < token_loads; ++i) {
-    const uint token = tile_slots[(i * threads + thread_index()) / stage_quads].x;
-    token_sources[i] = advance(row_of(arguments.x, token), thread_index() % stage_quads * 16);
-  }
-  [[unroll]] for (uint j = 0; j < strips; ++j) {
-    [[unroll]] for (uint i = 0; i < token_matrices; ++i) sums[i][j] = SumMatrix(0);
-  }
+  find_token_sources();
+  clear_sums();
   load_tokens(0);
   load_weights(0, 0);
   load_weights(0, 1);
