@@ -66,7 +66,8 @@ void set_format(Kernel& kernel, const Tensor& first, const Tensor& second = {});
 // See decoder.glsl.
 inline constexpr size_t pair_distance_constant = 19;
 inline uint32_t pair_distance(Type type) {
-  return type == Type::q4_k || type == Type::q5_k ? 1 : type == Type::q6_k ? 2 : 0;
+  if (type == Type::q4_k || type == Type::q5_k) return 1;
+  return type == Type::q2_k || type == Type::q3_k || type == Type::q6_k ? 2 : 0;
 }
 
 // Whether these views suit a plain call (see common.glsl). Of `singly` the shader reads no quads.
