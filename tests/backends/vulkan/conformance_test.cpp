@@ -113,6 +113,7 @@ TEST_F(VulkanConformance, MatrixDecodesIntoItsElementsOrOnceForAPrompt) {
   driver.promises_subnormals = true;
   driver.change_properties = [](VkPhysicalDeviceProperties& properties) { properties.vendorID = 0x10DE; };
   expect_passes("matrix", {{.filter = "expert_gate_up/formats/Q6_K", .small = true},
+                           {.filter = "expert_gate_up/formats/Q2_K", .small = true},
                            {.filter = "expert_gate_up/formats/Q4_0", .small = true},
                            {.filter = "moe_experts/odd-slots/"},
                            {.filter = "linear/uneven-rows/MXFP4/fast/F32-F32/T70"},

@@ -55,6 +55,13 @@ Span fetch(Block block, uint offset, uint bytes) {
   if (bytes <= 2) {
     span.first.x = InputWords(block.row).at[start / 4];
     span.lead = start % 4;
+  } else if (bytes <= 8) {
+    // Words save choosing among the parts of a wider piece.
+    const uint last = (start + bytes - 1) / 4;
+    span.first.x = InputWords(block.row).at[start / 4];
+    if (bytes > 4) span.first.y = InputWords(block.row).at[start / 4 + 1];
+    span.first[bytes > 4 ? 2 : 1] = InputWords(block.row).at[last];
+    span.lead = start % 4;
   } else if (alignment == 16 && bytes % 16 == 0) {
     span.first = InputQuads(block.row).at[start / 16];
     if (bytes > 16) span.second = InputQuads(block.row).at[start / 16 + 1];
