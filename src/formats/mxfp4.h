@@ -24,6 +24,15 @@ struct MXFP4 : Quantized {
     return levels(block.bytes(1).field(group * 4, 4, 0));
   }
 
+  static constexpr uint32_t magnitude_bits = 0x77777777U;
+
+  // 0 only for the 16 bytes of a block of zeros. Its scale may be anything, so that must not set a range or
+  // meet an offset.
+  template <class Bytes>
+  GATEFUSE_INLINE static auto magnitudes(const Bytes& bytes) {
+    return (bytes.words[0] | bytes.words[1] | bytes.words[2] | bytes.words[3]) & magnitude_bits;
+  }
+
   // 2^(exponent - 128), which undoes the doubling. As in GGUF's own decoder, 255 is a number and not NaN.
   template <class Block>
   GATEFUSE_INLINE static auto scales(const Block& block, int /*group*/) {

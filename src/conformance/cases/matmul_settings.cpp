@@ -205,6 +205,19 @@ void add_random(SettingList& list) {
   }
 }
 
+void add_zero_blocks(SettingList& list) {
+  for (const int64_t tokens : {1, 5, 20, 70, 600}) {
+    list.add_both_precisions({.label = "zero-blocks",
+                              .tokens = tokens,
+                              .rows = tokens == 1 ? 2080 : 160,
+                              .columns = 800,
+                              .experts = 2,
+                              .format = Type::mxfp4,
+                              .zero_blocks = true,
+                              .small = tokens == 5});
+  }
+}
+
 }  // namespace
 
 std::vector<Setting> matmul_settings(size_t phase) {
@@ -215,6 +228,7 @@ std::vector<Setting> matmul_settings(size_t phase) {
   add_ranges(list);
   add_properties(list);
   add_random(list);
+  add_zero_blocks(list);
   return list.settings;
 }
 

@@ -31,11 +31,33 @@ std::string name_of(const char* operation, Uses uses, const Setting& setting) {
 // Only one array of a case is spread over gigabytes.
 Layout nearby(Layout layout) { return layout == Layout::distant ? Layout::dense : layout; }
 
-HostTensor make_weights(Problem& problem, Type format, std::initializer_list<int64_t> shape,
-                        float deviation) {
+// A run of blocks in each row becomes zeros of either sign, under a scale that says nothing about the row.
+// The block after it keeps one value, which must still count.
+void add_zero_blocks(const HostTensor& weights, synthetic::Random& random) {
+  constexpr std::array<uint8_t, 8> exponents{0, 127, 140, 150, 170, 220, 250, 255};
+  const int block_bytes = type_info(Type::mxfp4).block_bytes;
+  const int64_t blocks = weights.view().row_bytes() / block_bytes;
+  for (int64_t row = 0; row < weights.view().rows(); ++row) {
+    auto* bytes = reinterpret_cast<uint8_t*>(weights.view().row(row));
+    const uint8_t exponent = exponents.at(random.below(exponents.size()));
+    const int64_t first = random.below(blocks);
+    const int64_t last = std::min(first + (row % 2 == 0 ? 1 : random.below(17)), blocks - 1);
+    for (int64_t block = first; block <= last; ++block) {
+      uint8_t* start = bytes + block * block_bytes;
+      for (int i = 1; i < block_bytes; ++i) start[i] &= 0x88;
+      start[0] = block < last ? exponent : start[0] + 3;
+    }
+    bytes[last * block_bytes + 1 + random.below(block_bytes - 1)] |= random.below(2) == 0 ? 0x07 : 0x70;
+  }
+}
+
+HostTensor make_weights(Problem& problem, const Setting& setting, Type format,
+                        std::initializer_list<int64_t> shape, float deviation) {
   const auto columns = static_cast<float>(*std::prev(shape.end()));
-  return synthetic::weights(format, shape, problem.random,
-                            deviation != 0 ? deviation : 1 / std::sqrt(columns));
+  HostTensor weights =
+      synthetic::weights(format, shape, problem.random, deviation != 0 ? deviation : 1 / std::sqrt(columns));
+  if (setting.zero_blocks && format == Type::mxfp4) add_zero_blocks(weights, problem.random);
+  return weights;
 }
 
 int64_t draw_id(synthetic::Random& random, const Setting& setting) {
@@ -120,7 +142,7 @@ void add_activations(Problem& problem, Tensor& x, const Setting& setting, bool p
 void add_weights(Problem& problem, Tensor& weight, const Setting& setting, Type format,
                  std::initializer_list<int64_t> shape, float deviation) {
   problem.layout = setting.layout;
-  problem.constant(weight, make_weights(problem, format, shape, deviation));
+  problem.constant(weight, make_weights(problem, setting, format, shape, deviation));
   problem.layout = nearby(setting.layout);
 }
 
@@ -152,15 +174,17 @@ void add_gate_up(Problem& problem, GateUp& gate_up, const Setting& setting) {
     // Files hold the gate first, but the halves may come in either order.
     const bool gate_first = problem.random.below(4) != 0;
     problem.layout = setting.layout;
-    problem.halves(
-        gate_first ? gate_up.gate : gate_up.up, gate_first ? gate_up.up : gate_up.gate,
-        make_weights(problem, setting.format, {experts, 2 * rows, setting.columns}, setting.weight_deviation),
-        1);
+    problem.halves(gate_first ? gate_up.gate : gate_up.up, gate_first ? gate_up.up : gate_up.gate,
+                   make_weights(problem, setting, setting.format, {experts, 2 * rows, setting.columns},
+                                setting.weight_deviation),
+                   1);
     problem.layout = nearby(setting.layout);
   } else {
     const auto shape = {experts, rows, setting.columns};
-    problem.constant(gate_up.gate, make_weights(problem, setting.format, shape, setting.weight_deviation));
-    problem.constant(gate_up.up, make_weights(problem, setting.up_format, shape, setting.weight_deviation));
+    problem.constant(gate_up.gate,
+                     make_weights(problem, setting, setting.format, shape, setting.weight_deviation));
+    problem.constant(gate_up.up,
+                     make_weights(problem, setting, setting.up_format, shape, setting.weight_deviation));
   }
   add_bias(problem, gate_up.gate_bias, setting, {experts, rows});
   add_bias(problem, gate_up.up_bias, setting, {experts, rows});

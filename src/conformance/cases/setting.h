@@ -64,6 +64,7 @@ struct Setting {
   float down_deviation = weight_deviation;
   float bias_mean = 0;
   bool uneven_tokens = false;  // their sizes range from 0 to a thousand times input_deviation
+  bool zero_blocks = false;    // MXFP4 weights have some, with any scale
   Property property = Property::none;
   bool small = false;
 

@@ -98,6 +98,7 @@ TEST_F(VulkanConformance, Matrix) {
                            {.filter = "moe_experts/odd-slots/"},
                            {.filter = "linear/range-tiny-weights/MXFP4"},
                            {.filter = "linear/uneven-rows/MXFP4/fast/F32-F32/T70"},
+                           {.filter = "linear/zero-blocks/MXFP4/fast/F32-F32/T70"},
                            {.filter = "linear/range-subnormal-scales/Q6_K"},
                            {.filter = "linear/fused/Q6_K", .small = true},
                            {.filter = "cached_attention/", .small = true}});
@@ -117,6 +118,7 @@ TEST_F(VulkanConformance, MatrixDecodesIntoItsElementsOrOnceForAPrompt) {
                            {.filter = "expert_gate_up/formats/Q4_0", .small = true},
                            {.filter = "moe_experts/odd-slots/"},
                            {.filter = "linear/uneven-rows/MXFP4/fast/F32-F32/T70"},
+                           {.filter = "linear/zero-blocks/MXFP4/fast/F32-F32/T70"},
                            {.filter = "linear/prompt/"},
                            {.filter = "moe_layer/prompt/"}});
   if (IsSkipped()) return;

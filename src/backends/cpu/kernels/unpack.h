@@ -33,7 +33,9 @@ void unpack_codes(const uint8_t* const* __restrict rows, int64_t first, int coun
     Words* const own_codes = &tile.codes[0][0] + (index * groups * 4 * panel_vectors + vector);
 #pragma GCC unroll 16
     for (int group = 0; group < groups; group += span_groups) {
-      const auto scales = Format::scales(block, group);
+      auto scales = Format::scales(block, group);
+      if constexpr (Format::wide_range)
+        scales.scale = Format::magnitudes(block.bytes(1)) != 0 ? scales.scale : Floats{};
       own_scales[group / span_groups * panel_vectors] =
           scales.scale * __builtin_convertvector(scales.multiplier, Floats);
       if constexpr (Format::has_minimum)

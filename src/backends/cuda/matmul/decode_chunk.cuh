@@ -21,19 +21,47 @@ struct RowRanges {
   // Calls rescale(first, second) with what the earlier sums must be multiplied by, if a row's range grows.
   template <class Rescale>
   __device__ __forceinline__ void widen(float first_peak, float second_peak, Rescale rescale) {
-    const auto exceeds = [&](int side, float peak) {
-      return __float_as_uint(peak) >> 23 > sides[side].exponent;
-    };
-    if (lasting && !__any_sync(all_lanes, exceeds(0, first_peak) || exceeds(1, second_peak))) return;
-    const float first_change = widen_side(0, first_peak);
-    const float second_change = widen_side(1, second_peak);
+    if (lasting && !any_grows(first_peak, second_peak)) return;
+    const float first_change = widen_side(0, row_peak(first_peak));
+    const float second_change = widen_side(1, row_peak(second_peak));
     if (lasting || __any_sync(all_lanes, first_change * second_change != 1.0F))
       rescale(first_change, second_change);
   }
 
-  __device__ __forceinline__ float widen_side(int side, float peak) {
+  // The same from the rows' decoders. Only a range that seems to grow is worth a look for blocks of zeros.
+  template <class Rescale>
+  __device__ __forceinline__ void widen(RowDecoder<Format>& first, RowDecoder<Format>& second,
+                                        Rescale rescale) {
+    if constexpr (Format::quantized) {
+      if (!any_grows(first.peak(), second.peak())) return;
+      // The shuffles hide the wait for that look.
+      const bool may_have_zeros = first.may_have_zeros() | second.may_have_zeros();
+      float2 peaks{row_peak(first.peak()), row_peak(second.peak())};
+      if (__any_sync(all_lanes, may_have_zeros)) {
+        first.drop_zeros();
+        second.drop_zeros();
+        peaks = {row_peak(first.peak()), row_peak(second.peak())};
+      }
+      rescale(widen_side(0, peaks.x), widen_side(1, peaks.y));
+    } else {
+      widen(first.peak(), second.peak(), rescale);
+    }
+  }
+
+  __device__ __forceinline__ bool any_grows(float first_peak, float second_peak) const {
+    const auto exceeds = [&](int side, float peak) {
+      return __float_as_uint(peak) >> 23 > sides[side].exponent;
+    };
+    return __any_sync(all_lanes, exceeds(0, first_peak) || exceeds(1, second_peak));
+  }
+
+  // Among the four lanes that share a row.
+  __device__ __forceinline__ static float row_peak(float peak) {
     peak = fmaxf(peak, __shfl_xor_sync(all_lanes, peak, 1));
-    peak = fmaxf(peak, __shfl_xor_sync(all_lanes, peak, 2));
+    return fmaxf(peak, __shfl_xor_sync(all_lanes, peak, 2));
+  }
+
+  __device__ __forceinline__ float widen_side(int side, float peak) {
     const float old_inverse = sides[side].inverse();
     sides[side].exponent = max(sides[side].exponent, Range::of(peak).exponent);
     return sides[side].factor() * old_inverse;
@@ -49,7 +77,7 @@ __device__ __forceinline__ void decode_chunk(uint2 rows, int values, RowRanges<F
   const int j = threadIdx.x % 4;
   RowDecoder<Format> first(fresh(rows.x), j, values);
   RowDecoder<Format> second(fresh(rows.y), j, values);
-  if constexpr (Format::wide_range) ranges.widen(first.peak(), second.peak(), rescale);
+  if constexpr (Format::wide_range) ranges.widen(first, second, rescale);
 #pragma unroll
   for (int step = 0; step < 4 * Chunk<Format>::quarters; step += steps) {
     if (step % 4 == 0) {

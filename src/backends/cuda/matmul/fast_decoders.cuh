@@ -140,6 +140,14 @@ class LaneGroups<formats::Q6_K> {
 template <class Format>
 inline constexpr float operand_unit = Format::type == Type::mxfp4 ? 0x1p10F : 1;
 
+// Of an MXFP4 block in shared memory. The first reads one word, which rules out nearly all blocks.
+__device__ __forceinline__ bool may_hold_only_zeros(uint32_t block) {
+  return (read_shared_32((block + 4) & ~3U) & formats::MXFP4::magnitude_bits) == 0;
+}
+__device__ __forceinline__ bool holds_only_zeros(uint32_t block) {
+  return formats::MXFP4::magnitudes(read_unaligned(block + 1, 0, 0)) == 0;
+}
+
 // E2M1 needs no table: with its bits moved to the top of an f16, it is that number times 2^-14. No scale in
 // f16 can undo all of that, so a row's operands stay below 16. They are exact down to 2^-24.
 template <>
@@ -152,6 +160,22 @@ class RowDecoder<formats::MXFP4, true> {
     for (int quarter = 0; quarter < 4; ++quarter) {
       const int exponent = static_cast<int>(read_shared_8(address_ + quarter * Format::block_bytes));
       exponents_[quarter] = quarter * Format::block_values < own_values ? exponent : absent;
+    }
+  }
+
+  __device__ __forceinline__ bool may_have_zeros() const {
+    bool result = false;
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter)
+      result |= may_hold_only_zeros(address_ + quarter * Format::block_bytes);
+    return result;
+  }
+
+  // The scale of a block of zeros would widen the row's range for nothing, or overflow in a settled one.
+  __device__ __forceinline__ void drop_zeros() {
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      if (holds_only_zeros(address_ + quarter * Format::block_bytes)) exponents_[quarter] = absent;
     }
   }
 

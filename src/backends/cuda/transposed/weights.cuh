@@ -131,6 +131,9 @@ class WeightSpan {
     };
     if constexpr (Format::quantized) {
       RowDecoder<Format> decoder(address, j, values_);
+      if constexpr (Format::wide_range) {
+        if (decoder.may_have_zeros()) decoder.drop_zeros();
+      }
 #pragma unroll
       for (int quarter = 0; quarter < 4; ++quarter) take(decoder, quarter);
     } else {
@@ -182,11 +185,27 @@ class WeightSpan {
     constexpr int blocks = span_values / Format::block_values;
     const int block = threadIdx.x % blocks;
     const int rows = block * Format::block_values < values_ ? end_row : 0;
+    const int first = first_row + threadIdx.x / blocks;
+    constexpr int step = TransposedTile::threads / blocks;
+    const auto block_of = [&](int row) {
+      return formats::PlainBlock(reinterpret_cast<const uint8_t*>(start(row)) + block * Format::block_bytes);
+    };
+    const auto counts = [&](int row) { return Format::magnitudes(block_of(row).bytes(1)) != 0; };
     float peak = 0;
+    int peak_row = first;
 #pragma unroll 8
-    for (int row = first_row + threadIdx.x / blocks; row < rows; row += TransposedTile::threads / blocks) {
-      const auto* bytes = reinterpret_cast<const uint8_t*>(start(row)) + block * Format::block_bytes;
-      peak = fmaxf(peak, Format::scales(formats::PlainBlock(bytes), 0).scale);
+    for (int row = first; row < rows; row += step) {
+      const float scale = Format::scales(block_of(row), 0).scale;
+      peak_row = scale > peak ? row : peak_row;
+      peak = fmaxf(peak, scale);
+    }
+    // Blocks of zeros must not count, but reading the codes of every block would be slow.
+    if (first < rows && !counts(peak_row)) {
+      peak = 0;
+#pragma unroll 1
+      for (int row = first; row < rows; row += step) {
+        if (counts(row)) peak = fmaxf(peak, Format::scales(block_of(row), 0).scale);
+      }
     }
     return peak * max(Format::zero, Format::largest_code - Format::zero);
   }

@@ -79,7 +79,7 @@ class ByteProducts {
 #pragma unroll
         for (int strip = 0; strip < strips; ++strip) {
           const uint2 rows = feed.rows(strip);
-          sums.template widen<most_octets>(strip, peak_of(rows.x), peak_of(rows.y));
+          sums.template widen<most_octets>(strip, decoder_of(rows.x), decoder_of(rows.y));
         }
       }
       ByteProducts(feed, sums, 0).multiply(sums, feed.stage(0), count, [](int) {});
@@ -187,8 +187,8 @@ class ByteProducts {
     }
   }
 
-  __device__ __forceinline__ static float peak_of(uint32_t row) {
-    return RowDecoder<Format>(row, threadIdx.x % 4, span_values).peak();
+  __device__ __forceinline__ static RowDecoder<Format> decoder_of(uint32_t row) {
+    return RowDecoder<Format>(row, threadIdx.x % 4, span_values);
   }
 
   __device__ __forceinline__ static void read_codes(Row& row, int half, uint32_t address) {
@@ -215,7 +215,9 @@ class ByteProducts {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const formats::Scales scales = own.scales(j % 2 * 2 + i);
-      const float step = scales.scale * scales.multiplier * factor / operand_unit<Format>;
+      float step = scales.scale * scales.multiplier * factor / operand_unit<Format>;
+      // Only a block of zeros can pass this, and its step must stay finite.
+      if constexpr (Format::wide_range) step = fminf(step, 0x1p14F);
       offsets[i] = step * (middle - Format::zero) - scales.minimum * scales.minimum_multiplier;
 #pragma unroll
       for (int lane = 0; lane < 4 / scale_groups; ++lane)

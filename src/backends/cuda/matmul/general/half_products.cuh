@@ -73,7 +73,7 @@ class HalfProducts {
     if constexpr (Format::wide_range) {
 #pragma unroll
       for (int strip = 0; strip < strips; ++strip)
-        sums.template widen<octets>(strip, rows.of[2 * strip].peak(), rows.of[2 * strip + 1].peak());
+        sums.template widen<octets>(strip, rows.of[2 * strip], rows.of[2 * strip + 1]);
     }
     const auto read = [&](int quarter) {
 #pragma unroll

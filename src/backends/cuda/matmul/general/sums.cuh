@@ -10,10 +10,10 @@ struct WarpSums {
   float values[GeneralTile::strips][tokens / 2] = {};
   RowRanges<Format> ranges[GeneralTile::strips];
 
-  // With the peaks of the lane's two rows.
-  template <int octets>
-  __device__ __forceinline__ void widen(int strip, float first_peak, float second_peak) {
-    ranges[strip].widen(first_peak, second_peak, [&](float first, float second) {
+  // With the lane's two rows, as their peaks or their decoders.
+  template <int octets, class Row>
+  __device__ __forceinline__ void widen(int strip, Row&& first_row, Row&& second_row) {
+    ranges[strip].widen(first_row, second_row, [&](float first, float second) {
       rescale_sums<8 * octets>(values[strip], first, second);
     });
   }

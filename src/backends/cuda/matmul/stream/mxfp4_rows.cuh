@@ -6,17 +6,27 @@
 namespace gatefuse::cuda {
 
 // Of a lane's two rows, one in each half of a word. A row's operands count from the largest exponent in its
-// span. They stay below 16, and are exact down to 2^-24.
+// span, blocks of zeros aside. They stay below 16, and are exact down to 2^-24.
 class Mxfp4Scales {
  public:
   __device__ __forceinline__ Mxfp4Scales(uint2 addresses, int j, int values) {
     using Format = formats::MXFP4;
+    const auto block = [&](int row, int i) {
+      return (row == 0 ? addresses.x : addresses.y) + (2 * j + i) * Format::block_bytes;
+    };
     uint32_t exponents[2];
+    bool may_have_zeros = false;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int offset = (2 * j + i) * Format::block_bytes;
-      const uint32_t both = read_shared_8(addresses.x + offset) + (read_shared_8(addresses.y + offset) << 16);
+      const uint32_t both = read_shared_8(block(0, i)) + (read_shared_8(block(1, i)) << 16);
       exponents[i] = (2 * j + i) * Format::block_values < values ? both : 0;
+      may_have_zeros |= may_hold_only_zeros(block(0, i)) | may_hold_only_zeros(block(1, i));
+    }
+    if (may_have_zeros) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (holds_only_zeros(block(i / 2, i % 2))) exponents[i % 2] &= ~(0xFFFFU << i / 2 * 16);
+      }
     }
     largest_ = __vimax3_u16x2(exponents[0], exponents[1], twice(1));
     largest_ = __vmaxu2(largest_, __shfl_xor_sync(all_lanes, largest_, 1));

@@ -172,7 +172,9 @@ struct IntegerSpan {
 };
 
 // The decoder interface over half of an MXFP4 block. A byte permute looks up four neighbouring nibbles as
-// they lie, so the two lanes of a block take 8 bytes each, and not one nibble of all 16.
+// they lie, so the two lanes of a block take 8 bytes each, and not one nibble of all 16. Those are no group,
+// whose sum could take the format's zero out, so the codes come as signed bytes: twice their distance from
+// it.
 struct HalfBlock {
   uint32_t address;  // of the block, and 8 more for its second half
 
@@ -190,13 +192,16 @@ struct HalfBlock {
             "r"(nibbles));
       return bytes;
     };
+    constexpr uint64_t ones = 0x0101010101010101U;
+    const uint64_t positive = 2 * (table.low - formats::MXFP4::zero * ones);
+    const uint64_t negative = (table.high + (128 - formats::MXFP4::zero) * ones) & 127 * ones;  // in 7 bits
     const formats::WordCodes nibbles = read_unaligned(address, 0, 0);
     formats::WordCodes codes;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t word = nibbles.words[i / 2];
       codes.words[i] =
-          select(table.low, word >> i % 2 * 16) + select(table.high, (word ^ 0x88888888U) >> i % 2 * 16);
+          select(positive, word >> i % 2 * 16) + 2 * select(negative, (word ^ 0x88888888U) >> i % 2 * 16);
     }
     return codes;
   }
@@ -243,15 +248,19 @@ class TokenSpan<Format, true> : public IntegerSpan {
       int products[4] = {};
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
-        multiply_bytes(products, {first.words[i], second.words[i], first.words[i + 1], second.words[i + 1]},
-                       right(i), right(i + 1));
+        const uint4 left{first.words[i], second.words[i], first.words[i + 1], second.words[i + 1]};
+        if constexpr (takes_half_blocks) {
+          multiply_signed_bytes(products, left, right(i), right(i + 1));
+        } else {
+          multiply_bytes(products, left, right(i), right(i + 1));
+        }
       }
-      const int activations = __shfl_sync(all_lanes, sum, 8 * j + (j ^ quarter));
+      const int activations = takes_half_blocks ? 0 : __shfl_sync(all_lanes, sum, 8 * j + (j ^ quarter));
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         sums[side].add(quarter, j ^ quarter,
                        256 * products[2 * side] + products[2 * side + 1] - Format::zero * activations,
-                       activations, scale);
+                       activations, takes_half_blocks ? scale / 2 : scale);
       }
     }
     return {sums[0].total(scale), sums[1].total(scale)};
