@@ -1,16 +1,11 @@
 // A stream block's share of the work.
 #pragma once
 
+#include "backends/cuda/matmul/stream/pinned.cuh"
 #include "backends/cuda/matmul/stream/slot_sort.cuh"
 #include "backends/cuda/ptx/barrier.cuh"
 
 namespace gatefuse::cuda {
-
-// The assembler neither computes the result anew where it is used, nor moves what depends on it out of a
-// loop. Either would cost the loop over items, in time or in registers.
-__device__ __forceinline__ uint32_t pinned(uint32_t value) {
-  return __shfl_sync(all_lanes, value, threadIdx.x % 32);
-}
 
 enum StreamBarrier { among_multipliers = 1, among_copiers, after_sort };
 

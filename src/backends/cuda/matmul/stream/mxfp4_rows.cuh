@@ -6,38 +6,40 @@
 namespace gatefuse::cuda {
 
 // Of a lane's two rows, one in each half of a word. A row's operands count from the largest exponent in its
-// span, blocks of zeros aside. They stay below 16, and are exact down to 2^-24.
+// span. They stay below 16, and are exact down to 2^-24.
 class Mxfp4Scales {
  public:
-  __device__ __forceinline__ Mxfp4Scales(uint2 addresses, int j, int values) {
+  // With `skips_zeros`, which is slow, the exponents of blocks of zeros do not count.
+  __device__ __forceinline__ Mxfp4Scales(uint2 addresses, int j, int values, bool skips_zeros) {
     using Format = formats::MXFP4;
-    const auto block = [&](int row, int i) {
-      return (row == 0 ? addresses.x : addresses.y) + (2 * j + i) * Format::block_bytes;
-    };
     uint32_t exponents[2];
-    bool may_have_zeros = false;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const uint32_t both = read_shared_8(block(0, i)) + (read_shared_8(block(1, i)) << 16);
-      exponents[i] = (2 * j + i) * Format::block_values < values ? both : 0;
-      may_have_zeros |= may_hold_only_zeros(block(0, i)) | may_hold_only_zeros(block(1, i));
-    }
-    if (may_have_zeros) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (holds_only_zeros(block(i / 2, i % 2))) exponents[i % 2] &= ~(0xFFFFU << i / 2 * 16);
-      }
+      // Past a row's end the activations are 0, so any finite scale will do.
+      const int offset = (2 * j + i) * Format::block_values < values ? (2 * j + i) * Format::block_bytes : 0;
+      const auto exponent = [&](uint32_t row) {
+        const uint32_t block = row + offset;
+        return skips_zeros && holds_only_zeros(block) ? 0 : read_shared_8(block);
+      };
+      exponents[i] = exponent(addresses.x) + (exponent(addresses.y) << 16);
     }
     largest_ = __vimax3_u16x2(exponents[0], exponents[1], twice(1));
     largest_ = __vmaxu2(largest_, __shfl_xor_sync(all_lanes, largest_, 1));
     largest_ = __vmaxu2(largest_, __shfl_xor_sync(all_lanes, largest_, 2));
     largest_ = __vminu2(largest_, twice(254));
     // 2^(14 + exponent - largest), or 0 if that is no normal f16.
+    uint32_t fields[2];
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      scales_[i] =
-          bit_cast<half2>((__viaddmax_u16x2(exponents[i], twice(15 + 14), largest_) - largest_) << 10);
+    for (int i = 0; i < 2; ++i) {
+      fields[i] = __viaddmax_u16x2(exponents[i], twice(15 + 14), largest_) - largest_;
+      scales_[i] = bit_cast<half2>(fields[i] << 10);
+    }
+    // Under a scale of 2^-9, the smallest code is f16's smallest number.
+    const uint32_t least_exact = twice(15 - 9);
+    loses_bits_ = __vimin3_u16x2(fields[0], fields[1], least_exact) != least_exact;
   }
+
+  __device__ __forceinline__ bool loses_bits() const { return loses_bits_; }
 
   __device__ __forceinline__ half2 of_block(int row, int block) const {
     return row == 0 ? __low2half2(scales_[block]) : __high2half2(scales_[block]);
@@ -52,6 +54,7 @@ class Mxfp4Scales {
 
   uint32_t largest_;
   half2 scales_[2];
+  bool loses_bits_;
 };
 
 // The interface is IntegerRow's.

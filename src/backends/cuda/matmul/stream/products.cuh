@@ -5,6 +5,7 @@
 #include "backends/cuda/matmul/stream/arguments.h"
 #include "backends/cuda/matmul/stream/integer_rows.cuh"
 #include "backends/cuda/matmul/stream/mxfp4_rows.cuh"
+#include "backends/cuda/matmul/stream/pinned.cuh"
 #include "backends/cuda/ptx/dependency.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 #include "formats/list.h"
@@ -117,10 +118,19 @@ __device__ __forceinline__ float4 multiply_whole_blocks(uint2 addresses, int j, 
 
 __device__ __forceinline__ float4 multiply_mxfp4(uint2 addresses, int j, int values,
                                                  const TileOperands& right) {
-  const Mxfp4Scales scales(addresses, j, values);
-  Mxfp4Row rows[2] = {{addresses.x, j, scales, 0}, {addresses.y, j, scales, 1}};
-  const float4 sums = multiply_rows(rows, right, [&](int row, int quarter) { rows[row].begin(quarter); });
-  return scale_rows(sums, scales.factor(0), scales.factor(1));
+  const auto multiply = [&](const Mxfp4Scales& scales) {
+    Mxfp4Row rows[2] = {{addresses.x, j, scales, 0}, {addresses.y, j, scales, 1}};
+    const float4 sums = multiply_rows(rows, right, [&](int row, int quarter) { rows[row].begin(quarter); });
+    return scale_rows(sums, scales.factor(0), scales.factor(1));
+  };
+  const Mxfp4Scales scales(addresses, j, values, false);
+  const float4 sums = multiply(scales);
+  // The largest exponent may be that of a block of zeros. A branch before the products would hold them up.
+  asm volatile("" ::"f"(sums.x), "f"(sums.y), "f"(sums.z), "f"(sums.w));
+  if (!__any_sync(all_lanes, scales.loses_bits())) return sums;
+  // Or the assembler would keep the decoded operands for this, and spill them.
+  addresses = {pinned(addresses.x), pinned(addresses.y)};
+  return multiply({addresses, j, values, true});
 }
 
 template <class Format>
